@@ -1,0 +1,71 @@
+# Each target does its own set-up, in .venv and build.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint ci/requirements/constraints.txt
+HEADERS := $(CURDIR)/build/headers
+CONFIGURE := cmake -G Ninja -DWHOLESTORE_PYTHON=OFF -DWHOLESTORE_STRICT=ON -DWHOLESTORE_HEADERS=$(HEADERS)
+NATIVE := $(shell find cpp/include cpp/src python/wholestore/bindings -type f -regex '.*\.\([ch]pp\|cuh?\|pyx\|pxd\)')
+CXX_FILES := $(shell find cpp python -type f -regex '.*\.\([ch]pp\|cuh?\)')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-cpp test-cuda-build emulator lint format bench gpu-kit clean
+
+demo: .venv/installed
+	$(BIN)/wholestore train --ranks 2 --epochs 10 --batch-size 256
+
+test: .venv/installed emulator
+	$(BIN)/pytest -q $(ARGS)
+
+emulator: .venv/test build/headers/installed
+	$(CONFIGURE) -B build/emulator -DWHOLESTORE_EMULATOR=ON
+	cmake --build build/emulator
+
+# Needs doctest, which is doctest-dev on Debian.
+test-cpp: .venv/test build/headers/installed
+	$(CONFIGURE) -B build/sanitized -DWHOLESTORE_TESTS=ON -DWHOLESTORE_SANITIZE=address,undefined
+	cmake --build build/sanitized
+	ctest --test-dir build/sanitized --output-on-failure
+
+# Needs nvcc, and no GPU.
+test-cuda-build: .venv/installed .venv/test build/headers/installed
+	WHOLESTORE_HEADERS=$(HEADERS) ci/cuda_wheel.sh
+
+lint: .venv/installed .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/lint
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: .venv/installed .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-kit: .venv/created build/headers/installed
+	ci/gpu_kit.sh $(HEADERS)
+
+clean:
+	rm -rf .venv .gpu-kit build python/*.egg-info python/wholestore/bindings/*.so
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	touch $@
+
+.venv/test .venv/lint .venv/bench: .venv/%: ci/requirements/%.txt .venv/created
+	$(PIP) --requirement $<
+	touch $@
+
+# A CUDA build takes its headers from the small set, and only a machine with a driver makes one.
+.venv/installed: .venv/created pyproject.toml setup.py cpp/CMakeLists.txt $(NATIVE) \
+		$(if $(shell command -v nvidia-smi)$(filter 1,$(WHOLESTORE_CUDA)),build/headers/installed)
+	@echo "Building wholestore and installing its requirements. The first time takes a few minutes."
+	WHOLESTORE_HEADERS=$$(ls -d $(HEADERS) 2>/dev/null) $(PIP) --editable '.[train]'
+	touch $@
+
+build/headers/installed: ci/requirements/headers.txt | .venv/created
+	$(PIP) --no-deps --upgrade --target $(HEADERS) --requirement $<
+	touch $@

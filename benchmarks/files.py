@@ -1,0 +1,48 @@
+"""Loading a cached .npy file of 4 GiB, beside a plain read of it into new memory."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import wholestore as ws
+from benchmarks.measure import Result, Scale, numbered_rows, speedup, take_turns
+
+
+def run(scale: Scale) -> Iterator[Result]:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, ws.init(device="cpu") as comm:
+        path, rows = Path(folder, "rows.npy"), scale.of(2**23)
+        np.save(path, numbered_rows(torch.empty(rows, 128)).numpy())
+
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = _status("VmRSS")
+        table = ws.from_files(comm, path, progress=False)
+        extra = _status("VmHWM") - before - 512 * rows
+        assert table[rows - 1].eq(rows - 1).all()
+        table.close()
+        yield Result("peak memory beyond the table, in MB", extra / 1e6, 256, "", at_most=True)
+
+        buffer = np.ones(path.stat().st_size, np.uint8)
+
+        def read_into_buffer(_: None) -> None:
+            with path.open("rb") as file:
+                file.readinto(buffer.data)
+
+        contenders = {
+            "reread": read_into_buffer,
+            "ours": lambda _: ws.from_files(comm, path, progress=False),
+            "read": lambda _: np.fromfile(path, np.uint8),
+        }
+        seconds = take_turns(contenders, lambda: None, min(scale.rounds, 5))
+        yield speedup("from_files over numpy.fromfile", seconds, "ours", "read", 0.7)
+        yield speedup(
+            "from_files over a read that allocates nothing", seconds, "ours", "reread", None
+        )
+
+
+def _status(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))

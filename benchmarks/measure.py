@@ -1,0 +1,83 @@
+"""Interleaved timing, and the rows of a report."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The workloads at full size, or small enough to show only that they still run."""
+
+    quick: bool
+
+    @property
+    def rounds(self) -> int:
+        return 2 if self.quick else 15
+
+    def of(self, size: int) -> int:
+        return size // 200 if self.quick else size
+
+
+class Result(NamedTuple):
+    work: str
+    ratio: float  # the median over the rounds
+    target: float | None
+    detail: str
+    at_most: bool = False
+
+    def __str__(self) -> str:
+        verdict = ""
+        if self.target is not None:
+            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
+            verdict = f"{'meets' if met else 'MISSES'} {self.target:g}"
+        return f"{self.work:<58} {self.ratio:7.2f}  {verdict:<12} {self.detail}"
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[Any], object]],
+    make_input: Callable[[], Any],
+    rounds: int,
+    line_up: Callable[[], object] = lambda: None,
+) -> dict[str, list[float]]:
+    """Seconds by contender and round. Each call gets a fresh input, so none finds a warm cache."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(2 + rounds):
+        for name, contender in contenders.items():
+            argument = make_input()
+            line_up()
+            start = time.perf_counter()
+            result = contender(argument)
+            seconds[name].append(time.perf_counter() - start)
+            del result
+    return {name: times[2:] for name, times in seconds.items()}
+
+
+def speedup(
+    work: str, seconds: Mapping[str, list[float]], ours: str, peer: str, target: float | None
+) -> Result:
+    ratios = sorted(slow / fast for fast, slow in zip(seconds[ours], seconds[peer], strict=True))
+    low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
+    times = " against ".join(f"{1e3 * statistics.median(seconds[n]):.3g}" for n in (ours, peer))
+    return Result(work, statistics.median(ratios), target, f"({low:.2f}-{high:.2f}), {times} ms")
+
+
+def id_source(kind: str, rows: int, count: int, seed: int = 0) -> Callable[[], torch.Tensor]:
+    """Uniform ids, or ids that follow Zipf's law with exponent 1.05, strewn over the rows."""
+    random = np.random.default_rng(seed)
+    if kind == "uniform":
+        return lambda: torch.from_numpy(random.integers(rows, size=count))
+    shares = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+    places = np.random.default_rng(0).permutation(rows)
+    return lambda: torch.from_numpy(places[shares.searchsorted(random.random(count) * shares[-1])])
+
+
+def numbered_rows(rows: torch.Tensor, first: int = 0) -> torch.Tensor:
+    """Fills float rows cheaply, with values that tell them apart."""
+    numbers = torch.arange(first, first + len(rows), device=rows.device) % 2**24
+    return rows.copy_(numbers[:, None].float())

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "common/execution.hpp"
+#include "common/neighbour_choice.hpp"
+#include "common/normal.hpp"
+#include "common/optimizer.hpp"
+#include "common/region.hpp"
+#include "common/routing.hpp"
+
+namespace wholestore {
+
+// Numbers nodes in order of first appearance, after the `known` ones.
+struct Relabelling {
+  int64_t* nodes = nullptr;  // the known nodes, with room for the new ones behind them
+  int64_t known = 0;
+  int64_t graph_nodes = 0;
+  IdView neighbours;
+  int64_t* positions = nullptr;  // each neighbour's first position in `nodes`
+  int64_t* total = nullptr;      // known and new nodes together
+};
+
+// The operations on rows. A call takes fewer than 2^31 ids. The CPU backend throws on a bad id
+// before it touches memory; a GPU skips the id and keeps it for `raise_deferred`.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual void gather(const TableView& table, IdView ids, DenseRows out, bool skip_negative,
+                      const Execution&) = 0;
+  // The last of equal ids wins.
+  virtual size_t scatter(const TableView& table, IdView ids, DenseRows values, bool assume_unique,
+                         const Execution&) = 0;
+  // Equal ids add up in order. The values have the table's element type.
+  virtual size_t scatter_add(const TableView& table, IdView ids, const std::byte* values,
+                             const Execution&) = 0;
+  // Bad ids are reported in the summary.
+  virtual size_t route(const Routing&, IdView ids, bool skip_negative, const Route&,
+                       const Execution&) = 0;
+  // For a table in one address range.
+  virtual void fill_normal(const TableView& table, NormalRows, const Execution&) = 0;
+
+  // Writes each group's scaled sum to a row of `out`.
+  virtual void sum_gradients(const GradientGroups&, float* out, const Execution&) = 0;
+  // Sums each group and updates its row, in one pass. The shard lies in one address range.
+  virtual void update_rows(const TableView& shard, const GradientGroups&, const Update&,
+                           const Execution&) = 0;
+
+  // Writes `Picks::offsets`, which has one more entry than the frontier.
+  virtual size_t count_picks(const Frontier&, Fanout, int64_t* offsets, const Execution&) = 0;
+  virtual void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) = 0;
+  virtual size_t relabel(const Relabelling&, const Execution&) = 0;
+
+  virtual void raise_deferred() {}
+};
+
+// A backend with memory of its own.
+class Gpu : public Backend, public SegmentDriver, public HostPinner {
+ public:
+  virtual std::string uuid() = 0;
+  // Whether segments can be created and passed to other processes.
+  virtual bool shares_memory() = 0;
+  // Whether this GPU can map the memory of the GPU with that UUID.
+  virtual bool can_map(const std::string& uuid) = 0;
+  virtual size_t free_bytes() = 0;
+  // Waits for every stream.
+  virtual void synchronize() = 0;
+};
+
+Backend& cpu_backend();
+
+// Loads the CUDA backend's library. Its GPUs live as long as the process.
+Gpu& open_gpu(const std::string& library, int ordinal);
+
+}  // namespace wholestore
+
+extern "C" wholestore::Gpu* wholestore_open_gpu(int ordinal);

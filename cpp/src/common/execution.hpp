@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/views.hpp"
+
+namespace wholestore {
+
+// What the caller lends to one operation.
+//
+// An operation that needs more workspace than it was lent does nothing and returns the bytes that
+// it needs. Otherwise it returns `kDone`.
+struct Execution {
+  void* stream = nullptr;  // CUDA backend
+  int threads = 1;         // CPU backend
+  std::byte* workspace = nullptr;
+  size_t workspace_bytes = 0;
+};
+
+inline constexpr size_t kDone = 0;
+
+// Cuts an operation's arrays from the workspace, or measures them where they do not fit.
+class Workspace {
+ public:
+  explicit Workspace(const Execution& execution)
+      : base_(reinterpret_cast<uintptr_t>(execution.workspace)), lent_(execution.workspace_bytes) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const size_t offset = needed_;
+    needed_ += round_up(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(base_ + offset);
+  }
+
+  bool fits() const { return needed_ <= lent_; }
+  size_t needed() const { return needed_; }
+
+ private:
+  uintptr_t base_;
+  size_t lent_, needed_ = 0;
+};
+
+}  // namespace wholestore

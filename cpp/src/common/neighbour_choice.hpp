@@ -1,0 +1,65 @@
+#pragma once
+
+#include "common/random.hpp"
+#include "common/views.hpp"
+
+namespace wholestore {
+
+// The nodes whose neighbours one hop samples.
+struct Frontier {
+  const int64_t* nodes = nullptr;
+  const int64_t* ranges = nullptr;  // each node's first edge and the end of its edges
+  int64_t count = 0;
+  int64_t first_position = 0;  // of nodes[0] in the batch
+
+  WHOLESTORE_HD int64_t first_edge(int64_t index) const { return ranges[2 * index]; }
+  WHOLESTORE_HD int64_t degree(int64_t index) const {
+    return ranges[2 * index + 1] - ranges[2 * index];
+  }
+};
+
+struct Fanout {
+  int64_t limit = -1;  // negative takes every edge
+  bool replace = false;
+
+  WHOLESTORE_HD bool takes_all(int64_t degree) const {
+    return limit < 0 || degree == 0 || (!replace && degree <= limit);
+  }
+  WHOLESTORE_HD int64_t picks(int64_t degree) const { return takes_all(degree) ? degree : limit; }
+};
+
+// Where a hop's picks go. Node i of the frontier has those from offsets[i] to offsets[i + 1].
+struct Picks {
+  const int64_t* offsets = nullptr;
+  int64_t count = 0;
+  int64_t* edges = nullptr;    // positions in the graph's edge arrays
+  int64_t* centres = nullptr;  // positions in the batch
+};
+
+// Draws `fanout.limit` of the edges [first, first + degree), each set of them equally likely.
+// `generator.below(n)` is uniform in [0, n).
+template <class Generator>
+WHOLESTORE_HD inline void choose_edges(Generator& generator, Fanout fanout, int64_t first,
+                                       int64_t degree, int64_t* chosen) {
+  const int64_t wanted = fanout.limit;
+  if (fanout.replace) {
+    for (int64_t i = 0; i < wanted; ++i) chosen[i] = first + generator.below(degree);
+  } else if (wanted * wanted / 16 <= degree) {
+    // Floyd's algorithm: one draw for each pick, and a scan of the earlier picks.
+    for (int64_t i = 0; i < wanted; ++i) {
+      const int64_t newest = degree - wanted + i;
+      const int64_t drawn = first + generator.below(newest + 1);
+      bool taken = false;
+      for (int64_t j = 0; j < i; ++j) taken |= chosen[j] == drawn;
+      chosen[i] = taken ? first + newest : drawn;
+    }
+  } else {
+    // Selection sampling: one draw for each edge, which is cheaper once the scans grow long.
+    for (int64_t edge = 0, found = 0; found < wanted; ++edge) {
+      chosen[found] = first + edge;
+      found += generator.below(degree - edge) < wanted - found;
+    }
+  }
+}
+
+}  // namespace wholestore

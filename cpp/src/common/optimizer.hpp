@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cmath>
+
+#include "common/rounding.hpp"
+
+namespace wholestore {
+
+// Gradient rows, grouped by the distinct ids of a Route.
+struct GradientGroups {
+  int64_t count = 0;
+  int64_t width = 0;
+  const int32_t* order = nullptr;
+  const int32_t* starts = nullptr;
+  // Rows below `split` lie in the first array, and the rest in the second.
+  const float* first_rows = nullptr;
+  const float* other_rows = nullptr;
+  int64_t split = 0;
+  float scale = 1;  // of each sum
+
+  WHOLESTORE_HD const float* row(int64_t place) const {
+    const int64_t position = order[place];
+    return position < split ? first_rows + position * width
+                            : other_rows + (position - split) * width;
+  }
+};
+
+enum class Rule : int32_t { sgd, momentum, adagrad, rowwise_adagrad, rmsprop, adam };
+
+// What the columns of one row share.
+struct RowStep {
+  float rate, epsilon;
+};
+
+// One optimizer step on the rows of a shard. The state arrays have a row for each of its rows.
+struct Update {
+  Rule rule = Rule::sgd;
+  float learning_rate = 0;
+  float weight_decay = 0;  // added to the gradient
+  float shrink = 0;        // taken off the weight, as in AdamW
+  float epsilon = 0;
+  double beta1 = 0, beta2 = 0;  // what an average of gradients, and of their squares, keeps
+
+  float* mean = nullptr;                // Adam's first moment, or the momentum
+  float* squares = nullptr;             // for row-wise Adagrad, one number a row
+  int32_t* row_steps = nullptr;         // where Adam counts steps for each row
+  const int64_t* shard_rows = nullptr;  // of each gradient group
+
+  uint64_t noise_key = 0;  // differs from step to step
+  int64_t first_row = 0;
+
+  WHOLESTORE_HD uint64_t row_key(int64_t row) const {
+    return derive(mix(noise_key), first_row + row);
+  }
+
+  WHOLESTORE_HD float decayed(float gradient, float weight) const {
+    return weight_decay == 0 ? gradient : gradient + weight_decay * weight;
+  }
+
+  // Whether `begin_row` has state to advance, and so must run exactly once for a row.
+  WHOLESTORE_HD bool has_row_state() const {
+    return rule == Rule::rowwise_adagrad || row_steps != nullptr;
+  }
+
+  // `mean_square` is that of the row's decayed gradient, and only row-wise Adagrad reads it.
+  WHOLESTORE_HD RowStep begin_row(int64_t row, float mean_square) const {
+    if (rule == Rule::rowwise_adagrad) {
+      return {learning_rate / (sqrtf(squares[row] += mean_square) + epsilon), 0};
+    }
+    if (row_steps == nullptr) return {learning_rate, epsilon};
+    const int32_t step = row_steps[row] += row_steps[row] < INT32_MAX;
+    const float root = sqrtf(static_cast<float>(1 - power(beta2, step)));
+    return {learning_rate * root / static_cast<float>(1 - power(beta1, step)), epsilon * root};
+  }
+
+ private:
+  WHOLESTORE_HD static double power(double base, int32_t exponent) {
+    double result = 1;
+    for (; exponent > 0 && result > 1e-30; exponent >>= 1) {
+      if (exponent & 1) result *= base;
+      base = base > 1e-30 ? base * base : 0;  // subnormal numbers are slow
+    }
+    return result;
+  }
+};
+
+WHOLESTORE_HD constexpr bool has_mean(Rule rule) {
+  return rule == Rule::momentum || rule == Rule::adam;
+}
+
+WHOLESTORE_HD constexpr bool has_squares(Rule rule) {
+  return rule == Rule::adagrad || rule == Rule::rmsprop || rule == Rule::adam;
+}
+
+// The update of one element, with its constants as floats.
+struct ElementRule {
+  float keep1, blend1, keep2, blend2, shrink;
+
+  explicit ElementRule(const Update& update)
+      : keep1(update.beta1),
+        blend1(1 - update.beta1),
+        keep2(update.beta2),
+        blend2(1 - update.beta2),
+        shrink(update.shrink) {}
+
+  // Advances the element's state, and returns what to add to its weight.
+  WHOLESTORE_HD float change(Rule rule, RowStep step, float weight, float gradient, float& mean,
+                             float& squares) const {
+    float direction = gradient;
+    if (rule == Rule::momentum) direction = mean = keep1 * mean + gradient;
+    if (rule == Rule::adam) direction = mean = keep1 * mean + blend1 * gradient;
+    if (rule == Rule::adagrad) squares += gradient * gradient;
+    if (rule == Rule::rmsprop || rule == Rule::adam) {
+      squares = keep2 * squares + blend2 * gradient * gradient;
+    }
+    if (has_squares(rule)) direction /= sqrtf(squares) + step.epsilon;
+    return rule == Rule::adam ? -step.rate * direction - shrink * weight : -step.rate * direction;
+  }
+};
+
+}  // namespace wholestore

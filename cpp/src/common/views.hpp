@@ -1,0 +1,34 @@
+#pragma once
+
+#include "wholestore/table_view.hpp"
+
+namespace wholestore {
+
+// Contiguous int32 or int64 ids. Every element takes the same branch, so it costs nothing and
+// halves the number of kernels.
+struct IdView {
+  const void* data = nullptr;
+  int64_t count = 0;
+  bool wide = true;
+
+  WHOLESTORE_HD int64_t operator[](int64_t index) const {
+    return wide ? static_cast<const int64_t*>(data)[index]
+                : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+// Contiguous rows, one for each id, with as many elements each as the table's.
+struct DenseRows {
+  std::byte* data = nullptr;
+  Element element = Element::bytes;
+};
+
+WHOLESTORE_HD constexpr int64_t ceil_div(int64_t value, int64_t by) {
+  return (value + by - 1) / by;
+}
+
+WHOLESTORE_HD constexpr int64_t round_up(int64_t value, int64_t to) {
+  return ceil_div(value, to) * to;
+}
+
+}  // namespace wholestore

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "common/backend.hpp"
+#include "cpu/simd.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace wholestore::cpu {
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(InstructionSet instructions) : instructions_(instructions) {}
+
+  void gather(const TableView&, IdView, DenseRows, bool, const Execution&) override;
+  size_t scatter(const TableView&, IdView, DenseRows, bool, const Execution&) override;
+  size_t scatter_add(const TableView&, IdView, const std::byte*, const Execution&) override;
+  size_t route(const Routing&, IdView, bool, const Route&, const Execution&) override;
+  void fill_normal(const TableView&, NormalRows, const Execution&) override;
+  void sum_gradients(const GradientGroups&, float*, const Execution&) override;
+  void update_rows(const TableView&, const GradientGroups&, const Update&,
+                   const Execution&) override;
+  size_t count_picks(const Frontier&, Fanout, int64_t*, const Execution&) override;
+  void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) override;
+  size_t relabel(const Relabelling&, const Execution&) override;
+
+ private:
+  // Calls body(simd, begin, end) on ranges of [0, count), with the chosen instruction set.
+  template <class Body>
+  void for_ranges(const Execution& execution, int64_t count, int64_t grain, Body&& body) const {
+    parallel_for(execution.threads, count, grain, [&](int64_t begin, int64_t end) {
+      with_instruction_set(instructions_, [&](auto simd) { body(simd, begin, end); });
+    });
+  }
+
+  InstructionSet instructions_;
+};
+
+}  // namespace wholestore::cpu

@@ -1,0 +1,93 @@
+#include "cpu/buffer_pool.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <vector>
+
+#include "common/views.hpp"
+#include "cpu/fork_local.hpp"
+#include "cpu/memory.hpp"
+
+namespace wholestore::cpu {
+namespace {
+
+constexpr size_t kMostIdleBuffers = 32;
+constexpr size_t kMostIdleBytes = size_t{4} << 30;
+
+struct Buffer {
+  std::byte* data;
+  size_t capacity;
+};
+
+class BufferPool {
+ public:
+  BufferPool() { idle_.reserve(kMostIdleBuffers + 1); }
+
+  // The newest buffer that fits, which is the likeliest to be in the cache. A much larger one would
+  // stay tied up for as long as the small result lives.
+  Buffer take(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = idle_.size(); i-- > 0;) {
+      if (idle_[i].capacity >= bytes && idle_[i].capacity <= 2 * bytes + 4096) return remove(i);
+    }
+    return {};
+  }
+
+  void put(Buffer buffer) {
+    {
+      const std::lock_guard lock(mutex_);
+      idle_.push_back(buffer);
+      idle_bytes_ += buffer.capacity;
+      if (idle_.size() <= kMostIdleBuffers && idle_bytes_ <= kMostIdleBytes) return;
+      buffer = remove(0);
+    }
+    munmap(buffer.data, buffer.capacity);
+    shrink_to(kMostIdleBytes);
+  }
+
+  void shrink_to(size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    while (idle_bytes_ > bytes) {
+      const Buffer oldest = remove(0);
+      munmap(oldest.data, oldest.capacity);
+    }
+  }
+
+ private:
+  Buffer remove(size_t index) {
+    const Buffer buffer = idle_[index];
+    idle_.erase(idle_.begin() + index);
+    idle_bytes_ -= buffer.capacity;
+    return buffer;
+  }
+
+  std::mutex mutex_;
+  std::vector<Buffer> idle_;
+  size_t idle_bytes_ = 0;
+};
+
+std::shared_ptr<void> lend(Buffer buffer) {
+  return {buffer.data, [buffer](void*) { fork_local<BufferPool>().put(buffer); }};
+}
+
+}  // namespace
+
+std::shared_ptr<void> reuse_buffer(size_t bytes) {
+  const Buffer buffer = fork_local<BufferPool>().take(bytes);
+  return buffer.data ? lend(buffer) : nullptr;
+}
+
+std::shared_ptr<void> new_buffer(size_t bytes) {
+  // Batches vary in size. The spare pages cost nothing until a larger batch touches them.
+  const size_t capacity = round_up(bytes + bytes / 4 + 1, sysconf(_SC_PAGESIZE));
+  const Buffer buffer{map_aligned(capacity, PROT_READ | PROT_WRITE), capacity};
+  madvise(buffer.data, capacity, MADV_HUGEPAGE);
+  return lend(buffer);
+}
+
+void trim_buffers() { fork_local<BufferPool>().shrink_to(0); }
+
+}  // namespace wholestore::cpu

@@ -1,0 +1,108 @@
+#include "cpu/backend.hpp"
+#include "cpu/check_ids.hpp"
+#include "cpu/row_access.hpp"
+
+namespace wholestore::cpu {
+namespace {
+
+// A smaller result is better left in the cache for its reader.
+constexpr int64_t kStreamingBytes = 4 << 20;
+
+// Collects output in the first-level cache and streams it out, for rows that are converted or do
+// not fall on 16-byte boundaries.
+template <class Simd>
+class StagedOutput {
+ public:
+  static constexpr int64_t kMostClaimed = 1024;
+
+  explicit StagedOutput(std::byte* out) : out_(out) {}
+
+  // Room for the next `bytes` of output.
+  std::byte* claim(int64_t bytes) {
+    if (held_ >= kFlushBytes) {
+      const int64_t whole = held_ / kCacheLine * kCacheLine;
+      Simd::stream(out_, stage_, whole);
+      memcpy(stage_, stage_ + whole, kCacheLine);
+      out_ += whole;
+      held_ -= whole;
+    }
+    held_ += bytes;
+    return stage_ + held_ - bytes;
+  }
+
+  void finish() { memcpy(out_, stage_, held_); }
+
+ private:
+  static constexpr int64_t kFlushBytes = 256;
+
+  alignas(kCacheLine) std::byte stage_[kFlushBytes + kMostClaimed + kCacheLine];
+  std::byte* out_;
+  int64_t held_ = 0;
+};
+
+template <class Mover, class Simd, class Size>
+void gather_range(Simd simd, Size row_bytes, const TableView table, const IdView ids,
+                  std::byte* out, bool streaming, int64_t begin, int64_t end) {
+  const int64_t units = row_bytes / Mover::kFromSize;
+  const int64_t out_bytes = units * Mover::kToSize;
+  const auto for_each_row = [&](auto&& visit) {
+    const auto locate = [&](int64_t i) { return row_or_null(table, ids[i]); };
+    visit_rows(row_bytes, begin, end, locate, visit);
+  };
+
+  if (!streaming) {
+    for_each_row([&](int64_t i, const std::byte* row) {
+      if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
+      Mover::move(simd, out + i * out_bytes, row, units);
+    });
+  } else if (std::is_same_v<Mover, ByteMover> && out_bytes % 16 == 0) {
+    for_each_row([&](int64_t i, const std::byte* row) {
+      if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
+      Simd::stream(out + i * out_bytes, row, out_bytes);
+    });
+  } else {
+    StagedOutput<Simd> staged(out + begin * out_bytes);
+    constexpr int64_t kPiece = StagedOutput<Simd>::kMostClaimed / Mover::kToSize;
+    for_each_row([&](int64_t, const std::byte* row) {
+      for (int64_t done = 0; done < units; done += kPiece) {
+        const int64_t piece = std::min(kPiece, units - done);
+        std::byte* to = staged.claim(piece * Mover::kToSize);
+        if (row == nullptr) {
+          memset(to, 0, piece * Mover::kToSize);
+        } else {
+          Mover::move(simd, to, row + done * Mover::kFromSize, piece);
+        }
+      }
+    });
+    staged.finish();
+  }
+  if (streaming) Simd::finish_streaming();
+}
+
+}  // namespace
+
+void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, bool skip_negative,
+                        const Execution& execution) {
+  check_ids(instructions_, ids, table.rows, skip_negative);
+  if (table.row_bytes == 0) return;
+  const int64_t out_bytes = table.width() * size_of(out.element);
+  const bool streaming = instructions_ != InstructionSet::portable && out_bytes >= 16 &&
+                         ids.count * out_bytes >= kStreamingBytes &&
+                         reinterpret_cast<uintptr_t>(out.data) % 16 == 0;
+  with_mover(table.element, out.element, [&]<class Mover>(Mover) {
+    for_ranges(execution, ids.count, rows_per_task(table.row_bytes),
+               [&](auto simd, int64_t begin, int64_t end) {
+                 const auto run = [&](auto row_bytes) {
+                   gather_range<Mover>(simd, row_bytes, table, ids, out.data, streaming, begin,
+                                       end);
+                 };
+                 if constexpr (std::is_same_v<Mover, ByteMover>) {
+                   with_row_size(table.row_bytes, run);
+                 } else {
+                   run(table.row_bytes);
+                 }
+               });
+  });
+}
+
+}  // namespace wholestore::cpu

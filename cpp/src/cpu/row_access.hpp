@@ -1,0 +1,105 @@
+#pragma once
+
+#include <algorithm>
+
+#include "common/views.hpp"
+#include "cpu/simd.hpp"
+
+namespace wholestore::cpu {
+
+// Of a wide row only the start is prefetched. The processor's own prefetcher does better after it.
+inline void prefetch_row(const std::byte* row, int64_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(row);  // which may be null
+  const auto fetch = [=](int64_t at) { __builtin_prefetch(reinterpret_cast<void*>(address + at)); };
+  const int64_t fetched = bytes <= 512 ? bytes : 128;
+  for (int64_t at = 0; at < fetched; at += kCacheLine) fetch(at);
+  // Rows whose size is a power of two never straddle a cache line.
+  if ((fetched & (fetched - 1)) != 0) fetch(fetched - 1);
+}
+
+// Calls visit(i, row) for each i in [begin, end), having prefetched the row. `locate(i)` gives the
+// row's address, or null for none.
+//
+// Misses overlap only as far as the processor can look ahead, so rows are located a block at a
+// time, and the loop that waits for them holds as few instructions as it can.
+template <class Locate, class Visit>
+void visit_rows(int64_t row_bytes, int64_t begin, int64_t end, Locate&& locate, Visit&& visit) {
+  constexpr int64_t kBlock = 1024, kMostAhead = 32;
+  const int64_t ahead = std::clamp<int64_t>(4096 / row_bytes, 2, kMostAhead);
+  std::byte* rows[kBlock + kMostAhead];
+  for (int64_t first = begin; first < end; first += kBlock) {
+    const int64_t count = std::min(kBlock, end - first);
+    const int64_t located = std::min(count + ahead, end - first);
+    for (int64_t k = 0; k < located; ++k) rows[k] = locate(first + k);
+    std::fill(rows + located, rows + count + ahead, rows[located - 1]);
+    for (int64_t k = 0; first == begin && k < ahead; ++k) prefetch_row(rows[k], row_bytes);
+    for (int64_t k = 0; k < count; ++k) {
+      prefetch_row(rows[k + ahead], row_bytes);
+      visit(first + k, rows[k]);
+    }
+  }
+}
+
+// Calls `body` with the size of a row, as a constant if it is a common narrow one.
+template <class Body>
+void with_row_size(int64_t bytes, Body&& body) {
+  const auto is = [&]<int64_t Size>() {
+    if (bytes == Size) body(std::integral_constant<int64_t, Size>{});
+    return bytes == Size;
+  };
+  const auto any_of = [&]<int64_t... Sizes>() { return (is.template operator()<Sizes>() || ...); };
+  if (!any_of.template operator()<4, 8, 16, 32, 64, 128, 256>()) body(bytes);
+}
+
+// Ids are checked again as they are used, since another thread or process may be writing them.
+inline std::byte* row_or_null(const TableView& table, int64_t id) {
+  return table.contains(id) ? table.row(id) : nullptr;
+}
+
+// Copies between Word and 2 * Word bytes.
+template <int64_t Word>
+inline void copy_ends(std::byte* to, const std::byte* from, int64_t bytes) {
+  memcpy(to, from, Word);
+  memcpy(to + bytes - Word, from + bytes - Word, Word);
+}
+
+// A call to memcpy costs as much as copying a narrow row.
+inline void copy_row(std::byte* to, const std::byte* from, int64_t bytes) {
+  if (bytes <= 8) {
+    if (bytes >= 4) return copy_ends<4>(to, from, bytes);
+    return bytes >= 2 ? copy_ends<2>(to, from, bytes) : copy_ends<1>(to, from, bytes);
+  }
+  if (bytes <= 16) return copy_ends<8>(to, from, bytes);
+  if (bytes <= 32) return copy_ends<16>(to, from, bytes);
+  if (bytes <= 64) return copy_ends<32>(to, from, bytes);
+  if (bytes <= 128) return copy_ends<64>(to, from, bytes);
+  memcpy(to, from, bytes);
+}
+
+// A mover copies or converts `count` units of a row.
+struct ByteMover {
+  static constexpr int64_t kFromSize = 1, kToSize = 1;
+
+  template <class Simd>
+  static void move(Simd, std::byte* to, const std::byte* from, int64_t count) {
+    copy_row(to, from, count);
+  }
+};
+
+template <class From, class To>
+struct CastMover {
+  static constexpr int64_t kFromSize = sizeof(From), kToSize = sizeof(To);
+
+  template <class Simd>
+  static void move(Simd, std::byte* to, const std::byte* from, int64_t count) {
+    Simd::convert(reinterpret_cast<To*>(to), reinterpret_cast<const From*>(from), count);
+  }
+};
+
+template <class Body>
+void with_mover(Element from, Element to, Body&& body) {
+  if (from == to) return body(ByteMover{});
+  with_cast_types(from, to, [&]<class From, class To>(From, To) { body(CastMover<From, To>{}); });
+}
+
+}  // namespace wholestore::cpu

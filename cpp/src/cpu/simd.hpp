@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "common/element.hpp"
+
+namespace wholestore::cpu {
+
+enum class InstructionSet { portable, avx2 };
+
+// AVX2 where the processor has it, unless WHOLESTORE_PORTABLE=1.
+InstructionSet best_instruction_set();
+
+inline constexpr int64_t kCacheLine = 64;
+
+struct Portable {
+  // Writes bytes that will not be read soon. `to` and `bytes` are multiples of 16.
+  static void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+    memcpy(to, from, bytes);
+  }
+  static void finish_streaming() {}
+
+  template <class To, class From>
+  static void convert(To* __restrict to, const From* __restrict from, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) to[i] = cast<To>(from[i]);
+  }
+};
+
+#ifdef __x86_64__
+#define WHOLESTORE_AVX2 __attribute__((target("avx2,f16c,bmi,bmi2")))
+
+struct Avx2 : Portable {
+  using Portable::convert;
+
+  WHOLESTORE_AVX2 static void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+    const auto stream16 = [=](int64_t at) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    };
+    if (bytes == 16) return stream16(0);
+    int64_t at = reinterpret_cast<uintptr_t>(to) & 16;
+    if (at > 0) stream16(0);
+    for (; at + 32 <= bytes; at += 32) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at),
+                          _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
+    }
+    if (at < bytes) stream16(at);
+  }
+  static void finish_streaming() { _mm_sfence(); }
+
+  WHOLESTORE_AVX2 static void convert(float* to, const Half* from, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+      _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
+    }
+    for (; i < count; ++i) to[i] = _cvtsh_ss(from[i].bits);
+  }
+
+  WHOLESTORE_AVX2 static void convert(Half* to, const float* from, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
+    }
+    for (; i < count; ++i) to[i].bits = _cvtss_sh(from[i], _MM_FROUND_TO_NEAREST_INT);
+  }
+};
+
+// Flattening compiles all that `body` calls for AVX2 too, without AVX2 copies of shared inline
+// functions, which the linker might choose for the portable path.
+template <class Body>
+WHOLESTORE_AVX2 __attribute__((flatten)) void run_with_avx2(Body& body) {
+  body(Avx2{});
+}
+#endif
+
+// Calls body(Portable{}) or body(Avx2{}).
+template <class Body>
+void with_instruction_set([[maybe_unused]] InstructionSet set, Body&& body) {
+#ifdef __x86_64__
+  if (set == InstructionSet::avx2) return run_with_avx2(body);
+#endif
+  body(Portable{});
+}
+
+}  // namespace wholestore::cpu

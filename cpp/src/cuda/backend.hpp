@@ -1,0 +1,57 @@
+#pragma once
+
+#include "common/backend.hpp"
+#include "cuda/driver.hpp"
+
+namespace wholestore::gpu {
+
+// A bad id that a kernel met. It lies in pinned host memory, so the host reads it without a wait.
+struct alignas(16) BadId {
+  int64_t id;
+  int64_t rows_plus_one;  // 0 while there is none
+};
+
+class CudaBackend final : public Gpu {
+ public:
+  explicit CudaBackend(int ordinal);
+
+  void gather(const TableView&, IdView, DenseRows, bool, const Execution&) override;
+  size_t scatter(const TableView&, IdView, DenseRows, bool, const Execution&) override;
+  size_t scatter_add(const TableView&, IdView, const std::byte*, const Execution&) override;
+  size_t route(const Routing&, IdView, bool, const Route&, const Execution&) override;
+  void fill_normal(const TableView&, NormalRows, const Execution&) override;
+  void sum_gradients(const GradientGroups&, float*, const Execution&) override;
+  void update_rows(const TableView&, const GradientGroups&, const Update&,
+                   const Execution&) override;
+  size_t count_picks(const Frontier&, Fanout, int64_t*, const Execution&) override;
+  void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) override;
+  size_t relabel(const Relabelling&, const Execution&) override;
+  void raise_deferred() override;
+
+  std::string uuid() override;
+  bool shares_memory() override;
+  bool can_map(const std::string& uuid) override;
+  size_t free_bytes() override;
+  void synchronize() override;
+
+  size_t granularity() override;
+  Handle create(size_t bytes) override;
+  int export_descriptor(Handle) override;
+  Handle import_descriptor(int descriptor, size_t bytes) override;
+  void release(Handle) noexcept override;
+  std::byte* reserve(size_t bytes) override;
+  void unreserve(std::byte* address, size_t bytes) noexcept override;
+  void map(std::byte* address, size_t bytes, Handle) override;
+  void unmap(std::byte* address, size_t bytes) noexcept override;
+  std::byte* pin(std::byte* address, size_t bytes) override;
+  void unpin(std::byte* address) noexcept override;
+
+ private:
+  int ordinal_;
+  CUdevice device_;
+  CUcontext context_;  // the primary one, which torch, CuPy and RMM use too
+  volatile BadId* bad_id_on_host_;
+  BadId* bad_id_;
+};
+
+}  // namespace wholestore::gpu

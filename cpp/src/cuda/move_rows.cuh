@@ -1,0 +1,105 @@
+#pragma once
+
+#include "cuda/pack.cuh"
+
+// Gather and scatter see the dense rows as one run of words, and give each block a tile of it. So
+// every thread is busy and the dense side is coalesced, whatever the width of a row.
+
+namespace wholestore::gpu {
+
+inline constexpr int kWordsPerThread = 4;  // loads in flight
+inline constexpr int kTileWords = kBlockThreads * kWordsPerThread;
+
+// Converts N elements at a time.
+template <class From, class To, int N>
+struct CastMover {
+  using Source = Pack<From, N>;
+  using Target = Pack<To, N>;
+
+  __device__ static Target convert(const Source& source) {
+    Target target;
+#pragma unroll
+    for (int i = 0; i < N; ++i) target.values[i] = cast<To>(source.values[i]);
+    return target;
+  }
+};
+
+template <int Bytes>
+using ByteMover = CastMover<Word<Bytes>, Word<Bytes>, 1>;
+
+// Calls `body` with the mover of the widest words that both sides' rows are aligned to.
+template <class Body>
+void with_mover(Element from, uintptr_t from_alignment, Element to, uintptr_t to_alignment,
+                Body&& body) {
+  if (from == to) {
+    return with_pack_size<16>(from_alignment | to_alignment,
+                              [&](auto bytes) { body(ByteMover<decltype(bytes)::value>{}); });
+  }
+  with_cast_types(from, to, [&](auto source, auto target) {
+    using From = decltype(source);
+    using To = decltype(target);
+    with_pack_size<4>(from_alignment / sizeof(From) | to_alignment / sizeof(To),
+                      [&](auto n) { body(CastMover<From, To, decltype(n)::value>{}); });
+  });
+}
+
+struct Tiling {
+  int64_t words;
+  Divider<uint64_t> row_words;
+  Divider<uint32_t> row_words32;
+
+  Tiling(int64_t rows, int64_t words_in_row)
+      : words(rows * words_in_row),
+        row_words(std::max<int64_t>(words_in_row, 1)),
+        row_words32(std::max<int64_t>(words_in_row, 1)) {}
+
+  int64_t tiles() const { return ceil_div(words, kTileWords); }
+};
+
+// One block's words, and the rows that they belong to.
+struct Tile {
+  int64_t first_word, first_row;
+  uint32_t words, rows;
+  uint32_t lead;  // words of the first row that an earlier tile has
+  Divider<uint32_t> row_words;
+
+  __device__ Tile(const Tiling& tiling, int64_t first)
+      : first_word(first),
+        first_row(tiling.row_words.quotient(first)),
+        row_words(tiling.row_words32) {
+    words = tiling.words - first < kTileWords ? tiling.words - first : kTileWords;
+    lead = first - first_row * row_words.divisor;
+    rows = row_words.quotient(lead + words - 1) + 1;
+  }
+
+  // Where the tile's word lies in the table, or null if its row is skipped.
+  __device__ std::byte* in_table(std::byte* const* addresses, uint32_t word, int bytes) const {
+    const uint32_t row = row_words.quotient(lead + word);
+    const uint32_t column = lead + word - row * row_words.divisor;
+    std::byte* address = addresses[row];
+    return address == nullptr ? nullptr : address + column * bytes;
+  }
+};
+
+// Calls move(tile, addresses) for each of the block's tiles. `locate(i)` gives the address of row i
+// of the call, and runs once for each row of a tile.
+template <class Locate, class Move>
+__device__ void for_each_tile(const Tiling& tiling, Locate locate, Move move) {
+  __shared__ std::byte* addresses[kTileWords];
+  const int64_t stride = int64_t{gridDim.x} * kTileWords;
+  for (int64_t first = int64_t{blockIdx.x} * kTileWords; first < tiling.words; first += stride) {
+    const Tile tile(tiling, first);
+    for (uint32_t row = threadIdx.x; row < tile.rows; row += kBlockThreads) {
+      addresses[row] = locate(tile.first_row + row);
+    }
+    __syncthreads();  // the addresses are ready
+    move(tile, addresses);
+    if (first + stride < tiling.words) __syncthreads();  // and may now be overwritten
+  }
+}
+
+// Rows without bytes make no tiles, but their ids are checked all the same.
+void check_ids(const TableView& table, IdView ids, bool skip_negative, BadId* report,
+               const Execution& execution);
+
+}  // namespace wholestore::gpu

@@ -1,0 +1,92 @@
+#include "simt.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "fiber.hpp"
+
+thread_local uint3 blockIdx, gridDim;
+static thread_local unsigned thread_index, block_size;
+
+const uint3 emulated_thread_index() { return {thread_index, 0, 0}; }
+const dim3 emulated_block_size() { return block_size; }
+
+namespace emulator {
+namespace {
+
+// Runs the threads of one block at a time.
+class Scheduler {
+ public:
+  void run(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+    kernel_ = &kernel;
+    while (fibers_.size() < threads) fibers_.emplace_back(run_kernels);
+    std::vector<unsigned> thread_order = shuffled(threads);
+    for (const unsigned block : shuffled(blocks)) {
+      blockIdx = {block, 0, 0};
+      do {
+        waiting_ = 0;
+        const unsigned turn = random_() % threads;
+        std::rotate(thread_order.begin(), thread_order.begin() + turn, thread_order.end());
+        for (const unsigned thread : thread_order) {
+          thread_index = thread;
+          fibers_[thread].resume();
+        }
+        require(waiting_ == 0 || waiting_ == threads, "some threads skipped a __syncthreads");
+      } while (waiting_ > 0);
+    }
+  }
+
+  void barrier() {
+    ++waiting_;
+    Fiber::yield();
+  }
+
+ private:
+  static void run_kernels();
+
+  std::vector<unsigned> shuffled(unsigned count) {
+    std::vector<unsigned> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random_);
+    return order;
+  }
+
+  std::deque<Fiber> fibers_;
+  std::mt19937 random_{1};
+  const std::function<void()>* kernel_ = nullptr;
+  unsigned waiting_ = 0;
+};
+
+thread_local Scheduler scheduler;
+
+void Scheduler::run_kernels() {
+  for (;;) {
+    (*scheduler.kernel_)();
+    Fiber::yield();
+  }
+}
+
+}  // namespace
+
+void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  require(blocks >= 1 && blocks <= INT32_MAX, "a grid has 1 to 2^31 - 1 blocks");
+  require(threads >= 1 && threads <= 1024, "a block has 1 to 1024 threads");
+  count_launch();
+  // Few blocks, so that the loops over the grid run more than once in tests of modest size.
+  gridDim = {std::min(blocks, 5u), 1, 1};
+  block_size = threads;
+  scheduler.run(gridDim.x, threads, kernel);
+}
+
+void violation(const char* rule) {
+  fprintf(stderr, "emulator: CUDA rule broken: %s\n", rule);
+  abort();
+}
+
+}  // namespace emulator
+
+void __syncthreads() { emulator::scheduler.barrier(); }

@@ -1,0 +1,70 @@
+#pragma once
+
+// CUDA's device-side language, for g++. The build puts this file in front of every kernel source.
+//
+// Blocks run one after another and threads are fibers, both in shuffled order. That shows wrong
+// indices and missing barriers, and nothing about memory ordering, streams or speed.
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <type_traits>
+
+#undef __shared__
+#define __shared__ static thread_local
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+
+extern thread_local uint3 blockIdx, gridDim;
+
+// cuRAND declares these two as plain constants for host compilers. As calls, that stays valid.
+const uint3 emulated_thread_index();
+const dim3 emulated_block_size();
+#define threadIdx emulated_thread_index()
+#define blockDim emulated_block_size()
+
+void __syncthreads();
+
+template <class T>
+T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> desired) {
+  const T old = *address;
+  if (old == expected) *address = desired;
+  return old;
+}
+
+template <class T>
+T atomicMin(T* address, T value) {
+  const T old = *address;
+  *address = std::min(old, value);
+  return old;
+}
+
+// RAFT's headers mention these. Our kernels call none of them, so they have no definition.
+int __any_sync(unsigned, int);
+int __all_sync(unsigned, int);
+unsigned __ballot_sync(unsigned, int);
+int __popc(unsigned);
+double __longlong_as_double(long long);
+long long __double_as_longlong(double);
+float __uint_as_float(unsigned);
+float __int_as_float(int);
+unsigned __float_as_uint(float);
+using std::signbit;
+
+namespace emulator {
+
+void launch(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+
+// Ends the process: the code under test broke one of CUDA's rules.
+[[noreturn]] void violation(const char* rule);
+
+inline void require(bool holds, const char* rule) {
+  if (!holds) violation(rule);
+}
+
+// Counts work that was put on a stream, which needs a current context.
+void count_launch();
+
+}  // namespace emulator

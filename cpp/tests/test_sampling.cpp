@@ -1,0 +1,80 @@
+#include <map>
+#include <set>
+
+#include "backends.hpp"
+#include "cpu/generator.hpp"
+
+using namespace wholestore;
+using namespace wholestore::test;
+
+namespace {
+
+std::vector<int64_t> sample(Backend& backend, const std::vector<int64_t>& degrees, Fanout fanout) {
+  const auto nodes = random_values(degrees.size(), int64_t{1} << 40);
+  std::vector<int64_t> ranges, offsets(degrees.size() + 1);
+  for (const int64_t degree : degrees) ranges.insert(ranges.end(), {7, 7 + degree});
+  const Frontier frontier{nodes.data(), ranges.data(), std::ssize(nodes), 100};
+  with_workspace([&](const Execution& execution) {
+    return backend.count_picks(frontier, fanout, offsets.data(), execution);
+  });
+  std::vector<int64_t> edges(offsets.back()), centres(edges.size());
+  backend.pick_edges(frontier, fanout, {42, 5},
+                     {offsets.data(), offsets.back(), edges.data(), centres.data()},
+                     {.threads = 3});
+
+  bool valid = true;
+  for (size_t i = 0; i < degrees.size(); ++i) {
+    const std::set<int64_t> distinct(edges.begin() + offsets[i], edges.begin() + offsets[i + 1]);
+    valid &= fanout.replace || std::ssize(distinct) == std::min(degrees[i], fanout.limit);
+    for (int64_t pick = offsets[i]; pick < offsets[i + 1]; ++pick) {
+      valid &=
+          edges[pick] >= 7 && edges[pick] < 7 + degrees[i] && centres[pick] == 100 + int64_t(i);
+    }
+  }
+  CHECK(valid);
+  return edges;
+}
+
+}  // namespace
+
+TEST_CASE("the host generator starts as RAFT's does") {
+  cpu::Generator generator(42, 0);
+  CHECK(generator.next() == 565663470u);
+  CHECK(generator.next() == 3244226384u);
+}
+
+TEST_CASE("the CPU picks the edges that RAFT's generator picks in the kernels") {
+  auto degrees = random_values(3000, 200);
+  for (const int shift : {20, 31, 32, 33, 62}) {
+    degrees.insert(degrees.end(), 20, (int64_t{3} << (shift - 1)) + 1);
+  }
+  for (const Fanout fanout : {Fanout{0, false}, {5, false}, {70, false}, {9, true}}) {
+    CHECK(sample(cpu_backend(), degrees, fanout) == sample(emulated_gpu(), degrees, fanout));
+  }
+}
+
+TEST_CASE("relabelling numbers nodes in order of first appearance") {
+  on_each_backend([](Backend& backend) {
+    for (const int64_t spread : {int64_t{1}, int64_t{1} << 30}) {
+      auto nodes = random_values(60, 500, 1), neighbours = random_values(2000, 500, 2);
+      for (auto* ids : {&nodes, &neighbours}) {
+        for (int64_t& id : *ids) id *= spread;
+      }
+      std::vector<int64_t> expected = nodes, expected_positions, positions(neighbours.size());
+      std::map<int64_t, int64_t> first;
+      for (size_t i = 0; i < nodes.size(); ++i) first.emplace(nodes[i], i);
+      for (const int64_t node : neighbours) {
+        if (first.emplace(node, expected.size()).second) expected.push_back(node);
+        expected_positions.push_back(first[node]);
+      }
+      nodes.resize(60 + neighbours.size());
+      int64_t total = 0;
+      const Relabelling job{nodes.data(),     60,    500 * spread, view_of(neighbours),
+                            positions.data(), &total};
+      with_workspace([&](const Execution& execution) { return backend.relabel(job, execution); });
+      nodes.resize(total);
+      CHECK(nodes == expected);
+      CHECK(positions == expected_positions);
+    }
+  });
+}

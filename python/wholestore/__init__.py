@@ -1,0 +1,67 @@
+"""Tables and graphs too large for one GPU, held across the ranks of a PyTorch job."""
+
+from wholestore import optim
+from wholestore.comm.communicator import Communicator, finalize, init
+from wholestore.comm.launch import launch
+from wholestore.embedding.create import create_embedding
+from wholestore.embedding.module import Embedding
+from wholestore.errors import (
+    BackendError,
+    ClosedError,
+    CommunicationError,
+    DeadlineError,
+    FileError,
+    InvalidIdError,
+    InvalidTypeError,
+    InvalidValueError,
+    MismatchError,
+    OutOfMemoryError,
+    WholeStoreError,
+)
+from wholestore.graph.batch import Batch
+from wholestore.graph.graph import Graph
+from wholestore.graph.sampler import NeighborSampler
+from wholestore.io.checkpoint.load import load, open
+from wholestore.io.checkpoint.save import save
+from wholestore.io.from_files import from_files
+from wholestore.loading.node_loader import NodeLoader
+from wholestore.runtime.select import use_rmm_pool
+from wholestore.tensor.create import create_tensor, from_local, from_tensor
+from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "Batch",
+    "ClosedError",
+    "CommunicationError",
+    "Communicator",
+    "DeadlineError",
+    "Embedding",
+    "FileError",
+    "Graph",
+    "InvalidIdError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "MismatchError",
+    "NeighborSampler",
+    "NodeLoader",
+    "OutOfMemoryError",
+    "PendingGather",
+    "WholeStoreError",
+    "WholeTensor",
+    "create_embedding",
+    "create_tensor",
+    "finalize",
+    "from_files",
+    "from_local",
+    "from_tensor",
+    "init",
+    "launch",
+    "load",
+    "open",
+    "optim",
+    "save",
+    "use_rmm_pool",
+]

@@ -1,0 +1,191 @@
+# Declarations of the C++ core.
+
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from libcpp cimport bool
+from libcpp.memory cimport shared_ptr
+from libcpp.string cimport string
+
+
+cdef extern from "raise_error.hpp":
+    void raise_error()
+
+
+cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
+    ctypedef char byte "std::byte"
+
+    cdef enum class Element(int32_t):
+        bytes
+
+    cdef cppclass Divider64 "wholestore::Divider<uint64_t>":
+        Divider64()
+        Divider64(uint64_t)
+
+    cdef cppclass PartitionView:
+        int64_t shards
+        const int64_t* starts
+        Divider64 shard_rows
+
+    cdef cppclass TableView:
+        int64_t rows, row_bytes
+        Element element
+        byte* base
+        const uintptr_t* origins
+        PartitionView partition
+
+    cdef cppclass IdView:
+        const void* data
+        int64_t count
+        bool wide
+
+    cdef cppclass DenseRows:
+        byte* data
+        Element element
+
+    cdef cppclass Execution:
+        void* stream
+        int threads
+        byte* workspace
+        size_t workspace_bytes
+
+    cdef cppclass Routing:
+        PartitionView partition
+        int64_t rows, own_first, own_end
+
+    cdef cppclass Route:
+        int64_t* shard_rows
+        int32_t* slots
+        int32_t* order
+        int32_t* starts
+        int64_t* summary
+
+    cdef cppclass NormalRows:
+        uint64_t seed
+        int64_t first_row
+        float deviation
+
+    cdef cppclass GradientGroups:
+        int64_t count, width, split
+        const int32_t* order
+        const int32_t* starts
+        const float* first_rows
+        const float* other_rows
+        float scale
+
+    cdef enum class Rule(int32_t):
+        sgd
+
+    cdef cppclass Update:
+        Rule rule
+        float learning_rate, weight_decay, shrink, epsilon
+        double beta1, beta2
+        float* mean
+        float* squares
+        int32_t* row_steps
+        const int64_t* shard_rows
+        uint64_t noise_key
+        int64_t first_row
+
+    cdef cppclass RandomState:
+        uint64_t seed, subsequence
+
+    cdef cppclass Frontier:
+        const int64_t* nodes
+        const int64_t* ranges
+        int64_t count, first_position
+
+    cdef cppclass Fanout:
+        int64_t limit
+        bool replace
+
+    cdef cppclass Picks:
+        const int64_t* offsets
+        int64_t count
+        int64_t* edges
+        int64_t* centres
+
+    cdef cppclass Relabelling:
+        int64_t* nodes
+        int64_t known, graph_nodes
+        IdView neighbours
+        int64_t* positions
+        int64_t* total
+
+    cdef cppclass SegmentDriver:
+        size_t granularity() except +raise_error
+
+    cdef cppclass HostPinner:
+        pass
+
+    cdef cppclass Region:
+        Region(SegmentDriver&, size_t) except +raise_error
+        int create_segment(size_t, size_t) except +raise_error
+        void import_segment(size_t, size_t, int) except +raise_error
+        byte* pin(HostPinner&) except +raise_error
+        byte* data()
+
+    cdef cppclass Backend:
+        void gather(TableView&, IdView, DenseRows, bool, Execution&) except +raise_error
+        size_t scatter(TableView&, IdView, DenseRows, bool, Execution&) except +raise_error
+        size_t scatter_add(TableView&, IdView, const byte*, Execution&) except +raise_error
+        size_t route(Routing&, IdView, bool, Route&, Execution&) except +raise_error
+        void fill_normal(TableView&, NormalRows, Execution&) except +raise_error
+        void sum_gradients(GradientGroups&, float*, Execution&) except +raise_error
+        void update_rows(TableView&, GradientGroups&, Update&, Execution&) except +raise_error
+        size_t count_picks(Frontier&, Fanout, int64_t*, Execution&) except +raise_error
+        void pick_edges(Frontier&, Fanout, RandomState, Picks&, Execution&) except +raise_error
+        size_t relabel(Relabelling&, Execution&) except +raise_error
+        void raise_deferred() except +raise_error
+
+    cdef cppclass Gpu(Backend, SegmentDriver, HostPinner):
+        string uuid() except +raise_error
+        bool shares_memory() except +raise_error
+        bool can_map(string) except +raise_error
+        size_t free_bytes() except +raise_error
+        void synchronize() except +raise_error
+
+    Backend& cpu_backend()
+    Gpu& open_gpu(string, int) except +raise_error
+    void throw_bad_id(int64_t, int64_t) except +raise_error
+
+
+cdef extern from "common/permutation.hpp" namespace "wholestore" nogil:
+    cdef cppclass Permutation:
+        Permutation(int64_t, RandomState)
+        int64_t operator[](int64_t)
+
+
+cdef extern from "common/dlpack.hpp" namespace "wholestore" nogil:
+    cdef cppclass ExportedBytes:
+        ExportedBytes(shared_ptr[void], void*, int64_t, int) except +raise_error
+
+
+cdef extern from "cpu/simd.hpp" namespace "wholestore::cpu" nogil:
+    cdef enum class InstructionSet:
+        portable
+        avx2
+
+    InstructionSet best_instruction_set()
+
+
+cdef extern from "cpu/memory.hpp" namespace "wholestore::cpu" nogil:
+    SegmentDriver& host_segments()
+    void commit(int, size_t, byte*, size_t, int) except +raise_error
+
+
+cdef extern from "cpu/buffer_pool.hpp" namespace "wholestore::cpu" nogil:
+    shared_ptr[void] reuse_buffer(size_t) except +raise_error
+    shared_ptr[void] new_buffer(size_t) except +raise_error
+    void trim_buffers()
+
+
+cdef extern from "cpu/csc.hpp" namespace "wholestore::cpu" nogil:
+    cdef cppclass NodeRange:
+        int64_t first_node, nodes
+
+    cdef cppclass IdArray:
+        void* data
+        int64_t count
+        bool wide
+
+    void count_edges(NodeRange, IdView, int64_t*)
+    void place_edges(NodeRange, IdView, IdView, int64_t, int64_t*, IdArray, IdArray) except +raise_error

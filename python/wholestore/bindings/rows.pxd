@@ -1,0 +1,11 @@
+from wholestore.bindings cimport core
+
+
+cdef class PartitionView:
+    cdef core.PartitionView view
+    cdef object starts
+
+
+cdef class TableView:
+    cdef core.TableView view
+    cdef object keep

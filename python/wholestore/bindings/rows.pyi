@@ -1,0 +1,50 @@
+from typing import NoReturn
+
+from torch import Tensor
+
+from wholestore.bindings.backend import Backend
+
+class PartitionView:
+    def __init__(self, starts: Tensor, shard_rows: int) -> None: ...
+
+class TableView:
+    def __init__(
+        self,
+        rows: int,
+        row_bytes: int,
+        element: int,
+        keep: object,
+        base: int,
+        origins: Tensor | None = None,
+        partition: PartitionView | None = None,
+    ) -> None: ...
+
+def gather(
+    backend: Backend, table: TableView, ids: Tensor, out: Tensor, element: int, skip_negative: bool
+) -> None: ...
+def scatter(
+    backend: Backend,
+    table: TableView,
+    ids: Tensor,
+    values: Tensor,
+    element: int,
+    assume_unique: bool,
+) -> None: ...
+def scatter_add(backend: Backend, table: TableView, ids: Tensor, values: Tensor) -> None: ...
+def route(
+    backend: Backend,
+    partition: PartitionView,
+    rows: int,
+    own: tuple[int, int],
+    ids: Tensor,
+    skip_negative: bool,
+    shard_rows: Tensor,
+    slots: Tensor,
+    order: Tensor,
+    starts: Tensor,
+    summary: Tensor,
+) -> None: ...
+def fill_normal(
+    backend: Backend, table: TableView, seed: int, first_row: int, deviation: float
+) -> None: ...
+def raise_bad_id(id: int, rows: int) -> NoReturn: ...

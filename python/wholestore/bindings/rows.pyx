@@ -1,0 +1,118 @@
+"""Operations on the rows of a table."""
+
+from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+
+from wholestore.bindings.backend cimport Backend, Call, address, begin, id_view
+
+
+cdef class PartitionView:
+    """`shard_rows` is the size of equal shards, or 0 where only `starts` describes them."""
+
+    def __init__(self, starts, uint64_t shard_rows):
+        self.starts = starts
+        self.view.starts = <int64_t*>address(starts)
+        self.view.shards = starts.numel() - 1
+        if shard_rows:
+            self.view.shard_rows = core.Divider64(shard_rows)
+
+
+cdef class TableView:
+    """Rows from `base` on, or in shards at `origins`. `keep` holds their memory."""
+
+    def __init__(
+        self,
+        int64_t rows,
+        int64_t row_bytes,
+        int32_t element,
+        keep,
+        uintptr_t base,
+        origins=None,
+        PartitionView partition=None,
+    ):
+        self.keep = (keep, origins, partition)
+        self.view.rows = rows
+        self.view.row_bytes = row_bytes
+        self.view.element = <core.Element>element
+        self.view.base = <core.byte*>base
+        if origins is not None:
+            self.view.origins = <uintptr_t*>address(origins)
+            self.view.partition = partition.view
+
+
+cdef core.DenseRows dense_rows(tensor, int32_t element) except *:
+    cdef core.DenseRows rows
+    rows.data = <core.byte*>address(tensor)
+    rows.element = <core.Element>element
+    return rows
+
+
+def gather(Backend backend, TableView table, ids, out, int32_t element, bint skip_negative):
+    cdef core.IdView wanted = id_view(ids)
+    cdef core.DenseRows rows = dense_rows(out, element)
+    cdef Call call = begin(backend)
+    with nogil:
+        backend.native.gather(table.view, wanted, rows, skip_negative, call.execution)
+
+
+def scatter(Backend backend, TableView table, ids, values, int32_t element, bint assume_unique):
+    cdef core.IdView targets = id_view(ids)
+    cdef core.DenseRows rows = dense_rows(values, element)
+    cdef Call call = begin(backend)
+    while call.pending():
+        with nogil:
+            call.needed = backend.native.scatter(
+                table.view, targets, rows, assume_unique, call.execution
+            )
+
+
+def scatter_add(Backend backend, TableView table, ids, values):
+    cdef core.IdView targets = id_view(ids)
+    cdef core.byte* rows = <core.byte*>address(values)
+    cdef Call call = begin(backend)
+    while call.pending():
+        with nogil:
+            call.needed = backend.native.scatter_add(table.view, targets, rows, call.execution)
+
+
+def route(
+    Backend backend,
+    PartitionView partition,
+    int64_t rows,
+    tuple own,
+    ids,
+    bint skip_negative,
+    shard_rows,
+    slots,
+    order,
+    starts,
+    summary,
+):
+    cdef core.Routing routing
+    routing.partition = partition.view
+    routing.rows = rows
+    routing.own_first, routing.own_end = own
+    cdef core.Route result
+    result.shard_rows = <int64_t*>address(shard_rows)
+    result.slots = <int32_t*>address(slots)
+    result.order = <int32_t*>address(order)
+    result.starts = <int32_t*>address(starts)
+    result.summary = <int64_t*>address(summary)
+    cdef core.IdView wanted = id_view(ids)
+    cdef Call call = begin(backend)
+    while call.pending():
+        with nogil:
+            call.needed = backend.native.route(routing, wanted, skip_negative, result, call.execution)
+
+
+def fill_normal(Backend backend, TableView table, uint64_t seed, int64_t first_row, float deviation):
+    cdef core.NormalRows normal
+    normal.seed = seed
+    normal.first_row = first_row
+    normal.deviation = deviation
+    cdef Call call = begin(backend)
+    with nogil:
+        backend.native.fill_normal(table.view, normal, call.execution)
+
+
+def raise_bad_id(int64_t id, int64_t rows):
+    core.throw_bad_id(id, rows)

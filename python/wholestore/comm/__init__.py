@@ -1,0 +1,1 @@
+"""Starting a job, and the agreement and transfers between its ranks."""

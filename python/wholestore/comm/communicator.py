@@ -1,0 +1,145 @@
+"""`init`, `finalize` and the communicator that lives between them."""
+
+import atexit
+import os
+import sys
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from wholestore.checks import seconds
+from wholestore.comm.bootstrap import start_job
+from wholestore.comm.job import Job
+from wholestore.errors import ClosedError, Explaining, InvalidTypeError, InvalidValueError
+from wholestore.runtime.select import Device, select_runtime
+
+
+class Communicator:
+    """The ranks of a job. `init()` makes it, and leaving its `with` block finalizes it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def rank(self) -> int:
+        return self._job.rank
+
+    @property
+    def size(self) -> int:
+        return self._job.size
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among the ranks of its host."""
+        return self._job.neighbours.index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return len(self._job.neighbours)
+
+    @property
+    def device(self) -> torch.device:
+        """Where results land."""
+        return self._job.runtime.device
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """The torch process group of these ranks, for DDP and the user's own collectives."""
+        if self._job.group is None:
+            raise ClosedError("group: the communicator was finalized; call init() again")
+        return self._job.group
+
+    def barrier(self, *, timeout: float | None = None) -> None:
+        """Waits for every rank and the current stream. All ranks then see all earlier writes."""
+        with Explaining("barrier"):
+            timeout = None if timeout is None else seconds("timeout", timeout)
+        self._job.barrier("barrier", timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *error: object) -> None:
+        if self is _live:
+            _finalize(after_error=kind is not None)
+
+    def __repr__(self) -> str:
+        state = ", finalized" if self._job.channel.closed else ""
+        return f"Communicator(rank={self.rank}, size={self.size}, device={self.device}{state})"
+
+
+_live: Communicator | None = None
+
+
+def init(
+    *, group: dist.ProcessGroup | None = None, device: Device = None, timeout: float = 300.0
+) -> Communicator:
+    """Joins the other ranks. A repeat returns the live communicator.
+
+    The ranks are those of `group`, else of torch's default group, else of the launcher's
+    variables, else this process alone. `device` defaults to a GPU if one can be used. `timeout`
+    is how many seconds any call waits for another rank.
+    """
+    global _live
+    with Explaining("init"):
+        timeout = seconds("timeout", timeout)
+        if _live is not None:
+            _check_repeat(_live, group, device)
+    if _live is None:
+        _live = Communicator(start_job(group, device, timeout))
+    return _live
+
+
+def finalize() -> None:
+    """Closes every table and the communicator. It may be called again."""
+    _finalize(after_error=sys.exception() is not None)
+
+
+def _finalize(after_error: bool) -> None:
+    global _live
+    closing, _live = _live, None
+    if closing is not None:
+        closing._job.close(after_error)
+
+
+def live_job(operation: str) -> Job:
+    if _live is None:
+        raise ClosedError(f"{operation}: there is no communicator; call init() first")
+    return _live._job
+
+
+def job_of(comm: object, operation: str) -> Job:
+    if not isinstance(comm, Communicator):
+        raise InvalidTypeError(
+            f"{operation}: the first argument must be the communicator that init() returns, "
+            f"not {type(comm).__name__}"
+        )
+    return comm._job
+
+
+def _check_repeat(live: Communicator, group: dist.ProcessGroup | None, device: Device) -> None:
+    job = live._job
+    if job.channel.failure is not None:
+        job.channel.check("the live communicator cannot be used")
+    other_group = group is not None and group is not job.group
+    if other_group or (
+        device is not None and select_runtime(device, live.local_rank) is not job.runtime
+    ):
+        wanted = "group" if other_group else "device"
+        raise InvalidValueError(f"{live} is live; call finalize() before choosing another {wanted}")
+
+
+@atexit.register
+def _finalize_at_exit() -> None:
+    _finalize(after_error=hasattr(sys, "last_value"))
+
+
+def _forget_in_child() -> None:
+    """A forked process must not tear down its parent's groups."""
+    global _live
+    _inherited.append(_live)
+    _live = None
+
+
+_inherited: list[Communicator | None] = []
+os.register_at_fork(after_in_child=_forget_in_child)

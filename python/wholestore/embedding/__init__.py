@@ -1,0 +1,1 @@
+"""Embedding tables as torch modules."""

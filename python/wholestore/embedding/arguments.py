@@ -1,0 +1,58 @@
+"""Checks of what an optimizer is given."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+
+from wholestore.checks import one_of
+from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, embedding_of
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
+
+Group = dict[str, Any]
+
+
+def find_embeddings(params: Any) -> list[Embedding]:
+    found: list[Embedding] = []
+    for item in (
+        [params] if isinstance(params, torch.nn.Module | torch.Tensor | WholeTensor) else params
+    ):
+        if isinstance(item, torch.nn.Module):
+            found += [module for module in item.modules() if isinstance(module, Embedding)]
+        elif embedding := embedding_of(item):
+            found.append(embedding)
+        else:
+            raise InvalidTypeError(
+                f"this optimizer trains wholestore Embeddings, not a {type(item).__name__}; pass "
+                "them or the model, and give dense parameters to one from torch.optim"
+            )
+    if not found:
+        raise InvalidValueError("there is no wholestore Embedding to train")
+    return found
+
+
+def check_trainable(embedding: Embedding, others: list[WholeTensor]) -> None:
+    if embedding.weight.dtype not in TRAINABLE_DTYPES:
+        raise InvalidTypeError(
+            f"a table of {embedding.weight.dtype} cannot be trained; use a float dtype"
+        )
+    if any(embedding.weight is other for other in others):
+        raise InvalidValueError("a table appears twice; share one Embedding between its uses")
+    table_of(embedding.weight, "weight").access()
+
+
+def check_settings(group: Group) -> None:
+    one_of("reduce", group["reduce"], ("mean", "sum"))
+    sizes = ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value")
+    limits = [(name, group[name], math.inf) for name in sizes if name in group]
+    if "alpha" in group:
+        limits.append(("alpha", group["alpha"], 1))
+    if "betas" in group:
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
+            raise InvalidValueError(f"betas must be two numbers, not {group['betas']!r}")
+        limits += [("each of betas", beta, 1) for beta in group["betas"]]
+    for name, value, end in limits:
+        if not isinstance(value, numbers.Real | torch.Tensor) or not 0 <= float(value) < end:
+            raise InvalidValueError(f"{name} must be at least 0 and below {end}, not {value!r}")

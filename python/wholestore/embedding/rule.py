@@ -1,0 +1,33 @@
+"""One optimizer step, as the core takes it."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from wholestore.bindings.rows import TableView
+
+
+class Kind(IntEnum):
+    """The values of `Rule` in optimizer.hpp."""
+
+    SGD = 0
+    MOMENTUM = 1
+    ADAGRAD = 2
+    ROWWISE_ADAGRAD = 3
+    RMSPROP = 4
+    ADAM = 5
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    """The fields of `Update` in optimizer.hpp that an optimizer chooses."""
+
+    kind: Kind
+    learning_rate: float
+    weight_decay: float = 0.0
+    shrink: float = 0.0
+    epsilon: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    mean: TableView | None = None
+    squares: TableView | None = None
+    row_steps: TableView | None = None

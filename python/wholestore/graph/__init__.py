@@ -1,0 +1,1 @@
+"""Graphs held once across the ranks, and sampling from them."""

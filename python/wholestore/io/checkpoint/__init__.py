@@ -1,0 +1,1 @@
+"""Checkpoints, in the format that docs/checkpoint-format.md describes."""

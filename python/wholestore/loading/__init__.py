@@ -1,0 +1,1 @@
+"""Batches of seeds, sampled and joined with their features."""

@@ -1,0 +1,172 @@
+"""Allocating a table's memory across the ranks of a job."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from wholestore.bindings.memory import Borrowed, Memory, Region, commit
+from wholestore.checks import size_text
+from wholestore.comm.job import Job
+from wholestore.errors import OutOfMemoryError
+from wholestore.memory.budget import require_memory
+from wholestore.memory.descriptors import share_descriptors
+from wholestore.memory.layout import Layout, Segment, plan_layout
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import Placement
+from wholestore.runtime.cuda import CudaRuntime
+from wholestore.runtime.host import CPU, export, make_room
+
+_COMMIT_STEP = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Block:
+    """Bytes in one address range. Their memory lives at least as long as this does."""
+
+    memory: Memory | None
+    offset: int
+    raw: torch.Tensor
+    address: int  # where the rank's backend sees them, which for a GPU may differ from `raw`
+
+    def part(self, first: int, end: int) -> "Block":
+        """A part, whose tensor has a storage of just that size."""
+        return _block(
+            self.memory, self.offset + first, end - first, self.raw.device, self.address + first
+        )
+
+    def overlaps(self, tensor: torch.Tensor) -> bool:
+        start = self.raw.data_ptr()
+        return start - tensor.nbytes < tensor.data_ptr() < start + len(self.raw)
+
+
+@dataclass(frozen=True)
+class Storage:
+    own: Block  # this rank's rows
+    blocks: list[Block]  # what this rank maps: all rows, or each rank's, or only its own
+    starts: torch.Tensor  # the partition, on the rank's device
+    origins: torch.Tensor | None  # with a block for each rank, TableView's array of that name
+
+
+def allocate(
+    job: Job, operation: str, placement: Placement, partition: Partition, row_bytes: int
+) -> Storage:
+    """Collective. The rows read as zeros once every rank has passed a barrier."""
+    layout = plan_layout(placement.memory_type, partition, row_bytes, placement.gpu_granule)
+    allocation = _Allocation(job, placement, layout)
+    own = layout.segments[job.rank]
+    # What RMM can give depends on its pool, so there the attempt is the check.
+    require_memory(job, operation, placement.location, 0 if allocation.from_rmm else own.size)
+    with ExitStack() as cleanup:
+        cleanup.callback(job.runtime.release_dropped)
+        cleanup.callback(allocation.hand_over)
+        with job.agree(operation):
+            descriptor = allocation.create(own, cleanup)
+        if placement.mapped and job.size > 1:
+            share_descriptors(job, operation, descriptor, allocation.map_peer)
+        with job.agree(operation):
+            return allocation.describe(partition, row_bytes)
+
+
+class _Allocation:
+    def __init__(self, job: Job, placement: Placement, layout: Layout) -> None:
+        self.job, self.placement, self.layout = job, placement, layout
+        self.gpu = job.runtime if isinstance(job.runtime, CudaRuntime) else None
+        self.on_host = placement.location == "cpu"
+        self.from_rmm = not self.on_host and not placement.mapped
+        self.device = CPU if self.on_host else job.runtime.device
+        self.memories: dict[int, Memory] = {}
+        self.companions: list[object] = []
+
+    def create(self, segment: Segment, cleanup: ExitStack) -> int | None:
+        """Makes this rank's segment, and returns its descriptor if it has one."""
+        if segment.size == 0:
+            return None
+        descriptor = None
+        if self.from_rmm:
+            self._borrow_from_rmm(segment)
+        else:
+            descriptor = self._region(segment.region).create_segment(segment.offset, segment.size)
+            cleanup.callback(os.close, descriptor)
+        memory = self.memories[segment.region]
+        if descriptor is not None and self.on_host:
+            _commit(descriptor, memory.address + segment.offset, segment.size)
+        else:
+            export(memory, segment.offset, segment.size, self.device).zero_()
+            self.job.runtime.synchronize()
+        return descriptor
+
+    def map_peer(self, rank: int, descriptor: int) -> None:
+        segment = self.layout.segments[rank]
+        self._region(segment.region).import_segment(segment.offset, segment.size, descriptor)
+
+    def describe(self, partition: Partition, row_bytes: int) -> Storage:
+        rank, runtime = self.job.rank, self.job.runtime
+        origins = None
+        if self.placement.memory_type == "continuous":
+            blocks = [self._block(0, partition.rows * row_bytes)]
+            own = blocks[0].part(*(row * row_bytes for row in partition.range_of(rank)))
+        elif self.placement.mapped and self.job.size > 1:
+            blocks = [self._block(r, rows * row_bytes) for r, rows in enumerate(partition.counts)]
+            own = blocks[rank]
+            shifted = [b.address - partition.starts[r] * row_bytes for r, b in enumerate(blocks)]
+            origins = runtime.upload(torch.tensor(shifted, dtype=torch.int64, device=CPU))
+        else:
+            own = self._block(rank, partition.counts[rank] * row_bytes)
+            blocks = [own]
+        starts = runtime.upload(torch.tensor(partition.starts, dtype=torch.int64, device=CPU))
+        self.companions += [starts, origins]
+        return Storage(own, blocks, starts, origins)
+
+    def hand_over(self) -> None:
+        """Lets go of the memory, which after a failure a traceback would otherwise keep."""
+        if self.gpu is not None:
+            self.gpu.retain(list(self.memories.values()), self.companions)
+        self.memories, self.companions = {}, []
+
+    def _region(self, index: int) -> Region:
+        if index not in self.memories:
+            driver = None if self.on_host or self.gpu is None else self.gpu.backend
+            self.memories[index] = Region(driver, self.layout.region_sizes[index])
+        region = self.memories[index]
+        assert isinstance(region, Region)
+        return region
+
+    def _borrow_from_rmm(self, segment: Segment) -> None:
+        assert self.gpu is not None
+        try:
+            buffer = self.gpu.private_memory(segment.size)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"asked RMM for {size_text(segment.size)}, but GPU {self.gpu.ordinal} has "
+                f"{size_text(self.gpu.backend.free_bytes())} free; use memory_location='cpu', a "
+                "narrower dtype or more GPUs"
+            ) from error
+        self.companions.append(buffer)
+        self.memories[segment.region] = Borrowed(buffer.ptr)
+
+    def _block(self, index: int, size: int) -> Block:
+        if size == 0:
+            return _block(None, 0, 0, self.device, 0)
+        address = self.memories[index].address
+        if self.on_host and self.gpu is not None:
+            address = self._region(index).pin(self.gpu.backend)
+        return _block(self.memories[index], 0, size, self.device, address)
+
+
+def _block(
+    memory: Memory | None, offset: int, size: int, device: torch.device, address: int
+) -> Block:
+    if memory is None or size == 0:
+        return Block(None, 0, torch.empty(0, dtype=torch.uint8, device=device), 0)
+    return Block(memory, offset, export(memory, offset, size, device), address)
+
+
+def _commit(descriptor: int, address: int, size: int) -> None:
+    """In steps, since another job may be taking the same memory."""
+    for done in range(0, size, _COMMIT_STEP):
+        if done > 0:
+            make_room(size - done)
+        step = min(_COMMIT_STEP, size - done)
+        commit(descriptor, done, address + done, step, torch.get_num_threads())

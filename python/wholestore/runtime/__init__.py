@@ -1,0 +1,1 @@
+"""The processor that one rank works on: its native backend, its temporaries and its stream."""

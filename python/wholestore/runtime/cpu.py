@@ -1,0 +1,72 @@
+"""A rank that works on the CPU."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from wholestore.bindings.backend import Backend
+from wholestore.runtime.host import CPU, copy_into, host_empty
+
+
+class Runtime:
+    """What the rest of the package needs of a processor, as the CPU gives it."""
+
+    device = CPU
+
+    def __init__(self) -> None:
+        self.backend = Backend(self.scratch, torch.get_num_threads)
+        self._background: ThreadPoolExecutor | None = None
+        self._last_task: Future[None] | None = None
+
+    def activate(self) -> None:
+        """Makes this the device of the calling thread."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return host_empty(shape, dtype)
+
+    def scratch(self, size: int) -> torch.Tensor:
+        return self.empty((size,), torch.uint8)
+
+    def upload(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The tensor on this device, contiguous and of `dtype`. It is copied only if need be."""
+        dtype = dtype or tensor.dtype
+        if tensor.device == self.device and tensor.dtype == dtype and tensor.is_contiguous():
+            return tensor
+        return self._copy(tensor, dtype)
+
+    def _copy(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return copy_into(self.empty(tensor.shape, dtype), tensor)
+
+    def hand_back(self, *arguments: object) -> None:
+        """Follows a call with the caller's arrays, in case their library has streams of its own."""
+
+    def later(self, finish: Callable[[], None], result: torch.Tensor) -> Callable[[], None]:
+        """Makes the last step toward `result` safe to take later, on any stream."""
+        return finish
+
+    def start(self, work: Callable[[], None], result: torch.Tensor) -> Callable[[], None]:
+        """Starts one-sided work on `result`, and returns the function that waits for it."""
+        if self._background is None:
+            self._background = ThreadPoolExecutor(1, "wholestore")
+        self._last_task = self._background.submit(work)
+        return self._last_task.result
+
+    def before_write(self) -> None:
+        """Lets the reads that `start` began see the rows as they were."""
+        task = self._last_task
+        if task is not None:
+            task.exception()  # whoever waits for the task gets its error
+
+    def synchronize(self) -> None:
+        """Waits for all the work that this thread has started."""
+        self.before_write()
+
+    def release_dropped(self) -> None:
+        """Frees the memory of tables that nothing refers to any more."""
+
+    def rest(self) -> None:
+        """Ends the runtime's thread. It can be used again afterwards."""
+        if self._background is not None:
+            self._background.shutdown()
+        self._background = self._last_task = None

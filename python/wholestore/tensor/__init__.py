@@ -1,0 +1,1 @@
+"""WholeTensor, and the two ways to its rows: directly, or through an exchange."""

@@ -1,0 +1,138 @@
+"""The ways to make a table. All are collective, and end in a barrier."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from wholestore.checks import MAX_ROW_BYTES, MAX_ROWS, whole_number
+from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.job import Job
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import Placement, choose_placement
+from wholestore.runtime.host import copy_into
+from wholestore.tensor.arguments import ArrayLike, as_tensor
+from wholestore.tensor.dtypes import RowFormat, check_cast, check_dtype
+from wholestore.tensor.table import Table
+from wholestore.tensor.whole_tensor import WholeTensor
+
+CHUNK_BYTES = 32 * 2**20  # bounds the temporaries of work on a whole shard
+
+
+def create_tensor(
+    comm: Communicator,
+    memory_type: str,
+    memory_location: str,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    *,
+    partition: Iterable[int] | None = None,
+) -> WholeTensor:
+    """A table of zeros. `partition` lists each rank's number of rows."""
+    job = job_of(comm, "create_tensor")
+    with job.agree("create_tensor") as call:
+        owners, row = check_shape(job, dtype, sizes, partition)
+        call.signature = describe(owners, row)
+    placement = choose_placement(job, "create_tensor", memory_type, memory_location)
+    return build(job, "create_tensor", placement, owners, row)
+
+
+def from_tensor(
+    comm: Communicator,
+    full: ArrayLike,
+    *,
+    memory_type: str = "auto",
+    memory_location: str = "cpu",
+    dtype: torch.dtype | None = None,
+    partition: Iterable[int] | None = None,
+) -> WholeTensor:
+    """A table with the rows of `full`, which is the same on every rank, cast to `dtype`."""
+    job = job_of(comm, "from_tensor")
+    with job.agree("from_tensor") as call:
+        source = as_tensor("full", full)
+        owners, row = check_shape(job, stored_dtype(source.dtype, dtype), source.shape, partition)
+        call.signature = describe(owners, row)
+    placement = choose_placement(job, "from_tensor", memory_type, memory_location)
+    own = source[slice(*owners.range_of(job.rank))]
+    return build(job, "from_tensor", placement, owners, row, lambda t: copy_rows(t.local(), own))
+
+
+def from_local(
+    comm: Communicator,
+    shard: ArrayLike,
+    *,
+    memory_type: str = "auto",
+    memory_location: str = "cpu",
+    dtype: torch.dtype | None = None,
+) -> WholeTensor:
+    """A table of every rank's `shard` in rank order, cast to `dtype`. Each keeps its own rows."""
+    job = job_of(comm, "from_local")
+    with job.agree("from_local") as call:
+        own = as_tensor("shard", shard)
+        _, row = check_shape(job, stored_dtype(own.dtype, dtype), own.shape, None)
+        call.signature = f"rows of shape {row.shape}, {row.dtype}"
+        call.numbers[:, 0] = len(own)
+    owners = Partition.from_counts(call.numbers[:, 0].tolist())
+    placement = choose_placement(job, "from_local", memory_type, memory_location)
+    return build(job, "from_local", placement, owners, row, lambda t: copy_rows(t.local(), own))
+
+
+def build(
+    job: Job,
+    operation: str,
+    placement: Placement,
+    partition: Partition,
+    row: RowFormat,
+    fill: Callable[[WholeTensor], None] | None = None,
+) -> WholeTensor:
+    """Allocates a table, and lets `fill` write this rank's rows before any rank reads them."""
+    tensor = WholeTensor(Table(job, operation, placement, partition, row))
+    try:
+        with job.agree(operation):
+            if fill is not None:
+                fill(tensor)
+            job.runtime.synchronize()
+    except BaseException:
+        tensor.close()
+        raise
+    return tensor
+
+
+def check_shape(
+    job: Job, dtype: torch.dtype, sizes: Iterable[int], partition: Iterable[int] | None
+) -> tuple[Partition, RowFormat]:
+    check_dtype(dtype)
+    if not isinstance(sizes, Iterable):
+        raise InvalidTypeError(f"sizes must be a list such as [rows, columns], not {sizes!r}")
+    shape = [whole_number("each size", size) for size in sizes]
+    if not shape:
+        raise InvalidValueError("a table needs at least one dimension, its rows")
+    rows, row = (
+        whole_number("the number of rows", shape[0], 0, MAX_ROWS),
+        RowFormat(dtype, tuple(shape[1:])),
+    )
+    whole_number("the bytes in a row", row.size, 0, MAX_ROW_BYTES)
+    return Partition.from_argument(partition, rows, job.size), row
+
+
+def describe(partition: Partition, row: RowFormat) -> str:
+    even = partition == Partition.even(partition.rows, len(partition.counts))
+    counts = "" if even else f", partition={partition.counts}"
+    return f"{row.dtype}, {[partition.rows, *row.shape]}{counts}"
+
+
+def stored_dtype(source: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    if wanted is None or wanted == source:
+        return source
+    check_cast(source, check_dtype(wanted))
+    return wanted
+
+
+def rows_per_chunk(row_bytes: int, chunk_bytes: int = CHUNK_BYTES) -> int:
+    return max(1, chunk_bytes // max(1, row_bytes))
+
+
+def copy_rows(target: torch.Tensor, source: torch.Tensor) -> None:
+    step = rows_per_chunk(source[:1].nbytes)
+    for first in range(0, len(source), step):
+        copy_into(target[first : first + step], source[first : first + step])

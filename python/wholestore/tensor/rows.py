@@ -1,0 +1,52 @@
+"""Rows that this rank's processor reads and writes directly."""
+
+from typing import Self
+
+import torch
+
+from wholestore.bindings import rows as native
+from wholestore.runtime.cpu import Runtime
+from wholestore.tensor.dtypes import RowFormat, element_of, is_fused
+
+
+class Rows:
+    """A mapped table, a shard or a buffer. All tensors are contiguous and on the rank's device."""
+
+    def __init__(self, runtime: Runtime, row: RowFormat, view: native.TableView) -> None:
+        self.runtime, self.row, self.view = runtime, row, view
+
+    @classmethod
+    def at(cls, runtime: Runtime, row: RowFormat, count: int, address: int, keep: object) -> Self:
+        view = native.TableView(count, row.size, element_of(row.dtype), keep, address)
+        return cls(runtime, row, view)
+
+    @classmethod
+    def of(cls, runtime: Runtime, tensor: torch.Tensor) -> Self:
+        row = RowFormat(tensor.dtype, tuple(tensor.shape[1:]))
+        return cls.at(runtime, row, len(tensor), tensor.data_ptr(), tensor)
+
+    def gather(self, ids: torch.Tensor, out: torch.Tensor, skip_negative: bool = False) -> None:
+        dtype = out.dtype
+        if is_fused(self.row.dtype, dtype):
+            native.gather(
+                self.runtime.backend, self.view, ids, out, element_of(dtype), skip_negative
+            )
+        else:
+            stored = self.runtime.empty(out.shape, self.row.dtype)
+            self.gather(ids, stored, skip_negative)
+            out.copy_(stored)
+
+    def take(self, ids: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        out = self.runtime.empty((*ids.shape, *self.row.shape), dtype or self.row.dtype)
+        self.gather(ids, out)
+        return out
+
+    def scatter(self, ids: torch.Tensor, values: torch.Tensor, assume_unique: bool) -> None:
+        if not is_fused(values.dtype, self.row.dtype):
+            values = self.runtime.upload(values, self.row.dtype)
+        element = element_of(values.dtype)
+        native.scatter(self.runtime.backend, self.view, ids, values, element, assume_unique)
+
+    def add(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        values = self.runtime.upload(values, self.row.dtype)
+        native.scatter_add(self.runtime.backend, self.view, ids, values)

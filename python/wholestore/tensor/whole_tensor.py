@@ -1,0 +1,267 @@
+"""The table as users see it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import torch
+
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, explained
+from wholestore.memory.storage import Block
+from wholestore.runtime.host import typed
+from wholestore.tensor.arguments import ArrayLike, as_ids, as_output, as_values
+from wholestore.tensor.dtypes import BYTES, check_cast, check_dtype, element_of
+from wholestore.tensor.exchange import GatherExchange, WriteExchange
+from wholestore.tensor.table import Access, Table
+
+
+class PendingGather:
+    """A gather that is under way."""
+
+    def __init__(self, finish: Callable[[], None], result: torch.Tensor) -> None:
+        self._finish: Callable[[], None] | None = finish
+        self._result = result
+
+    def wait(self) -> torch.Tensor:
+        """The rows. On a GPU the current stream waits for them, and the host does not."""
+        if self._finish is not None:
+            with Explaining("gather_async"):
+                self._finish()
+            self._finish = None
+        return self._result
+
+
+class WholeTensor:
+    """Rows spread over the ranks of a job, which any rank reads and writes by global id."""
+
+    # Setting `requires_grad` or `data`, as on a Parameter, must not pass without effect.
+    __slots__ = ("__weakref__", "_table")
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._table.partition.rows, *self._table.row.shape))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._table.row.dtype
+
+    @property
+    def memory_type(self) -> str:
+        """The type in use, which is never "auto"."""
+        return self._table.placement.memory_type
+
+    @property
+    def memory_location(self) -> str:
+        return self._table.placement.location
+
+    @property
+    def collective(self) -> bool:
+        """Whether every rank must take part in each gather and scatter."""
+        return not self._table.placement.mapped
+
+    @property
+    def row_range(self) -> tuple[int, int]:
+        """The first of this rank's rows, and their end."""
+        return self._table.row_range
+
+    def local(self) -> torch.Tensor:
+        """This rank's rows, without a copy."""
+        with Explaining("local"):
+            first, end = self.row_range
+            return self._expose(self._table.access().storage.own, end - first)
+
+    def view(self) -> torch.Tensor:
+        """All rows of a continuous table, without a copy."""
+        with Explaining("view"):
+            if self.memory_type != "continuous":
+                raise InvalidValueError(
+                    f"a {self.memory_type} table does not lie in one address range; create it with "
+                    "memory_type='continuous', or use local() or gather()"
+                )
+            return self._expose(self._table.access().storage.blocks[0], len(self))
+
+    def gather(
+        self,
+        ids: ArrayLike,
+        *,
+        out: ArrayLike = None,
+        dtype: torch.dtype | None = None,
+        skip_negative: bool = False,
+    ) -> torch.Tensor:
+        """The rows of `ids`, cast to `dtype` or to that of `out`, which is returned if given.
+
+        With `skip_negative`, a negative id gives a row of zeros.
+        """
+        if self._exchanges:
+            return self._gather_collectively(ids, out, dtype, skip_negative).wait()
+        self._table.job.raise_deferred()
+        try:  # a `with` block would cost as much as gathering a few rows
+            access = self._table.access()
+            wanted, result = self._prepare_gather(access, ids, out, dtype)
+            assert access.whole is not None
+            access.whole.gather(wanted, result, skip_negative)
+            self._table.job.runtime.hand_back(ids, out)
+        except Exception as error:
+            raise explained("gather", error)  # noqa: B904
+        return result if out is None else out
+
+    def gather_async(
+        self,
+        ids: ArrayLike,
+        *,
+        out: ArrayLike = None,
+        dtype: torch.dtype | None = None,
+        skip_negative: bool = False,
+    ) -> PendingGather:
+        """Starts a `gather`. It sees this rank's earlier scatters, and none of its later ones."""
+        if self._exchanges:
+            return self._gather_collectively(ids, out, dtype, skip_negative)
+        with Explaining("gather_async"):
+            access = self._table.access()
+            wanted, result = self._prepare_gather(access, ids, out, dtype)
+            whole = access.whole
+            assert whole is not None
+            # The caller may reuse its ids at once. On a GPU the stream keeps that in order.
+            kept = wanted.clone() if wanted.is_cpu else wanted
+            runtime = self._table.job.runtime
+            finish = runtime.start(lambda: whole.gather(kept, result, skip_negative), result)
+            runtime.hand_back(ids, out)
+        return PendingGather(finish, result if out is None else out)
+
+    def scatter(self, values: ArrayLike, ids: ArrayLike, *, assume_unique: bool = False) -> None:
+        """Writes one row for each id. The last of equal ids wins, unless `assume_unique`."""
+        self._write("scatter", values, ids, self._exchanges, assume_unique=assume_unique)
+
+    def scatter_add(self, values: ArrayLike, ids: ArrayLike, *, collective: bool = False) -> None:
+        """Adds one row for each id.
+
+        On a mapped table, two ranks that add to one row need a barrier between them, or
+        `collective=True`: every rank then calls, and each owner adds in rank order.
+        """
+        exchanges = self._exchanges or (collective and self._table.job.size > 1)
+        self._write("scatter_add", values, ids, exchanges)
+
+    def close(self) -> None:
+        """Lets go of the table on this rank. Its memory goes when no rank or view uses it."""
+        self._table.close()
+        self._table.job.runtime.release_dropped()
+
+    def __len__(self) -> int:
+        return self._table.partition.rows
+
+    def __getitem__(self, ids: ArrayLike) -> torch.Tensor:
+        return self.gather(self._index(ids))
+
+    def __setitem__(self, ids: ArrayLike, values: ArrayLike) -> None:
+        self._write("scatter", values, self._index(ids), self._exchanges, broadcast=True)
+
+    def __iter__(self) -> NoReturn:
+        raise InvalidTypeError("a WholeTensor is not iterable; use gather(), local() or view()")
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidTypeError(
+            "a WholeTensor belongs to its job and cannot be pickled or copied; pass on rows from "
+            "gather() instead"
+        )
+
+    def __repr__(self) -> str:
+        state = "closed" if self._table.closed else f"row_range={self.row_range}"
+        return (
+            f"WholeTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"{self.memory_type} on {self.memory_location}, {state})"
+        )
+
+    @property
+    def _exchanges(self) -> bool:
+        table = self._table
+        return not table.placement.mapped and (table.job.size > 1 or table.job.transport.loop_back)
+
+    def _expose(self, block: Block, rows: int) -> torch.Tensor:
+        # A storage of its own, so that nothing done to the tensor reaches the table's.
+        raw = block.part(0, len(block.raw)).raw
+        return typed(raw, (rows, *self._table.row.shape), self.dtype)
+
+    def _index(self, index: Any) -> ArrayLike:
+        if isinstance(index, tuple):
+            raise InvalidTypeError("a table is indexed by rows alone; write t[ids][:, columns]")
+        if isinstance(index, slice):
+            rows = range(len(self))[index]
+            steps = torch.arange(len(rows), device=self._table.job.runtime.device)
+            return rows.start + rows.step * steps
+        return index
+
+    def _prepare_gather(
+        self, access: Access, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        runtime, row = self._table.job.runtime, self._table.row
+        ids = as_ids(ids, runtime)
+        shape = (*ids.shape, *row.shape)
+        if out is None:
+            result = runtime.empty(shape, row.dtype if dtype is None else check_dtype(dtype))
+        else:
+            result = as_output(out, shape, dtype, runtime)
+            if access.aliases(result):
+                raise InvalidValueError("out is a view of the table itself; pass other memory")
+            if -ids.nbytes < ids.data_ptr() - result.data_ptr() < result.nbytes:
+                ids = ids.clone()
+            torch.autograd.graph.increment_version(result)
+        if result.dtype != row.dtype:
+            check_cast(row.dtype, result.dtype)
+        return ids, result
+
+    def _gather_collectively(
+        self, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None, skip_negative: bool
+    ) -> PendingGather:
+        with self._table.job.agree("gather") as call:
+            wanted, result = self._prepare_gather(self._table.access(), ids, out, dtype)
+            exchange = GatherExchange(self._table, call, wanted, result, skip_negative)
+        runtime, complete = self._table.job.runtime, exchange.start()
+
+        def finish() -> None:
+            complete()
+            runtime.hand_back(out)
+
+        return PendingGather(runtime.later(finish, result), result if out is None else out)
+
+    def _write(
+        self,
+        operation: str,
+        values: ArrayLike,
+        ids: ArrayLike,
+        exchanges: bool,
+        *,
+        assume_unique: bool = False,
+        broadcast: bool = False,
+    ) -> None:
+        table, adds = self._table, operation == "scatter_add"
+        runtime, given = table.job.runtime, (ids, values)
+        step: AbstractContextManager[Any] = table.job.step(operation, exchanges)
+        with step as call:
+            access = table.access()
+            if adds and element_of(self.dtype) == BYTES:
+                raise InvalidTypeError(f"there is no addition of {self.dtype}; use a wider dtype")
+            ids = as_ids(ids, runtime)
+            shape = (*ids.shape, *table.row.shape)
+            values = as_values(values, shape, self.dtype, runtime, broadcast)
+            runtime.before_write()
+            if exchanges:
+                exchange = WriteExchange(table, call, ids, values, adds)
+            else:
+                ids, values = (t.clone() if access.aliases(t) else t for t in (ids, values))
+                assert access.whole is not None
+                if adds:
+                    access.whole.add(ids, values)
+                else:
+                    access.whole.scatter(ids, values, assume_unique)
+        if exchanges:
+            exchange.run(operation)
+        runtime.hand_back(*given)
+
+
+def table_of(tensor: object, name: str) -> Table:
+    if not isinstance(tensor, WholeTensor):
+        raise InvalidTypeError(f"{name} must be a WholeTensor, not {type(tensor).__name__}")
+    return tensor._table

@@ -1,0 +1,44 @@
+"""Stacks of PyG's layers, one for each hop."""
+
+import itertools
+
+import torch
+from torch_geometric.nn import GCNConv, SAGEConv
+
+HIDDEN = 64
+DROPOUT = 0.5
+
+
+class Gnn(torch.nn.Module):
+    def __init__(self, kind: str, features: int, classes: int, hops: int) -> None:
+        super().__init__()
+        self.normalizes = kind == "gcn"
+        widths = itertools.pairwise([features, *[HIDDEN] * (hops - 1), classes])
+        self.layers = torch.nn.ModuleList(
+            GCNConv(*pair, normalize=False) if self.normalizes else SAGEConv(*pair)
+            for pair in widths
+        )
+
+    def forward(
+        self, x: torch.Tensor, edge_index: torch.Tensor, degree: torch.Tensor
+    ) -> torch.Tensor:
+        """`degree` is each node's in-degree in the whole graph."""
+        edges = _gcn_edges(edge_index, degree) if self.normalizes else (edge_index,)
+        for depth, layer in enumerate(self.layers):
+            if depth > 0:
+                x = torch.nn.functional.dropout(x.relu(), DROPOUT, self.training)
+            x = layer(x, *edges)
+        return x
+
+
+def _gcn_edges(edge_index: torch.Tensor, degree: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Edges with self loops, weighted so that a layer estimates GCN on the whole graph.
+
+    GCNConv's own weights would use the degrees in the sample, where the outermost nodes have none.
+    """
+    neighbours, centres = edge_index
+    scale = (degree + 1).rsqrt()
+    stands_for = degree / torch.bincount(centres, minlength=len(degree)).clamp(min=1)
+    weights = scale[neighbours] * (scale * stands_for)[centres]
+    loops = torch.arange(len(degree), device=degree.device).expand(2, -1)
+    return torch.cat([edge_index, loops], 1), torch.cat([weights, scale.square()])

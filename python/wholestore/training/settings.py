@@ -1,0 +1,34 @@
+"""What one run of the trainer is asked to do, and what it reports."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path | None
+    model: str
+    memory_type: str
+    memory_location: str
+    fanouts: list[int]
+    batch_size: int
+    epochs: int
+    seed: int
+    train_embedding: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    test_accuracy: float  # of the epoch with the best validation accuracy
+    validation_accuracy: float
+    best_epoch: int
+    # Rank 0's means over the training passes.
+    epoch_seconds: float
+    sample_seconds: float
+    gather_seconds: float
+    compute_seconds: float
+    ranks: int
+    device: str
+    memory_type: str
+    memory_location: str
+    instruction_set: str

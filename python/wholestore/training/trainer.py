@@ -1,0 +1,109 @@
+"""Training a GNN under DDP from one sharded copy of the graph and its features."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+from wholestore.bindings.backend import instruction_set
+from wholestore.comm.communicator import Communicator, job_of
+from wholestore.embedding.optimizers import Adam
+from wholestore.loading.node_loader import NodeLoader
+from wholestore.training.models import Gnn
+from wholestore.training.settings import Report, Settings
+from wholestore.training.task import Task
+
+LEARNING_RATE = 0.01
+WEIGHT_DECAY = 5e-4
+
+
+class Trainer:
+    def __init__(self, comm: Communicator, settings: Settings) -> None:
+        self.comm, self.settings, self.task = comm, settings, Task(comm, settings)
+        torch.manual_seed(settings.seed)
+        features, hops = self.task.x.weight.shape[1], len(settings.fanouts)
+        self.model = Gnn(settings.model, features, self.task.classes, hops).to(comm.device)
+        self.parallel = DistributedDataParallel(self.model, process_group=comm.group)
+        self.optimizers: list[torch.optim.Optimizer] = [
+            torch.optim.Adam(self.model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+        ]
+        if settings.train_embedding:
+            self.optimizers.append(Adam(self.task.x, LEARNING_RATE))
+        torch.manual_seed(settings.seed + 1 + comm.rank)  # for dropout
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+
+    def run(self) -> Report:
+        comm, task, epochs = self.comm, self.task, self.settings.epochs
+        best_accuracy, best_epoch, best_state = -1.0, 0, {}
+        # Learned rows belong to the best epoch too. Each rank keeps a copy of its own.
+        rows = task.x.weight.local()[: None if self.settings.train_embedding else 0]
+        state = {**self.model.state_dict(), "rows": rows}
+        title = f"{task.graph.num_nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}"
+        with tqdm(
+            desc=title, total=epochs * len(task.train), unit="step", disable=comm.rank > 0
+        ) as bar:
+            for epoch in range(1, epochs + 1):
+                with self._timing("epoch"):
+                    self._train_epoch(bar)
+                accuracy = self._accuracy(task.validation)
+                bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
+                if accuracy > best_accuracy:
+                    best_accuracy, best_epoch = accuracy, epoch
+                    best_state = {name: t.clone() for name, t in state.items()}
+        for name, best in best_state.items():
+            state[name].copy_(best)
+        comm.barrier()
+        return Report(
+            self._accuracy(task.test),
+            best_accuracy,
+            best_epoch,
+            epoch_seconds=self.seconds["epoch"] / epochs,
+            sample_seconds=self.seconds["sample"] / epochs,
+            gather_seconds=self.seconds["gather"] / epochs,
+            compute_seconds=self.seconds["compute"] / epochs,
+            ranks=comm.size,
+            device=comm.device.type,
+            memory_type=task.x.weight.memory_type,
+            memory_location=task.x.weight.memory_location,
+            instruction_set=instruction_set(),
+        )
+
+    def _train_epoch(self, bar: tqdm) -> None:
+        self.model.train()
+        batches = iter(self.task.train)
+        for _ in range(len(self.task.train)):
+            with self._timing("sample"):
+                batch = next(batches)
+            with self._timing("gather"):
+                inputs, labels = self.task.fetch(batch)
+            with self._timing("compute"):
+                scores = self.parallel(*inputs)[: batch.batch_size]
+                loss = torch.nn.functional.cross_entropy(scores, labels)
+                (loss * batch.loss_weight).backward()
+                for optimizer in self.optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            bar.update()
+
+    @torch.no_grad()
+    def _accuracy(self, loader: NodeLoader) -> float:
+        self.model.eval()
+        counts = torch.zeros(2, dtype=torch.int64, device=self.comm.device)
+        for batch in loader:
+            inputs, labels = self.task.fetch(batch)
+            counts[0] += (self.model(*inputs)[: batch.batch_size].argmax(1) == labels).sum()
+            counts[1] += batch.batch_size
+        dist.all_reduce(counts, group=self.comm.group)
+        return int(counts[0]) / int(counts[1])
+
+    @contextmanager
+    def _timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        job_of(self.comm, "train").runtime.synchronize()
+        self.seconds[phase] += time.perf_counter() - start

@@ -1,0 +1,87 @@
+"""A test that takes `comm` runs on every rank of a job, once for each backend.
+
+`@pytest.mark.ranks(1, 3)` chooses the sizes of the job, 2 by default, and `@pytest.mark.backends`
+narrows the backends. A test that takes `place` also runs for each memory type and location.
+"""
+
+import sys
+
+import cloudpickle
+import pytest
+
+from support.ranks import Place, RankPool, why_unavailable
+
+MEMORY_TYPES = ("continuous", "chunked", "distributed")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backends", default="cpu,emulated,cuda", help="those to test, with commas")
+    parser.addoption("--max-ranks", type=int, default=4, help="run larger jobs with this many")
+    parser.addoption("--loop-back", action="store_true", help="exchange a rank's own rows too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*counts): the sizes of the jobs that run a test")
+    config.addinivalue_line("markers", "backends(*names): the backends that a test applies to")
+
+
+def pytest_generate_tests(metafunc):
+    if "comm" not in metafunc.fixturenames:
+        return
+    backends = metafunc.config.getoption("backends").split(",")
+    if marker := metafunc.definition.get_closest_marker("backends"):
+        backends = [backend for backend in backends if backend in marker.args]
+    marker = metafunc.definition.get_closest_marker("ranks")
+    most = metafunc.config.getoption("max_ranks")
+    counts = [count for count in (marker.args if marker else (2,)) if count <= most]
+    if not marker and not counts:
+        counts = [most]
+
+    jobs = [(backend, count) for backend in backends for count in counts]
+    if "place" not in metafunc.fixturenames:
+        metafunc.parametrize("comm", jobs, ids=[f"{backend}-{count}" for backend, count in jobs])
+        return
+    cases = [
+        pytest.param(job, Place(kind, location), id=f"{job[0]}-{job[1]}-{kind}-on-{location}")
+        for job in jobs
+        for kind in MEMORY_TYPES
+        for location in (("cpu",) if job[0] == "cpu" else ("cpu", "cuda"))
+    ]
+    metafunc.parametrize(("comm", "place"), cases)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Drops the tests of an absent GPU, which would bury the other reasons to skip."""
+    if "cuda" in config.getoption("backends").split(",") and why_unavailable("cuda"):
+        jobs = [
+            getattr(item, "callspec", None) and item.callspec.params.get("comm") for item in items
+        ]
+        needs_gpu = [isinstance(job, tuple) and job[0] == "cuda" for job in jobs]
+        config.hook.pytest_deselected(items=[i for i, n in zip(items, needs_gpu, strict=True) if n])
+        items[:] = [item for item, needs in zip(items, needs_gpu, strict=True) if not needs]
+
+
+def pytest_report_header(config):
+    for backend in config.getoption("backends").split(","):
+        if reason := why_unavailable(backend):
+            yield f"the {backend} backend is not tested: {reason}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def pool(request):
+    with RankPool(request.config.getoption("loop_back")) as ranks:
+        yield ranks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    # By value, so that the ranks run the assertions as pytest rewrote them.
+    cloudpickle.register_pickle_by_value(sys.modules[pyfuncitem.module.__name__])
+    if "comm" not in arguments:
+        return None
+    backend, count = arguments.pop("comm")
+    if reason := why_unavailable(backend):
+        pytest.fail(reason)
+    pyfuncitem.funcargs["pool"].run(pyfuncitem.obj, backend, count, **arguments)
+    return True

@@ -1,0 +1,98 @@
+"""A GPU rank without a GPU: the CUDA backend in the emulator, with its tensors on the host."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from wholestore.runtime.cuda import CudaRuntime
+
+_BUILT = Path(__file__).parents[2] / "build/emulator/cpp/tests/libwholestore_emulated.so"
+LIBRARY = Path(os.environ.get("WHOLESTORE_EMULATOR", _BUILT))
+DEVICE_BYTES = 4 * 2**30
+
+
+@functools.cache
+def controls():
+    """The functions of controls.hpp."""
+    library = ctypes.CDLL(str(LIBRARY))
+    library.emulator_count.restype = ctypes.c_int64
+    return library
+
+
+def count(what):
+    return controls().emulator_count(what.encode())
+
+
+def fail_next(function):
+    controls().emulator_fail_next(function.encode())
+
+
+def dirty(shape, dtype):
+    """Memory that holds no helpful zeros."""
+    tensor = torch.empty(shape, dtype=dtype)
+    ctypes.memset(tensor.data_ptr(), 0xA5, tensor.nbytes)
+    return tensor
+
+
+class PrivateBuffer:
+    live = 0
+
+    def __init__(self, size):
+        self.bytes = dirty((size,), torch.uint8)
+        self.ptr = self.bytes.data_ptr()
+        PrivateBuffer.live += 1
+
+    def __del__(self):
+        PrivateBuffer.live -= 1
+
+
+class EmulatedGpu(CudaRuntime):
+    """Replaces only what calls into torch.cuda or RMM."""
+
+    library = LIBRARY
+    collectives = "gloo"
+
+    def __init__(self, ordinal):
+        super().__init__(ordinal)
+        self.device = torch.device("cpu")
+        self._capturing = False
+
+    def activate(self):
+        pass
+
+    def stream(self):
+        return 0
+
+    def capturing(self):
+        return self._capturing
+
+    def set_capturing(self, capturing):
+        self._capturing = capturing
+        controls().emulator_set_capturing(capturing)
+
+    def empty(self, shape, dtype):
+        return dirty(shape, dtype)
+
+    def staging(self, size):
+        return dirty((size,), torch.uint8)
+
+    def private_memory(self, size):
+        if size > DEVICE_BYTES:
+            raise MemoryError("std::bad_alloc: out_of_memory")
+        return PrivateBuffer(size)
+
+    def later(self, finish, result):
+        return finish
+
+    def start(self, work, result):
+        work()
+        return lambda: None
+
+    def synchronize(self):
+        controls().emulator_wait()
+
+
+emulated_gpu = functools.cache(EmulatedGpu)

@@ -1,0 +1,97 @@
+"""Real processes that stay alive between tests, since importing torch takes seconds."""
+
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import wholestore as ws
+from support import emulator
+from wholestore.comm.launch import Ranks
+from wholestore.runtime.select import why_no_cuda
+
+
+class Place(NamedTuple):
+    memory_type: str
+    memory_location: str
+
+    @property
+    def options(self):
+        return self._asdict()
+
+    @property
+    def mapped(self):
+        return self.memory_type != "distributed"
+
+
+def why_unavailable(backend):
+    if backend == "emulated" and not emulator.LIBRARY.exists():
+        return "the emulator is not built; run `make emulator`"
+    return why_no_cuda() if backend == "cuda" else None
+
+
+def device_for(backend):
+    """Two emulated ranks have a GPU each, and more than two share them."""
+    rank = int(os.environ.get("LOCAL_RANK", "0"))
+    return emulator.emulated_gpu(rank % 2) if backend == "emulated" else backend
+
+
+def on_gpu(comm):
+    """Whether the CUDA backend is at work, emulated or not."""
+    return comm._job.peers[comm.rank].gpu is not None
+
+
+def gathered(comm, value):
+    """Every rank's value."""
+    values = [None] * comm.size
+    torch.distributed.all_gather_object(values, value, group=comm.group)
+    return values
+
+
+def record_transfers(comm):
+    """The bytes that each later all-to-all of payload sends from this rank."""
+    transport, sizes = comm._job.transport, []
+    start = transport.start
+
+    def recording(operation, received, sent, received_rows, sent_rows, row_bytes):
+        sizes.append(sum(sent_rows) * row_bytes)
+        return start(operation, received, sent, received_rows, sent_rows, row_bytes)
+
+    transport.start, transport.loop_back = recording, False
+    return sizes
+
+
+def _run_test(test, backend, loop_back, arguments):
+    torch.manual_seed(0)
+    try:
+        with ws.init(device=device_for(backend), timeout=60) as comm:
+            comm._job.transport.loop_back = loop_back
+            return test(comm=comm, **arguments)
+    except pytest.fail.Exception as failure:  # not an Exception, so it would not travel
+        raise AssertionError(str(failure)) from failure
+
+
+class RankPool:
+    def __init__(self, loop_back):
+        self._loop_back = loop_back
+        self._jobs = {}
+
+    def run(self, test, backend, count, **arguments):
+        """The results of `test(comm, **arguments)` by rank."""
+        if count not in self._jobs:
+            self._jobs[count] = Ranks(count)
+        try:
+            return self._jobs[count].run(
+                _run_test, test, backend, self._loop_back, arguments, limit=200
+            )
+        except BaseException:
+            self._jobs.pop(count).close()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for ranks in self._jobs.values():
+            ranks.close()

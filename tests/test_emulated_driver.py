@@ -1,0 +1,106 @@
+"""The CUDA backend against a driver that can be made to fail, and that counts what it is asked."""
+
+import gc
+
+import pytest
+import torch
+
+import wholestore as ws
+from support import emulator
+from support.process import segment_bytes, table_descriptors
+from support.ranks import device_for
+from support.values import assert_same, everything, random_ids, random_rows
+
+pytestmark = pytest.mark.backends("emulated")
+
+
+def holdings():
+    counts = [emulator.count(what) for what in ("handles", "mappings", "reservations", "pinned")]
+    return [*counts, emulator.PrivateBuffer.live, segment_bytes(), table_descriptors()]
+
+
+@pytest.mark.parametrize(
+    ("function", "location", "text"),
+    [
+        ("cuMemHostRegister", "cpu", r"pin \d+ bytes of host memory"),
+        ("cuMemHostGetDevicePointer", "cpu", "map pinned host memory"),
+        ("cuMemCreate", "cuda", r"allocate \d+ bytes on GPU 1, which has \d+ bytes free"),
+        ("cuMemMap", "cuda", "map a GPU segment"),
+        ("cuMemSetAccess", "cuda", "give GPU 1 access"),
+        ("cuMemImportFromShareableHandle", "cuda", "import a peer's GPU segment"),
+    ],
+)
+def test_a_driver_failure_raises_everywhere_and_leaves_nothing(comm, function, location, text):
+    gc.collect()
+    comm.barrier()
+    before = holdings()
+    for memory_type in ("continuous", "chunked"):
+        if comm.rank == 1:
+            emulator.fail_next(function)
+        with pytest.raises(ws.OutOfMemoryError, match=f"failed on rank 1: could not {text}"):
+            ws.create_tensor(comm, memory_type, location, torch.float32, [2048, 1024])
+        gc.collect()
+        assert holdings() == before
+    assert ws.from_tensor(comm, torch.arange(4), memory_location=location)[[3]].item() == 3
+
+
+def test_without_peer_access_auto_exchanges(comm):
+    emulator.controls().emulator_allow_peer_access(comm.rank == 0)
+    try:
+        assert ws.from_tensor(comm, torch.ones(4), memory_location="cuda").collective
+        assert not ws.from_tensor(comm, torch.ones(4), memory_location="cpu").collective
+        with pytest.raises(ValueError, match="rank 1 has no peer access to rank 0"):
+            ws.create_tensor(comm, "chunked", "cuda", torch.float32, [4])
+    finally:
+        emulator.controls().emulator_allow_peer_access(True)
+
+
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_a_mapped_gather_is_one_launch_and_no_wait(comm, location):
+    table = ws.from_tensor(comm, random_rows(100, 16), memory_location=location)
+    ids, values = random_ids(100, 50, seed=0), random_rows(50, 16)
+    for call, launches in [
+        (lambda: table[ids], 1),
+        (lambda: table.gather(ids, dtype=torch.float16), 1),
+        (lambda: table.scatter(values[:1], ids[:1], assume_unique=True), 1),
+        (lambda: table.scatter(values, ids), 3),
+        (lambda: table.scatter_add(values, ids), 3),
+    ]:
+        before = emulator.count("launches"), emulator.count("waits")
+        call()
+        assert (emulator.count("launches"), emulator.count("waits")) == (
+            before[0] + launches,
+            before[1],
+        )
+
+
+def test_memory_is_not_released_by_a_finaliser_or_during_a_capture(comm, place):
+    gc.collect()
+    comm.barrier()
+    before, runtime = holdings(), comm._job.runtime
+    dropped, closed = (
+        ws.create_tensor(comm, *place, torch.float32, [2048, 1024]) for _ in range(2)
+    )
+    held = holdings()
+    runtime.set_capturing(True)
+    del dropped
+    closed.close()
+    runtime.set_capturing(False)
+    assert holdings() == held != before
+    comm.barrier()
+    assert holdings() == before
+
+
+@pytest.mark.parametrize("memory_type", ["continuous", "chunked", "distributed"])
+def test_cpu_and_gpu_ranks_share_a_host_table(comm, memory_type):
+    ws.finalize()
+    comm = ws.init(device=device_for(["emulated", "cpu"][comm.rank]))
+    full = random_rows(30, 4)
+    table = ws.create_tensor(comm, memory_type, "cpu", torch.float32, full.shape)
+    ids = torch.arange(comm.rank, 30, 2)
+    table[ids] = full[ids]
+    comm.barrier()
+    assert_same(everything(table), full)
+    with pytest.raises(ValueError, match="rank 1 runs on the CPU"):
+        ws.create_tensor(comm, memory_type, "cuda", torch.float32, [4])
+    ws.finalize()
