@@ -9,7 +9,7 @@ NATIVE := $(shell find cpp/include cpp/src python/wholestore/bindings -type f -r
 CXX_FILES := $(shell find cpp python -type f -regex '.*\.\([ch]pp\|cuh?\)')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-cuda-build emulator lint format bench gpu-kit clean
+.PHONY: demo test test-cpp test-cuda-build emulator lint format bench peers gpu-kit clean
 
 demo: .venv/installed
 	$(BIN)/wholestore train --ranks 2 --epochs 10 --batch-size 256
@@ -43,6 +43,11 @@ format: .venv/lint
 
 bench: .venv/installed .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The samplers that `make bench` compares with need environments of their own, and micromamba.
+peers:
+	micromamba create -y -p build/peers/pyg -c conda-forge python=3.11 'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*'
+	micromamba create -y -p build/peers/dgl -c conda-forge dgl=2.2.1 'pytorch=2.3.1=cpu*' 'torchdata<0.10'
 
 gpu-kit: .venv/created build/headers/installed
 	ci/gpu_kit.sh $(HEADERS)

@@ -3,8 +3,8 @@ import importlib
 
 from benchmarks.measure import Scale
 
-ON_THE_CPU = ("gather", "two_ranks", "training", "files")
-ON_A_GPU = ("gpu_gather", "gpu_training")
+ON_THE_CPU = ("gather", "two_ranks", "training", "files", "sampling", "graphs", "prefetch")
+ON_A_GPU = ("gpu_gather", "gpu_training", "gpu_sampling")
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import wholestore as ws
-from benchmarks.measure import Result, Scale, numbered_rows, speedup, take_turns
+from benchmarks.measure import Result, Scale, numbered_rows, speedup, take_turns, with_peak
 
 
 def run(scale: Scale) -> Iterator[Result]:
@@ -17,10 +17,8 @@ def run(scale: Scale) -> Iterator[Result]:
         path, rows = Path(folder, "rows.npy"), scale.of(2**23)
         np.save(path, numbered_rows(torch.empty(rows, 128)).numpy())
 
-        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before = _status("VmRSS")
-        table = ws.from_files(comm, path, progress=False)
-        extra = _status("VmHWM") - before - 512 * rows
+        table, peak = with_peak(lambda: ws.from_files(comm, path, progress=False))
+        extra = peak - 512 * rows
         assert table[rows - 1].eq(rows - 1).all()
         table.close()
         yield Result("peak memory beyond the table, in MB", extra / 1e6, 256, "", at_most=True)
@@ -41,8 +39,3 @@ def run(scale: Scale) -> Iterator[Result]:
         yield speedup(
             "from_files over a read that allocates nothing", seconds, "ours", "reread", None
         )
-
-
-def _status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))

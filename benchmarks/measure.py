@@ -4,10 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,28 @@ def numbered_rows(rows: torch.Tensor, first: int = 0) -> torch.Tensor:
     """Fills float rows cheaply, with values that tell them apart."""
     numbers = torch.arange(first, first + len(rows), device=rows.device) % 2**24
     return rows.copy_(numbers[:, None].float())
+
+
+def with_peak(make: Callable[[], Made]) -> tuple[Made, int]:
+    """The result, and the most bytes that the process held meanwhile, beyond those before."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    return make(), _status("VmHWM") - before
+
+
+def power_law_edges(scale: Scale, part: int = 0, parts: int = 1) -> tuple[int, np.ndarray]:
+    """2.4M nodes, and 2 x 60M edges. The node of rank r is an end in proportion to r^-0.5.
+
+    So degrees follow a power law with exponent 3, up to about 19,000 as in ogbn-products.
+    """
+    nodes, random = scale.of(2_400_000), np.random.default_rng(part)
+    places = np.random.default_rng(0).permutation(nodes).astype(np.int32)
+    edges = np.empty((2, scale.of(60_000_000) // parts), np.int32)
+    for ends in edges:
+        places.take((random.random(len(ends)) ** 2 * nodes).astype(np.int32), out=ends)
+    return nodes, edges
+
+
+def _status(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))

@@ -13,7 +13,7 @@ std::vector<int64_t> sample(Backend& backend, const std::vector<int64_t>& degree
   const auto nodes = random_values(degrees.size(), int64_t{1} << 40);
   std::vector<int64_t> ranges, offsets(degrees.size() + 1);
   for (const int64_t degree : degrees) ranges.insert(ranges.end(), {7, 7 + degree});
-  const Frontier frontier{nodes.data(), ranges.data(), std::ssize(nodes), 100};
+  const Frontier frontier{nodes.data(), ranges.data(), std::ssize(nodes), 100, {}};
   with_workspace([&](const Execution& execution) {
     return backend.count_picks(frontier, fanout, offsets.data(), execution);
   });

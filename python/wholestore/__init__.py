@@ -20,10 +20,12 @@ from wholestore.errors import (
 )
 from wholestore.graph.batch import Batch
 from wholestore.graph.graph import Graph
-from wholestore.graph.sampler import NeighborSampler
+from wholestore.graph.sampler import NeighborSampler, OneHop
+from wholestore.graph.shadow import ShadowSampler
 from wholestore.io.checkpoint.load import load, open
 from wholestore.io.checkpoint.save import save
 from wholestore.io.from_files import from_files
+from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.runtime.select import use_rmm_pool
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
@@ -44,11 +46,14 @@ __all__ = [
     "InvalidIdError",
     "InvalidTypeError",
     "InvalidValueError",
+    "LinkLoader",
     "MismatchError",
     "NeighborSampler",
     "NodeLoader",
+    "OneHop",
     "OutOfMemoryError",
     "PendingGather",
+    "ShadowSampler",
     "WholeStoreError",
     "WholeTensor",
     "create_embedding",

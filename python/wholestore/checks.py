@@ -11,6 +11,10 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 MAX_ROWS = 2**48
 MAX_ROW_BYTES = 2**30
 MAX_IDS = 2**31 - 2
+MAX_WEIGHTED_DEGREE = 2**32 - 1
+MAX_TEXT_ID_BYTES = 1024
+MAX_NEGATIVES = 2**16
+MAX_PREFETCH = 64
 
 
 def whole_number(name: str, value: Any, lowest: int = 0, highest: int = 2**63 - 1) -> int:

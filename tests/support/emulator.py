@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from wholestore.runtime.cpu import Aside
 from wholestore.runtime.cuda import CudaRuntime
 
 _BUILT = Path(__file__).parents[2] / "build/emulator/cpp/tests/libwholestore_emulated.so"
@@ -90,6 +91,9 @@ class EmulatedGpu(CudaRuntime):
     def start(self, work, result):
         work()
         return lambda: None
+
+    def aside(self):
+        return Aside()
 
     def synchronize(self):
         controls().emulator_wait()

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/execution.hpp"
+#include "common/induced.hpp"
 #include "common/neighbour_choice.hpp"
 #include "common/normal.hpp"
 #include "common/optimizer.hpp"
@@ -52,6 +53,8 @@ class Backend {
   virtual size_t count_picks(const Frontier&, Fanout, int64_t* offsets, const Execution&) = 0;
   virtual void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) = 0;
   virtual size_t relabel(const Relabelling&, const Execution&) = 0;
+  // Called twice: to write the offsets, one more than there are items, and then the edges.
+  virtual size_t induce(const NodeSets&, const InducedEdges&, const Execution&) = 0;
 
   virtual void raise_deferred() {}
 };

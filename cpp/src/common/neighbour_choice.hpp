@@ -11,7 +11,13 @@ struct Frontier {
   const int64_t* ranges = nullptr;  // each node's first edge and the end of its edges
   int64_t count = 0;
   int64_t first_position = 0;  // of nodes[0] in the batch
+  TableView weights;           // float32, if sampling is weighted. One node's lie together
 
+  WHOLESTORE_HD bool weighted() const { return weights.row_bytes != 0; }
+  // For a node with edges.
+  WHOLESTORE_HD const float* weights_of(int64_t index) const {
+    return reinterpret_cast<const float*>(weights.row(first_edge(index)));
+  }
   WHOLESTORE_HD int64_t first_edge(int64_t index) const { return ranges[2 * index]; }
   WHOLESTORE_HD int64_t degree(int64_t index) const {
     return ranges[2 * index + 1] - ranges[2 * index];
@@ -22,6 +28,7 @@ struct Fanout {
   int64_t limit = -1;  // negative takes every edge
   bool replace = false;
 
+  WHOLESTORE_HD bool draws_independently() const { return replace && limit >= 0; }
   WHOLESTORE_HD bool takes_all(int64_t degree) const {
     return limit < 0 || degree == 0 || (!replace && degree <= limit);
   }

@@ -10,13 +10,18 @@
 
 namespace wholestore {
 
+// For values within 0.18 of zero.
+WHOLESTORE_HD inline float portable_atanh(float s) {
+  const float z = s * s;
+  return s * (1 + z * (1.f / 3 + z * (1.f / 5 + z * (1.f / 7 + z * (1.f / 9)))));
+}
+
 // For positive normal floats.
 WHOLESTORE_HD inline float portable_log(float value) {
   constexpr int32_t kSqrtHalf = 0x3f3504f3;
   const int32_t exponent = (bits_as<int32_t>(value) - kSqrtHalf) >> 23;
   const float mantissa = bits_as<float>(bits_as<int32_t>(value) - exponent * (1 << 23));
-  const float s = (mantissa - 1) / (mantissa + 1), z = s * s;
-  const float atanh = s * (1 + z * (1.f / 3 + z * (1.f / 5 + z * (1.f / 7 + z * (1.f / 9)))));
+  const float atanh = portable_atanh((mantissa - 1) / (mantissa + 1));
   return 2 * atanh + static_cast<float>(exponent) * 0.693147181f;
 }
 

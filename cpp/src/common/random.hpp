@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "wholestore/portability.hpp"
+#include "wholestore/divider.hpp"
 
 namespace wholestore {
 
@@ -41,6 +41,11 @@ struct RandomState {
 // hashed into the seed.
 WHOLESTORE_HD inline uint64_t node_seed(uint64_t seed, uint64_t subsequence, int64_t node) {
   return derive(derive(mix(seed), subsequence), node);
+}
+
+// A number below `count` for each index, uniform to within count / 2^64.
+WHOLESTORE_HD inline int64_t keyed_draw(RandomState state, int64_t index, uint64_t count) {
+  return multiply_high(node_seed(state.seed, state.subsequence, index), count);
 }
 
 }  // namespace wholestore

@@ -21,6 +21,7 @@ class CpuBackend final : public Backend {
   size_t count_picks(const Frontier&, Fanout, int64_t*, const Execution&) override;
   void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) override;
   size_t relabel(const Relabelling&, const Execution&) override;
+  size_t induce(const NodeSets&, const InducedEdges&, const Execution&) override;
 
  private:
   // Calls body(simd, begin, end) on ranges of [0, count), with the chosen instruction set.

@@ -1,14 +1,33 @@
 #include "cpu/backend.hpp"
 #include "cpu/generator.hpp"
+#include "cpu/weighted.hpp"
 
 namespace wholestore::cpu {
+namespace {
+
+void prefetch_weights(const Frontier& frontier, int64_t index, int64_t most) {
+  if (!frontier.weighted() || index >= frontier.count || frontier.degree(index) == 0) return;
+  const float* weights = frontier.weights_of(index);
+  for (int64_t edge = 0; edge < std::min(frontier.degree(index), most); edge += 16) {
+    __builtin_prefetch(weights + edge);
+  }
+}
+
+void pick_weighted(const Race& race, Fanout fanout, int64_t first, int64_t count, int64_t* chosen) {
+  if (fanout.draws_independently()) return draw_with_replacement(race, first, count, chosen);
+  if (needs_race(fanout, count, race.degree)) return choose_by_race(race, first, count, chosen);
+  list_weighted_edges(race, first, count, chosen);
+}
+
+}  // namespace
 
 size_t CpuBackend::count_picks(const Frontier& frontier, Fanout fanout, int64_t* offsets,
                                const Execution&) {
   int64_t total = 0;
   for (int64_t i = 0; i < frontier.count; ++i) {
     offsets[i] = total;
-    total += fanout.picks(frontier.degree(i));
+    prefetch_weights(frontier, i + 16, 1);
+    total += count_picks_of(frontier, i, fanout);
   }
   offsets[frontier.count] = total;
   return kDone;
@@ -20,7 +39,13 @@ void CpuBackend::pick_edges(const Frontier& frontier, Fanout fanout, RandomState
     for (int64_t i = begin; i < end; ++i) {
       const int64_t first = frontier.first_edge(i), degree = frontier.degree(i);
       int64_t* edges = picks.edges + picks.offsets[i];
-      if (fanout.takes_all(degree)) {
+      if (frontier.weighted()) {
+        prefetch_weights(frontier, i + 2, 128);
+        const int64_t count = picks.offsets[i + 1] - picks.offsets[i];
+        if (count == 0) continue;
+        const Race race = Race::of(frontier, i, Generator::for_node(state, frontier.nodes[i]));
+        pick_weighted(race, fanout, first, count, edges);
+      } else if (fanout.takes_all(degree)) {
         for (int64_t edge = 0; edge < degree; ++edge) edges[edge] = first + edge;
       } else {
         Generator generator = Generator::for_node(state, frontier.nodes[i]);

@@ -26,6 +26,7 @@ class CudaBackend final : public Gpu {
   size_t count_picks(const Frontier&, Fanout, int64_t*, const Execution&) override;
   void pick_edges(const Frontier&, Fanout, RandomState, const Picks&, const Execution&) override;
   size_t relabel(const Relabelling&, const Execution&) override;
+  size_t induce(const NodeSets&, const InducedEdges&, const Execution&) override;
   void raise_deferred() override;
 
   std::string uuid() override;

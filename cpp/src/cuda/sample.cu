@@ -1,12 +1,13 @@
 #include "cuda/generator.cuh"
 #include "cuda/scan.cuh"
+#include "cuda/weighted.cuh"
 
 namespace wholestore::gpu {
 namespace {
 
 __global__ void count_picks_kernel(Frontier frontier, Fanout fanout, int64_t* counts) {
   for (int64_t i = first_item(); i <= frontier.count; i += item_stride()) {
-    counts[i] = i < frontier.count ? fanout.picks(frontier.degree(i)) : 0;
+    counts[i] = i < frontier.count ? count_picks_of(frontier, i, fanout) : 0;
   }
 }
 
@@ -25,7 +26,7 @@ __global__ void list_edges_kernel(Frontier frontier, Fanout fanout, Picks picks)
   for (int64_t pick = first_item(); pick < picks.count; pick += item_stride()) {
     const int64_t i = last_not_above(picks.offsets, frontier.count, pick);
     picks.centres[pick] = frontier.first_position + i;
-    if (fanout.takes_all(frontier.degree(i))) {
+    if (!frontier.weighted() && fanout.takes_all(frontier.degree(i))) {
       picks.edges[pick] = frontier.first_edge(i) + pick - picks.offsets[i];
     }
   }
@@ -47,7 +48,14 @@ size_t CudaBackend::count_picks(const Frontier& frontier, Fanout fanout, int64_t
 void CudaBackend::pick_edges(const Frontier& frontier, Fanout fanout, RandomState state,
                              const Picks& picks, const Execution& execution) {
   const ContextScope scope(context_);
-  if (fanout.limit > 0) {
+  if (frontier.weighted()) {
+    launch_items(choose_weighted_kernel, frontier.count, execution, frontier, fanout,
+                 device_state(state), picks);
+    if (!fanout.draws_independently()) {
+      launch_blocks(choose_for_hubs_kernel, std::min(frontier.count, kMostHubBlocks), execution,
+                    frontier, fanout, device_state(state), picks);
+    }
+  } else if (fanout.limit > 0) {
     launch_items(choose_edges_kernel, frontier.count, execution, frontier, fanout,
                  device_state(state), picks);
   }

@@ -41,6 +41,11 @@ T atomicMin(T* address, T value) {
   return old;
 }
 
+template <class T>
+T atomicAdd(T* address, T value) {
+  return (*address += value) - value;
+}
+
 // RAFT's headers mention these. Our kernels call none of them, so they have no definition.
 int __any_sync(unsigned, int);
 int __all_sync(unsigned, int);

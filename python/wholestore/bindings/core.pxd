@@ -92,6 +92,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         const int64_t* nodes
         const int64_t* ranges
         int64_t count, first_position
+        TableView weights
 
     cdef cppclass Fanout:
         int64_t limit
@@ -109,6 +110,20 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         IdView neighbours
         int64_t* positions
         int64_t* total
+
+    cdef cppclass NodeSets:
+        const int64_t* nodes
+        const int64_t* sets
+        const int64_t* starts
+        const int64_t* ranges
+        int64_t count, parts
+        TableView sources
+
+    cdef cppclass InducedEdges:
+        int64_t* offsets
+        int64_t* edges
+        int64_t* neighbours
+        int64_t* centres
 
     cdef cppclass SegmentDriver:
         size_t granularity() except +raise_error
@@ -134,6 +149,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         size_t count_picks(Frontier&, Fanout, int64_t*, Execution&) except +raise_error
         void pick_edges(Frontier&, Fanout, RandomState, Picks&, Execution&) except +raise_error
         size_t relabel(Relabelling&, Execution&) except +raise_error
+        size_t induce(NodeSets&, InducedEdges&, Execution&) except +raise_error
         void raise_deferred() except +raise_error
 
     cdef cppclass Gpu(Backend, SegmentDriver, HostPinner):
@@ -143,6 +159,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         size_t free_bytes() except +raise_error
         void synchronize() except +raise_error
 
+    int64_t keyed_draw(RandomState, int64_t, uint64_t)
     Backend& cpu_backend()
     Gpu& open_gpu(string, int) except +raise_error
     void throw_bad_id(int64_t, int64_t) except +raise_error
@@ -179,13 +196,8 @@ cdef extern from "cpu/buffer_pool.hpp" namespace "wholestore::cpu" nogil:
 
 
 cdef extern from "cpu/csc.hpp" namespace "wholestore::cpu" nogil:
-    cdef cppclass NodeRange:
+    cdef cppclass NodeCounters:
+        int64_t* counters
         int64_t first_node, nodes
 
-    cdef cppclass IdArray:
-        void* data
-        int64_t count
-        bool wide
-
-    void count_edges(NodeRange, IdView, int64_t*)
-    void place_edges(NodeRange, IdView, IdView, int64_t, int64_t*, IdArray, IdArray) except +raise_error
+    void advance_counters(NodeCounters, IdView, int64_t*) except +raise_error

@@ -1,6 +1,7 @@
 from torch import Tensor
 
 from wholestore.bindings.backend import Backend
+from wholestore.bindings.rows import TableView
 
 class Hop:
     def __init__(
@@ -11,6 +12,7 @@ class Hop:
         first_position: int,
         fanout: int,
         replace: bool,
+        weights: TableView | None = None,
     ) -> None: ...
     def count_picks(self, offsets: Tensor) -> None: ...
     def pick_edges(
@@ -26,14 +28,18 @@ def relabel(
     positions: Tensor,
     total: Tensor,
 ) -> None: ...
-def count_edges(first_node: int, targets: Tensor, degrees: Tensor) -> None: ...
-def place_edges(
-    first_node: int,
-    sources: Tensor,
-    targets: Tensor,
-    first_id: int,
-    cursors: Tensor,
-    columns: Tensor,
-    edge_ids: Tensor,
+def induce(
+    backend: Backend,
+    nodes: Tensor,
+    sets: Tensor,
+    starts: Tensor,
+    ranges: Tensor,
+    sources: TableView,
+    offsets: Tensor,
+    edges: Tensor | None = None,
 ) -> None: ...
+def advance_counters(
+    counters: Tensor, first_node: int, targets: Tensor, places: Tensor | None = None
+) -> None: ...
+def draw_below(count: int, seed: int, subsequence: int, indices: Tensor) -> None: ...
 def permute(count: int, seed: int, subsequence: int, first: int, out: Tensor) -> None: ...

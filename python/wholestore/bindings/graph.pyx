@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 from wholestore.bindings cimport core
 from wholestore.bindings.backend cimport Backend, Call, address, begin, id_view, random_state
+from wholestore.bindings.rows cimport TableView
 
 
 cdef class Hop:
@@ -15,10 +16,19 @@ cdef class Hop:
     cdef object keep
 
     def __init__(
-        self, Backend backend, nodes, ranges, int64_t first_position, int64_t fanout, bint replace
+        self,
+        Backend backend,
+        nodes,
+        ranges,
+        int64_t first_position,
+        int64_t fanout,
+        bint replace,
+        TableView weights=None,
     ):
         self.backend = backend
-        self.keep = (nodes, ranges)
+        self.keep = (nodes, ranges, weights)
+        if weights is not None:
+            self.frontier.weights = weights.view
         self.frontier.nodes = <int64_t*>address(nodes)
         self.frontier.ranges = <int64_t*>address(ranges)
         self.frontier.count = nodes.numel()
@@ -61,36 +71,49 @@ def relabel(Backend backend, nodes, int64_t known, int64_t graph_nodes, neighbou
             call.needed = backend.native.relabel(job, call.execution)
 
 
-cdef core.NodeRange node_range(int64_t first_node, counters) except *:
-    cdef core.NodeRange nodes
+def induce(Backend backend, nodes, sets, starts, ranges, TableView sources, offsets, edges=None):
+    """Writes `offsets`, or with those the three rows of `edges`: places, neighbours and centres."""
+    cdef core.NodeSets members
+    members.nodes = <int64_t*>address(nodes)
+    members.sets = <int64_t*>address(sets)
+    members.starts = <int64_t*>address(starts)
+    members.ranges = <int64_t*>address(ranges)
+    members.count = nodes.numel()
+    members.parts = (offsets.numel() - 1) // max(members.count, 1)
+    members.sources = sources.view
+    cdef core.InducedEdges out
+    out.offsets = <int64_t*>address(offsets)
+    if edges is not None:
+        if edges.numel() == 0:
+            return
+        out.edges = <int64_t*>address(edges[0])
+        out.neighbours = <int64_t*>address(edges[1])
+        out.centres = <int64_t*>address(edges[2])
+    cdef Call call = begin(backend)
+    while call.pending():
+        with nogil:
+            call.needed = backend.native.induce(members, out, call.execution)
+
+
+def advance_counters(counters, int64_t first_node, targets, places=None):
+    cdef core.NodeCounters nodes
+    nodes.counters = <int64_t*>address(counters)
     nodes.first_node = first_node
     nodes.nodes = counters.numel()
-    return nodes
-
-
-cdef core.IdArray id_array(tensor) except *:
-    cdef core.IdArray array
-    array.data = address(tensor)
-    array.count = tensor.numel()
-    array.wide = tensor.element_size() == 8
-    return array
-
-
-def count_edges(int64_t first_node, targets, degrees):
-    cdef core.NodeRange nodes = node_range(first_node, degrees)
     cdef core.IdView to = id_view(targets)
-    cdef int64_t* counters = <int64_t*>address(degrees)
+    cdef int64_t* before = <int64_t*>(NULL if places is None else address(places))
     with nogil:
-        core.count_edges(nodes, to, counters)
+        core.advance_counters(nodes, to, before)
 
 
-def place_edges(int64_t first_node, sources, targets, int64_t first_id, cursors, columns, edge_ids):
-    cdef core.NodeRange nodes = node_range(first_node, cursors)
-    cdef core.IdView start = id_view(sources), to = id_view(targets)
-    cdef int64_t* counters = <int64_t*>address(cursors)
-    cdef core.IdArray neighbours = id_array(columns), numbers = id_array(edge_ids)
+def draw_below(uint64_t count, uint64_t seed, uint64_t subsequence, indices):
+    """Replaces each index with a random number below `count` that depends on no other index."""
+    cdef int64_t* values = <int64_t*>address(indices)
+    cdef int64_t i, wanted = indices.numel()
+    cdef core.RandomState state = random_state(seed, subsequence)
     with nogil:
-        core.place_edges(nodes, start, to, first_id, counters, neighbours, numbers)
+        for i in range(wanted):
+            values[i] = core.keyed_draw(state, values[i], count)
 
 
 def permute(int64_t count, uint64_t seed, uint64_t subsequence, int64_t first, out):

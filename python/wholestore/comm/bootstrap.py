@@ -55,7 +55,7 @@ def start_job(group: dist.ProcessGroup | None, device: Device, timeout: float) -
             device_group.abort if backend == "nccl" and device_group is not users_group else None
         )
         transport = Transport(channel, runtime, device_group)
-        return Job(transport, peers, group, teardown.pop_all(), abort)
+        return Job(transport, peers, group, store, teardown.pop_all(), abort)
 
 
 def _connect(group: dist.ProcessGroup | None, limit: timedelta) -> tuple[Channel, dist.Store]:

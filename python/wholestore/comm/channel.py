@@ -66,6 +66,8 @@ class Channel:
         deadline = time.monotonic() + timeout
         with self.committed(operation):
             while not self._wait_briefly(operation, work):
+                if self.closed:
+                    self.check(operation)
                 if time.monotonic() > deadline:
                     self.failure = f"{operation} waited {timeout:g} s for the other ranks"
                     raise DeadlineError(

@@ -9,8 +9,11 @@ import torch.distributed as dist
 
 from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.agreement import Agreement
+from wholestore.comm.background import Background
+from wholestore.comm.channel import Channel
 from wholestore.comm.transport import Transport
 from wholestore.errors import Explaining
+from wholestore.runtime.select import cpu_runtime
 
 
 class Peer(NamedTuple):
@@ -28,18 +31,35 @@ class Job:
         transport: Transport,
         peers: list[Peer],
         group: dist.ProcessGroup,
+        store: dist.Store,
         teardown: ExitStack,
         abort: Callable[[], None] | None,
     ) -> None:
-        self.transport, self.peers = transport, peers
+        self._transport, self.peers = transport, peers
+        self.background = Background(transport, store)
         self.group: dist.ProcessGroup | None = group
-        self.channel, self.runtime = transport.channel, transport.runtime
+        self.runtime = transport.runtime
         self.rank, self.size = self.channel.rank, self.channel.size
         self.neighbours = [r for r, peer in enumerate(peers) if peer.host == peers[self.rank].host]
         self.tables: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self.tables_made = 0  # the same on every rank, so it names a table
         self._teardown = teardown
         self._abort = abort  # ends NCCL at once, where `init` started it
+
+    @property
+    def transport(self) -> Transport:
+        """That of the calling thread."""
+        background = self.background
+        return (background.here.inside and background.transport) or self._transport
+
+    @property
+    def host_transport(self) -> Transport:
+        """For tensors on the host, whatever the rank's device."""
+        return Transport(self.channel, cpu_runtime(), None)
+
+    @property
+    def channel(self) -> Channel:
+        return self.transport.channel
 
     def agree(self, operation: str, timeout: float | None = None) -> Agreement:
         return Agreement(self.channel, operation, timeout)
@@ -56,12 +76,14 @@ class Job:
 
     def raise_deferred(self) -> None:
         """Raises for a bad id that a kernel has met. Only the rank that passed it knows."""
-        with Explaining("an earlier call on the GPU"):
-            self.runtime.backend.raise_deferred()
+        if not self.background.here.inside:  # whose results may never be looked at
+            with Explaining("an earlier call on the GPU"):
+                self.runtime.backend.raise_deferred()
 
     def close(self, after_error: bool) -> None:
         """Does every step even if one fails. `after_error` if the others may not be finalizing."""
-        steps: list[Callable[[], object]] = [self.channel.close, self.runtime.rest]
+        steps: list[Callable[[], object]] = [self.background.close, self.channel.close]
+        steps.append(self.runtime.rest)
         steps += [table.close for table in self.tables]
         # NCCL's orderly end waits for the other ranks, and so may any stream with a transfer on it.
         nccl, astray = self.transport.device_group, after_error or self.channel.failure is not None

@@ -1,11 +1,13 @@
 """All-to-alls of payload that every rank has agreed on, always as bytes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from wholestore.comm.agreement import Agreement
 from wholestore.comm.channel import Channel
 from wholestore.runtime.cpu import Runtime
 from wholestore.runtime.cuda import CudaRuntime
@@ -53,3 +55,25 @@ class Transport:
                 received.copy_(landing, non_blocking=True)
 
         return finish
+
+    def deal(
+        self,
+        operation: str,
+        rows: torch.Tensor,
+        counts: list[int],
+        arrivals: list[int] | None = None,
+    ) -> tuple[torch.Tensor, list[int]]:
+        """Collective. Sends each rank its count of the rows, and returns what came from each.
+
+        Passing `arrivals`, where every rank knows them, saves a round.
+        """
+        if arrivals is None:
+            with Agreement(self.channel, operation) as call:
+                call.numbers[:, 0] = counts
+            arrivals = call.numbers[:, 0].tolist()
+        with Agreement(self.channel, operation):
+            received = self.runtime.empty((sum(arrivals), *rows.shape[1:]), rows.dtype)
+        with self.channel.committed(operation):
+            row_bytes = math.prod(rows.shape[1:]) * rows.itemsize
+            self.start(operation, received, rows, arrivals, counts, row_bytes)()
+        return received, arrivals

@@ -1,75 +1,65 @@
-"""Sorting edges by target into sharded tables."""
+"""The tables of a graph, and what a rank can read from its own shards of them."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.graph import count_edges, place_edges
 from wholestore.comm.job import Job
-from wholestore.memory.budget import require_memory
-from wholestore.memory.partition import Partition
-from wholestore.memory.placement import Placement
+from wholestore.errors import InvalidIdError
 from wholestore.runtime.host import CPU
-from wholestore.tensor.create import build
-from wholestore.tensor.dtypes import RowFormat
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
+
+EDGE_TABLES = ("sources", "edge_ids", "weights")
 
 
 class Csc(NamedTuple):
-    """Node v's in-edges lie at offsets[v] to offsets[v + 1] in the other two, in input order."""
+    """Node v's in-edges lie at offsets[v] to offsets[v + 1] in the edge tables, in input order.
+
+    The rank that owns offsets[v] owns all those edges too. Kernels rely on that.
+    """
 
     offsets: WholeTensor
     sources: WholeTensor
     edge_ids: WholeTensor
+    weights: WholeTensor | None = None
+    original_ids: WholeTensor | None = None  # in rising order: int64, or text padded with zeros
+
+    @property
+    def job(self) -> Job:
+        return table_of(self.offsets, "graph").job
+
+    @property
+    def nodes(self) -> int:
+        return len(self.offsets) - 1
+
+    def tables(self) -> dict[str, WholeTensor]:
+        return {name: table for name, table in self._asdict().items() if table is not None}
+
+    def ranges(self, nodes: torch.Tensor) -> torch.Tensor:
+        """Each node's first edge, and the end of its edges. Collective if the graph is."""
+        with self.job.step("sample", self.offsets.collective):
+            bounds = self.job.runtime.empty((len(nodes), 2), torch.int64)
+            bounds[:, 0] = nodes
+            torch.add(nodes, 1, out=bounds[:, 1])
+        return self.offsets.gather(bounds)
+
+    def local_degrees(self) -> torch.Tensor:
+        """The in-degrees of this rank's nodes, on the host."""
+        first, end = self.offsets.row_range
+        last = torch.tensor([self.sources.row_range[1]], device=CPU)
+        return torch.cat([self.offsets.local().cpu(), last]).diff()[: min(end, self.nodes) - first]
 
 
-class EdgeList(NamedTuple):
-    """Contiguous ids on the host, all in range."""
-
-    sources: torch.Tensor
-    targets: torch.Tensor
+def id_dtype(count: int) -> torch.dtype:
+    """For the ids below `count`."""
+    return torch.int32 if count <= 2**31 else torch.int64
 
 
-def build_csc(
-    job: Job, operation: str, placement: Placement, nodes: int, lists: Sequence[EdgeList]
-) -> Csc:
-    """Collective. Each rank keeps the edges into its own nodes. Each list's ids count from 0."""
-    offset_rows = Partition.even(nodes + 1, job.size)
-    first, end = offset_rows.range_of(job.rank)
-    require_memory(job, operation, "cpu", 16 * (end - first))
-    with job.agree(operation) as call:
-        counters = torch.zeros(end - first + 1, dtype=torch.int64, device=CPU)
-        for edges in lists:
-            count_edges(first, edges.targets, counters[1:])
-        counters.cumsum_(0)
-        call.numbers[:, 0] = int(counters[-1])
-    edge_rows = Partition.from_counts(call.numbers[:, 0].tolist())
-    cursors = counters[:-1]
-
-    def fill_offsets(offsets: WholeTensor) -> None:
-        offsets.local().copy_(cursors).add_(edge_rows.starts[job.rank])
-
-    with ExitStack() as undo:
-        offsets = build(
-            job, operation, placement, offset_rows, RowFormat(torch.int64, ()), fill_offsets
-        )
-        undo.callback(offsets.close)
-        columns = []
-        for count in (nodes, max(len(edges.targets) for edges in lists)):
-            dtype = torch.int32 if count <= 2**31 else torch.int64
-            columns.append(build(job, operation, placement, edge_rows, RowFormat(dtype, ())))
-            undo.callback(columns[-1].close)
-        shards = [column.local() for column in columns]
-        if placement.location != "cpu":
-            require_memory(job, operation, "cpu", sum(shard.nbytes for shard in shards))
-        with job.agree(operation):
-            on_host = [s if s.is_cpu else torch.empty_like(s, device=CPU) for s in shards]
-            for edges in lists:
-                place_edges(first, edges.sources, edges.targets, 0, cursors, *on_host)
-            for shard, rows in zip(shards, on_host, strict=True):
-                shard.copy_(rows)
-            job.runtime.synchronize()
-        undo.pop_all()
-    return Csc(offsets, *columns)
+def check_nodes(name: str, ids: torch.Tensor, nodes: int) -> None:
+    if ids.numel() > 0:
+        for node in torch.stack(torch.aminmax(ids)).tolist():
+            if not 0 <= node < nodes:
+                raise InvalidIdError(
+                    f"{name} holds id {node}, which is out of range for {nodes} nodes; "
+                    "ids count from 0"
+                )

@@ -1,20 +1,35 @@
 """The graph as users see it."""
 
+from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
 
-from wholestore.checks import MAX_ROWS, whole_number
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidIdError, InvalidTypeError, InvalidValueError
-from wholestore.graph.csc import Csc, EdgeList, build_csc
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.graph.build import build_csc
+from wholestore.graph.csc import Csc
+from wholestore.graph.edge_list import as_edge_list, check_columns
+from wholestore.graph.from_csc import copy_csc
+from wholestore.graph.from_file import read_csc
+from wholestore.graph.original_ids import ids_of_nodes, nodes_of_ids
+from wholestore.io.edges.options import EdgeOptions
+from wholestore.io.formats import PathLike
+from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
-from wholestore.runtime.select import cpu_runtime
-from wholestore.tensor.arguments import ArrayLike, check_ids
+from wholestore.runtime.host import CPU
+from wholestore.tensor.arguments import ArrayLike
+from wholestore.tensor.whole_tensor import WholeTensor
 
 
 class Graph:
-    """A directed graph, held once across the ranks. Sampling follows a node's in-edges."""
+    """A directed graph, held once across the ranks. Sampling follows a node's in-edges.
+
+    Every way to make one is collective. Edges are numbered in the input's order. `undirected` adds
+    each edge's reverse, which shares its id and weight. `num_nodes` defaults to the largest id plus
+    one. A weight is 0 or positive, and is stored as float32.
+    """
 
     def __init__(self, csc: Csc) -> None:
         self._csc = csc
@@ -27,36 +42,94 @@ class Graph:
         dst: ArrayLike,
         *,
         num_nodes: int | None = None,
+        weight: ArrayLike = None,
         undirected: bool = False,
         memory_type: str = "auto",
         memory_location: str = "cpu",
     ) -> Self:
-        """Collective. The graph of the edges src[i] -> dst[i], which every rank passes in full.
-
-        Edge i has the id i. `undirected` adds each edge's reverse, which shares its id.
-        `num_nodes` defaults to the largest id plus one.
-        """
+        """The graph of the edges src[i] -> dst[i], which every rank passes in full."""
         operation = "Graph.from_edges"
         job = job_of(comm, operation)
         with job.agree(operation) as call:
-            edges = EdgeList(_ends("src", src), _ends("dst", dst))
-            if len(edges.sources) != len(edges.targets):
-                raise InvalidValueError(
-                    f"src and dst must be equally long, not {len(edges.sources)} and "
-                    f"{len(edges.targets)}"
-                )
-            nodes = _count_nodes(edges, num_nodes)
-            sums = [int(ends.numpy().sum(dtype="int64")) for ends in edges]
-            call.signature = (
-                f"{len(edges.sources)} edges whose ids sum to {sums}, {nodes} nodes, {undirected=}"
-            )
+            given = check_columns(src, dst, weight)
+            first, end = Partition.even(len(given["src"]), job.size).range_of(job.rank)
+            edges = as_edge_list(**{name: c[first:end] for name, c in given.items()}, first=first)
+            if job.size > 1:
+                sums = [_sum(given[name]) for name in ("src", "dst")]
+                call.signature = f"{len(given['src'])} edges whose ids sum to {sums}"
         placement = choose_placement(job, operation, memory_type, memory_location)
-        lists = [edges, EdgeList(edges.targets, edges.sources)] if undirected else [edges]
-        return cls(build_csc(job, operation, placement, nodes, lists))
+        return cls(build_csc(job, operation, placement, edges, num_nodes, bool(undirected)))
+
+    @classmethod
+    def from_local_edges(
+        cls,
+        comm: Communicator,
+        src: ArrayLike,
+        dst: ArrayLike,
+        *,
+        num_nodes: int | None = None,
+        weight: ArrayLike = None,
+        undirected: bool = False,
+        memory_type: str = "auto",
+        memory_location: str = "cpu",
+    ) -> Self:
+        """The graph of every rank's own edges, numbered in rank order."""
+        operation = "Graph.from_local_edges"
+        job = job_of(comm, operation)
+        with job.agree(operation):
+            edges = as_edge_list(**check_columns(src, dst, weight), first=0)
+        placement = choose_placement(job, operation, memory_type, memory_location)
+        return cls(build_csc(job, operation, placement, edges, num_nodes, bool(undirected)))
+
+    @classmethod
+    def from_csc(
+        cls,
+        comm: Communicator,
+        offsets: ArrayLike,
+        sources: ArrayLike,
+        *,
+        weight: ArrayLike = None,
+        memory_type: str = "auto",
+        memory_location: str = "cpu",
+    ) -> Self:
+        """The graph in which v's in-neighbours are sources[offsets[v] : offsets[v + 1]].
+
+        Every rank passes the same arrays, memory maps or tables, and reads only its own part.
+        """
+        job = job_of(comm, "Graph.from_csc")
+        placement = choose_placement(job, "Graph.from_csc", memory_type, memory_location)
+        return cls(copy_csc(job, placement, offsets, sources, weight))
+
+    @classmethod
+    def from_file(
+        cls,
+        comm: Communicator,
+        path: PathLike,
+        *,
+        num_nodes: int | None = None,
+        weight: str | int | None = None,
+        undirected: bool = False,
+        relabel: bool | str = False,
+        columns: Sequence[str | int] | None = None,
+        header: bool | None = None,
+        key: str | None = None,
+        memory_type: str = "auto",
+        memory_location: str = "cpu",
+    ) -> Self:
+        """The graph of an edge list in text, gzipped text, Parquet, .npy or .npz.
+
+        `columns` picks the source and the target, and `weight` the weights, by name or position.
+        `header` says whether text has one, where that cannot be told. `key` picks an .npz's array.
+        `relabel` numbers string or sparse ids in rising order; "text" takes numbers as strings too.
+        """
+        job = job_of(comm, "Graph.from_file")
+        placement = choose_placement(job, "Graph.from_file", memory_type, memory_location)
+        options = EdgeOptions(columns, weight, header, key, relabel, num_nodes)
+        return cls(read_csc(job, placement, path, options, bool(undirected)))
 
     @property
     def num_nodes(self) -> int:
-        return len(self._csc.offsets) - 1
+        return self._csc.nodes
 
     @property
     def num_edges(self) -> int:
@@ -65,11 +138,30 @@ class Graph:
 
     @property
     def collective(self) -> bool:
-        """Whether every rank must take part in each sample."""
+        """Whether every rank must take part in each sample and look-up."""
         return self._csc.offsets.collective
 
+    def local_edges(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The sources, targets and ids of the edges that this rank holds, as int64 on the host."""
+        csc = self._csc
+        with Explaining("local_edges"):
+            targets = torch.repeat_interleave(csc.local_degrees()).add_(csc.offsets.row_range[0])
+            sources, ids = (
+                table.local().to(CPU, torch.int64, copy=True)
+                for table in (csc.sources, csc.edge_ids)
+            )
+        return sources, targets, ids
+
+    def original_ids(self, nodes: ArrayLike) -> np.ndarray:
+        """What the file of a relabelled graph called these nodes: integers or strings."""
+        return ids_of_nodes(self._original_ids("original_ids"), nodes)
+
+    def find_nodes(self, original_ids: ArrayLike) -> torch.Tensor:
+        """The nodes of a relabelled graph that its file called so, on the host."""
+        return nodes_of_ids(self._original_ids("find_nodes"), original_ids)
+
     def close(self) -> None:
-        for table in self._csc:
+        for table in self._csc.tables().values():
             table.close()
 
     def __repr__(self) -> str:
@@ -79,6 +171,13 @@ class Graph:
             f"{offsets.memory_type} on {offsets.memory_location})"
         )
 
+    def _original_ids(self, operation: str) -> WholeTensor:
+        if self._csc.original_ids is None:
+            raise InvalidValueError(
+                f"{operation}: the graph was made without relabel, so its nodes are its ids"
+            )
+        return self._csc.original_ids
+
 
 def csc_of(graph: object) -> Csc:
     if not isinstance(graph, Graph):
@@ -86,29 +185,6 @@ def csc_of(graph: object) -> Csc:
     return graph._csc
 
 
-def check_nodes(name: str, ids: torch.Tensor, nodes: int) -> None:
-    if ids.numel() > 0:
-        for node in torch.stack(torch.aminmax(ids)).tolist():
-            if not 0 <= node < nodes:
-                raise InvalidIdError(
-                    f"{name} holds id {node}, which is out of range for {nodes} nodes; "
-                    "ids count from 0"
-                )
-
-
-def _ends(name: str, ids: ArrayLike) -> torch.Tensor:
-    tensor = check_ids(ids, name)
-    if tensor.dim() != 1:
-        raise InvalidValueError(
-            f"{name} must have one dimension, not the shape {tuple(tensor.shape)}"
-        )
-    return cpu_runtime().upload(tensor)
-
-
-def _count_nodes(edges: EdgeList, num_nodes: int | None) -> int:
-    if num_nodes is None:
-        num_nodes = max(0, *(int(ends.max()) + 1 for ends in edges)) if len(edges.sources) else 0
-    nodes = whole_number("the number of nodes", num_nodes, 0, MAX_ROWS - 1)
-    check_nodes("src", edges.sources, nodes)
-    check_nodes("dst", edges.targets, nodes)
-    return nodes
+def _sum(ids: torch.Tensor) -> int:
+    # torch would first copy int32 to int64.
+    return int(ids.numpy().sum(dtype="int64") if ids.is_cpu else ids.sum())

@@ -1,4 +1,4 @@
-"""Uniform neighbour sampling over several hops."""
+"""Neighbour sampling, over one hop or several."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -6,30 +6,35 @@ from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.graph import Hop, relabel
 from wholestore.checks import MAX_IDS, seed_bits, whole_number
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.batch import Batch
-from wholestore.graph.graph import Graph, check_nodes, csc_of
+from wholestore.graph.csc import check_nodes
+from wholestore.graph.edge_list import check_vector
+from wholestore.graph.exclusion import Exclusion
+from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.picks import Choice, RandomState, append_new, pick
 from wholestore.tensor.arguments import ArrayLike, as_ids
 from wholestore.tensor.whole_tensor import table_of
 
 
-class RandomState(NamedTuple):
-    """RAFT's RngState. A node's neighbours depend on this and on its id alone."""
+class OneHop(NamedTuple):
+    """The neighbours of nodes[i] are neighbors[offsets[i] : offsets[i + 1]]. All are int64."""
 
-    seed: int
-    subsequence: int
+    offsets: torch.Tensor
+    neighbors: torch.Tensor  # node ids
+    centers: torch.Tensor  # each neighbour's i
+    e_id: torch.Tensor | None
 
 
-class _HopEdges(NamedTuple):
-    neighbours: torch.Tensor  # positions in the batch
-    centres: torch.Tensor
+class Edges(NamedTuple):
+    neighbours: torch.Tensor
+    centres: torch.Tensor  # positions in the batch
     places: torch.Tensor  # in the graph's edge tables
 
 
-class NeighborSampler:
-    """Samples up to `fanouts[i]` in-neighbours of each node that hop i - 1 found. -1 takes all."""
+class Sampler:
+    """What the samplers share. All that differs between memory types lies in the tables."""
 
     def __init__(
         self,
@@ -38,80 +43,111 @@ class NeighborSampler:
         *,
         seed: int = 0,
         replace: bool = False,
+        weighted: bool = False,
         edge_ids: bool = False,
     ) -> None:
-        with Explaining("NeighborSampler"):
+        with Explaining(type(self).__name__):
             self._csc = csc_of(graph)
             if not isinstance(fanouts, Iterable):
                 raise InvalidTypeError(f"fanouts must be a list such as [15, 10], not {fanouts!r}")
-            self._fanouts = [whole_number("a fanout", fanout, -1, MAX_IDS) for fanout in fanouts]
+            self._fanouts = [_check_fanout(fanout) for fanout in fanouts]
             self._state = RandomState(seed_bits(seed), 0)
-        self._graph, self._replace, self._edge_ids = graph, bool(replace), bool(edge_ids)
-        self._job = table_of(self._csc.offsets, "graph").job
+            if weighted and self._csc.weights is None:
+                raise InvalidValueError("weighted=True needs a graph that was made with weight=")
+        self._replace, self._weighted, self._edge_ids = map(bool, (replace, weighted, edge_ids))
+        self._job = self._csc.job
 
     def sample(self, seeds: ArrayLike) -> Batch:
         """A new sample on each call. On a collective graph, every rank calls."""
         batch = self._sample(seeds, self._state)
-        self._state = self._state._replace(subsequence=self._state.subsequence + 1)
+        self._advance()
         return batch
 
-    def _sample(self, seeds: ArrayLike, state: RandomState) -> Batch:
-        # All that differs between memory types lies in the tables' gathers.
+    def _sample(
+        self, seeds: ArrayLike, state: RandomState, excluded: Exclusion | None = None
+    ) -> Batch:
+        raise NotImplementedError
+
+    def _advance(self) -> None:
+        self._state = self._state._replace(subsequence=self._state.subsequence + 1)
+
+    def _check_seeds(self, seeds: ArrayLike, name: str = "seeds") -> torch.Tensor:
+        table_of(self._csc.offsets, "graph").access()
+        nodes = as_ids(seeds, self._job.runtime, name).to(torch.int64, copy=True)
+        check_vector(name, nodes.shape)
+        check_nodes(name, nodes, self._csc.nodes)
+        return nodes
+
+    def _expand(
+        self,
+        frontier: torch.Tensor,
+        first: int,
+        fanout: int,
+        state: RandomState,
+        excluded: Exclusion | None,
+    ) -> Edges:
+        """The sampled edges into `frontier`, which stands in the batch from `first` on."""
+        choice = Choice(fanout, self._replace, state)
+        _, places, centres = pick(self._csc, frontier, first, choice, self._weighted)
+        edges = Edges(self._csc.sources.gather(places), centres, places)
+        if excluded is None:
+            return edges
         with self._step():
-            table_of(self._csc.offsets, "graph").access()
-            nodes = as_ids(seeds, self._job.runtime, "seeds").to(torch.int64, copy=True)
-            if nodes.dim() != 1:
-                raise InvalidValueError(f"seeds must have one dimension, not {nodes.dim()}")
-            check_nodes("seeds", nodes, self._graph.num_nodes)
+            kept = excluded.without(edges.neighbours, frontier, centres - first)
+            return Edges(*(column[kept] for column in edges))
+
+    def _ids_of(self, places: torch.Tensor) -> torch.Tensor | None:
+        return self._csc.edge_ids.gather(places, dtype=torch.int64) if self._edge_ids else None
+
+    def _step(self) -> AbstractContextManager[object]:
+        return self._job.step("sample", self._csc.offsets.collective)
+
+
+class NeighborSampler(Sampler):
+    """Samples up to `fanouts[i]` in-neighbours of each node that hop i - 1 found. -1 takes all.
+
+    `weighted` picks edges in proportion to the graph's weights, and never one of weight 0.
+    """
+
+    def one_hop(self, nodes: ArrayLike, *, fanout: int | None = None) -> OneHop:
+        """A new sample of each node's neighbours, by default as many as the first fanout."""
+        with self._step():
+            if fanout is None and not self._fanouts:
+                raise InvalidValueError("the sampler has no fanouts; pass fanout=")
+            fanout = self._fanouts[0] if fanout is None else _check_fanout(fanout)
+            frontier = self._check_seeds(nodes, "nodes")
+        choice = Choice(fanout, self._replace, self._state)
+        offsets, places, centres = pick(self._csc, frontier, 0, choice, self._weighted)
+        neighbours = self._csc.sources.gather(places, dtype=torch.int64)
+        self._advance()
+        return OneHop(offsets, neighbours, centres, self._ids_of(places))
+
+    def _sample(
+        self, seeds: ArrayLike, state: RandomState, excluded: Exclusion | None = None
+    ) -> Batch:
+        runtime = self._job.runtime
+        with self._step():
+            nodes = self._check_seeds(seeds)
         node_counts, hops = [len(nodes)], []
         for fanout in self._fanouts:
-            known = len(nodes)
-            nodes, edges = self._expand(nodes, known - node_counts[-1], fanout, state)
+            known, first = len(nodes), len(nodes) - node_counts[-1]
+            edges = self._expand(nodes[first:], first, fanout, state, excluded)
+            with self._step():
+                nodes, positions = append_new(runtime, nodes, edges.neighbours, self._csc.nodes)
             node_counts.append(len(nodes) - known)
-            hops.append(edges)
+            hops.append(edges._replace(neighbours=positions))
 
         edge_counts = [len(hop.places) for hop in hops]
         with self._step():
-            edge_index = self._job.runtime.empty((2, sum(edge_counts)), torch.int64)
-            places = self._job.runtime.empty((sum(edge_counts) * self._edge_ids,), torch.int64)
+            edge_index = runtime.empty((2, sum(edge_counts)), torch.int64)
+            places = runtime.empty((sum(edge_counts) * self._edge_ids,), torch.int64)
             if hops:
                 torch.cat([hop.neighbours for hop in hops], out=edge_index[0])
                 torch.cat([hop.centres for hop in hops], out=edge_index[1])
             if hops and self._edge_ids:
                 torch.cat([hop.places for hop in hops], out=places)
-        e_id = self._csc.edge_ids.gather(places, dtype=torch.int64) if self._edge_ids else None
-        return Batch(nodes, edge_index, e_id, node_counts, edge_counts)
+        return Batch(nodes, edge_index, self._ids_of(places), node_counts, edge_counts)
 
-    def _expand(
-        self, nodes: torch.Tensor, first: int, fanout: int, state: RandomState
-    ) -> tuple[torch.Tensor, _HopEdges]:
-        """Samples the neighbours of nodes[first:], and appends the new ones to the nodes."""
-        runtime, known, frontier = self._job.runtime, len(nodes), nodes[first:]
-        bounds = runtime.empty((len(frontier), 2), torch.int64)
-        bounds[:, 0] = frontier
-        torch.add(frontier, 1, out=bounds[:, 1])
-        ranges = self._csc.offsets.gather(bounds)
-        with self._step():
-            hop = Hop(runtime.backend, frontier, ranges, first, fanout, self._replace)
-            offsets = runtime.empty((len(frontier) + 1,), torch.int64)
-            hop.count_picks(offsets)
-            count = int(offsets[-1])
-            if known + count > MAX_IDS:
-                raise InvalidValueError(
-                    f"a batch holds at most {MAX_IDS} nodes and edges of one hop, not "
-                    f"{known + count}; use fewer seeds or smaller fanouts"
-                )
-            places, centres, positions = (runtime.empty((count,), torch.int64) for _ in range(3))
-            hop.pick_edges(*state, offsets, places, centres)
-            grown = runtime.empty((known + count,), torch.int64)
-            grown[:known] = nodes
-        neighbours = self._csc.sources.gather(places)
-        with self._step():
-            total = runtime.empty((), torch.int64)
-            relabel(
-                runtime.backend, grown, known, self._graph.num_nodes, neighbours, positions, total
-            )
-            return grown[: int(total)], _HopEdges(positions, centres, places)
 
-    def _step(self) -> AbstractContextManager[object]:
-        return self._job.step("sample", self._graph.collective)
+def _check_fanout(fanout: int) -> int:
+    return whole_number("a fanout", fanout, -1, MAX_IDS)

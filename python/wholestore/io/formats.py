@@ -94,33 +94,43 @@ def _natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _format_of(path: Path, raw: bool) -> str:
+def marked_format(path: Path, only_npy: bool = False) -> str | None:
+    """The format whose mark the file begins with."""
     if not stat.S_ISREG(path.stat().st_mode):
-        hint = (
-            f"; for a folder's files, pass a glob such as {path / '*.npy'}" if path.is_dir() else ""
-        )
-        raise FileError(f"it is not a regular file{hint}")
+        raise FileError(f"it is {'a folder, ' * path.is_dir()}not a regular file")
     with path.open("rb") as file:
         start = file.read(9)
-    # Raw numbers may begin with any short mark by chance, so there the name has to agree.
     if start.startswith(b"\x93NUMPY"):
         return ".npy"
-    if raw and path.suffix not in (".npz", ".pt", ".pth", ".safetensors", ".parquet"):
-        return "raw"
-    if start.startswith(b"PK"):
+    if only_npy:
+        return None
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         with zipfile.ZipFile(path) as archive:
-            return (
-                ".pt" if any(name.endswith("/data.pkl") for name in archive.namelist()) else ".npz"
-            )
+            names = archive.namelist()
+        return ".pt" if any(name.endswith("/data.pkl") for name in names) else ".npz"
     if start.startswith(_LEGACY_PT):
         return ".pt"
-    if start.startswith(b"PAR1"):
+    if start.startswith(b"PAR1\x15"):
         return "Parquet"
     if start[4:] == b"\0\0\0\0{":
         return "safetensors"
+    return "Parquet" if start.startswith(b"PAR1") and path.suffix == ".parquet" else None
+
+
+def _format_of(path: Path, raw: bool) -> str:
+    if path.is_dir():
+        raise FileError(
+            f"it is not a regular file; for a folder's files, pass a glob such as {path / '*.npy'}"
+        )
+    # Raw numbers may begin with any short mark by chance, so there the name has to agree.
+    raw = raw and path.suffix not in (".npz", ".pt", ".pth", ".safetensors", ".parquet")
+    if kind := marked_format(path, only_npy=raw) or ("raw" if raw else None):
+        return kind
+    with path.open("rb") as file:
+        start = file.read(2)
     if not start:
         raise InvalidValueError("it is empty")
-    if start.startswith(b"\x1f\x8b"):
+    if start == b"\x1f\x8b":
         raise InvalidValueError("it is compressed with gzip; unpack it first")
     raise InvalidValueError(
         "it is not a .npy, .npz, safetensors, .pt or Parquet file; for raw binary, pass "

@@ -51,14 +51,14 @@ def open_npy(path: Path) -> ByteSource:
     return source
 
 
+def npz_keys(path: Path) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
 def open_npz(path: Path, key: str | None) -> ByteSource:
     with zipfile.ZipFile(path) as archive:
-        members = {
-            m.filename.removesuffix(".npy"): m
-            for m in archive.infolist()
-            if m.filename.endswith(".npy")
-        }
-        member = members[choose_key(list(members), key)]
+        member = archive.getinfo(f"{choose_key(npz_keys(path), key)}.npy")
         with (
             naming(f"the array {member.filename.removesuffix('.npy')}"),
             archive.open(member) as stream,

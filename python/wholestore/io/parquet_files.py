@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,27 +28,11 @@ class ParquetSource(Source):
 
     def read(self, first: int, target: torch.Tensor, progress: Progress) -> None:
         flat, end = target.view(len(target), math.prod(self.shape[1:])), first + len(target)
-        with _open(self.path) as file:
-            groups, row, start = [], 0, 0
-            for group in range(file.num_row_groups):
-                count = file.metadata.row_group(group).num_rows
-                if start + count <= first:
-                    row = start + count
-                elif start < end:
-                    groups.append(group)
-                start += count
-            size = rows_per_chunk(self.row_bytes, _BATCH_BYTES)
-            for batch in file.iter_batches(size, groups, list(self.widths), use_threads=False):
-                low, high = max(row, first), min(row + len(batch), end)
-                if low < high:
-                    self._copy(
-                        batch.slice(low - row, high - low), low, flat[low - first : high - first]
-                    )
-                    progress((high - low) * flat.shape[1])
-                row += len(batch)
-                if row >= end:
-                    return
-        raise InvalidValueError("it holds fewer rows than its footer says")
+        size = rows_per_chunk(self.row_bytes, _BATCH_BYTES)
+        with open_file(self.path) as file:
+            for row, batch in batches_of(file, first, end, list(self.widths), size):
+                self._copy(batch, row, flat[row - first : row - first + len(batch)])
+                progress(len(batch) * flat.shape[1])
 
     def _copy(self, batch: Any, first: int, target: torch.Tensor) -> None:
         left = 0
@@ -58,8 +42,31 @@ class ParquetSource(Source):
             left += width
 
 
+def batches_of(
+    file: Any, first: int, end: int, columns: list[str], size: int
+) -> Iterator[tuple[int, Any]]:
+    """The rows from `first` to `end` in batches, each with its first row."""
+    groups, row, start = [], 0, 0
+    for group in range(file.num_row_groups):
+        count = file.metadata.row_group(group).num_rows
+        if start + count <= first:
+            row = start + count
+        elif start < end:
+            groups.append(group)
+        start += count
+    for batch in file.iter_batches(size, groups, columns, use_threads=False) if groups else ():
+        low, high = max(row, first), min(row + len(batch), end)
+        if low < high:
+            yield low, batch.slice(low - row, high - low)
+        row += len(batch)
+        if row >= end:
+            return
+    if first < end:
+        raise InvalidValueError("it holds fewer rows than its footer says")
+
+
 def open_parquet(path: Path, columns: str | Sequence[str] | None) -> Source:
-    with _open(path) as file:
+    with open_file(path) as file:
         schema, rows = file.schema_arrow, file.metadata.num_rows
         if columns is None:
             index = (schema.pandas_metadata or {}).get("index_columns", [])
@@ -86,7 +93,7 @@ def open_parquet(path: Path, columns: str | Sequence[str] | None) -> Source:
     return ParquetSource(path, torch_dtype(np.result_type(*dtypes.values())), shape, widths)
 
 
-def _open(path: Path) -> Any:
+def open_file(path: Path) -> Any:
     try:
         parquet = importlib.import_module("pyarrow.parquet")
     except ImportError as error:
@@ -117,13 +124,13 @@ def _width(kind: Any, first_row: Any, name: str) -> int:
         return 1
     if first_row is None:
         return int(getattr(kind, "list_size", 0))
-    _refuse_nulls(first_row.column(name), name, 0, 1)
+    refuse_nulls(first_row.column(name), name, 0, 1)
     return len(first_row.column(name)[0])
 
 
 def _values(column: Any, name: str, first: int, width: int) -> np.ndarray:
     rows = len(column)
-    _refuse_nulls(column, name, first, 1)
+    refuse_nulls(column, name, first, 1)
     if _is_list(column.type):
         lengths = importlib.import_module("pyarrow.compute").list_value_length(column).to_numpy()
         if (lengths != width).any():
@@ -133,12 +140,12 @@ def _values(column: Any, name: str, first: int, width: int) -> np.ndarray:
                 f"but {width} in row 0"
             )
         column = column.flatten()
-        _refuse_nulls(column, name, first, width)
+        refuse_nulls(column, name, first, width)
     values: np.ndarray = column.to_numpy(zero_copy_only=False)
     return values.reshape(rows, width)
 
 
-def _refuse_nulls(values: Any, name: str, first: int, width: int) -> None:
+def refuse_nulls(values: Any, name: str, first: int, width: int) -> None:
     if values.null_count:
         row = first + values.is_null().to_numpy(zero_copy_only=False).argmax() // width
         raise InvalidValueError(

@@ -120,6 +120,14 @@ class ByteSource(Source):
             raw.view(f"u{self.dtype.to_real().itemsize}").byteswap(inplace=True)
 
 
+def read_whole(source: Source, first: int = 0, end: int | None = None) -> torch.Tensor:
+    """Rows as they are stored, on the host."""
+    count = (source.shape[0] if end is None else end) - first
+    rows = host_empty((count, *source.shape[1:]), source.dtype)
+    source.read(first, rows, lambda _: None)
+    return rows
+
+
 @contextmanager
 def naming(path: object) -> Iterator[None]:
     """Puts the file's name into any error, since libraries often leave it out."""

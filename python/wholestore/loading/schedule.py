@@ -18,19 +18,23 @@ class Schedule:
     seed: int
     drop_last: bool
 
-    @property
-    def steps(self) -> int:
-        whole, rest = divmod(self.count, self.global_batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+    def starts(self, position: int = 0) -> range:
+        """Where each global batch starts in an epoch's order, when `position` seeds are done."""
+        end = self.count - (self.global_batch_size - 1) * self.drop_last
+        return range(position, end, self.global_batch_size)
 
-    def size_of(self, step: int) -> int:
-        return min(self.global_batch_size, self.count - step * self.global_batch_size)
+    def whole(self, start: int) -> range:
+        return range(start, min(start + self.global_batch_size, self.count))
 
-    def share(self, epoch: int, step: int, rank: int, ranks: int) -> torch.Tensor:
-        """The positions in the input of one rank's seeds. Shares differ by at most one seed."""
-        least, extra = divmod(self.size_of(step), ranks)
-        first = step * self.global_batch_size + rank * least + min(rank, extra)
-        positions = torch.arange(first, first + least + (rank < extra), device=CPU)
+    def share(self, start: int, rank: int, ranks: int) -> range:
+        """One rank's part of a global batch. Shares differ by at most one seed."""
+        least, extra = divmod(len(self.whole(start)), ranks)
+        first = start + rank * least + min(rank, extra)
+        return range(first, first + least + (rank < extra))
+
+    def inputs(self, epoch: int, places: range) -> torch.Tensor:
+        """The positions in the input of the seeds at these places of the epoch's order."""
+        positions = torch.arange(places.start, places.stop, device=CPU)
         if self.shuffle:
-            permute(self.count, self.seed, epoch, first, positions)
+            permute(self.count, self.seed, epoch, places.start, positions)
         return positions

@@ -1,12 +1,26 @@
 """A rank that works on the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 
 from wholestore.bindings.backend import Backend
 from wholestore.runtime.host import CPU, copy_into, host_empty
+
+Result = TypeVar("Result")
+
+
+class Aside:
+    """Runs work beside the caller's, from any thread. It sees the caller's writes up to now."""
+
+    def __call__(
+        self, work: Callable[[], Result], parts: Callable[[Result], Iterable[object]]
+    ) -> Callable[[], Result]:
+        """Returns what hands the result, with the tensors among its `parts`, to the caller."""
+        result = work()
+        return lambda: result
 
 
 class Runtime:
@@ -51,6 +65,9 @@ class Runtime:
             self._background = ThreadPoolExecutor(1, "wholestore")
         self._last_task = self._background.submit(work)
         return self._last_task.result
+
+    def aside(self) -> Aside:
+        return Aside()
 
     def before_write(self) -> None:
         """Lets the reads that `start` began see the rows as they were."""

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,34 @@ from wholestore import bindings
 from wholestore.bindings.backend import Gpu
 from wholestore.bindings.memory import Memory
 from wholestore.errors import BackendError, InvalidValueError
-from wholestore.runtime.cpu import Runtime
+from wholestore.runtime.cpu import Aside, Result, Runtime
 from wholestore.runtime.host import copy_into, typed
 from wholestore.runtime.rmm import rmm_buffer, torch_uses_rmm
 
 CUDA_LIBRARY = Path(bindings.__file__).with_name("libwholestore_cuda.so")
+
+
+class OnStream(Aside):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    def __call__(
+        self, work: Callable[[], Result], parts: Callable[[Result], Iterable[object]]
+    ) -> Callable[[], Result]:
+        with torch.cuda.stream(self._stream):
+            result = work()
+        done = self._stream.record_event()
+
+        def hand_over() -> Result:
+            user = torch.cuda.current_stream(self._stream.device)
+            user.wait_event(done)
+            for part in parts(result):
+                if isinstance(part, torch.Tensor) and part.is_cuda:
+                    part.record_stream(user)
+            return result
+
+        return hand_over
 
 
 class CudaRuntime(Runtime):
@@ -31,6 +54,7 @@ class CudaRuntime(Runtime):
         self.backend = Gpu(self.library, ordinal, self.scratch, self.stream)
         self._retained: list[tuple[Sequence[Memory], object]] = []
         self._lock = threading.Lock()
+        self._side_stream: torch.cuda.Stream | None = None
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)
@@ -103,6 +127,14 @@ class CudaRuntime(Runtime):
             result.record_stream(waiting)
 
         return wait
+
+    def aside(self) -> Aside:
+        # RMM ignores `record_stream`, and would reuse a batch's memory while the model reads it.
+        if torch_uses_rmm():
+            return OnStream(torch.cuda.current_stream(self.device))
+        # Always the same one, since torch keeps freed memory apart by stream.
+        self._side_stream = self._side_stream or torch.cuda.Stream(self.device)
+        return OnStream(self._side_stream)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()

@@ -21,9 +21,11 @@ class Route:
     It is made inside the call's agreement. routing.hpp describes the arrays.
     """
 
-    def __init__(self, table: Table, ids: torch.Tensor, skip_negative: bool = False) -> None:
+    def __init__(
+        self, table: Table, ids: torch.Tensor, skip_negative: bool = False, keeps_own: bool = True
+    ) -> None:
         job, runtime, count = table.job, table.job.runtime, ids.numel()
-        keeps_own = not job.transport.loop_back
+        keeps_own = keeps_own and not job.transport.loop_back
         shard_rows = runtime.empty((count,), torch.int64)
         self.slots = runtime.empty(ids.shape, torch.int32)
         self.order = runtime.empty((count,), torch.int32)
@@ -62,7 +64,7 @@ class Mail:
         self._transport = table.job.transport
         self._inbox = table.job.runtime.scratch(table.inbox_bytes)
         call.numbers[:, 0] = route.sent
-        call.numbers[:, 1:3] = max(route.sent), table.inbox_bytes
+        call.numbers[:, 1:3] = max(route.sent), len(self._inbox)
 
     def deliver_ids(self, operation: str, row: RowFormat) -> None:
         """After the agreement. Sets `ids`, which the other ranks ask of this one, and `rows`."""

@@ -7,8 +7,7 @@ import numpy as np
 
 from wholestore.errors import InvalidIdError, InvalidValueError
 from wholestore.io.formats import ReadOptions, open_source
-from wholestore.io.source import naming
-from wholestore.runtime.host import host_empty
+from wholestore.io.source import naming, read_whole
 
 _SPLITS = ("train_idx", "val_idx", "test_idx")
 
@@ -50,9 +49,7 @@ def read_dataset(path: Path, with_features: bool) -> Dataset:
 def _read_array(path: Path, name: str) -> np.ndarray:
     source = open_source(path, ReadOptions(key=name))
     with naming(path):
-        array = host_empty(source.shape, source.dtype)
-        source.read(0, array, lambda _: None)
-        return array.numpy()
+        return read_whole(source).numpy()
 
 
 def _checked(data: Dataset, nodes: int) -> Dataset:

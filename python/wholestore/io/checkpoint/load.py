@@ -11,7 +11,7 @@ from wholestore.comm.job import Job
 from wholestore.embedding.module import Embedding
 from wholestore.embedding.optimizer import RowOptimizer
 from wholestore.errors import InvalidValueError
-from wholestore.graph.csc import Csc
+from wholestore.graph.csc import EDGE_TABLES, Csc
 from wholestore.graph.graph import Graph
 from wholestore.io.checkpoint.manifest import Manifest
 from wholestore.io.checkpoint.objects import check_objects, state_of
@@ -52,6 +52,11 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> dict[str, 
         ]
         job.runtime.synchronize()
     _verify(job, "load", manifest, [*given, *plain])
+    for array, rows in _edge_partitions(job, "load", manifest, given).items():
+        if table_of(targets[array], array).partition != rows:
+            raise InvalidValueError(
+                f"load: {array} is of another graph than the one to fill; create it with ws.open"
+            )
 
     def fetch(tag: str, array: str) -> Any:
         target = targets.get(array)
@@ -97,6 +102,7 @@ def open(
         call.signature = f"checkpoint {manifest.checksum():08x}, {chosen}"
     placement = choose_placement(job, "open", memory_type, memory_location)
     _verify(job, "open", manifest, chosen)
+    edge_rows = _edge_partitions(job, "open", manifest, chosen)
 
     def new_table(array: str) -> WholeTensor:
         dtype, (rows, *row_shape) = manifest.layout(array)
@@ -104,8 +110,8 @@ def open(
         def fill(table: WholeTensor) -> None:
             read_array(manifest, array, table.row_range[0], table.local())
 
-        partition, row = Partition.even(rows, job.size), RowFormat(dtype, tuple(row_shape))
-        return build(job, "open", placement, partition, row, fill)
+        partition = edge_rows.get(array) or Partition.even(rows, job.size)
+        return build(job, "open", placement, partition, RowFormat(dtype, tuple(row_shape)), fill)
 
     nodes = [manifest.objects[name]["value"] for name in chosen]
     tables = {array: new_table(array) for tag, array in arrays_in(nodes) if tag == "table"}
@@ -195,6 +201,25 @@ def _verify(job: Job, operation: str, manifest: Manifest, names: list[str]) -> N
             manifest.check_size(file)
         for file in files[job.rank :: job.size]:
             manifest.verify(file)
+
+
+def _edge_partitions(
+    job: Job, operation: str, manifest: Manifest, names: Iterable[str]
+) -> dict[str, Partition]:
+    """For the edge tables of the graphs among `names`: a node's edges go to its owner."""
+    partitions: dict[str, Partition] = {}
+    for entry in (manifest.objects[name] for name in names):
+        if entry["kind"] == "graph":
+            with job.agree(operation) as call:
+                arrays = decode(entry["value"], lambda _, array: array)
+                _, (rows,) = manifest.layout(arrays["offsets"])
+                end = min(Partition.even(rows, job.size).starts[job.rank + 1], rows - 1)
+                offset = torch.empty(1, dtype=torch.int64, device=CPU)
+                read_array(manifest, arrays["offsets"], end, offset)
+                call.numbers[:, 0] = int(offset)
+            partition = Partition((0, *call.numbers[:, 0].tolist()))
+            partitions |= {arrays[name]: partition for name in EDGE_TABLES if name in arrays}
+    return partitions
 
 
 def _read_dense(manifest: Manifest, tag: str, array: str, own: torch.Tensor | None) -> Any:

@@ -25,7 +25,7 @@ def state_of(thing: Any) -> tuple[str, Any]:
     if isinstance(thing, Embedding):
         return "embedding", {"weight": thing.weight, "padding_idx": thing.padding_idx}
     if isinstance(thing, Graph):
-        return "graph", csc_of(thing)._asdict()
+        return "graph", csc_of(thing).tables()
     if callable(getattr(thing, "state_dict", None)):
         return "module" if isinstance(thing, torch.nn.Module) else "state", thing.state_dict()
     return "value", thing

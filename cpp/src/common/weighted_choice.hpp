@@ -1,0 +1,148 @@
+#pragma once
+
+#include <cfloat>
+
+#include "common/neighbour_choice.hpp"
+#include "common/normal.hpp"
+
+// Weighted sampling without replacement is a race: each edge finishes after an exponential time
+// divided by its weight, and the first to finish are picked. Picks are listed in edge order.
+
+namespace wholestore {
+
+// An exponential value that rises with `bits`, and is never below `unit_interval(bits)`.
+WHOLESTORE_HD inline float exponential(uint32_t bits) {
+  // Near zero, 1 - u would round away the digits that decide a race among many edges.
+  const float u = unit_interval(bits);
+  return u < 0.25f ? 2 * portable_atanh(u / (2 - u)) : -portable_log(unit_interval(~bits));
+}
+
+// One node's edges, of which there are fewer than 2^32.
+struct Race {
+  // A result is the top 32 bits of a time as a double, and then the edge. So none are equal.
+  static constexpr uint64_t kLast = ~uint64_t{0} - 1, kNever = ~uint64_t{0};
+
+  const float* weights;
+  int64_t degree;
+  uint64_t key;
+
+  template <class Generator>
+  WHOLESTORE_HD static Race of(const Frontier& frontier, int64_t index, Generator generator) {
+    const uint64_t low = generator.below(UINT32_MAX), high = generator.below(UINT32_MAX);
+    return {frontier.weights_of(index), frontier.degree(index), high << 32 | low};
+  }
+
+  WHOLESTORE_HD static uint64_t result_at(double time, uint32_t edge) {
+    return bits_as<uint64_t>(time) >> 31 << 32 | edge;
+  }
+
+  WHOLESTORE_HD static uint64_t result_of(uint32_t bits, float weight, uint32_t edge) {
+    return weight > 0 ? result_at(double{exponential(bits)} / weight, edge) : kNever;
+  }
+
+  // A time that no result up to `result` exceeds, with room for rounding.
+  WHOLESTORE_HD static float horizon(uint64_t result) {
+    const double time = bits_as<double>(result >> 32 << 31) * 1.0001;
+    if (!(time < FLT_MAX)) return INFINITY;
+    return time < FLT_MIN ? FLT_MIN : static_cast<float>(time);
+  }
+
+  // False for nearly all edges that finish later, without a logarithm.
+  WHOLESTORE_HD static bool may_finish_by(uint32_t bits, float weight, float horizon) {
+    return unit_interval(bits) <= horizon * weight;
+  }
+
+  WHOLESTORE_HD uint64_t result(uint32_t edge) const {
+    return result_of(column_bits(key, edge), weights[edge], edge);
+  }
+
+  // The edge's result, or perhaps `kNever` if that lies past the horizon.
+  WHOLESTORE_HD uint64_t result_by(uint32_t edge, float horizon) const {
+    return may_finish_by(column_bits(key, edge), weights[edge], horizon) ? result(edge) : kNever;
+  }
+};
+
+// The `capacity` lowest results so far, in a heap that borrows the memory of the node's picks.
+class Leaders {
+ public:
+  WHOLESTORE_HD Leaders(int64_t* picks, int64_t capacity, uint64_t cutoff = Race::kLast)
+      : heap_(reinterpret_cast<uint64_t*>(picks)), capacity_(capacity) {
+    for (int64_t i = 0; i < capacity; ++i) heap_[i] = cutoff;
+  }
+
+  WHOLESTORE_HD uint64_t last() const { return heap_[0]; }
+
+  WHOLESTORE_HD void offer(uint64_t result) {
+    if (result < last()) sink(result, capacity_);
+  }
+
+  // Turns the results into the places of their edges, in rising order.
+  WHOLESTORE_HD void finish(int64_t first_edge) {
+    const int64_t count = capacity_;
+    for (int64_t i = 0; i < count; ++i) heap_[i] = first_edge + static_cast<uint32_t>(heap_[i]);
+    for (int64_t i = count / 2; i-- > 0;) sink(heap_[i], count, i);
+    for (int64_t size = count - 1; size > 0; --size) {
+      const uint64_t displaced = heap_[size];
+      heap_[size] = heap_[0];
+      sink(displaced, size);
+    }
+  }
+
+ private:
+  WHOLESTORE_HD void sink(uint64_t value, int64_t size, int64_t at = 0) {
+    for (int64_t child; (child = 2 * at + 1) < size; at = child) {
+      child += child + 1 < size && heap_[child + 1] > heap_[child];
+      if (heap_[child] <= value) break;
+      heap_[at] = heap_[child];
+    }
+    heap_[at] = value;
+  }
+
+  uint64_t* heap_;
+  int64_t capacity_;
+};
+
+// How many picks the node gets, reading no more weights than it must.
+WHOLESTORE_HD inline int64_t count_picks_of(const Frontier& frontier, int64_t index,
+                                            Fanout fanout) {
+  const int64_t degree = frontier.degree(index);
+  if (!frontier.weighted() || degree == 0) return fanout.picks(degree);
+  const float* weights = frontier.weights_of(index);
+  const int64_t enough = fanout.limit < 0 ? degree : fanout.replace ? 1 : fanout.limit;
+  int64_t positive = 0;
+  for (int64_t edge = 0; edge < degree && positive < enough; ++edge) positive += weights[edge] > 0;
+  return fanout.picks(positive);
+}
+
+WHOLESTORE_HD inline void list_weighted_edges(const Race& race, int64_t first, int64_t count,
+                                              int64_t* chosen) {
+  for (int64_t edge = 0, found = 0; found < count && edge < race.degree; ++edge) {
+    chosen[found] = first + edge;
+    found += race.weights[edge] > 0;
+  }
+}
+
+// Sums of exponential gaps are sorted uniform points, so one walk over the weights meets them all.
+WHOLESTORE_HD inline void draw_with_replacement(const Race& race, int64_t first, int64_t count,
+                                                int64_t* chosen) {
+  double total = 0, all_gaps = 0;
+  int64_t last_edge = 0;
+  for (int64_t edge = 0; edge < race.degree; ++edge) {
+    total += race.weights[edge];
+    if (race.weights[edge] > 0) last_edge = edge;
+  }
+  for (int64_t i = 0; i <= count; ++i) all_gaps += exponential(column_bits(race.key, i));
+  double gaps = 0, passed = race.weights[0];
+  for (int64_t i = 0, edge = 0; i < count; ++i) {
+    gaps += exponential(column_bits(race.key, i));
+    while (edge < last_edge && passed * all_gaps <= gaps * total) passed += race.weights[++edge];
+    chosen[i] = first + edge;
+  }
+}
+
+// Whether `count` picks are fewer than the edges that could be picked, as far as `count` tells.
+WHOLESTORE_HD inline bool needs_race(Fanout fanout, int64_t count, int64_t degree) {
+  return count == fanout.limit && count < degree;
+}
+
+}  // namespace wholestore

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "common/weighted_choice.hpp"
+#include "cuda/generator.cuh"
+#include "cuda/launch.cuh"
+
+// A thread picks for a node of modest degree, and a block for a hub.
+
+namespace wholestore::gpu {
+
+inline constexpr int64_t kMostEdgesOfAThread = 256;
+
+// Enough to fill a GPU. Most nodes are no hubs, and are not worth starting a block for.
+inline constexpr int64_t kMostHubBlocks = 8192;
+
+__device__ inline bool is_for_a_block(Fanout fanout, int64_t degree) {
+  return degree > kMostEdgesOfAThread && !fanout.draws_independently();
+}
+
+static __global__ void choose_weighted_kernel(Frontier frontier, Fanout fanout, DeviceState state,
+                                              Picks picks) {
+  for (int64_t i = first_item(); i < frontier.count; i += item_stride()) {
+    const int64_t count = picks.offsets[i + 1] - picks.offsets[i], first = frontier.first_edge(i);
+    if (count == 0 || is_for_a_block(fanout, frontier.degree(i))) continue;
+    const Race race = Race::of(frontier, i, Generator(state, frontier.nodes[i]));
+    int64_t* chosen = picks.edges + picks.offsets[i];
+    if (fanout.draws_independently()) {
+      draw_with_replacement(race, first, count, chosen);
+    } else if (!needs_race(fanout, count, race.degree)) {
+      list_weighted_edges(race, first, count, chosen);
+    } else {
+      Leaders leaders(chosen, count);
+      for (int64_t edge = 0; edge < race.degree; ++edge) leaders.offer(race.result(edge));
+      leaders.finish(first);
+    }
+  }
+}
+
+// A result that exactly `count` edges reach, found by the whole block a byte at a time.
+__device__ inline uint64_t find_cutoff(const Race& race, uint32_t count) {
+  static_assert(kBlockThreads == 256, "each thread clears one bin");
+  __shared__ uint32_t bins[256], chosen_bin, in_bin, before_bin;
+  uint64_t lowest = 0, highest = Race::kLast;
+  for (int shift = 56; shift >= 0; shift -= 8) {
+    bins[threadIdx.x] = 0;
+    __syncthreads();
+    const float horizon = Race::horizon(highest);
+    for (int64_t edge = threadIdx.x; edge < race.degree; edge += kBlockThreads) {
+      const uint64_t result = race.result_by(edge, horizon);
+      if (lowest <= result && result <= highest) atomicAdd(&bins[result >> shift & 255], 1u);
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      uint32_t bin = 0, before = 0;
+      while (bin < 255 && before + bins[bin] < count) before += bins[bin++];
+      chosen_bin = bin, in_bin = bins[bin], before_bin = before;
+    }
+    __syncthreads();
+    lowest |= uint64_t{chosen_bin} << shift;
+    highest = lowest | ((uint64_t{1} << shift) - 1);
+    count -= before_bin;
+    if (in_bin == count) break;
+  }
+  return highest;
+}
+
+// Each thread takes a run of the edges, so that the picks come out in order.
+__device__ inline void list_finishers(const Race& race, uint64_t cutoff, int64_t first,
+                                      int64_t count, int64_t* chosen) {
+  __shared__ uint32_t found_by[kBlockThreads];
+  const int64_t share = ceil_div(race.degree, kBlockThreads), begin = threadIdx.x * share;
+  const int64_t end = begin + share < race.degree ? begin + share : race.degree;
+  const float horizon = Race::horizon(cutoff);
+  uint32_t found = 0;
+  for (int64_t edge = begin; edge < end; ++edge) found += race.result_by(edge, horizon) <= cutoff;
+  found_by[threadIdx.x] = found;
+  __syncthreads();
+  int64_t place = 0;
+  for (unsigned thread = 0; found > 0 && thread < threadIdx.x; ++thread) place += found_by[thread];
+  for (int64_t edge = begin; found > 0 && edge < end && place < count; ++edge) {
+    if (race.result_by(edge, horizon) <= cutoff) chosen[place++] = first + edge, --found;
+  }
+  __syncthreads();  // before the next node overwrites the counts
+}
+
+static __global__ void choose_for_hubs_kernel(Frontier frontier, Fanout fanout, DeviceState state,
+                                              Picks picks) {
+  for (int64_t i = blockIdx.x; i < frontier.count; i += gridDim.x) {
+    const int64_t count = picks.offsets[i + 1] - picks.offsets[i];
+    if (count == 0 || !is_for_a_block(fanout, frontier.degree(i))) continue;
+    const Race race = Race::of(frontier, i, Generator(state, frontier.nodes[i]));
+    const uint64_t cutoff = needs_race(fanout, count, race.degree)
+                                ? find_cutoff(race, static_cast<uint32_t>(count))
+                                : Race::kLast;
+    list_finishers(race, cutoff, frontier.first_edge(i), count, picks.edges + picks.offsets[i]);
+  }
+}
+
+}  // namespace wholestore::gpu

@@ -1,0 +1,79 @@
+"""One rank's part of a list of edges, and the checks of what users pass as one."""
+
+from dataclasses import dataclass
+
+import torch
+
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.io.edges.options import WEIGHT_RULE, find_bad_weight
+from wholestore.runtime.host import CPU
+from wholestore.runtime.select import cpu_runtime
+from wholestore.tensor.arguments import ArrayLike, as_tensor, check_ids
+
+CHUNK_EDGES = 2**20  # bounds the temporaries of work on a whole list
+
+
+@dataclass
+class EdgeList:
+    """Contiguous columns on the host, named as the tables that they become."""
+
+    targets: torch.Tensor
+    columns: dict[str, torch.Tensor]
+    first_id: int = 0  # without a column of edge ids, they count up from this
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def part(self, name: str, first: int) -> torch.Tensor:
+        """One chunk of a column."""
+        end = min(first + CHUNK_EDGES, len(self))
+        if name in self.columns:
+            return self.columns[name][first:end]
+        return torch.arange(self.first_id + min(first, end), self.first_id + end, device=CPU)
+
+    def reversed(self) -> "EdgeList":
+        columns = {**self.columns, "sources": self.targets}
+        return EdgeList(self.columns["sources"], columns, self.first_id)
+
+
+def check_columns(src: ArrayLike, dst: ArrayLike, weight: ArrayLike) -> dict[str, torch.Tensor]:
+    """The arguments as equally long tensors, wherever they lie."""
+    given = {"src": check_ids(src, "src"), "dst": check_ids(dst, "dst")}
+    if weight is not None:
+        given["weight"] = as_tensor("weight", weight, torch.float64)
+    for name, column in given.items():
+        check_vector(name, column.shape)
+        if len(column) != len(given["src"]):
+            raise InvalidValueError(
+                f"src and {name} must be equally long, not {len(given['src'])} and {len(column)}"
+            )
+    return given
+
+
+def check_vector(name: str, shape: torch.Size) -> None:
+    if len(shape) != 1:
+        raise InvalidValueError(f"{name} must have one dimension, not the shape {tuple(shape)}")
+
+
+def as_edge_list(
+    src: torch.Tensor, dst: torch.Tensor, weight: torch.Tensor | None = None, first: int = 0
+) -> EdgeList:
+    """`first` is the first edge's place in the arguments, for messages."""
+    columns = {"sources": cpu_runtime().upload(src)}
+    if weight is not None:
+        columns["weights"] = as_weights(weight, first)
+    return EdgeList(cpu_runtime().upload(dst), columns)
+
+
+def as_weights(given: torch.Tensor, first: int) -> torch.Tensor:
+    if given.is_complex():
+        raise InvalidTypeError(f"weight must hold real numbers, not {given.dtype}")
+    weights = cpu_runtime().upload(given, torch.float32)
+    for done in range(0, len(given), CHUNK_EDGES):
+        span = slice(done, done + CHUNK_EDGES)
+        exact = given[span].cpu().double().numpy()
+        if (edge := find_bad_weight(exact, weights[span].numpy())) is not None:
+            raise InvalidValueError(
+                f"the weight of edge {first + done + edge} is {exact[edge]}; {WEIGHT_RULE}"
+            )
+    return weights

@@ -1,0 +1,74 @@
+"""A graph from an edge list in a file. Each rank reads one part of it."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from wholestore.checks import MAX_ROWS
+from wholestore.comm.job import Job
+from wholestore.errors import InvalidValueError
+from wholestore.graph.build import BYTES_PER_NODE, build_csc
+from wholestore.graph.csc import Csc
+from wholestore.graph.edge_list import EdgeList
+from wholestore.graph.original_ids import Renumbering
+from wholestore.io.edges.options import EdgeOptions
+from wholestore.io.edges.read import read_edges
+from wholestore.io.formats import PathLike, as_path
+from wholestore.io.source import naming
+from wholestore.memory.placement import Placement
+from wholestore.runtime.host import host_empty
+from wholestore.runtime.limits import host_allowances
+
+OPERATION = "Graph.from_file"
+
+
+def read_csc(
+    job: Job, placement: Placement, path: PathLike, options: EdgeOptions, undirected: bool
+) -> Csc:
+    """Collective."""
+    with job.agree(OPERATION) as call:
+        file = as_path(path)
+        options = replace(options.checked(), most_nodes=_most_nodes(job))
+        with naming(file):
+            call.signature = f"a file of {file.stat().st_size} bytes, {options}"
+
+    ends, weights, renumbering = [], [], Renumbering()
+    with job.agree(OPERATION) as call:
+        for block in read_edges(file, options, job.rank, job.size):
+            if options.relabel:
+                renumbering.add(block.ends)
+            else:
+                ends.append(block.ends.astype(np.int32) if block.ends.max() < 2**31 else block.ends)
+            weights.append(block.weights)
+            call.numbers[:, 0] = 1
+    if options.num_nodes is None and not call.numbers[:, 0].any():
+        raise InvalidValueError(
+            f"{OPERATION}: {file} holds no edge; if that is right, pass num_nodes"
+        )
+
+    num_nodes, original_ids = options.num_nodes, None
+    if options.relabel:
+        ends, original_ids = renumbering.finish(job, OPERATION, placement)
+        num_nodes = len(original_ids)
+    with job.agree(OPERATION):
+        dtype = torch.int64 if any(block.itemsize == 8 for block in ends) else torch.int32
+        edges = EdgeList(_join(ends, 1, dtype), {"sources": _join(ends, 0, dtype)})
+        if options.weight is not None:
+            edges.columns["weights"] = _join(weights, ..., torch.float32)
+        del ends, weights
+    csc = build_csc(job, OPERATION, placement, edges, num_nodes, undirected)
+    return csc._replace(original_ids=original_ids)
+
+
+def _most_nodes(job: Job) -> int:
+    """More than could fit, so that a far larger id is refused at its line."""
+    free = min((allowance.free for allowance in host_allowances()), default=MAX_ROWS)
+    return min(free * job.size // BYTES_PER_NODE, MAX_ROWS - 1)
+
+
+def _join(blocks: list[np.ndarray], row: object, dtype: torch.dtype) -> torch.Tensor:
+    joined = host_empty((sum(block.shape[-1] for block in blocks),), dtype)
+    if blocks:
+        np.concatenate([block[row] for block in blocks], out=joined.numpy())  # type: ignore[call-overload]
+    return joined

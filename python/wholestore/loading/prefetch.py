@@ -1,0 +1,41 @@
+"""Making batches ahead of their use."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+
+from wholestore.comm.background import settle
+from wholestore.comm.job import Job
+from wholestore.graph.batch import Batch
+
+
+def prefetched(
+    job: Job, operation: str, loads: Iterable[Callable[[], Batch]], depth: int, collective: bool
+) -> Generator[Batch, None, None]:
+    """The results of `loads`, of which `depth` are under way while the caller has one."""
+    if depth == 0:
+        yield from (load() for load in loads)
+        return
+    background, aside = job.background, job.runtime.aside()
+    series = background.new_series() if collective else 0
+    pending: deque[Future[Callable[[], Batch]]] = deque()
+
+    def run(load: Callable[[], Batch]) -> Callable[[], Batch]:
+        if collective and background.here.inside:
+            background.meet(operation, series)
+        return aside(load, lambda batch: vars(batch).values())
+
+    try:
+        for load in loads:
+            work = functools.partial(run, load)
+            threaded = background.takes(collective)
+            pending.append(background.submit(work) if threaded else settle(Future(), work))
+            if len(pending) > depth:
+                yield pending.popleft().result()()
+        while pending:
+            yield pending.popleft().result()()
+    finally:
+        # Collective work runs to its end, since other ranks may have begun it.
+        for future in () if collective else pending:
+            future.cancel()
