@@ -4,6 +4,8 @@ Arguments: the peer and a folder of arrays. A line in holds the fanouts, the see
 weigh. A line out holds the edges sampled and the seconds taken.
 """
 
+from __future__ import annotations
+
 import json
 import sys
 import time

@@ -75,7 +75,7 @@ def _compare(rates: dict[str, list[float]], weighted: bool) -> Iterator[Result]:
 
 
 def _start(stack: ExitStack, peer: str, folder: str) -> Sample:
-    command = PEERS / peer / "bin/python", "-P", Path(__file__).with_name("peer_sampler.py")
+    command = PEERS / peer / "bin/python", "-I", Path(__file__).with_name("peer_sampler.py")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "DGLBACKEND": "pytorch"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = stack.enter_context(

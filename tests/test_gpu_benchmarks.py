@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import gpu_gather, gpu_training
+from benchmarks import gpu_gather, gpu_sampling, gpu_training
 from benchmarks.measure import Scale
 
 
@@ -19,3 +19,4 @@ def test_the_gpu_benchmarks_run_and_agree_with_torch(comm):
         *gpu_gather.compare(comm, Tiny(True), "cpu", 128),
     ]
     assert len([*results, *gpu_training.compare(comm, Tiny(True))]) == 5
+    assert len(list(gpu_sampling.measure(comm, Tiny(True)))) == 3

@@ -27,11 +27,15 @@ def draws(comm, place, threads):
 
     star = ws.Graph.from_edges(comm, *stars(1, 128), **place.options)
     results.append(ws.NeighborSampler(star, [3]).sample([0]).n_id.tolist())
-    graph = ws.Graph.from_edges(comm, *skewed_edges(5000, 40_000), **place.options)
+    weight = (torch.arange(40_000) % 7) ** 3
+    graph = ws.Graph.from_edges(comm, *skewed_edges(5000, 40_000), weight=weight, **place.options)
     for fanouts, replace in [([4, 3], False), ([100], False), ([3], True)]:
-        sampler = ws.NeighborSampler(graph, fanouts, seed=2, replace=replace, edge_ids=True)
-        for _ in range(2):
-            batch = sampler.sample(torch.arange(3000))
+        options = {"seed": 2, "replace": replace, "edge_ids": True}
+        uniform = ws.NeighborSampler(graph, fanouts, **options)
+        weighted = ws.NeighborSampler(graph, fanouts, weighted=True, **options)
+        shadow = ws.ShadowSampler(graph, fanouts, **options)
+        for sampler, seeds in ((uniform, 3000), (uniform, 3000), (weighted, 3000), (shadow, 20)):
+            batch = sampler.sample(torch.arange(seeds))
             results.append([t.tolist() for t in (batch.n_id, batch.edge_index, batch.e_id)])
 
     one_hop = ws.NeighborSampler(graph, [3], edge_ids=True)

@@ -9,11 +9,12 @@ using namespace wholestore::test;
 
 namespace {
 
-std::vector<int64_t> sample(Backend& backend, const std::vector<int64_t>& degrees, Fanout fanout) {
+std::vector<int64_t> sample(Backend& backend, const std::vector<int64_t>& degrees, Fanout fanout,
+                            TableView weights = {}) {
   const auto nodes = random_values(degrees.size(), int64_t{1} << 40);
   std::vector<int64_t> ranges, offsets(degrees.size() + 1);
   for (const int64_t degree : degrees) ranges.insert(ranges.end(), {7, 7 + degree});
-  const Frontier frontier{nodes.data(), ranges.data(), std::ssize(nodes), 100, {}};
+  const Frontier frontier{nodes.data(), ranges.data(), std::ssize(nodes), 100, weights};
   with_workspace([&](const Execution& execution) {
     return backend.count_picks(frontier, fanout, offsets.data(), execution);
   });
@@ -25,7 +26,8 @@ std::vector<int64_t> sample(Backend& backend, const std::vector<int64_t>& degree
   bool valid = true;
   for (size_t i = 0; i < degrees.size(); ++i) {
     const std::set<int64_t> distinct(edges.begin() + offsets[i], edges.begin() + offsets[i + 1]);
-    valid &= fanout.replace || std::ssize(distinct) == std::min(degrees[i], fanout.limit);
+    valid &= fanout.replace || frontier.weighted() ||
+             std::ssize(distinct) == std::min(degrees[i], fanout.limit);
     for (int64_t pick = offsets[i]; pick < offsets[i + 1]; ++pick) {
       valid &=
           edges[pick] >= 7 && edges[pick] < 7 + degrees[i] && centres[pick] == 100 + int64_t(i);
@@ -51,6 +53,46 @@ TEST_CASE("the CPU picks the edges that RAFT's generator picks in the kernels") 
   for (const Fanout fanout : {Fanout{0, false}, {5, false}, {70, false}, {9, true}}) {
     CHECK(sample(cpu_backend(), degrees, fanout) == sample(emulated_gpu(), degrees, fanout));
   }
+}
+
+TEST_CASE("the CPU's shortlist, a thread's heap and a block's search find the same winners") {
+  auto degrees = random_values(150, 90);
+  degrees.insert(degrees.end(), {256, 257, 300, 1500, 2999, 3000});
+  std::vector<float> weights;
+  for (const int64_t value : random_values(3007, 40)) {
+    weights.push_back(value < 8 ? 0 : std::ldexp(1.f, static_cast<int>(value / 4)));
+  }
+  const TableView table = table_of(weights, 1, Element::f32);
+  for (const Fanout fanout : {Fanout{1, false}, {9, false}, {1100, false}, {-1, true}, {9, true}}) {
+    const auto edges = sample(cpu_backend(), degrees, fanout, table);
+    CHECK(std::ranges::all_of(edges, [&](int64_t edge) { return weights[edge] > 0; }));
+    CHECK(edges == sample(emulated_gpu(), degrees, fanout, table));
+  }
+}
+
+TEST_CASE("induced edges stay within their set") {
+  on_each_backend([](Backend& backend) {
+    std::vector<int32_t> sources{5, 9, 2, 2, 7, 9, 5};  // 0 to 4 are node 2's, and the rest 9's
+    const std::vector<int64_t> nodes{2, 9, 2, 5}, sets{0, 0, 1, 1}, starts{0, 2, 4};
+    const std::vector<int64_t> ranges{0, 5, 5, 7, 0, 5, 7, 7};
+    const NodeSets members{nodes.data(),
+                           sets.data(),
+                           starts.data(),
+                           ranges.data(),
+                           4,
+                           3,
+                           table_of(sources, 1, Element::i32)};
+    std::vector<int64_t> offsets(13), edges(7), neighbours(7), centres(7);
+    for (const InducedEdges out :
+         {InducedEdges{offsets.data()},
+          {offsets.data(), edges.data(), neighbours.data(), centres.data()}}) {
+      with_workspace([&](const Execution& lent) { return backend.induce(members, out, lent); });
+      REQUIRE(offsets.back() == 7);
+    }
+    CHECK(edges == std::vector<int64_t>{1, 2, 3, 5, 0, 2, 3});
+    CHECK(neighbours == std::vector<int64_t>{1, 0, 0, 1, 3, 2, 2});
+    CHECK(centres == std::vector<int64_t>{0, 0, 0, 1, 2, 2, 2});
+  });
 }
 
 TEST_CASE("relabelling numbers nodes in order of first appearance") {

@@ -95,21 +95,47 @@ def test_a_bad_seed_raises_where_it_should(comm, place):
     assert sampler.sample([1]).n_id.tolist() == [1, 0]
 
 
-def test_bad_graphs_are_refused(comm):
-    for error, text, arguments, options in [
-        (ValueError, "equally long", ([0, 1], [1]), {}),
-        (ValueError, "one dimension", ([[0, 1]], [[1, 0]]), {}),
-        (IndexError, "src holds id -1", ([-1], [1]), {}),
-        (IndexError, "dst holds id 5", ([0], [5]), {"num_nodes": 5}),
-        (TypeError, "int32 or int64", ([0.0], [1.0]), {}),
-        (MemoryError, "free", ([0], [2**45]), {}),
-    ]:
-        with pytest.raises(error, match=text):
-            ws.Graph.from_edges(comm, *arguments, **options)
+def test_bad_samplers_are_refused(comm):
     graph = ws.Graph.from_edges(comm, [0], [1])
     with pytest.raises(ValueError, match="fanout must be at least -1"):
         ws.NeighborSampler(graph, [-2])
+    with pytest.raises(ValueError, match="made with weight="):
+        ws.ShadowSampler(graph, [2], weighted=True)
     sampler = ws.NeighborSampler(graph, [1])
     graph.close()
     with pytest.raises(ws.ClosedError):
         sampler.sample([0])
+
+
+def test_one_hop_gives_each_neighbour_its_centre(comm, place):
+    src, dst = skewed_edges(60, 700)
+    graph = ws.Graph.from_edges(comm, src, dst, num_nodes=62, **place.options)
+    sampler, nodes = ws.NeighborSampler(graph, [4], edge_ids=True), [61, 0, 0, 9, 61][comm.rank :]
+    for fanout, most in ((None, 4), (-1, 700), (0, 0)):
+        offsets, neighbours, centres, e_id = (
+            t.cpu() for t in sampler.one_hop(nodes, fanout=fanout)
+        )
+        counts = torch.bincount(dst, minlength=62)[nodes].clamp(max=most)
+        assert offsets.tolist() == [0, *counts.cumsum(0).tolist()]
+        assert centres.equal(torch.repeat_interleave(counts))
+        assert neighbours.equal(src[e_id])
+        assert torch.tensor(nodes)[centres].equal(dst[e_id])
+
+
+@pytest.mark.ranks(1, 3)
+def test_shadow_gives_the_subgraph_that_each_seeds_sample_induces(comm, place):
+    src, dst = skewed_edges(80, 1500)
+    graph = ws.Graph.from_edges(comm, src, dst, num_nodes=81, **place.options)
+    seeds = [[0, 80, 5, 5, 33], [], [7]][comm.rank]
+    batch = ws.ShadowSampler(graph, [3, 2], seed=1, edge_ids=True).sample(seeds)
+    n_id, owner, e_id = batch.n_id.cpu(), batch.batch.cpu(), batch.e_id.cpu()
+    neighbours, centres = batch.edge_index.cpu()
+    assert n_id[: batch.batch_size].tolist() == seeds
+    assert n_id[neighbours].equal(src[e_id])
+    assert n_id[centres].equal(dst[e_id])
+    assert owner[neighbours].equal(owner[centres])
+    for position in range(5):
+        reached = ws.NeighborSampler(graph, [3, 2], seed=1).sample(seeds[position:][:1]).n_id.cpu()
+        assert n_id[owner == position].equal(reached)
+        inside = torch.isin(src, reached) & torch.isin(dst, reached)
+        assert e_id[owner[centres] == position].sort().values.equal(inside.nonzero()[:, 0])

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 
 import torch
 
+import wholestore as ws
 from support.values import generator
+from wholestore.graph.graph import csc_of
 
 
 def skewed_edges(nodes, edges, seed=0):
@@ -54,3 +56,21 @@ def check_batch(batch, src, dst, seeds, fanouts, replace=False):
         first_node, first_edge = known, end_edge
     assert n_id.tolist() == nodes
     assert first_edge == len(e_id)
+
+
+def edges_of(graph):
+    """Every edge as (source, target, id), by target and then in the input's order."""
+    hop = ws.NeighborSampler(graph, [-1], edge_ids=True).one_hop(range(graph.num_nodes))
+    return list(zip(hop.neighbors.tolist(), hop.centers.tolist(), hop.e_id.tolist(), strict=True))
+
+
+def sorted_edges(src, dst, undirected=False):
+    """What `edges_of` must give."""
+    edges = [(int(s), int(d), i) for i, (s, d) in enumerate(zip(src, dst, strict=True))]
+    return sorted(edges + [(d, s, i) for s, d, i in edges if undirected], key=lambda edge: edge[1])
+
+
+def weights_of(graph):
+    """By edge id."""
+    csc = csc_of(graph)
+    return dict(zip(csc.edge_ids[:].tolist(), csc.weights[:].tolist(), strict=True))

@@ -52,13 +52,20 @@ WHOLESTORE_HD inline void choose_edges(Generator& generator, Fanout fanout, int6
   if (fanout.replace) {
     for (int64_t i = 0; i < wanted; ++i) chosen[i] = first + generator.below(degree);
   } else if (wanted * wanted / 16 <= degree) {
-    // Floyd's algorithm: one draw for each pick, and a scan of the earlier picks.
+    // Floyd's algorithm: one draw for each pick. A bit for each remainder of 64 tells whether it
+    // is taken, and only for a larger degree is a set bit checked against the earlier picks.
+    uint64_t seen = 0;
     for (int64_t i = 0; i < wanted; ++i) {
-      const int64_t newest = degree - wanted + i;
-      const int64_t drawn = first + generator.below(newest + 1);
-      bool taken = false;
-      for (int64_t j = 0; j < i; ++j) taken |= chosen[j] == drawn;
-      chosen[i] = taken ? first + newest : drawn;
+      const int64_t newest = degree - wanted + i, drawn = generator.below(newest + 1);
+      int64_t taken = seen >> (drawn & 63) & 1;
+      if (taken & (degree > 64)) {
+        int64_t j = 0;
+        while (j < i && chosen[j] != first + drawn) ++j;
+        taken = j < i;
+      }
+      const int64_t edge = drawn + (-taken & (newest - drawn));
+      seen |= uint64_t{1} << (edge & 63);
+      chosen[i] = first + edge;
     }
   } else {
     // Selection sampling: one draw for each edge, which is cheaper once the scans grow long.

@@ -14,7 +14,8 @@ namespace wholestore {
 WHOLESTORE_HD inline float exponential(uint32_t bits) {
   // Near zero, 1 - u would round away the digits that decide a race among many edges.
   const float u = unit_interval(bits);
-  return u < 0.25f ? 2 * portable_atanh(u / (2 - u)) : -portable_log(unit_interval(~bits));
+  const float small = 2 * portable_atanh(u / (2 - u)), large = -portable_log(unit_interval(~bits));
+  return u < 0.25f ? small : large;
 }
 
 // One node's edges, of which there are fewer than 2^32.
@@ -32,12 +33,12 @@ struct Race {
     return {frontier.weights_of(index), frontier.degree(index), high << 32 | low};
   }
 
-  WHOLESTORE_HD static uint64_t result_at(double time, uint32_t edge) {
-    return bits_as<uint64_t>(time) >> 31 << 32 | edge;
+  WHOLESTORE_HD static uint64_t result_at(double time) {
+    return bits_as<uint64_t>(time) >> 31 << 32;
   }
 
-  WHOLESTORE_HD static uint64_t result_of(uint32_t bits, float weight, uint32_t edge) {
-    return weight > 0 ? result_at(double{exponential(bits)} / weight, edge) : kNever;
+  WHOLESTORE_HD static uint32_t time_of(uint32_t bits, float weight) {
+    return static_cast<uint32_t>(bits_as<uint64_t>(double{exponential(bits)} / weight) >> 31);
   }
 
   // A time that no result up to `result` exceeds, with room for rounding.
@@ -53,7 +54,8 @@ struct Race {
   }
 
   WHOLESTORE_HD uint64_t result(uint32_t edge) const {
-    return result_of(column_bits(key, edge), weights[edge], edge);
+    if (weights[edge] == 0) return kNever;
+    return uint64_t{time_of(column_bits(key, edge), weights[edge])} << 32 | edge;
   }
 
   // The edge's result, or perhaps `kNever` if that lies past the horizon.
@@ -65,9 +67,9 @@ struct Race {
 // The `capacity` lowest results so far, in a heap that borrows the memory of the node's picks.
 class Leaders {
  public:
-  WHOLESTORE_HD Leaders(int64_t* picks, int64_t capacity, uint64_t cutoff = Race::kLast)
+  WHOLESTORE_HD Leaders(int64_t* picks, int64_t capacity)
       : heap_(reinterpret_cast<uint64_t*>(picks)), capacity_(capacity) {
-    for (int64_t i = 0; i < capacity; ++i) heap_[i] = cutoff;
+    for (int64_t i = 0; i < capacity; ++i) heap_[i] = Race::kLast;
   }
 
   WHOLESTORE_HD uint64_t last() const { return heap_[0]; }

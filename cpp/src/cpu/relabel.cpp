@@ -41,9 +41,9 @@ struct HashMap {
 
 template <class Map>
 void relabel_with(const Map map, const Relabelling job) {
-  constexpr int64_t kAhead = 32;
-  for (int64_t i = job.known;
-       i-- > 0;) {  // backwards, so that a repeated seed keeps its first place
+  constexpr int64_t kAhead = 64;
+  // Backwards, so that a repeated seed keeps its first place.
+  for (int64_t i = job.known; i-- > 0;) {
     if (i >= kAhead) map.prefetch(job.nodes[i - kAhead]);
     map.cell(job.nodes[i]) = static_cast<int32_t>(i);
   }

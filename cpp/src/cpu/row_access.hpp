@@ -24,8 +24,9 @@ inline void prefetch_row(const std::byte* row, int64_t bytes) {
 // time, and the loop that waits for them holds as few instructions as it can.
 template <class Locate, class Visit>
 void visit_rows(int64_t row_bytes, int64_t begin, int64_t end, Locate&& locate, Visit&& visit) {
-  constexpr int64_t kBlock = 1024, kMostAhead = 32;
-  const int64_t ahead = std::clamp<int64_t>(4096 / row_bytes, 2, kMostAhead);
+  constexpr int64_t kBlock = 1024, kMostAhead = 96;
+  // Single numbers, such as a node's neighbours, often share a cache line.
+  const int64_t ahead = row_bytes <= 8 ? kMostAhead : std::clamp<int64_t>(4096 / row_bytes, 2, 32);
   std::byte* rows[kBlock + kMostAhead];
   for (int64_t first = begin; first < end; first += kBlock) {
     const int64_t count = std::min(kBlock, end - first);

@@ -5,12 +5,14 @@
 namespace wholestore::cpu {
 namespace {
 
-void prefetch_weights(const Frontier& frontier, int64_t index, int64_t most) {
+// Inlined by force, since GCC drops a call that only prefetches.
+[[gnu::always_inline]] inline void prefetch_weights(const Frontier& frontier, int64_t index,
+                                                    int64_t most) {
   if (!frontier.weighted() || index >= frontier.count || frontier.degree(index) == 0) return;
   const float* weights = frontier.weights_of(index);
-  for (int64_t edge = 0; edge < std::min(frontier.degree(index), most); edge += 16) {
-    __builtin_prefetch(weights + edge);
-  }
+  const int64_t count = std::min(frontier.degree(index), most);
+  for (int64_t edge = 0; edge < count; edge += 16) __builtin_prefetch(weights + edge);
+  __builtin_prefetch(weights + count - 1);
 }
 
 void pick_weighted(const Race& race, Fanout fanout, int64_t first, int64_t count, int64_t* chosen) {
@@ -26,7 +28,7 @@ size_t CpuBackend::count_picks(const Frontier& frontier, Fanout fanout, int64_t*
   int64_t total = 0;
   for (int64_t i = 0; i < frontier.count; ++i) {
     offsets[i] = total;
-    prefetch_weights(frontier, i + 16, 1);
+    prefetch_weights(frontier, i + 24, std::max<int64_t>(fanout.limit, 1));
     total += count_picks_of(frontier, i, fanout);
   }
   offsets[frontier.count] = total;
@@ -40,7 +42,7 @@ void CpuBackend::pick_edges(const Frontier& frontier, Fanout fanout, RandomState
       const int64_t first = frontier.first_edge(i), degree = frontier.degree(i);
       int64_t* edges = picks.edges + picks.offsets[i];
       if (frontier.weighted()) {
-        prefetch_weights(frontier, i + 2, 128);
+        prefetch_weights(frontier, i + 8, 128);
         const int64_t count = picks.offsets[i + 1] - picks.offsets[i];
         if (count == 0) continue;
         const Race race = Race::of(frontier, i, Generator::for_node(state, frontier.nodes[i]));

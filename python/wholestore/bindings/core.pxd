@@ -1,9 +1,11 @@
 # Declarations of the C++ core.
 
-from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint64_t, uintptr_t
 from libcpp cimport bool
 from libcpp.memory cimport shared_ptr
+from libcpp.span cimport span
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 
 cdef extern from "raise_error.hpp":
@@ -196,8 +198,21 @@ cdef extern from "cpu/buffer_pool.hpp" namespace "wholestore::cpu" nogil:
 
 
 cdef extern from "cpu/csc.hpp" namespace "wholestore::cpu" nogil:
-    cdef cppclass NodeCounters:
-        int64_t* counters
-        int64_t first_node, nodes
+    cdef cppclass Buckets:
+        int64_t share, per_rank
+        int shift
 
-    void advance_counters(NodeCounters, IdView, int64_t*) except +raise_error
+    cdef cppclass EdgeColumn "wholestore::cpu::EdgeColumns::Column":
+        void* data
+        bool wide
+
+    cdef cppclass EdgeColumns:
+        int64_t count
+        uint16_t* low_bits
+        vector[EdgeColumn] columns
+
+    void count_buckets(Buckets, IdView, span[int64_t]) except +raise_error
+    void place_edges(
+        Buckets, int64_t, IdView, vector[IdView], int64_t, span[int64_t], EdgeColumns&
+    ) except +raise_error
+    void sort_bucket(EdgeColumns&, int64_t, int64_t, span[int64_t], void*) except +raise_error

@@ -1,4 +1,4 @@
-"""Building graphs, sampling them and shuffling seeds."""
+"""Sampling graphs, and shuffling seeds."""
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -93,17 +93,6 @@ def induce(Backend backend, nodes, sets, starts, ranges, TableView sources, offs
     while call.pending():
         with nogil:
             call.needed = backend.native.induce(members, out, call.execution)
-
-
-def advance_counters(counters, int64_t first_node, targets, places=None):
-    cdef core.NodeCounters nodes
-    nodes.counters = <int64_t*>address(counters)
-    nodes.first_node = first_node
-    nodes.nodes = counters.numel()
-    cdef core.IdView to = id_view(targets)
-    cdef int64_t* before = <int64_t*>(NULL if places is None else address(places))
-    with nogil:
-        core.advance_counters(nodes, to, before)
 
 
 def draw_below(uint64_t count, uint64_t seed, uint64_t subsequence, indices):

@@ -31,7 +31,11 @@ def add_ranks_argument(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def run_on_ranks(
-    fn: Callable[..., Result], ranks: int | None, *args: Any, fewest: int = 1
+    fn: Callable[..., Result],
+    ranks: int | None,
+    *args: Any,
+    fewest: int = 1,
+    device: str | None = None,
 ) -> Result | None:
     """Rank 0's result of `fn(comm, *args)`, in the one process that should print it."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -41,10 +45,10 @@ def run_on_ranks(
                 f"--ranks is {ranks}, but the launcher started {started}; leave it out"
             )
     else:
-        ranks = ranks or max(fewest, 0 if why_no_cuda() else torch.cuda.device_count())
+        ranks = ranks or max(fewest, 0 if device or why_no_cuda() else torch.cuda.device_count())
         if ranks > 1:
-            return launch(fn, ranks, *args)[0]
-    with init() as comm:
+            return launch(fn, ranks, *args, device=device)[0]
+    with init(device=device) as comm:
         result = fn(comm, *args)
         comm.barrier()
         return result if comm.rank == 0 else None

@@ -1,4 +1,4 @@
-"""Train a GNN to classify nodes, from one sharded copy of a graph and its features."""
+"""Train a GNN to classify nodes or links, from one sharded copy of a graph and its features."""
 
 import argparse
 import dataclasses
@@ -19,11 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data",
         nargs="?",
         type=Path,
-        metavar="DATA.npz",
-        help="x, edge_index, y, train_idx, val_idx and test_idx (default: a generated graph)",
+        metavar="DATA",
+        help="a folder from `wholestore convert`, or an .npz file of x, edge_index, y, train_idx, "
+        "val_idx and test_idx (default: a generated graph)",
     )
     add_ranks_argument(parser, default="torchrun's, else one for each GPU, else 1")
     add("--model", choices=("sage", "gcn"), default="sage", help="default: sage")
+    add("--task", choices=("node", "link"), default="node", help="default: node")
+    add("--sampler", choices=("neighbor", "shadow"), default="neighbor", help="default: neighbor")
     add("--memory-type", choices=MEMORY_TYPES, default="auto", help="default: auto")
     add("--memory-location", choices=MEMORY_LOCATIONS, default="cpu", help="default: cpu")
     add(
@@ -35,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: 25,10)",
     )
     add("--batch-size", type=at_least(1), default=1024, help="seeds for each rank (default: 1024)")
-    add("--epochs", type=at_least(1), default=40, help="default: 40")
+    add("--epochs", type=at_least(1), help="default: 40, and 2 for links")
     add("--seed", type=at_least(0), default=0, help="default: 0")
     add("--train-embedding", action="store_true", help="learn a row for each node, in place of x")
     add("--json", action="store_true", help="end with the results as one line of JSON")
@@ -44,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if importlib.util.find_spec("torch_geometric") is None:
         raise BackendError("train needs PyG, from the extra `train`; run `pip install '.[train]'`")
+    options.epochs = options.epochs or (2 if options.task == "link" else 40)
     settings = Settings(**{f.name: getattr(options, f.name) for f in dataclasses.fields(Settings)})
     report = run_on_ranks(_train, options.ranks, settings)
     if report is None:

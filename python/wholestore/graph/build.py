@@ -1,12 +1,13 @@
 """Sorting the ranks' edges by target into sharded tables."""
 
-import functools
+import itertools
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 import numpy as np
 import torch
 
-from wholestore.bindings.graph import advance_counters
+from wholestore.bindings.csc import Buckets, EdgeSorter
 from wholestore.bindings.memory import trim_buffers
 from wholestore.checks import MAX_ROWS, MAX_WEIGHTED_DEGREE, whole_number
 from wholestore.comm.job import Job
@@ -16,14 +17,12 @@ from wholestore.graph.edge_list import CHUNK_EDGES, EdgeList
 from wholestore.memory.budget import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.runtime.host import host_empty
-from wholestore.runtime.select import cpu_runtime
+from wholestore.runtime.host import CPU, host_empty
 from wholestore.tensor.create import build
 from wholestore.tensor.dtypes import RowFormat
-from wholestore.tensor.rows import Rows
 from wholestore.tensor.whole_tensor import WholeTensor
 
-BYTES_PER_NODE = 16  # an offset and a cursor
+BYTES_PER_NODE = 8
 SPARSE_IDS = "if the ids are sparse, number them densely, as from_file(..., relabel=True) does"
 
 
@@ -35,57 +34,57 @@ def build_csc(
     num_nodes: int | None,
     undirected: bool,
 ) -> Csc:
-    """Collective. The ranks' lists, in rank order, are the input. This uses `edges` up."""
-    nodes, total = _count(job, operation, edges, num_nodes, undirected)
-    owners = Partition.even(nodes + 1, job.size)
-    first, end = owners.range_of(job.rank)
-    try:
-        require_memory(job, operation, "cpu", BYTES_PER_NODE * (end - first))
-    except OutOfMemoryError as error:
-        raise OutOfMemoryError(f"{error}. That is for {nodes} nodes; {SPARSE_IDS}") from None
-
-    dtypes = {"sources": id_dtype(nodes), "edge_ids": id_dtype(total)}
-    if "weights" in edges.columns:
-        dtypes["weights"] = torch.float32
+    """Collective. The ranks' lists, in rank order, are the input."""
+    nodes, lengths = _count(job, operation, edges, num_nodes, undirected)
+    edges = edges._replace(first_id=sum(lengths[: job.rank]))
     lists = [edges, edges.reversed()] if undirected else [edges]
-    if job.size > 1:
-        lists = [_send_to_owners(job, operation, part, owners, dtypes) for part in lists]
+    owners, dtypes = Partition.even(nodes + 1, job.size), [id_dtype(nodes), id_dtype(sum(lengths))]
+    dtypes += [] if edges.weights is None else [torch.float32]
+    buckets = Buckets(owners.even_share)
 
-    with job.agree(operation) as call:
-        counters = host_empty((end - first + 1,), torch.int64).zero_()
-        for part in lists:
-            advance_counters(counters[1:], first, part.targets)
-        if "weights" in dtypes:
-            check_weighted_degrees(counters)
-        call.numbers[:, 0] = int(counters.cumsum_(0)[-1])
-    edge_rows = Partition.from_counts(call.numbers[:, 0].tolist())
-    cursors, first_edge = counters[:-1], edge_rows.starts[job.rank]
-
-    def fill_offsets(table: WholeTensor) -> None:
-        table.local().copy_(cursors).add_(first_edge)
-
-    def fill_column(name: str, table: WholeTensor) -> None:
-        cursors.copy_(tables["offsets"].local()).sub_(first_edge)
-        shard = table.local()
-        on_host = shard if shard.is_cpu else host_empty(shard.shape, shard.dtype)
-        for part in lists:
-            _place(part, name, first, cursors, on_host)
-            part.columns.pop(name, None)
-        shard.copy_(on_host)
-
-    tables: dict[str, WholeTensor] = {}
     with ExitStack() as undo:
-        row = RowFormat(torch.int64, ())
-        tables["offsets"] = build(job, operation, placement, owners, row, fill_offsets)
-        undo.callback(tables["offsets"].close)
-        # One at a time, so that each column's input is freed before the next table is made.
-        for name, dtype in dtypes.items():
-            fill, row = functools.partial(fill_column, name), RowFormat(dtype, ())
-            tables[name] = build(job, operation, placement, edge_rows, row, fill)
-            undo.callback(tables[name].close)
-            trim_buffers()
+
+        def new_table(rows: Partition, dtype: torch.dtype) -> WholeTensor:
+            table = build(job, operation, placement, rows, RowFormat(dtype, ()))
+            undo.callback(table.close)
+            return table
+
+        try:
+            offsets = new_table(owners, torch.int64)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error}. That is for {nodes} nodes; {SPARSE_IDS}") from None
+        edge_rows, bounds, cursors = _lay_out(job, operation, lists, buckets)
+        tables = [new_table(edge_rows, dtype) for dtype in dtypes]
+        shards = [table.local() for table in (offsets, *tables)]
+        count, largest = bounds[-1], int(np.diff(bounds).max())
+        staged = sum(shard.nbytes for shard in shards if not shard.is_cpu)
+        require_memory(job, operation, "cpu", 2 * count + 8 * largest + staged)
+        with job.agree(operation):
+            starts, *columns = (s if s.is_cpu else host_empty(s.shape, s.dtype) for s in shards)
+            low_bits, spare = host_empty((count,), torch.int16), host_empty((largest,), torch.int64)
+            sorter = EdgeSorter(buckets, offsets.row_range[0], low_bits, columns)
+
+        for part, its_cursors in zip(lists, cursors, strict=True):
+            for arrivals in _deliver(job, operation, part, max(lengths), owners, dtypes):
+                with job.agree(operation):
+                    for (sources, targets, weights, ids, first_id), ends in zip(
+                        arrivals, its_cursors, strict=True
+                    ):
+                        sorter.place(targets, [sources, ids, weights], first_id, ends)
+        with job.agree(operation):
+            spans = itertools.pairwise(bounds)
+            for span, its_starts in zip(spans, starts.split(buckets.nodes_each), strict=False):
+                sorter.sort(*span, its_starts, spare)
+            if edges.weights is not None and count > MAX_WEIGHTED_DEGREE:
+                check_weighted_degrees(starts.diff(append=starts.new_tensor([count])))
+            starts += edge_rows.starts[job.rank]
+            for shard, rows in zip(shards, (starts, *columns), strict=True):
+                shard.copy_(rows)
+            job.runtime.synchronize()
         undo.pop_all()
-    return Csc(**tables)
+    del sorter, low_bits, spare, starts, columns
+    trim_buffers()
+    return Csc(offsets, *tables)
 
 
 def check_weighted_degrees(degrees: torch.Tensor) -> None:
@@ -97,69 +96,70 @@ def check_weighted_degrees(degrees: torch.Tensor) -> None:
 
 def _count(
     job: Job, operation: str, edges: EdgeList, num_nodes: int | None, undirected: bool
-) -> tuple[int, int]:
-    """The nodes, and the edges of all ranks. Also numbers this rank's edges."""
-    ends = {"src": edges.columns["sources"], "dst": edges.targets}
+) -> tuple[int, list[int]]:
+    """The nodes, and the edges of each rank."""
+    ends, count = {"src": edges.sources, "dst": edges.targets}, len(edges.targets)
     with job.agree(operation) as call:
         if num_nodes is None:
-            nodes = max(0, *(int(ids.max()) + 1 for ids in ends.values())) if len(edges) else 0
+            nodes = max(0, *(int(ids.max()) + 1 for ids in ends.values())) if count else 0
             if nodes >= MAX_ROWS:
                 raise InvalidValueError(f"the id {nodes - 1} is not below 2^48 - 1; {SPARSE_IDS}")
         else:
             nodes = whole_number("num_nodes", num_nodes, 0, MAX_ROWS - 1)
         for name, ids in ends.items():
             check_nodes(name, ids, nodes)
-        weighted = "weights" in edges.columns
+        weighted = edges.weights is not None
         call.signature = f"num_nodes={num_nodes and nodes}, {undirected=}, {weighted=}"
-        call.numbers[:, :2] = nodes, len(edges)
-    counts = call.numbers[:, 1].tolist()
-    edges.first_id = sum(counts[: job.rank])
-    return int(call.numbers[:, 0].max()), sum(counts)
+        call.numbers[:, :2] = nodes, count
+    return int(call.numbers[:, 0].max()), call.numbers[:, 1].tolist()
 
 
-def _send_to_owners(
-    job: Job, operation: str, edges: EdgeList, owners: Partition, dtypes: dict[str, torch.dtype]
-) -> EdgeList:
-    """The edges into this rank's nodes, still in input order."""
+def _lay_out(
+    job: Job, operation: str, lists: list[EdgeList], buckets: Buckets
+) -> tuple[Partition, list[int], torch.Tensor]:
+    """The ranks' edges, where this rank's buckets begin, and cursors by list, sender and bucket.
 
-    def owners_of(first: int) -> np.ndarray:
-        targets = edges.targets[first : first + CHUNK_EDGES].numpy()
-        # NumPy sorts such narrow keys by radix.
-        return np.asarray(targets // np.int64(owners.even_share), np.min_scalar_type(job.size))
-
-    with job.agree(operation) as call:
-        for first in range(0, len(edges), CHUNK_EDGES):
-            call.numbers[:, 0] += np.bincount(owners_of(first), minlength=job.size)
-        call.numbers[:, 1] = len(edges)
-    *cursors, count = Partition.from_counts(call.numbers[:, 0].tolist()).starts
-    dtypes = {"targets": dtypes["sources"], **dtypes}
-    require_memory(job, operation, "cpu", count * sum(dtype.itemsize for dtype in dtypes.values()))
+    With a cursor for each sender, edges may arrive in any order and still lie in the input's.
+    """
     with job.agree(operation):
-        kept = {name: host_empty((count,), dtype) for name, dtype in dtypes.items()}
+        counts = torch.zeros(len(lists), job.size, buckets.per_rank, dtype=torch.int64, device=CPU)
+        for part, its_counts in zip(lists, counts, strict=True):
+            buckets.count(part.targets, its_counts)
+    one_each = [1] * job.size
+    counts, _ = job.host_transport.deal(operation, counts.transpose(0, 1).contiguous(), one_each)
+    with job.agree(operation) as call:
+        in_order = counts.permute(2, 1, 0)
+        cursors = in_order.flatten().cumsum(0).view(in_order.shape) - in_order
+        call.numbers[:, 0] = total = int(counts.sum())
+    edge_rows = Partition.from_counts(call.numbers[:, 0].tolist())
+    return edge_rows, [*cursors[:, 0, 0].tolist(), total], cursors.permute(1, 2, 0).contiguous()
 
-    outgoing = EdgeList(edges.targets, {**edges.columns, "targets": edges.targets}, edges.first_id)
-    for first in range(0, int(call.numbers[:, 1].max()), CHUNK_EDGES):
+
+def _deliver(
+    job: Job,
+    operation: str,
+    edges: EdgeList,
+    longest: int,
+    owners: Partition,
+    dtypes: list[torch.dtype],
+) -> Iterator[list[EdgeList]]:
+    """In each round, what each rank sends of its next chunk: the edges into this rank's nodes."""
+    for first in range(0, longest, CHUNK_EDGES):
+        span = slice(first, first + CHUNK_EDGES)
+        chunk = [column[span] for column in edges[:3] if column is not None]
+        if job.size == 1:
+            yield [EdgeList(*chunk)._replace(first_id=first)]  # type: ignore[arg-type]
+            continue
         with job.agree(operation):
-            ranks = owners_of(first)
+            # NumPy sorts such narrow keys by radix.
+            ranks = (chunk[1].numpy() // np.int64(owners.even_share)).astype(np.uint16)
             order = torch.from_numpy(ranks.argsort(kind="stable"))
             counts = np.bincount(ranks, minlength=job.size).tolist()
-            sent = {n: outgoing.part(n, first).to(dtypes[n]).index_select(0, order) for n in kept}
-        arrivals = None
-        for name, column in kept.items():
-            received, arrivals = job.host_transport.deal(operation, sent[name], counts, arrivals)
-            for cursor, part in zip(cursors, received.split(arrivals), strict=True):
-                column[cursor : cursor + len(part)] = part
-        assert arrivals is not None
-        cursors = [cursor + arrived for cursor, arrived in zip(cursors, arrivals, strict=True)]
-    edges.columns, edges.targets = {}, edges.targets.new_empty(0)
-    return EdgeList(kept.pop("targets"), kept)
-
-
-def _place(
-    edges: EdgeList, name: str, first_node: int, cursors: torch.Tensor, column: torch.Tensor
-) -> None:
-    rows, places = Rows.of(cpu_runtime(), column), host_empty((CHUNK_EDGES,), torch.int64)
-    for first in range(0, len(edges), CHUNK_EDGES):
-        targets = edges.targets[first : first + CHUNK_EDGES]
-        advance_counters(cursors, first_node, targets, places)
-        rows.scatter(places[: len(targets)], edges.part(name, first), assume_unique=True)
+            chunk[:2] = (ends.to(dtypes[0]) for ends in chunk[:2])
+            sent = [column.index_select(0, order) for column in chunk]
+            sent.append(order.add_(edges.first_id + first).to(dtypes[1]))
+        received, arrivals = [], None
+        for column in sent:
+            rows, arrivals = job.host_transport.deal(operation, column, counts, arrivals)
+            received.append(rows.split(arrivals))
+        yield [EdgeList(*rest)._replace(ids=ids) for *rest, ids in zip(*received, strict=True)]

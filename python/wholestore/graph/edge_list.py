@@ -1,39 +1,28 @@
 """One rank's part of a list of edges, and the checks of what users pass as one."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.io.edges.options import WEIGHT_RULE, find_bad_weight
-from wholestore.runtime.host import CPU
 from wholestore.runtime.select import cpu_runtime
 from wholestore.tensor.arguments import ArrayLike, as_tensor, check_ids
 
-CHUNK_EDGES = 2**20  # bounds the temporaries of work on a whole list
+CHUNK_EDGES = 2**19  # bounds the temporaries of work on a whole list
 
 
-@dataclass
-class EdgeList:
-    """Contiguous columns on the host, named as the tables that they become."""
+class EdgeList(NamedTuple):
+    """Contiguous columns on the host."""
 
+    sources: torch.Tensor
     targets: torch.Tensor
-    columns: dict[str, torch.Tensor]
-    first_id: int = 0  # without a column of edge ids, they count up from this
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def part(self, name: str, first: int) -> torch.Tensor:
-        """One chunk of a column."""
-        end = min(first + CHUNK_EDGES, len(self))
-        if name in self.columns:
-            return self.columns[name][first:end]
-        return torch.arange(self.first_id + min(first, end), self.first_id + end, device=CPU)
+    weights: torch.Tensor | None = None  # float32
+    ids: torch.Tensor | None = None
+    first_id: int = 0  # without `ids`, they count up from this
 
     def reversed(self) -> "EdgeList":
-        columns = {**self.columns, "sources": self.targets}
-        return EdgeList(self.columns["sources"], columns, self.first_id)
+        return self._replace(sources=self.targets, targets=self.sources)
 
 
 def check_columns(src: ArrayLike, dst: ArrayLike, weight: ArrayLike) -> dict[str, torch.Tensor]:
@@ -59,10 +48,8 @@ def as_edge_list(
     src: torch.Tensor, dst: torch.Tensor, weight: torch.Tensor | None = None, first: int = 0
 ) -> EdgeList:
     """`first` is the first edge's place in the arguments, for messages."""
-    columns = {"sources": cpu_runtime().upload(src)}
-    if weight is not None:
-        columns["weights"] = as_weights(weight, first)
-    return EdgeList(cpu_runtime().upload(dst), columns)
+    weights = None if weight is None else as_weights(weight, first)
+    return EdgeList(cpu_runtime().upload(src), cpu_runtime().upload(dst), weights)
 
 
 def as_weights(given: torch.Tensor, first: int) -> torch.Tensor:

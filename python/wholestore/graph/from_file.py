@@ -53,9 +53,9 @@ def read_csc(
         num_nodes = len(original_ids)
     with job.agree(OPERATION):
         dtype = torch.int64 if any(block.itemsize == 8 for block in ends) else torch.int32
-        edges = EdgeList(_join(ends, 1, dtype), {"sources": _join(ends, 0, dtype)})
+        edges = EdgeList(_join(ends, 0, dtype), _join(ends, 1, dtype))
         if options.weight is not None:
-            edges.columns["weights"] = _join(weights, ..., torch.float32)
+            edges = edges._replace(weights=_join(weights, ..., torch.float32))
         del ends, weights
     csc = build_csc(job, OPERATION, placement, edges, num_nodes, undirected)
     return csc._replace(original_ids=original_ids)

@@ -1,20 +1,24 @@
-"""The arrays of a node-classification task, from an .npz file or generated."""
+"""The arrays of a task, from an .npz file or generated, and their checks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from wholestore.checks import MAX_ROWS
 from wholestore.errors import InvalidIdError, InvalidValueError
 from wholestore.io.formats import ReadOptions, open_source
+from wholestore.io.numpy_files import npz_keys
 from wholestore.io.source import naming, read_whole
 
-_SPLITS = ("train_idx", "val_idx", "test_idx")
+SPLITS = ("train_idx", "val_idx", "test_idx")
 
 
 @dataclass
 class Dataset:
-    x: np.ndarray | None
+    x: np.ndarray
     edge_index: np.ndarray
     y: np.ndarray
     train_idx: np.ndarray
@@ -36,54 +40,56 @@ def planted_communities(seed: int, nodes: int = 20_000, classes: int = 8) -> Dat
     return Dataset(x.astype(np.float32), edges, y, train, validation, test)
 
 
-def read_dataset(path: Path, with_features: bool) -> Dataset:
-    """Leaves the features in the file, for each rank to read its own."""
-    arrays = {name: _read_array(path, name) for name in ("edge_index", "y", *_SPLITS)}
-    shape = open_source(path, ReadOptions(key="x")).shape if with_features else None
+def read_arrays(path: Path, names: list[str]) -> tuple[dict[str, Any], int | None]:
+    """The arrays, and the number of nodes. x stays in the file, for each rank to read its own."""
+    arrays = {name: _read_array(path, name) for name in ("edge_index", *names) if name != "x"}
+    counted = next((name for name in ("x", "y") if name in (*names, *npz_keys(path))), None)
+    shape = open_source(path, ReadOptions(key=counted)).shape if counted else (None,)
+    edges, nodes = arrays["edge_index"], shape[0]
     with naming(path):
-        if shape is not None and (len(shape) != 2 or 0 in shape):
-            raise InvalidValueError(f"x must have the shape (nodes, features), not {shape}")
-        return _checked(Dataset(None, **arrays), shape[0] if shape else len(arrays["y"]))
+        if edges.ndim != 2 or len(edges) != 2:
+            raise InvalidValueError(f"edge_index must have the shape (2, edges), not {edges.shape}")
+        arrays["edge_index"] = _node_ids("edge_index", edges, MAX_ROWS if nodes is None else nodes)
+    return arrays, nodes
+
+
+def check_feature_shape(shape: Sequence[int], nodes: int) -> None:
+    if len(shape) != 2 or 0 in shape or shape[0] != nodes:
+        raise InvalidValueError(f"x must have the shape (nodes, features), not {tuple(shape)}")
+
+
+def check_label_shape(shape: Sequence[int], nodes: int) -> None:
+    if tuple(shape) not in ((nodes,), (nodes, 1)):
+        raise InvalidValueError(
+            f"y must be one class for each of {nodes} nodes, not have the shape {tuple(shape)}"
+        )
+
+
+def check_split(name: str, split: np.ndarray, nodes: int) -> np.ndarray:
+    if split.dtype == bool and split.shape == (nodes,):
+        split = split.nonzero()[0]
+    if split.ndim != 1 or len(split) == 0:
+        raise InvalidValueError(
+            f"{name} must list at least one node, not have the shape {split.shape}"
+        )
+    return _node_ids(name, split, nodes)
+
+
+def count_classes(name: str, split: np.ndarray, labels: np.ndarray, nodes: int) -> int:
+    """`labels` are those of the split. Other nodes need none."""
+    valid = (labels >= 0) & (labels < max(nodes, 2**16)) & (labels == labels.round())
+    if not valid.all():
+        raise InvalidValueError(
+            f"y is {labels[valid.argmin()]:g} for node {split[valid.argmin()]} of {name}; classes "
+            "are numbered from 0"
+        )
+    return int(labels.max()) + 1
 
 
 def _read_array(path: Path, name: str) -> np.ndarray:
     source = open_source(path, ReadOptions(key=name))
     with naming(path):
         return read_whole(source).numpy()
-
-
-def _checked(data: Dataset, nodes: int) -> Dataset:
-    if data.edge_index.ndim != 2 or len(data.edge_index) != 2:
-        raise InvalidValueError(
-            f"edge_index must have the shape (2, edges), not {data.edge_index.shape}"
-        )
-    data.edge_index = _node_ids("edge_index", data.edge_index, nodes)
-    if data.y.shape not in ((nodes,), (nodes, 1)) or data.y.dtype.kind not in "biuf":
-        raise InvalidValueError(
-            f"y must be one class for each of {nodes} nodes, not {_form(data.y)}"
-        )
-
-    labels = data.y.reshape(nodes)
-    data.y = np.full(nodes, -1, np.int64)  # nodes outside the splits need no label
-    for name in _SPLITS:
-        split = getattr(data, name)
-        if split.dtype == bool and split.shape == (nodes,):
-            split = split.nonzero()[0]
-        if split.ndim != 1 or len(split) == 0:
-            raise InvalidValueError(
-                f"{name} must list at least one node, not have the shape {split.shape}"
-            )
-        split = _node_ids(name, split, nodes)
-        setattr(data, name, split)
-        classes = labels[split].astype(np.float64)
-        valid = (classes >= 0) & (classes < max(nodes, 2**16)) & (classes == classes.round())
-        if not valid.all():
-            node = split[valid.argmin()]
-            raise InvalidValueError(
-                f"y is {labels[node]} for node {node} of {name}; classes are numbered from 0"
-            )
-        data.y[split] = classes
-    return data
 
 
 def _node_ids(name: str, ids: np.ndarray, nodes: int) -> np.ndarray:
@@ -93,7 +99,3 @@ def _node_ids(name: str, ids: np.ndarray, nodes: int) -> np.ndarray:
         if not 0 <= node < nodes:
             raise InvalidIdError(f"{name} holds id {node}, but the nodes are 0 to {nodes - 1}")
     return ids.astype(np.int64, copy=False)
-
-
-def _form(array: np.ndarray) -> str:
-    return f"{array.dtype} of shape {array.shape}"

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,12 @@ class Settings:
     epochs: int
     seed: int
     train_embedding: bool = False
+    sampler: str = "neighbor"
+    task: str = "node"
+
+    @property
+    def memory(self) -> dict[str, Any]:
+        return {"memory_type": self.memory_type, "memory_location": self.memory_location}
 
 
 @dataclass(frozen=True)

@@ -1,71 +1,114 @@
-"""A task's data in the store, and a loader for each split."""
+"""What a model is trained to predict: a loader for each split, and the loss."""
 
-import numpy as np
 import torch
+from torch.nn import functional
 
+from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.create import create_embedding
-from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
 from wholestore.graph.batch import Batch
-from wholestore.graph.graph import Graph
-from wholestore.graph.sampler import NeighborSampler
-from wholestore.io.from_files import from_files
+from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.sampler import NeighborSampler, Sampler
+from wholestore.graph.shadow import ShadowSampler
+from wholestore.loading.link_loader import LinkLoader
+from wholestore.loading.loader import Loader
 from wholestore.loading.node_loader import NodeLoader
-from wholestore.tensor.create import from_tensor, rows_per_chunk
-from wholestore.training.dataset import Dataset, planted_communities, read_dataset
+from wholestore.tensor.create import from_local
+from wholestore.training.models import HIDDEN
 from wholestore.training.settings import Settings
+from wholestore.training.stored import Stored
 
-EMBEDDING_WIDTH = 64
+Inputs = tuple[torch.Tensor, ...]
+
+# Of each hundred pairs of nodes: those for training, validation and testing.
+_LINK_SPLITS = (range(85), range(85, 90), range(90, 100))
 
 
 class Task:
-    def __init__(self, comm: Communicator, settings: Settings) -> None:
-        with job_of(comm, "train").agree("reading the data"):
-            if settings.data is None:
-                data = planted_communities(settings.seed)
-            else:
-                data = read_dataset(settings.data, with_features=not settings.train_embedding)
-        kind, location = settings.memory_type, settings.memory_location
-        nodes, (sources, targets) = len(data.y), data.edge_index
-        self.x = _node_inputs(comm, settings, data)
-        self.y, self.degree = (
-            from_tensor(comm, array, memory_type=kind, memory_location=location)
-            for array in (data.y, np.bincount(targets, minlength=nodes).astype(np.float32))
-        )
-        self.classes = int(data.y.max()) + 1
-        self.graph = Graph.from_edges(
-            comm, sources, targets, num_nodes=nodes, memory_type=kind, memory_location=location
-        )
-        sampler = NeighborSampler(self.graph, settings.fanouts, seed=settings.seed)
-        self.train, self.validation, self.test = (
-            NodeLoader(sampler, seeds, batch_size=settings.batch_size, seed=settings.seed)
-            for seeds in (data.train_idx, data.val_idx, data.test_idx)
-        )
+    """The loaders prefetch nothing and fetch no rows, so that each phase can be timed."""
 
-    def fetch(self, batch: Batch) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-        """The model's inputs and the seeds' labels. Fetched here, so that it can be timed."""
-        inputs = self.x(batch.n_id), batch.edge_index, self.degree[batch.n_id]
-        return inputs, self.y[batch.n_id[: batch.batch_size]]
+    outputs: int
+    loaders: list[Loader]  # for training, validation and testing
+
+    def __init__(self, comm: Communicator, settings: Settings, data: Stored, graph: Graph) -> None:
+        self.x, self.graph = data.x, graph
+        self.degree = from_local(comm, csc_of(graph).local_degrees().float(), **settings.memory)
+        kind = ShadowSampler if settings.sampler == "shadow" else NeighborSampler
+        self.sampler: Sampler = kind(graph, settings.fanouts, seed=settings.seed)
+
+    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+        """The model's inputs, and the right answers."""
+        raise NotImplementedError
+
+    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def predict(self, scores: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _subgraph(self, batch: Batch) -> Inputs:
+        return self.x(batch.n_id, dtype=torch.float32), batch.edge_index, self.degree[batch.n_id]
 
 
-def _node_inputs(comm: Communicator, settings: Settings, data: Dataset) -> Embedding:
-    """Rows to learn, or the features as a frozen embedding."""
-    kind, location, dtype = settings.memory_type, settings.memory_location, torch.float32
-    if settings.train_embedding:
-        sizes = len(data.y), EMBEDDING_WIDTH
-        return create_embedding(comm, kind, location, dtype, sizes, seed=settings.seed)
-    if settings.data is None:
-        x = from_tensor(comm, data.x, memory_type=kind, memory_location=location)
-    else:
-        x = from_files(
-            comm, settings.data, key="x", memory_type=kind, memory_location=location, dtype=dtype
-        )
-    with job_of(comm, "train").agree("reading the data"):
-        local = x.local()
-        step = rows_per_chunk(local[:1].nbytes)
-        for first in range(0, len(local), step):
-            if len(bad := local[first : first + step].isfinite().all(1).logical_not().nonzero()):
-                row = x.row_range[0] + first + int(bad[0])
-                raise InvalidValueError(f"{settings.data}: x is not finite in row {row}")
-    return Embedding(x).requires_grad_(False)
+class NodeTask(Task):
+    def __init__(self, comm: Communicator, settings: Settings, data: Stored) -> None:
+        super().__init__(comm, settings, data, data.graph)
+        assert data.y is not None
+        self.y, self.outputs = data.y, data.classes
+        size, seed = settings.batch_size, settings.seed
+        self.loaders = [
+            NodeLoader(self.sampler, seeds, batch_size=size, seed=seed, prefetch=0)
+            for seeds in data.splits
+        ]
+
+    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+        labels = self.y.gather(batch.n_id[: batch.batch_size], dtype=torch.int64).flatten()
+        return (*self._subgraph(batch), torch.arange(len(labels), device=labels.device)), labels
+
+    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return functional.cross_entropy(scores, labels)
+
+    def predict(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores.argmax(1)
+
+
+class LinkTask(Task):
+    """Tells edges from as many random pairs. Messages pass along the training edges alone."""
+
+    outputs = HIDDEN
+
+    def __init__(self, comm: Communicator, settings: Settings, data: Stored) -> None:
+        nodes = data.graph.num_nodes
+        with job_of(comm, "train").agree("splitting the edges"):
+            edges = torch.stack(data.graph.local_edges()[:2], 1)
+            lots = edges.amin(1) * nodes + edges.amax(1)  # an edge and its reverse go together
+            draw_below(100, settings.seed, 0, lots)
+            parts = [edges[(lots >= lot.start) & (lots < lot.stop)] for lot in _LINK_SPLITS]
+        data.graph.close()
+        graph = Graph.from_local_edges(comm, *parts[0].T, num_nodes=nodes, **settings.memory)
+        super().__init__(comm, settings, data, graph)
+        size, seed = settings.batch_size, settings.seed
+        self.loaders = [
+            LinkLoader(
+                self.sampler,
+                from_local(comm, part, **settings.memory),
+                exclude=exclude,
+                batch_size=size,
+                seed=seed,
+                prefetch=0,
+            )
+            for part, exclude in zip(parts, ("reverse", None, None), strict=True)
+        ]
+        if not all(map(len, self.loaders)):
+            raise InvalidValueError(
+                f"{settings.data}: it has too few edges to keep some for validation and testing"
+            )
+
+    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+        return (*self._subgraph(batch), batch.edge_label_index), batch.edge_label
+
+    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return functional.binary_cross_entropy_with_logits(scores, labels)
+
+    def predict(self, scores: torch.Tensor) -> torch.Tensor:
+        return scores > 0

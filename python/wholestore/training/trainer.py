@@ -13,10 +13,11 @@ from tqdm import tqdm
 from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.optimizers import Adam
-from wholestore.loading.node_loader import NodeLoader
-from wholestore.training.models import Gnn
+from wholestore.loading.loader import Loader
+from wholestore.training import stored
+from wholestore.training.models import Gnn, LinkGnn
 from wholestore.training.settings import Report, Settings
-from wholestore.training.task import Task
+from wholestore.training.task import LinkTask, NodeTask
 
 LEARNING_RATE = 0.01
 WEIGHT_DECAY = 5e-4
@@ -24,10 +25,13 @@ WEIGHT_DECAY = 5e-4
 
 class Trainer:
     def __init__(self, comm: Communicator, settings: Settings) -> None:
-        self.comm, self.settings, self.task = comm, settings, Task(comm, settings)
+        task, model = (LinkTask, LinkGnn) if settings.task == "link" else (NodeTask, Gnn)
+        self.comm, self.settings = comm, settings
+        self.task = task(comm, settings, stored.load(comm, settings))
+        self.train, self.validation, self.test = self.task.loaders
         torch.manual_seed(settings.seed)
         features, hops = self.task.x.weight.shape[1], len(settings.fanouts)
-        self.model = Gnn(settings.model, features, self.task.classes, hops).to(comm.device)
+        self.model = model(settings.model, features, self.task.outputs, hops).to(comm.device)
         self.parallel = DistributedDataParallel(self.model, process_group=comm.group)
         self.optimizers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(self.model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -45,12 +49,12 @@ class Trainer:
         state = {**self.model.state_dict(), "rows": rows}
         title = f"{task.graph.num_nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}"
         with tqdm(
-            desc=title, total=epochs * len(task.train), unit="step", disable=comm.rank > 0
+            desc=title, total=epochs * len(self.train), unit="step", disable=comm.rank > 0
         ) as bar:
             for epoch in range(1, epochs + 1):
                 with self._timing("epoch"):
                     self._train_epoch(bar)
-                accuracy = self._accuracy(task.validation)
+                accuracy = self._accuracy(self.validation)
                 bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
                 if accuracy > best_accuracy:
                     best_accuracy, best_epoch = accuracy, epoch
@@ -59,7 +63,7 @@ class Trainer:
             state[name].copy_(best)
         comm.barrier()
         return Report(
-            self._accuracy(task.test),
+            self._accuracy(self.test),
             best_accuracy,
             best_epoch,
             epoch_seconds=self.seconds["epoch"] / epochs,
@@ -75,15 +79,14 @@ class Trainer:
 
     def _train_epoch(self, bar: tqdm) -> None:
         self.model.train()
-        batches = iter(self.task.train)
-        for _ in range(len(self.task.train)):
+        batches = iter(self.train)
+        for _ in range(len(self.train)):
             with self._timing("sample"):
                 batch = next(batches)
             with self._timing("gather"):
                 inputs, labels = self.task.fetch(batch)
             with self._timing("compute"):
-                scores = self.parallel(*inputs)[: batch.batch_size]
-                loss = torch.nn.functional.cross_entropy(scores, labels)
+                loss = self.task.loss(self.parallel(*inputs), labels)
                 (loss * batch.loss_weight).backward()
                 for optimizer in self.optimizers:
                     optimizer.step()
@@ -91,13 +94,13 @@ class Trainer:
             bar.update()
 
     @torch.no_grad()
-    def _accuracy(self, loader: NodeLoader) -> float:
+    def _accuracy(self, loader: Loader) -> float:
         self.model.eval()
         counts = torch.zeros(2, dtype=torch.int64, device=self.comm.device)
         for batch in loader:
             inputs, labels = self.task.fetch(batch)
-            counts[0] += (self.model(*inputs)[: batch.batch_size].argmax(1) == labels).sum()
-            counts[1] += batch.batch_size
+            counts[0] += (self.task.predict(self.model(*inputs)) == labels).sum()
+            counts[1] += len(labels)
         dist.all_reduce(counts, group=self.comm.group)
         return int(counts[0]) / int(counts[1])
 

@@ -1,0 +1,16 @@
+from torch import Tensor
+
+class Buckets:
+    per_rank: int
+    nodes_each: int
+    def __init__(self, share: int) -> None: ...
+    def count(self, targets: Tensor, counts: Tensor) -> None: ...
+
+class EdgeSorter:
+    def __init__(
+        self, buckets: Buckets, first_node: int, low_bits: Tensor, columns: list[Tensor]
+    ) -> None: ...
+    def place(
+        self, targets: Tensor, values: list[Tensor | None], first_id: int, cursors: Tensor
+    ) -> None: ...
+    def sort(self, first: int, end: int, offsets: Tensor, spare: Tensor) -> None: ...

@@ -1,0 +1,1 @@
+"""wholestore inside other libraries. Each module imports its library."""

@@ -1,0 +1,96 @@
+import itertools
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import wholestore as ws
+from support.graphs import skewed_edges
+from support.values import everything
+
+
+def make_loader(comm, place, seeds=40, source=None, **options):
+    graph = ws.Graph.from_edges(comm, *skewed_edges(400, 3000), num_nodes=400, **place.options)
+    x = source or ws.from_tensor(comm, torch.arange(400.0), **place.options)
+    options = {"global_batch_size": 2, "features": {"x": x}, **options}
+    return ws.NodeLoader(ws.NeighborSampler(graph, [3]), range(seeds), **options), x
+
+
+def on_each_gather(table, action):
+    """Calls `action` where a loader reads the table."""
+
+    class Watched(ws.WholeTensor):
+        __slots__ = ()
+
+        def gather(self, ids):
+            action()
+            return super().gather(ids)
+
+    table.__class__ = Watched
+
+
+def test_features_equal_node_ids_beside_other_collectives(comm, place):
+    loader, x = make_loader(comm, place, seeds=400)
+    other, delays = ws.from_tensor(comm, torch.arange(400), **place.options), itertools.count()
+    on_each_gather(x, lambda: time.sleep(0.002 * (next(delays) % 7 == comm.rank)))
+    for step, batch in enumerate(loader):
+        if comm.device.type == "cuda":
+            torch.cuda._sleep(10**6)  # a slow model, which reads the batch late
+        assert batch.x.equal(batch.n_id.float())
+        if step % 10 == 0:
+            dist.all_reduce(total := torch.ones(1, device=comm.device), group=comm.group)
+            assert total.item() == comm.size
+            assert other[batch.n_id].equal(batch.n_id)
+    assert step == 199
+
+
+def test_later_batches_load_while_the_caller_has_one(comm, place):
+    loader, x = make_loader(comm, place, prefetch=3)
+    loaded = threading.Semaphore(0)
+    on_each_gather(x, loaded.release)
+    next(batches := iter(loader))
+    assert all(loaded.acquire(timeout=30) for _ in range(4))
+    assert not loaded.acquire(timeout=0.02)
+    assert len(list(batches)) == 19
+
+
+def test_a_loader_goes_on_after_a_break_and_an_exception(comm, place):
+    loader, x = make_loader(comm, place)
+    plain, _ = make_loader(comm, place, prefetch=0)
+    for _ in loader:
+        break
+    with pytest.raises(ZeroDivisionError):
+        [1 / (2 - step) for step, _ in enumerate(loader)]
+    comm.barrier()
+    plain.epoch = 2
+    assert all(a.n_id.equal(b.n_id) and a.x.equal(b.x) for a, b in zip(loader, plain, strict=True))
+    next(unfinished := iter(loader))
+    x.close()
+    with pytest.raises(ws.ClosedError):
+        list(unfinished)
+    ws.finalize()
+    assert [thread for thread in threading.enumerate() if "wholestore" in thread.name] == []
+    with pytest.raises(ws.ClosedError):
+        list(loader)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_ranks_may_break_at_different_steps(comm, place):
+    loader, _ = make_loader(comm, place)
+    for _ in range(3):
+        assert len(list(itertools.islice(loader, 3 + comm.rank))) == 3 + comm.rank
+    assert sum(batch.x.equal(batch.n_id.float()) for batch in loader) == 20
+
+
+def test_an_embedding_is_looked_up_when_its_batch_is_yielded(comm, place):
+    embedding = ws.Embedding(ws.create_tensor(comm, *place, torch.float32, [400, 1]))
+    loader, _ = make_loader(comm, place, seeds=12, source=embedding)
+    optimizer = ws.optim.SGD([embedding], lr=1)
+    for batch in loader:
+        assert batch.x.cpu().equal(everything(embedding.weight)[batch.n_id.cpu()])
+        batch.x.sum().backward()
+        optimizer.step()
+    assert (everything(embedding.weight)[:12] < 0).all()

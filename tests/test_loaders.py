@@ -1,0 +1,123 @@
+"""Loaders across world sizes, and at scale."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+import wholestore as ws
+from support.graphs import skewed_edges
+from support.process import MemoryPeak, in_small_file_system
+from support.ranks import gathered
+from support.values import random_rows
+from wholestore.loading.schedule import Schedule
+
+EDGES = torch.stack(skewed_edges(50, 400))
+
+
+def make_loader(comm, task, memory_type="auto", **options):
+    graph = ws.Graph.from_edges(comm, *EDGES, num_nodes=50, memory_type=memory_type)
+    if task == "node":
+        return ws.NodeLoader(ws.NeighborSampler(graph, [3, 3]), range(25), **options)
+    return ws.LinkLoader(
+        ws.NeighborSampler(graph, [3, 3]), EDGES[:, :25], exclude="reverse", **options
+    )
+
+
+def gradients(comm, task):
+    from torch_geometric.nn import GraphSAGE
+
+    x, found = {"x": ws.from_tensor(comm, random_rows(50, 4))}, []
+    model = DistributedDataParallel(GraphSAGE(4, 4, 2))
+    # The last batch has one seed, so two of three ranks have none.
+    for batch in make_loader(comm, task, "distributed", global_batch_size=8, features=x):
+        out = model(batch.x, batch.edge_index)
+        if task == "node":
+            losses = out[: batch.batch_size].square().sum(1)
+        else:
+            losses = (out[batch.edge_label_index].prod(0).sum(1) - batch.edge_label).square()
+        model.zero_grad()
+        (losses.mean() * batch.loss_weight).backward()
+        found.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    return torch.stack(found)
+
+
+@pytest.mark.parametrize("task", ["node", "link"])
+def test_ddps_gradient_is_that_of_the_global_batch(pool, task):
+    (alone,) = pool.run(gradients, "cpu", 1, task=task)
+    for split in pool.run(gradients, "cpu", 3, task=task):
+        torch.testing.assert_close(split, alone)
+
+
+@pytest.mark.parametrize("task", ["node", "link"])
+def test_an_epoch_resumes_on_another_world_size(pool, tmp_path, task):
+    def seen(comm, batches):
+        return [sum(gathered(comm, batch.input_id.tolist()), []) for batch in batches]  # noqa: RUF017
+
+    def interrupted(comm):
+        loader = make_loader(comm, task, batch_size=2)
+        epochs = [seen(comm, loader) for _ in range(3)]
+        loader.epoch = 1
+        assert seen(comm, itertools.islice(loader, 3)) == epochs[1][:3]
+        ws.save(tmp_path, {"loader": loader})
+        return [[seed for step in epoch for seed in step] for epoch in epochs]
+
+    def resumed(comm):
+        loader = make_loader(comm, task, "distributed", batch_size=3)
+        ws.load(tmp_path, {"loader": loader})
+        assert loader.epoch == 1
+        rest, following = seen(comm, loader), seen(comm, loader)
+        assert list(map(len, rest)) == [9, 4]
+        return [[seed for step in epoch for seed in step] for epoch in (rest, following)]
+
+    epochs = pool.run(interrupted, "cpu", 2)[0]
+    assert pool.run(resumed, "cpu", 3)[0] == [epochs[1][12:], epochs[2]]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_resumed_loader_gives_the_very_same_batches(comm):
+    first, second = (make_loader(comm, "link", batch_size=10) for _ in range(2))
+    states, batches = [], []
+    for batch in first:
+        states.append(first.state_dict())
+        batches.append(batch.n_id[batch.edge_index].tolist())
+    for done, state in enumerate(states, 1):
+        second.load_state_dict(state)
+        assert second.state_dict() == state
+        assert [batch.n_id[batch.edge_index].tolist() for batch in second] == batches[done:]
+    assert first.state_dict() == second.state_dict() == {**state, "epoch": 1, "position": 0}
+    for other in (make_loader(comm, "node"), make_loader(comm, "link", seed=1)):
+        with pytest.raises(ValueError, match="same seeds, shuffle and seed"):
+            other.load_state_dict(state)
+
+
+def test_the_shuffle_takes_no_memory_for_each_seed():
+    schedule = Schedule(10**12, 1000, True, 0, False)
+    with MemoryPeak() as peak:
+        positions = schedule.inputs(3, schedule.whole(schedule.starts()[-1]))
+    assert len(positions.unique()) == 1000
+    assert peak.extra < 2**24
+
+
+LINK_EPOCH = """
+import torch, wholestore as ws
+
+def epoch(comm):
+    torch.manual_seed(comm.rank)
+    own = torch.randint(10**7, (10**7, 2), dtype=torch.int32)
+    graph = ws.Graph.from_local_edges(comm, *own.T, num_nodes=10**7)
+    x = ws.create_tensor(comm, "auto", "cpu", torch.float16, [10**7, 4])
+    sampler, edges = ws.NeighborSampler(graph, [1]), ws.from_local(comm, own)
+    loader = ws.LinkLoader(sampler, edges, batch_size=2**16, features={"x": x})
+    return sum(int(batch.input_id.sum()) for batch in loader)
+
+print(sum(ws.launch(epoch, 2, device="cpu")))
+"""
+
+
+def test_an_epoch_of_20m_links_needs_no_shared_memory_folder():
+    done = in_small_file_system("/dev/shm", sys.executable, "-c", LINK_EPOCH)
+    assert done.stdout.split() == [str(sum(range(2 * 10**7)))], done.stderr
