@@ -21,8 +21,8 @@ quick = settings(max_examples=100, derandomize=True, deadline=None, database=Non
 @given(st.integers(0, 3000), st.integers(1, 700), st.integers(1, 9), st.integers(0, 2**64 - 1))
 def test_a_schedule_deals_each_seed_once_and_evenly(count, batch, ranks, seed):
     schedule, dealt = Schedule(count, batch, True, seed, False), []
-    for step in range(schedule.steps):
-        shares = [schedule.share(3, step, rank, ranks).tolist() for rank in range(ranks)]
+    for start in schedule.starts():
+        shares = [schedule.inputs(3, schedule.share(start, r, ranks)).tolist() for r in range(ranks)]
         assert max(map(len, shares)) - min(map(len, shares)) <= 1
         dealt += [position for share in shares for position in share]
     assert sorted(dealt) == list(range(count))
@@ -30,7 +30,7 @@ def test_a_schedule_deals_each_seed_once_and_evenly(count, batch, ranks, seed):
 
 def test_every_order_of_a_few_seeds_is_equally_likely():
     schedule = Schedule(4, 4, True, 0, False)
-    orders = Counter(tuple(schedule.share(epoch, 0, 0, 1).tolist()) for epoch in range(6000))
+    orders = Counter(tuple(schedule.inputs(epoch, range(4)).tolist()) for epoch in range(6000))
     assert len(orders) == 24
     assert chisquare(list(orders.values())).pvalue > 1e-3
 

@@ -77,7 +77,7 @@ class RankPool:
         self._loop_back = loop_back
         self._jobs = {}
 
-    def run(self, test, backend, count, **arguments):
+    def run(self, test, backend, count, /, **arguments):
         """The results of `test(comm, **arguments)` by rank."""
         if count not in self._jobs:
             self._jobs[count] = Ranks(count)

@@ -1,5 +1,6 @@
 #include "cpu/buffer_pool.hpp"
 
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -88,6 +89,11 @@ std::shared_ptr<void> new_buffer(size_t bytes) {
   return lend(buffer);
 }
 
-void trim_buffers() { fork_local<BufferPool>().shrink_to(0); }
+void trim_buffers() {
+  fork_local<BufferPool>().shrink_to(0);
+#ifdef __GLIBC__
+  malloc_trim(0);  // which keeps freed temporaries of up to 32 MiB each
+#endif
+}
 
 }  // namespace wholestore::cpu

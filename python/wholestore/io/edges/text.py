@@ -22,7 +22,7 @@ def read_text(path: Path, options: EdgeOptions, part: int, parts: int) -> Iterat
         return by_name or named_ends(row) is not None or not options.relabel
 
     file = TextFile(path)
-    layout = find_layout(file, options.header, is_header)
+    layout = find_layout(file, options.header, is_header, words=bool(options.relabel))
     if layout.width == 0:
         return
     if layout.width == 1:

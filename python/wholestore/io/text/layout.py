@@ -34,9 +34,12 @@ class Layout:
 
 
 def find_layout(
-    file: TextFile, header: bool | None, is_header: Callable[[list[str]], bool]
+    file: TextFile, header: bool | None, is_header: Callable[[list[str]], bool], words: bool = False
 ) -> Layout:
-    """`is_header` is asked about the first row where no column holds numbers."""
+    """`is_header` is asked about the first row where no column holds numbers.
+
+    With `words`, values may be words, so numbers among them say nothing of the rows before.
+    """
     lines, comments = _first_lines(file)
     if not lines:
         return Layout(None, 0, 0, None, 0, [])
@@ -47,7 +50,7 @@ def find_layout(
     width = statistics.mode(filled(row.fields) for row in rows[later])
     if len(rows) == 2 and is_number(rows[0].fields[0]):
         width = filled(rows[0].fields)
-    first, has_header = _find_start(rows, width, header, is_header)
+    first, has_header = _find_start(rows, width, header, is_header, words)
 
     names = rows[first - 1].fields if has_header else None
     skipped = rows[first].line - 1 if first < len(rows) else rows[-1].line
@@ -89,7 +92,7 @@ def _find_delimiter(lines: list[str]) -> str | None:
 
 
 def _find_start(
-    rows: list[Row], width: int, header: bool | None, is_header: Callable[[list[str]], bool]
+    rows: list[Row], width: int, header: bool | None, is_header: Callable[[list[str]], bool], words: bool
 ) -> tuple[int, bool]:
     """The first row of values, and whether the one before is a header. Others are a title."""
     later = [row.fields for row in rows[len(rows) // 2 :] if len(row.fields) >= width]
@@ -97,6 +100,7 @@ def _find_start(
         column
         for column in range(width)
         if 2 * sum(is_number(fields[column]) for fields in later) >= len(later)
+        and not (words and _has_word_after_number(rows, column))
     ]
 
     def numbers(row: Row) -> list[bool]:
@@ -114,8 +118,8 @@ def _find_start(
     first = next((index for index, row in enumerate(rows) if all(numbers(row))), len(rows))
     if first > 0 and header is not False and fits(last := rows[first - 1]):
         unnamed = last.fields[:width] == ["", *map(str, range(width - 1))]  # as pandas writes
-        words = not any(numbers(last)) and not is_number(last.fields[0])
-        if (unnamed or words or header) and sum(map(fits, rows[:first])) <= 3:
+        names = not any(numbers(last)) and not is_number(last.fields[0])
+        if (unnamed or names or header) and sum(map(fits, rows[:first])) <= 3:
             return first, True
     if header:
         return first + 1, True
@@ -125,6 +129,11 @@ def _find_start(
         if doubtful or is_number(row.fields[0]):
             return index, False
     return first, False
+
+
+def _has_word_after_number(rows: list[Row], column: int) -> bool:
+    kinds = [is_number(row.fields[column]) for row in rows if column < len(row.fields)]
+    return kinds != sorted(kinds)
 
 
 def _refuse_unless_values(rows: list[Row]) -> bool:
