@@ -22,7 +22,9 @@ quick = settings(max_examples=100, derandomize=True, deadline=None, database=Non
 def test_a_schedule_deals_each_seed_once_and_evenly(count, batch, ranks, seed):
     schedule, dealt = Schedule(count, batch, True, seed, False), []
     for start in schedule.starts():
-        shares = [schedule.inputs(3, schedule.share(start, r, ranks)).tolist() for r in range(ranks)]
+        shares = [
+            schedule.inputs(3, schedule.share(start, r, ranks)).tolist() for r in range(ranks)
+        ]
         assert max(map(len, shares)) - min(map(len, shares)) <= 1
         dealt += [position for share in shares for position in share]
     assert sorted(dealt) == list(range(count))

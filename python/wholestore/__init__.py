@@ -2,7 +2,7 @@
 
 from wholestore import optim
 from wholestore.comm.communicator import Communicator, finalize, init
-from wholestore.comm.launch import launch
+from wholestore.comm.launch import Cluster, launch
 from wholestore.embedding.create import create_embedding
 from wholestore.embedding.module import Embedding
 from wholestore.errors import (
@@ -37,6 +37,7 @@ __all__ = [
     "BackendError",
     "Batch",
     "ClosedError",
+    "Cluster",
     "CommunicationError",
     "Communicator",
     "DeadlineError",

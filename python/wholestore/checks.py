@@ -8,6 +8,8 @@ from typing import Any
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
 
+MAX_RANKS = 2**16
+MAX_LAUNCHED_RANKS = 1024
 MAX_ROWS = 2**48
 MAX_ROW_BYTES = 2**30
 MAX_IDS = 2**31 - 2

@@ -8,7 +8,7 @@ import torch
 
 import wholestore as ws
 from support import emulator
-from wholestore.comm.launch import Ranks
+from wholestore.comm.ranks import Ranks
 from wholestore.runtime.select import why_no_cuda
 
 

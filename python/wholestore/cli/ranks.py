@@ -9,6 +9,7 @@ import torch
 
 from wholestore.comm.communicator import init
 from wholestore.comm.launch import launch
+from wholestore.comm.launchers import find_launcher
 from wholestore.errors import InvalidValueError
 from wholestore.runtime.select import why_no_cuda
 
@@ -38,8 +39,9 @@ def run_on_ranks(
     device: str | None = None,
 ) -> Result | None:
     """Rank 0's result of `fn(comm, *args)`, in the one process that should print it."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        started = int(os.environ["WORLD_SIZE"])
+    launcher = find_launcher()
+    if launcher is not None and (launcher.size > 1 or "RANK" in os.environ):
+        started = launcher.size
         if ranks not in (None, started):
             raise InvalidValueError(
                 f"--ranks is {ranks}, but the launcher started {started}; leave it out"

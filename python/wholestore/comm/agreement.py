@@ -10,6 +10,7 @@ import torch
 
 from wholestore import errors
 from wholestore.comm.channel import Channel
+from wholestore.comm.roll_call import ranks_text
 
 _DIGEST, _FAILED, _HAS_NOTE, _LETTER_BYTES, _FIRST_NUMBER = range(5)
 _NUMBERS = 4
@@ -40,7 +41,7 @@ class Agreement:
     ) -> None:
         channel = self._channel
         if error is not None and not isinstance(error, Exception):
-            channel.failure = channel.failure or f"{self._operation} was interrupted"
+            channel.give_up(f"{self._operation} was interrupted")
         if channel.failure is not None:
             return
         if channel.size == 1:
@@ -88,7 +89,7 @@ class Agreement:
         if failed:
             name, message = failures[failed[0]]
             alike = [rank for rank in failed if failures[rank] == failures[failed[0]]]
-            where = "every rank" if len(alike) == len(calls) else _ranks_text(alike)
+            where = "every rank" if len(alike) == len(calls) else ranks_text(alike)
             operation = calls[failed[0]].partition("(")[0]
             raised = getattr(errors, name, errors.BackendError)
             raise raised(f"{operation} failed on {where}: {message}") from error
@@ -98,8 +99,3 @@ class Agreement:
                     f"the ranks made different calls: rank 0 called {calls[0]}, but rank {rank} "
                     f"called {call}. Every rank must make the same collective calls in one order"
                 )
-
-
-def _ranks_text(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")
-    return f"ranks {listed}" if len(ranks) > 1 else f"rank {listed}"

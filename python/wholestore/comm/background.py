@@ -46,8 +46,8 @@ class Background:
         callers, main = self._callers, self._callers.channel
         if self.transport is None and callers.device_group is None:
             with Agreement(main, operation):
-                store = dist.PrefixStore("background", self._store)
-                channel = Channel(store, main.rank, main.size, main.timeout)
+                channel = Channel(main.rank, main.size, main.timeout)
+                channel.connect(dist.PrefixStore("background", self._store))
             self.transport = Transport(channel, callers.runtime, None)
             self.transport.loop_back = callers.loop_back
 
@@ -89,7 +89,6 @@ class Background:
             thread.join()
         if self.transport is not None:
             self.transport.channel.close()
-        del self._store
 
     def _serve(self) -> None:
         self.here.inside = True

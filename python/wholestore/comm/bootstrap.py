@@ -1,36 +1,40 @@
-"""Finding the other ranks, and making the process groups."""
+"""Making a job: of a launcher's ranks, of a process group's, or of some ranks of another job."""
 
-import functools
+import logging
 import os
-import sys
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
+from wholestore.checks import MAX_RANKS, whole_number
 from wholestore.comm.agreement import Agreement
 from wholestore.comm.channel import Channel
+from wholestore.comm.groups import Groups
+from wholestore.comm.handshake import fresh_store
 from wholestore.comm.job import Job, Peer
-from wholestore.comm.transport import Transport
-from wholestore.errors import CommunicationError, Explaining, InvalidTypeError
+from wholestore.comm.launchers import Meeting, find_launcher, launchers_meeting
+from wholestore.errors import CommunicationError, Explaining, InvalidTypeError, WholeStoreError
+from wholestore.runtime.cpu import Runtime
 from wholestore.runtime.cuda import CudaRuntime
 from wholestore.runtime.limits import boot_id
 from wholestore.runtime.select import Device, select_runtime
 
+_log = logging.getLogger("wholestore")
 
-def start_job(group: dist.ProcessGroup | None, device: Device, timeout: float) -> Job:
+
+def start_job(
+    group: dist.ProcessGroup | None, device: Device, timeout: float, meeting: Meeting | None = None
+) -> Job:
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise InvalidTypeError(f"init: group must be a process group of this rank, not {group!r}")
-    limit = timedelta(seconds=timeout)
-    with ExitStack() as teardown:
-        channel, store = _connect(group, limit)
-        teardown.callback(channel.close)
-
+    with ExitStack() as undo:
+        channel, store = _connect(group, timeout, meeting)
+        undo.callback(channel.close)
         with Agreement(channel, "init") as call:
-            call.note = _host_identity()
+            call.note = host_identity()
         hosts = call.notes
         with Agreement(channel, "init") as call:
             if device is None and group is not None:
@@ -38,59 +42,52 @@ def start_job(group: dist.ProcessGroup | None, device: Device, timeout: float) -
             runtime = select_runtime(device, hosts[: channel.rank].count(hosts[channel.rank]))
             runtime.activate()
             call.note = runtime.backend.uuid() if isinstance(runtime, CudaRuntime) else None
-        gpus = call.notes
-
-        # NCCL refuses ranks that share a GPU.
-        exclusive = None not in gpus and len(set(gpus)) == len(gpus)
-        backend = runtime.collectives if exclusive and isinstance(runtime, CudaRuntime) else None
-        users_group = group
+        peers = [Peer(host, gpu) for host, gpu in zip(hosts, call.notes, strict=True)]
+        groups = Groups(channel, _device_backend(runtime, peers), group)
+        undo.callback(groups.close)
         with Explaining("init"):
-            if group is None:
-                group = _make_default_group(store, channel, backend, limit, teardown)
-            device_group = _device_group(group, backend, store, limit, teardown)
+            groups.open(store)
         # No rank may leave, and perhaps exit with the store, while another is still connecting.
         with Agreement(channel, "init"):
-            peers = [Peer(host, gpu) for host, gpu in zip(hosts, gpus, strict=True)]
-        abort = (
-            device_group.abort if backend == "nccl" and device_group is not users_group else None
-        )
-        transport = Transport(channel, runtime, device_group)
-        return Job(transport, peers, group, store, teardown.pop_all(), abort)
+            job = Job(channel, runtime, peers, groups, store)
+        undo.pop_all()
+    _log.info(
+        "rank %d of %d, on %s and %d hosts", job.rank, job.size, runtime.device, len(set(hosts))
+    )
+    return job
 
 
-def _connect(group: dist.ProcessGroup | None, limit: timedelta) -> tuple[Channel, dist.Store]:
-    try:
-        if group is not None:
-            root, rank, size = group.get_group_store(), group.rank(), group.size()
-        elif "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            names = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")
-            root, rank, size = _launcher_store(tuple(map(os.environ.get, names)), limit)
-        else:
-            root, rank, size = dist.HashStore(), 0, 1
-        # The keys of an earlier init, or of an attempt that torchrun restarted, are still there.
-        prefix = f"wholestore/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        cycle = root.add(f"{prefix}/inits/{rank}", 1)
-        store = dist.PrefixStore(f"{prefix}/{cycle}", root)
-        return Channel(dist.PrefixStore("channel", store), rank, size, limit.total_seconds()), store
-    except (RuntimeError, ValueError) as error:
-        raise CommunicationError(
-            f"init: could not reach the other ranks: {error}. Every rank must call init(), with "
-            "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set as torchrun sets them"
-        ) from error
+def split_job(parent: Job, operation: str, color: int | None, key: int) -> Job | None:
+    """Collective. The job of the ranks with this color, in the order of their keys and ranks."""
+    with parent.agree(operation) as call:
+        color = -1 if color is None else whole_number("color", color)
+        call.numbers[:, :3] = color, whole_number("key", key, -(2**63)), dist.get_rank()
+    colors, keys, world_ranks = call.numbers[:, :3].T.tolist()
+    members = sorted((r for r in range(parent.size) if colors[r] == color), key=keys.__getitem__)
+    parent.splits_made += 1
+    name, job = f"split/{parent.splits_made}/{color}", None
+    with ExitStack() as undo:
+        with parent.agree(operation):
+            if color >= 0:
+                store, peers = (
+                    dist.PrefixStore(name, parent.store),
+                    [parent.peers[r] for r in members],
+                )
+                channel = Channel(members.index(parent.rank), len(members), parent.channel.timeout)
+                undo.callback(channel.close)
+                channel.connect(dist.PrefixStore("channel", store))
+                backend = _device_backend(parent.runtime, peers)
+                groups = Groups(channel, backend, world_ranks=[world_ranks[r] for r in members])
+                undo.callback(groups.close)
+                groups.open(store)
+                job = Job(channel, parent.runtime, peers, groups, store)
+        undo.pop_all()
+    if job is not None:
+        parent.adopt(name, job, members)
+    return job
 
 
-_launcher_stores: dict[object, tuple[dist.Store, int, int]] = {}
-
-
-def _launcher_store(launch: object, limit: timedelta) -> tuple[dist.Store, int, int]:
-    """Kept for later inits: rank 0 may be its server, and a slower rank may still be using it."""
-    if launch not in _launcher_stores:
-        _launcher_stores[launch] = next(dist.rendezvous("env://", timeout=limit))
-    _launcher_stores[launch][0].set_timeout(limit)
-    return _launcher_stores[launch]
-
-
-def _host_identity() -> str:
+def host_identity() -> str:
     try:
         network = os.readlink("/proc/self/ns/net")
     except OSError:
@@ -98,47 +95,28 @@ def _host_identity() -> str:
     return f"{boot_id()}/{network}/{os.geteuid()}"
 
 
-def _make_default_group(
-    store: dist.Store, channel: Channel, backend: str | None, limit: timedelta, teardown: ExitStack
-) -> dist.ProcessGroup:
-    hook_before = sys.excepthook
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if backend == "nccl" else "gloo",
-        store=dist.PrefixStore("default", store),
-        rank=channel.rank,
-        world_size=channel.size,
-        timeout=limit,
-    )
-    group = dist.group.WORLD
-    assert group is not None
-    teardown.callback(functools.partial(_destroy_default_group, group, hook_before, sys.excepthook))
-    return group
+def _connect(
+    group: dist.ProcessGroup | None, timeout: float, meeting: Meeting | None
+) -> tuple[Channel, dist.Store]:
+    try:
+        if group is not None:
+            meeting = Meeting(group.get_group_store(), group.rank(), group.size())
+        if place := meeting or find_launcher():
+            whole_number("init: the number of ranks", place.size, 1, MAX_RANKS)
+        meeting = meeting or launchers_meeting(timedelta(seconds=timeout))
+        store, channel = fresh_store(meeting, timeout), Channel(meeting.rank, meeting.size, timeout)
+        channel.connect(dist.PrefixStore("channel", store))
+        return channel, store
+    except WholeStoreError:
+        raise
+    except (RuntimeError, ValueError, KeyError, OSError) as error:
+        raise CommunicationError(
+            f"init: could not reach the other ranks: {error}. Every rank must call init(). Check "
+            "MASTER_ADDR and MASTER_PORT, and on several hosts GLOO_SOCKET_IFNAME"
+        ) from error
 
 
-def _destroy_default_group(group: dist.ProcessGroup, hook_before: Any, torch_hook: Any) -> None:
-    if dist.group.WORLD is group:  # the user may have destroyed it, and even made another
-        dist.destroy_process_group()
-    if sys.excepthook is torch_hook:  # torch adds one more wrapper for each group
-        sys.excepthook = hook_before
-
-
-def _device_group(
-    group: dist.ProcessGroup,
-    backend: str | None,
-    store: dist.Store,
-    limit: timedelta,
-    teardown: ExitStack,
-) -> Any:
-    """The group for payloads on the GPU, if there can be one."""
-    if backend is None:
-        return None
-    if backend in dist.get_backend_config(group):
-        # Sharing DDP's NCCL communicator keeps both in one order, and costs no GPU memory.
-        return group
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = limit
-    own = dist.ProcessGroupNCCL(
-        dist.PrefixStore("nccl", store), group.rank(), group.size(), options
-    )
-    teardown.callback(own.shutdown)
-    return own
+def _device_backend(runtime: Runtime, peers: list[Peer]) -> str | None:
+    gpus = {peer.gpu for peer in peers}
+    exclusive = None not in gpus and len(gpus) == len(peers)  # NCCL refuses ranks that share a GPU
+    return runtime.collectives if exclusive and isinstance(runtime, CudaRuntime) else None

@@ -3,16 +3,18 @@
 import atexit
 import os
 import sys
-from typing import Self
+from typing import Any, Self, overload
 
 import torch
 import torch.distributed as dist
 
 from wholestore.checks import seconds
-from wholestore.comm.bootstrap import start_job
+from wholestore.comm.bootstrap import split_job, start_job
 from wholestore.comm.job import Job
+from wholestore.comm.launchers import Meeting
 from wholestore.errors import ClosedError, Explaining, InvalidTypeError, InvalidValueError
 from wholestore.runtime.select import Device, select_runtime
+from wholestore.tracing import traced
 
 
 class Communicator:
@@ -20,6 +22,8 @@ class Communicator:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        self._state: dict[Any, Any] = {}
+        self._node: Communicator | None = None
 
     @property
     def rank(self) -> int:
@@ -46,15 +50,43 @@ class Communicator:
     @property
     def group(self) -> dist.ProcessGroup:
         """The torch process group of these ranks, for DDP and the user's own collectives."""
-        if self._job.group is None:
+        if self._job.groups.users is None:
             raise ClosedError("group: the communicator was finalized; call init() again")
-        return self._job.group
+        return self._job.groups.users
 
+    @property
+    def state(self) -> dict[Any, Any]:
+        """For whatever should outlive one `Cluster.run`. Each rank has its own."""
+        return self._state
+
+    @traced("barrier")
     def barrier(self, *, timeout: float | None = None) -> None:
         """Waits for every rank and the current stream. All ranks then see all earlier writes."""
         with Explaining("barrier"):
             timeout = None if timeout is None else seconds("timeout", timeout)
         self._job.barrier("barrier", timeout)
+
+    @overload
+    def split(self, color: int, *, key: int = 0) -> "Communicator": ...
+    @overload
+    def split(self, color: int | None, *, key: int = 0) -> "Communicator | None": ...
+    def split(self, color: int | None, *, key: int = 0) -> "Communicator | None":
+        """Collective. The communicator of the ranks that pass this `color`, or None for None.
+
+        Its ranks are in the order of their keys, and then of their ranks here. It ends with this
+        communicator, or with its own `with` block.
+        """
+        job = split_job(self._job, "split", color, key)
+        return None if job is None else Communicator(job)
+
+    def node(self) -> "Communicator":
+        """Collective. The communicator of this host's ranks. A repeat returns the same one."""
+        with self._job.agree("node") as call:
+            call.numbers[:, 0] = self._node is None or self._node._job.channel.closed
+        if call.numbers[:, 0].any():
+            self._node = self.split(self._job.neighbours[0])
+        assert self._node is not None
+        return self._node
 
     def __enter__(self) -> Self:
         return self
@@ -62,6 +94,8 @@ class Communicator:
     def __exit__(self, kind: type | None, *error: object) -> None:
         if self is _live:
             _finalize(after_error=kind is not None)
+        else:
+            self._job.close(after_error=kind is not None)
 
     def __repr__(self) -> str:
         state = ", finalized" if self._job.channel.closed else ""
@@ -90,6 +124,15 @@ def init(
     return _live
 
 
+def init_at(meeting: Meeting, device: Device, timeout: float) -> Communicator:
+    """For a launcher that sets no variables."""
+    global _live
+    if _live is not None or dist.is_initialized():
+        raise InvalidValueError("init: this process is a rank of another job; finalize that first")
+    _live = Communicator(start_job(None, device, timeout, meeting))
+    return _live
+
+
 def finalize() -> None:
     """Closes every table and the communicator. It may be called again."""
     _finalize(after_error=sys.exception() is not None)
@@ -99,7 +142,13 @@ def _finalize(after_error: bool) -> None:
     global _live
     closing, _live = _live, None
     if closing is not None:
+        closing._state.clear()
         closing._job.close(after_error)
+
+
+def live_jobs() -> list[Job]:
+    """That of `init`, if any, and then those that were split from it."""
+    return [] if _live is None else list(_live._job.family())
 
 
 def live_job(operation: str) -> Job:
@@ -121,7 +170,7 @@ def _check_repeat(live: Communicator, group: dist.ProcessGroup | None, device: D
     job = live._job
     if job.channel.failure is not None:
         job.channel.check("the live communicator cannot be used")
-    other_group = group is not None and group is not job.group
+    other_group = group is not None and group is not job.groups.users
     if other_group or (
         device is not None and select_runtime(device, live.local_rank) is not job.runtime
     ):
@@ -137,6 +186,9 @@ def _finalize_at_exit() -> None:
 def _forget_in_child() -> None:
     """A forked process must not tear down its parent's groups."""
     global _live
+    for job in live_jobs():
+        for table in job.tables:
+            table.leave_to_parent()
     _inherited.append(_live)
     _live = None
 

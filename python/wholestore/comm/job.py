@@ -1,7 +1,8 @@
 """What a communicator knows and owns."""
 
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import NamedTuple, Protocol
 
@@ -11,8 +12,10 @@ from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.agreement import Agreement
 from wholestore.comm.background import Background
 from wholestore.comm.channel import Channel
+from wholestore.comm.groups import Groups
 from wholestore.comm.transport import Transport
 from wholestore.errors import Explaining
+from wholestore.runtime.cpu import Runtime
 from wholestore.runtime.select import cpu_runtime
 
 
@@ -21,30 +24,35 @@ class Peer(NamedTuple):
     gpu: str | None  # its UUID
 
 
-class Closeable(Protocol):
+class Held(Protocol):
     def close(self) -> None: ...
+    def leave_to_parent(self) -> None: ...
 
 
 class Job:
     def __init__(
         self,
-        transport: Transport,
+        channel: Channel,
+        runtime: Runtime,
         peers: list[Peer],
-        group: dist.ProcessGroup,
+        groups: Groups,
         store: dist.Store,
-        teardown: ExitStack,
-        abort: Callable[[], None] | None,
     ) -> None:
-        self._transport, self.peers = transport, peers
-        self.background = Background(transport, store)
-        self.group: dist.ProcessGroup | None = group
-        self.runtime = transport.runtime
-        self.rank, self.size = self.channel.rank, self.channel.size
+        self.runtime, self.peers, self.groups, self.store = runtime, peers, groups, store
+        self._transport = Transport(channel, runtime, groups.device)
+        self.background = Background(self._transport, store)
+        self.rank, self.size = channel.rank, channel.size
         self.neighbours = [r for r, peer in enumerate(peers) if peer.host == peers[self.rank].host]
-        self.tables: weakref.WeakSet[Closeable] = weakref.WeakSet()
-        self.tables_made = 0  # the same on every rank, so it names a table
-        self._teardown = teardown
-        self._abort = abort  # ends NCCL at once, where `init` started it
+        self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
+        # The same on every rank, so they name things.
+        self.tables_made = self.splits_made = 0
+        self._splits: dict[str, tuple[Job, list[int]]] = {}
+
+    @classmethod
+    def for_worker(cls, rank: int, peers: list[Peer]) -> "Job":
+        """Stands for a rank's job in another process, which can make only one-sided calls."""
+        channel = Channel(rank, len(peers), 1)
+        return cls(channel, cpu_runtime(), peers, Groups(channel, None), dist.HashStore())
 
     @property
     def transport(self) -> Transport:
@@ -72,6 +80,7 @@ class Job:
         with self.agree(operation, timeout):
             self.runtime.synchronize()
             self.runtime.release_dropped()
+        self.runtime.barriers += 1
         self.raise_deferred()
 
     def raise_deferred(self) -> None:
@@ -80,19 +89,69 @@ class Job:
             with Explaining("an earlier call on the GPU"):
                 self.runtime.backend.raise_deferred()
 
+    def adopt(self, name: str, split: "Job", members: list[int]) -> None:
+        self._splits = {n: old for n, old in self._splits.items() if not old[0].channel.closed}
+        self._splits[name] = split, members
+
+    def family(self) -> Iterator["Job"]:
+        """This job and the open ones that were split from it, each before its own splits."""
+        if not self.channel.closed:
+            yield self
+            for split, _ in list(self._splits.values()):
+                yield from split.family()
+
+    def give_up(self, reason: str) -> None:
+        for job in self.family():
+            job.channel.give_up(reason)
+            if job.background.transport is not None:
+                job.background.transport.channel.give_up(reason)
+
+    def reconnect(self, round: int, regroup: bool) -> None:
+        """Collective. Puts the ranks in step again, and keeps the tables.
+
+        `round` is a number that no earlier call had. `regroup` also replaces aborted groups.
+        """
+        prefetched = self.background.transport is not None
+        self.background.close()
+        self.channel.close()
+        store = dist.PrefixStore(f"again/{round}", self.store)
+        self.channel.connect(dist.PrefixStore("channel", store))
+        if regroup:
+            self.groups.close()
+            self.groups.open(store)
+            self._transport.device_group = self.groups.device
+        self.background = Background(self._transport, store)
+        splits = {name: s for name, s in self._splits.items() if not s[0].channel.closed}
+        with self.agree("reconnect") as call:
+            call.numbers[:, :3] = self.tables_made, self.splits_made, prefetched
+            call.note = list(splits)
+        self.tables_made, self.splits_made, prefetched = call.numbers[:, :3].max(0).tolist()
+        self.runtime.barriers += 1
+        if prefetched:
+            self.background.connect("reconnect")
+        for name, (split, members) in splits.items():
+            if all(name in call.notes[rank] for rank in members):
+                split.reconnect(round, regroup)
+            else:
+                split.close(after_error=True)
+
     def close(self, after_error: bool) -> None:
         """Does every step even if one fails. `after_error` if the others may not be finalizing."""
-        steps: list[Callable[[], object]] = [self.background.close, self.channel.close]
-        steps.append(self.runtime.rest)
+        if self.channel.closed or self.channel.in_worker:
+            return
+        astray = after_error or self.channel.failure is not None
+        steps: list[Callable[[], object]] = [
+            functools.partial(split.close, astray) for split, _ in reversed(self._splits.values())
+        ]
+        steps += [self.background.close, self.channel.close, self.runtime.rest]
         steps += [table.close for table in self.tables]
         # NCCL's orderly end waits for the other ranks, and so may any stream with a transfer on it.
-        nccl, astray = self.transport.device_group, after_error or self.channel.failure is not None
-        if astray and self._abort is not None:
-            steps.append(self._abort)
-        if not astray or nccl is None or self._abort is not None:
+        if astray:
+            steps.append(self.groups.abort)
+        if not (astray and self.groups.borrows_nccl):
             steps += [self.runtime.synchronize, self.runtime.release_dropped]
-        steps += [self._teardown.close, trim_buffers, self.raise_deferred]
-        self.group = self.transport.device_group = self._abort = None
+        steps += [self.groups.close, trim_buffers, self.raise_deferred]
+        self._transport.device_group, self._splits = None, {}
         with ExitStack() as remaining:
             for step in reversed(steps):
                 remaining.callback(step)

@@ -1,5 +1,6 @@
-"""The process of one rank under `launch`. It runs what its parent sends, and ends with it."""
+"""The process of one rank that `Ranks` started. It runs what its parent sends, and ends with it."""
 
+import io
 import os
 import pickle
 import queue
@@ -11,12 +12,18 @@ from multiprocessing.connection import Connection
 
 import cloudpickle
 
-from wholestore.comm.communicator import finalize
+from wholestore.comm.communicator import finalize, live_jobs
+from wholestore.comm.ranks import INTERRUPT
 from wholestore.errors import BackendError
+
+_at_work = threading.Event()
 
 
 def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C, by ending the ranks
+    signal.signal(signal.SIGUSR2, _stop_work)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     os.set_inheritable(descriptor, False)
     parent = Connection(descriptor)
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -32,10 +39,26 @@ def serve(descriptor: int) -> None:
 def _listen(parent: Connection, tasks: queue.SimpleQueue[bytes]) -> None:
     try:
         while task := parent.recv_bytes():
-            tasks.put(task)
+            if task == INTERRUPT:
+                _interrupt()
+            else:
+                tasks.put(task)
         tasks.put(b"")
     except (EOFError, OSError):
         os._exit(1)  # the parent was killed
+
+
+def _interrupt() -> None:
+    """Python sees no signal while it waits in one of torch's collectives, so those are ended."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+    for job in live_jobs():
+        job.groups.abort()
+
+
+def _stop_work(*_: object) -> None:
+    if _at_work.is_set():
+        _at_work.clear()
+        raise KeyboardInterrupt
 
 
 def _run(task: bytes) -> bytes:
@@ -43,13 +66,18 @@ def _run(task: bytes) -> bytes:
     outcome: bytes
     try:
         function, arguments = pickle.loads(task)
-        outcome = cloudpickle.dumps((function(*arguments), None, ""))
+        try:
+            _at_work.set()
+            result = function(*arguments)
+        finally:
+            _at_work.clear()
+        outcome = cloudpickle.dumps((result, None, ""))
     except BaseException as error:
-        outcome = cloudpickle.dumps((None, _portable(error), traceback.format_exc()))
+        outcome = cloudpickle.dumps((None, portable(error), traceback.format_exc()))
     return outcome
 
 
-def _portable(error: BaseException) -> Exception:
+def portable(error: BaseException) -> Exception:
     """The error itself if the parent can unpickle and raise it, and a description otherwise."""
     if isinstance(error, Exception):
         try:
@@ -58,4 +86,4 @@ def _portable(error: BaseException) -> Exception:
             pass
         else:
             return error
-    return BackendError(f"launch: a rank raised {error!r}")
+    return BackendError(f"a rank raised {error!r}")

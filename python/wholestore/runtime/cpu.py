@@ -1,5 +1,6 @@
 """A rank that works on the CPU."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -30,8 +31,10 @@ class Runtime:
 
     def __init__(self) -> None:
         self.backend = Backend(self.scratch, torch.get_num_threads)
+        self.barriers = 0  # of any communicator, since each may make writes visible
         self._background: ThreadPoolExecutor | None = None
         self._last_task: Future[None] | None = None
+        os.register_at_fork(after_in_child=self._forget_thread)
 
     def activate(self) -> None:
         """Makes this the device of the calling thread."""
@@ -86,4 +89,7 @@ class Runtime:
         """Ends the runtime's thread. It can be used again afterwards."""
         if self._background is not None:
             self._background.shutdown()
+        self._forget_thread()
+
+    def _forget_thread(self) -> None:
         self._background = self._last_task = None

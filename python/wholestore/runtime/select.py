@@ -50,7 +50,7 @@ def use_rmm_pool(
     """Makes torch, CuPy and private device shards allocate from one RMM pool.
 
     Call it before `init()` and any other use of CUDA. By default the pool lies on the GPU that
-    `LOCAL_RANK` selects, starts empty and grows as needed. Sizes are in bytes.
+    the local rank selects, starts empty and grows as needed. Sizes are in bytes.
     """
     with Explaining("use_rmm_pool"):
         chosen = _parse(device)
@@ -58,7 +58,12 @@ def use_rmm_pool(
             raise InvalidValueError(f"the pool lies on a GPU, not on {device!r}")
         initial = _pool_size("initial_size", initial_size)
         maximum = None if maximum_size is None else _pool_size("maximum_size", maximum_size)
-        install_pool(_ordinal(chosen, int(os.environ.get("LOCAL_RANK", "0"))), initial, maximum)
+        install_pool(_ordinal(chosen, _launchers_local_rank()), initial, maximum)
+
+
+def _launchers_local_rank() -> int:
+    names = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
 def _pool_size(name: str, size: int) -> int:

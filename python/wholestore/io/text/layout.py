@@ -92,7 +92,11 @@ def _find_delimiter(lines: list[str]) -> str | None:
 
 
 def _find_start(
-    rows: list[Row], width: int, header: bool | None, is_header: Callable[[list[str]], bool], words: bool
+    rows: list[Row],
+    width: int,
+    header: bool | None,
+    is_header: Callable[[list[str]], bool],
+    words: bool,
 ) -> tuple[int, bool]:
     """The first row of values, and whether the one before is a header. Others are a title."""
     later = [row.fields for row in rows[len(rows) // 2 :] if len(row.fields) >= width]

@@ -1,0 +1,125 @@
+"""Finding the other ranks from the variables of torchrun, mpiexec or srun."""
+
+import os
+import re
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from wholestore.errors import CommunicationError
+
+LOOPBACK = "127.0.0.1"
+
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+)
+_SLURM_PORTS = range(20000, 30000)  # below the ports that Linux hands out by itself
+
+
+class Meeting(NamedTuple):
+    store: dist.Store
+    rank: int
+    size: int
+
+
+class Launcher(NamedTuple):
+    rank: int
+    size: int
+    connect: Callable[[int, int, timedelta], dist.Store]
+
+
+def find_launcher() -> Launcher | None:
+    """torchrun's variables come first, since it may itself run under one of the others."""
+    if torchrun := _place("RANK", "WORLD_SIZE"):
+        return Launcher(*torchrun, _torchrun_store)
+    # A batch script has SLURM_PROCID too, but no step. Of an interactive step, only one task runs.
+    slurm = _place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    if "SLURM_PTY_PORT" in os.environ:
+        slurm = None
+    for names in _MPI_VARIABLES:
+        # srun may set MPI's variables, and mpiexec may start its helpers through srun.
+        if (mpi := _place(*names)) and mpi != slurm:
+            return Launcher(*mpi, _mpi_store)
+    return Launcher(*slurm, _slurm_store) if slurm else None
+
+
+_stores: dict[object, dist.Store] = {}
+
+
+def launchers_meeting(limit: timedelta) -> Meeting:
+    launcher = find_launcher()
+    if launcher is None or launcher.size == 1:
+        return Meeting(dist.HashStore(), 0, 1)
+    # Kept for later inits: rank 0 may be its server, and a slower rank may still be using it.
+    key = launcher, os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if key not in _stores:
+        _stores[key] = launcher.connect(launcher.rank, launcher.size, limit)
+    _stores[key].set_timeout(limit)
+    return Meeting(_stores[key], launcher.rank, launcher.size)
+
+
+def serve_store(host: str, port: int = 0) -> dist.TCPStore:
+    """For ranks that reach this process as `host`. For one host it listens on no network."""
+    if host != LOOPBACK:
+        return dist.TCPStore(host, port, None, True, wait_for_workers=False)
+    listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def first_host(node_list: str) -> str:
+    """Of a list in Slurm's notation, such as "rack[2-3]-gpu[07-12,15],login1"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _place(rank: str, size: str) -> tuple[int, int] | None:
+    if rank not in os.environ or size not in os.environ:
+        return None
+    given = os.environ[rank], os.environ[size]
+    if not all(map(str.isdecimal, given)) or int(given[0]) >= int(given[1]):
+        raise CommunicationError(f"init: {rank}={given[0]} is no rank of {size}={given[1]}")
+    return int(given[0]), int(given[1])
+
+
+def _torchrun_store(rank: int, size: int, limit: timedelta) -> dist.Store:
+    return next(dist.rendezvous("env://", timeout=limit))[0]
+
+
+def _store_at(host: str, port: int, rank: int, limit: timedelta) -> dist.Store:
+    return serve_store(host, port) if rank == 0 else dist.TCPStore(host, port, timeout=limit)
+
+
+def _slurm_store(rank: int, size: int, limit: timedelta) -> dist.Store:
+    variable = os.environ.get
+    alone = variable("SLURM_STEP_NUM_NODES") == "1"
+    host = LOOPBACK if alone else first_host(os.environ["SLURM_STEP_NODELIST"])
+    step = 97 * int(variable("SLURM_JOB_ID", "0")) + int(variable("SLURM_STEP_ID", "0"))
+    port = int(variable("MASTER_PORT", _SLURM_PORTS[step % len(_SLURM_PORTS)]))
+    return _store_at(variable("MASTER_ADDR", host), port, rank, limit)
+
+
+def _mpi_store(rank: int, size: int, limit: timedelta) -> dist.Store:
+    if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+        return _store_at(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), rank, limit)
+    try:
+        from mpi4py.MPI import COMM_WORLD
+    except (ImportError, RuntimeError) as error:
+        raise CommunicationError(
+            f"init: under mpiexec, install mpi4py or set MASTER_ADDR and MASTER_PORT ({error})"
+        ) from error
+    if COMM_WORLD.size != size:
+        raise CommunicationError(
+            f"init: mpiexec started {size} ranks, but mpi4py sees {COMM_WORLD.size}; it was built "
+            "for another MPI. Install one that fits, or set MASTER_ADDR and MASTER_PORT"
+        )
+    hosts = COMM_WORLD.allgather(socket.gethostname())
+    host = os.environ.get("MASTER_ADDR", LOOPBACK if len(set(hosts)) == 1 else hosts[0])
+    server = serve_store(host) if rank == 0 else None
+    port = COMM_WORLD.bcast(server and server.port)
+    return server or dist.TCPStore(host, port, timeout=limit)
