@@ -3,7 +3,16 @@ import importlib
 
 from benchmarks.measure import Scale
 
-ON_THE_CPU = ("gather", "two_ranks", "training", "files", "sampling", "graphs", "prefetch")
+ON_THE_CPU = (
+    "gather",
+    "two_ranks",
+    "training",
+    "files",
+    "sampling",
+    "graphs",
+    "prefetch",
+    "balance",
+)
 ON_A_GPU = ("gpu_gather", "gpu_training", "gpu_sampling")
 
 

@@ -25,6 +25,7 @@ from wholestore.graph.shadow import ShadowSampler
 from wholestore.io.checkpoint.load import load, open
 from wholestore.io.checkpoint.save import save
 from wholestore.io.from_files import from_files
+from wholestore.loading.cores import pin_cores
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.runtime.select import use_rmm_pool
@@ -67,6 +68,7 @@ __all__ = [
     "load",
     "open",
     "optim",
+    "pin_cores",
     "save",
     "use_rmm_pool",
 ]

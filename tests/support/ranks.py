@@ -34,6 +34,8 @@ def why_unavailable(backend):
 def device_for(backend):
     """Two emulated ranks have a GPU each, and more than two share them."""
     rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if backend == "mixed":  # one GPU rank, real where it can be, and then CPU ranks
+        backend = "cpu" if rank > 0 else "emulated" if why_no_cuda() else "cuda"
     return emulator.emulated_gpu(rank % 2) if backend == "emulated" else backend
 
 

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from wholestore.comm.communicator import init
-from wholestore.comm.launch import launch
-from wholestore.errors import InvalidValueError
+from wholestore.checks import whole_number
+from wholestore.comm.communicator import Communicator, init
+from wholestore.comm.launch import MAX_LAUNCHED_RANKS, Ranks, launch
+from wholestore.errors import BackendError, InvalidValueError
+from wholestore.loading.cores import pin_cores
 from wholestore.runtime.select import why_no_cuda
 
 Result = TypeVar("Result")
@@ -38,7 +40,7 @@ def run_on_ranks(
     device: str | None = None,
 ) -> Result | None:
     """Rank 0's result of `fn(comm, *args)`, in the one process that should print it."""
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if _launched():
         started = int(os.environ["WORLD_SIZE"])
         if ranks not in (None, started):
             raise InvalidValueError(
@@ -48,6 +50,46 @@ def run_on_ranks(
         ranks = ranks or max(fewest, 0 if device or why_no_cuda() else torch.cuda.device_count())
         if ranks > 1:
             return launch(fn, ranks, *args, device=device)[0]
+    return _run_here(fn, args, device)
+
+
+def run_on_mixed_ranks(
+    fn: Callable[..., Result], gpu_ranks: int, cpu_ranks: int, *args: Any
+) -> Result | None:
+    """The same, with so many ranks of each kind on each host, and each on cores of its own."""
+    ranks = gpu_ranks + cpu_ranks
+    if ranks == 0:
+        raise InvalidValueError("--cpu-ranks and --gpu-ranks are both 0; ask for at least one rank")
+    if gpu_ranks and (reason := why_no_cuda()):
+        raise BackendError(f"--gpu-ranks is {gpu_ranks}, but {reason}")
+    if not _launched():
+        with Ranks(whole_number("the number of ranks", ranks, 1, MAX_LAUNCHED_RANKS)) as started:
+            result: Result | None = started.run(_run_mixed, fn, args, gpu_ranks)[0]
+            return result
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    if here != ranks:
+        raise InvalidValueError(
+            f"--cpu-ranks and --gpu-ranks add up to {ranks}, but the launcher started {here} here"
+        )
+    return _run_mixed(fn, args, gpu_ranks)
+
+
+def _launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def _run_mixed(fn: Callable[..., Result], args: tuple[Any, ...], gpu_ranks: int) -> Result | None:
+    def pinned(comm: Communicator) -> Result:
+        pin_cores(comm)
+        return fn(comm, *args)
+
+    local_rank = int(os.environ.get("LOCAL_RANK", os.environ["RANK"]))
+    return _run_here(pinned, (), "cuda" if local_rank < gpu_ranks else "cpu")
+
+
+def _run_here(
+    fn: Callable[..., Result], args: tuple[Any, ...], device: str | None
+) -> Result | None:
     with init(device=device) as comm:
         result = fn(comm, *args)
         comm.barrier()

@@ -4,11 +4,12 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import math
 from pathlib import Path
 
-from wholestore.cli.ranks import add_ranks_argument, at_least, run_on_ranks
+from wholestore.cli.ranks import add_ranks_argument, at_least, run_on_mixed_ranks, run_on_ranks
 from wholestore.comm.communicator import Communicator
-from wholestore.errors import BackendError
+from wholestore.errors import BackendError, InvalidValueError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
 from wholestore.training.settings import Report, Settings
 
@@ -24,6 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "val_idx and test_idx (default: a generated graph)",
     )
     add_ranks_argument(parser, default="torchrun's, else one for each GPU, else 1")
+    add("--cpu-ranks", type=at_least(0), metavar="C", help="ranks on cores of their own")
+    add("--gpu-ranks", type=at_least(0), metavar="G", help="ranks on GPUs, which come first")
+    add(
+        "--balance",
+        choices=("none", "static", "dynamic"),
+        help="split each batch evenly, by --shares or by speed (default with both kinds of rank: "
+        "dynamic)",
+    )
+    add("--shares", type=_shares, metavar="N,N", help="each rank's, for --balance static")
     add("--model", choices=("sage", "gcn"), default="sage", help="default: sage")
     add("--task", choices=("node", "link"), default="node", help="default: node")
     add("--sampler", choices=("neighbor", "shadow"), default="neighbor", help="default: neighbor")
@@ -48,8 +58,15 @@ def run(options: argparse.Namespace) -> None:
     if importlib.util.find_spec("torch_geometric") is None:
         raise BackendError("train needs PyG, from the extra `train`; run `pip install '.[train]'`")
     options.epochs = options.epochs or (2 if options.task == "link" else 40)
+    options.balance = _balance(options)
     settings = Settings(**{f.name: getattr(options, f.name) for f in dataclasses.fields(Settings)})
-    report = run_on_ranks(_train, options.ranks, settings)
+    if options.cpu_ranks is None and options.gpu_ranks is None:
+        report = run_on_ranks(_train, options.ranks, settings)
+    elif options.ranks is None:
+        kinds = options.gpu_ranks or 0, options.cpu_ranks or 0
+        report = run_on_mixed_ranks(_train, *kinds, settings)
+    else:
+        raise InvalidValueError("pass either --ranks, or --cpu-ranks and --gpu-ranks")
     if report is None:
         return
     print(
@@ -60,6 +77,9 @@ def run(options: argparse.Namespace) -> None:
         f"computing {1e3 * report.compute_seconds:.1f}. "
         f"The tables were {report.memory_type} on {report.memory_location}."
     )
+    if settings.balance is not None:
+        shares = ", ".join(f"{share:.0%}" for share in report.shares)
+        print(f"The ranks took {shares} of the last epoch's seeds.")
     if options.json:
         print(json.dumps(dataclasses.asdict(report)))
 
@@ -68,6 +88,28 @@ def _train(comm: Communicator, settings: Settings) -> Report:
     from wholestore.training.trainer import Trainer  # PyG takes seconds to import
 
     return Trainer(comm, settings).run()
+
+
+def _balance(options: argparse.Namespace) -> str | list[float] | None:
+    if options.shares is None:
+        if options.balance == "static":
+            raise InvalidValueError("--balance static needs --shares, such as --shares 3,1")
+        return options.balance or ("dynamic" if options.cpu_ranks and options.gpu_ranks else None)
+    if options.balance not in (None, "static"):
+        raise InvalidValueError(f"--balance {options.balance} takes no --shares")
+    return list(options.shares)
+
+
+def _shares(text: str) -> list[float]:
+    try:
+        shares = [float(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        shares = []
+    if not 0 < sum(shares) < math.inf or min(shares) < 0:
+        raise argparse.ArgumentTypeError(
+            f"must be a share for each rank, such as 3,1, not {text!r}"
+        )
+    return shares
 
 
 def _fanouts(text: str) -> list[int]:

@@ -21,6 +21,7 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.closed = False
+        self.waited_ns = 0
         self.failure: str | None = None
         self._process = os.getpid()
         self._unfinished: list[dist.Work] = []
@@ -63,7 +64,7 @@ class Channel:
         if work is None:
             return
         timeout = timeout or self.timeout
-        deadline = time.monotonic() + timeout
+        deadline, began = time.monotonic() + timeout, time.perf_counter_ns()
         with self.committed(operation):
             while not self._wait_briefly(operation, work):
                 if self.closed:
@@ -74,6 +75,7 @@ class Channel:
                         f"{self.failure}; one is stuck or is not making this call. If it is only "
                         f"slow, raise `timeout`. To go on, {_RESTART}"
                     )
+        self.waited_ns += time.perf_counter_ns() - began
         if work in self._unfinished:
             self._unfinished.remove(work)
 

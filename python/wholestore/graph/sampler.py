@@ -1,6 +1,7 @@
 """Neighbour sampling, over one hop or several."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -125,13 +126,18 @@ class NeighborSampler(Sampler):
     def _sample(
         self, seeds: ArrayLike, state: RandomState, excluded: Exclusion | None = None
     ) -> Batch:
+        expand = functools.partial(self._expand, state=state, excluded=excluded)
+        return self._grow(seeds, [functools.partial(expand, fanout=f) for f in self._fanouts])
+
+    def _grow(self, seeds: ArrayLike, steps: list[Callable[[torch.Tensor, int], Edges]]) -> Batch:
+        """Each of `steps` takes a hop, from its frontier and where that starts in the batch."""
         runtime = self._job.runtime
         with self._step():
             nodes = self._check_seeds(seeds)
         node_counts, hops = [len(nodes)], []
-        for fanout in self._fanouts:
+        for expand in steps:
             known, first = len(nodes), len(nodes) - node_counts[-1]
-            edges = self._expand(nodes[first:], first, fanout, state, excluded)
+            edges = expand(nodes[first:], first)
             with self._step():
                 nodes, positions = append_new(runtime, nodes, edges.neighbours, self._csc.nodes)
             node_counts.append(len(nodes) - known)

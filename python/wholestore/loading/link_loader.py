@@ -8,10 +8,11 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.batch import Batch
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.exclusion import Exclusion
-from wholestore.graph.picks import RandomState, append_new
+from wholestore.graph.picks import append_new
 from wholestore.graph.sampler import Sampler
+from wholestore.loading.balance import Balance
 from wholestore.loading.features import Features
-from wholestore.loading.loader import Loader, Options
+from wholestore.loading.loader import Loader, Options, Sample
 from wholestore.runtime.host import CPU
 from wholestore.tensor.arguments import ArrayLike, as_tensor, check_ids
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -42,6 +43,7 @@ class LinkLoader(Loader):
         seed: int = 0,
         drop_last: bool = False,
         prefetch: int = 2,
+        balance: Balance = None,
         features: Features | None = None,
         seed_features: Features | None = None,
         edge_features: Features | None = None,
@@ -54,11 +56,11 @@ class LinkLoader(Loader):
             inputs = [self._edges] if self._labels is None else [self._edges, self._labels]
             return inputs, f", negatives={self._negatives}, exclude={self._exclude}"
 
-        order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch
+        order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch, balance
         options = Options(*order, features, seed_features, edge_features)
         super().__init__("LinkLoader", sampler, options, check_inputs)
 
-    def _sample(self, epoch: int, start: int, positions: torch.Tensor, state: RandomState) -> Batch:
+    def _sample(self, epoch: int, start: int, positions: torch.Tensor, sample: Sample) -> Batch:
         runtime, nodes = self._job.runtime, self._sampler._csc.nodes
         edges = self._rows(self._edges, positions).T.long()
         labels = None if self._labels is None else self._rows(self._labels, positions)
@@ -80,9 +82,14 @@ class LinkLoader(Loader):
             }
             reverse = self._exclude == "reverse"
             excluded = None if hidden is None else Exclusion(runtime, hidden, nodes, reverse)
-        batch = self._sampler._sample(seeds, state, excluded)
+        batch = sample(seeds, excluded)
         vars(batch).update(fields)
         return batch
+
+    def _seed_nodes(self, epoch: int, positions: torch.Tensor) -> torch.Tensor:
+        edges = self._rows(self._edges, positions).long()
+        others = self._negatives_of(edges[:, 0], epoch, positions)[1]
+        return torch.cat([edges, others.view(len(edges), self._negatives)], 1)
 
     def _rows(self, rows: Rows, positions: torch.Tensor) -> torch.Tensor:
         return self._job.runtime.upload(rows[positions])

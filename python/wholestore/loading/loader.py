@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -14,17 +15,24 @@ import torch
 from wholestore.checks import MAX_PREFETCH, seed_bits, whole_number
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.batch import Batch
+from wholestore.graph.exclusion import Exclusion
 from wholestore.graph.picks import RandomState
 from wholestore.graph.sampler import Sampler
+from wholestore.loading.balance import Balance, Balancer, Split, check_balance
 from wholestore.loading.features import Features, FeatureSet
+from wholestore.loading.parts import sample_part
 from wholestore.loading.prefetch import prefetched
 from wholestore.loading.schedule import Schedule
+from wholestore.loading.stopwatch import WatchedWeight
+from wholestore.loading.work import estimate_work
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _BATCH_FIELDS = (
     *("n_id", "edge_index", "e_id", "batch_size", "num_sampled_nodes", "num_sampled_edges"),
     *("batch", "input_id", "loss_weight", "edge_label_index", "edge_label"),
 )
+
+Sample = Callable[[torch.Tensor, Exclusion | None], Batch]
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Options:
     seed: int
     drop_last: bool
     prefetch: int
+    balance: Balance
     features: Features | None
     seed_features: Features | None
     edge_features: Features | None
@@ -74,13 +83,15 @@ class Loader:
                 bool(options.drop_last),
             )
             self._prefetch = whole_number("prefetch", options.prefetch, 0, MAX_PREFETCH)
+            self._balance = check_balance(options.balance, self._job.size)
             groups = {name: v for name, v in vars(options).items() if name.endswith("features")}
             self._features = FeatureSet(sampler, _BATCH_FIELDS, groups)
             self._checksum = _checksum(inputs[0])
             call.signature = (
                 f"seeds with checksum {self._checksum:08x}, {self._schedule}, {self._features}, "
-                f"prefetch={self._prefetch}{signature}"
+                f"prefetch={self._prefetch}, balance={self._balance}{signature}"
             )
+        self._balancer = Balancer(self._job, self._balance)
         tables = (sampler._csc.offsets, *(t for t in inputs if isinstance(t, WholeTensor)))
         self._collective = self._features.collective or any(table.collective for table in tables)
         if self._collective and self._prefetch:
@@ -94,6 +105,12 @@ class Loader:
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         self._next = self._latest = _Progress(whole_number("epoch", epoch))
+
+    @property
+    def shares(self) -> list[float]:
+        """The part of the next global batch's work that each rank will get."""
+        weights = self._balancer.split().weights
+        return [weight / sum(weights) for weight in weights]
 
     def __len__(self) -> int:
         return len(self._schedule.starts())
@@ -122,8 +139,12 @@ class Loader:
             self.epoch = state["epoch"]
             self._next.position = position
 
-    def _sample(self, epoch: int, start: int, positions: torch.Tensor, state: RandomState) -> Batch:
+    def _sample(self, epoch: int, start: int, positions: torch.Tensor, sample: Sample) -> Batch:
         """The subgraph of the inputs at `positions`, in the global batch that begins at `start`."""
+        raise NotImplementedError
+
+    def _seed_nodes(self, epoch: int, positions: torch.Tensor) -> torch.Tensor:
+        """A row for each of these inputs, of the nodes that its subgraph starts from."""
         raise NotImplementedError
 
     def _order(self) -> dict[str, int]:
@@ -136,27 +157,52 @@ class Loader:
         }
 
     def _batches(self, progress: _Progress) -> Iterator[Batch]:
-        starts = self._schedule.starts(progress.position)
-        loads = (functools.partial(self._load, progress.epoch, start) for start in starts)
+        schedule, balancer = self._schedule, self._balancer
+        starts = schedule.starts(progress.position)
+        to_load, to_use = itertools.tee((start, balancer.split()) for start in starts)
+        loads = (functools.partial(self._load, progress.epoch, *step) for step in to_load)
         ahead = prefetched(self._job, self._operation, loads, self._prefetch, self._collective)
+        balancer.stopwatch.start()
         with closing(ahead):
-            for start, batch in zip(starts, ahead, strict=True):
+            for batch, (start, split) in zip(ahead, to_use, strict=True):
                 self._features.add_embeddings(batch)
-                progress.position = self._schedule.whole(start).stop
+                progress.position = schedule.whole(start).stop
                 yield batch
+                typical = 2 * len(schedule.whole(start)) >= len(schedule.whole(0))
+                balancer.end_step(self._operation, split, typical)
         if self._latest is progress:
             self._latest = self._next
 
-    def _load(self, epoch: int, start: int) -> Batch:
+    def _load(self, epoch: int, start: int, split: Split) -> Batch:
         job, schedule = self._job, self._schedule
-        positions = schedule.inputs(epoch, schedule.share(start, job.rank, job.size))
         step = start // schedule.global_batch_size
         state = RandomState(self._sampler._state.seed, self._key(epoch, step))
-        batch = self._sample(epoch, start, positions, state)
+        positions, sample = self._own_part(epoch, start, split, state)
+        batch = self._sample(epoch, start, positions, sample)
         vars(batch)["input_id"] = job.runtime.upload(positions)
-        vars(batch)["loss_weight"] = len(positions) * job.size / len(schedule.whole(start))
+        weight = len(positions) * job.size / len(schedule.whole(start))
+        if self._balancer.dynamic:
+            weight = WatchedWeight(weight, self._balancer.stopwatch)
+        vars(batch)["loss_weight"] = weight
         self._features.add_rows(batch)
         return batch
+
+    def _own_part(
+        self, epoch: int, start: int, split: Split, state: RandomState
+    ) -> tuple[torch.Tensor, Sample]:
+        """The positions of this rank's inputs, and how to sample for them."""
+        job, schedule, sampler = self._job, self._schedule, self._sampler
+        if self._balance is None:
+            positions = schedule.inputs(epoch, schedule.share(start, job.rank, job.size))
+            return positions, lambda seeds, excluded: sampler._sample(seeds, state, excluded)
+        positions = schedule.inputs(epoch, schedule.whole(start))
+        nodes = self._seed_nodes(epoch, positions)
+        if self._balancer.dynamic:
+            work = estimate_work(sampler, nodes.flatten(), state).view_as(nodes).sum(1)
+            own = split.by_work(work.cpu().numpy(), job.rank)
+        else:
+            own = split.by_count(len(positions), job.rank)
+        return positions[own], functools.partial(sample_part, sampler, nodes.flatten(), state)
 
     def _key(self, *numbers: int) -> int:
         packed = struct.pack(f"<{1 + len(numbers)}Q", self._schedule.seed, *numbers)

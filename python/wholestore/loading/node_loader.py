@@ -5,10 +5,10 @@ import torch
 from wholestore.graph.batch import Batch
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.edge_list import check_vector
-from wholestore.graph.picks import RandomState
 from wholestore.graph.sampler import Sampler
+from wholestore.loading.balance import Balance
 from wholestore.loading.features import Features
-from wholestore.loading.loader import Loader, Options
+from wholestore.loading.loader import Loader, Options, Sample
 from wholestore.runtime.select import cpu_runtime
 from wholestore.tensor.arguments import ArrayLike, check_ids
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -24,6 +24,9 @@ class NodeLoader(Loader):
     `edge_features` for its edges. Tables are read up to `prefetch` batches ahead, and embeddings
     when the batch is handed out. `input_id` gives each seed's position in `seeds`. A mean loss
     times `loss_weight` makes DDP's gradient that of the global batch.
+
+    `balance` splits each global batch evenly ("none"), by a list of shares, or by the ranks'
+    measured speeds ("dynamic"). With any of them, the parts are those of one sample of the whole.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class NodeLoader(Loader):
         seed: int = 0,
         drop_last: bool = False,
         prefetch: int = 2,
+        balance: Balance = None,
         features: Features | None = None,
         seed_features: Features | None = None,
         edge_features: Features | None = None,
@@ -47,9 +51,12 @@ class NodeLoader(Loader):
             check_nodes("seeds", self._seeds, sampler._csc.nodes)
             return [self._seeds], ""
 
-        order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch
+        order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch, balance
         options = Options(*order, features, seed_features, edge_features)
         super().__init__("NodeLoader", sampler, options, check_inputs)
 
-    def _sample(self, epoch: int, start: int, positions: torch.Tensor, state: RandomState) -> Batch:
-        return self._sampler._sample(self._seeds[positions], state)
+    def _sample(self, epoch: int, start: int, positions: torch.Tensor, sample: Sample) -> Batch:
+        return sample(self._seeds[positions], None)
+
+    def _seed_nodes(self, epoch: int, positions: torch.Tensor) -> torch.Tensor:
+        return self._job.runtime.upload(self._seeds[positions], torch.int64)[:, None]

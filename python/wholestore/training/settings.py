@@ -18,10 +18,17 @@ class Settings:
     train_embedding: bool = False
     sampler: str = "neighbor"
     task: str = "node"
+    balance: str | list[float] | None = None
 
     @property
     def memory(self) -> dict[str, Any]:
         return {"memory_type": self.memory_type, "memory_location": self.memory_location}
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """Nothing is prefetched, so that each phase can be timed."""
+        order = {"batch_size": self.batch_size, "seed": self.seed}
+        return {**order, "prefetch": 0, "balance": self.balance}
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class Report:
     gather_seconds: float
     compute_seconds: float
     ranks: int
+    gpu_ranks: int
+    shares: list[float]  # of the last epoch's training seeds, by rank
     device: str
     memory_type: str
     memory_location: str

@@ -25,14 +25,13 @@ _LINK_SPLITS = (range(85), range(85, 90), range(90, 100))
 
 
 class Task:
-    """The loaders prefetch nothing and fetch no rows, so that each phase can be timed."""
+    """The loaders fetch no rows, so that each phase can be timed."""
 
     outputs: int
     loaders: list[Loader]  # for training, validation and testing
 
     def __init__(self, comm: Communicator, settings: Settings, data: Stored, graph: Graph) -> None:
         self.x, self.graph = data.x, graph
-        self.degree = from_local(comm, csc_of(graph).local_degrees().float(), **settings.memory)
         kind = ShadowSampler if settings.sampler == "shadow" else NeighborSampler
         self.sampler: Sampler = kind(graph, settings.fanouts, seed=settings.seed)
 
@@ -47,7 +46,8 @@ class Task:
         raise NotImplementedError
 
     def _subgraph(self, batch: Batch) -> Inputs:
-        return self.x(batch.n_id, dtype=torch.float32), batch.edge_index, self.degree[batch.n_id]
+        first, end = csc_of(self.graph).ranges(batch.n_id).T
+        return self.x(batch.n_id, dtype=torch.float32), batch.edge_index, (end - first).float()
 
 
 class NodeTask(Task):
@@ -55,11 +55,7 @@ class NodeTask(Task):
         super().__init__(comm, settings, data, data.graph)
         assert data.y is not None
         self.y, self.outputs = data.y, data.classes
-        size, seed = settings.batch_size, settings.seed
-        self.loaders = [
-            NodeLoader(self.sampler, seeds, batch_size=size, seed=seed, prefetch=0)
-            for seeds in data.splits
-        ]
+        self.loaders = [NodeLoader(self.sampler, ids, **settings.loading) for ids in data.splits]
 
     def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
         labels = self.y.gather(batch.n_id[: batch.batch_size], dtype=torch.int64).flatten()
@@ -87,15 +83,12 @@ class LinkTask(Task):
         data.graph.close()
         graph = Graph.from_local_edges(comm, *parts[0].T, num_nodes=nodes, **settings.memory)
         super().__init__(comm, settings, data, graph)
-        size, seed = settings.batch_size, settings.seed
         self.loaders = [
             LinkLoader(
                 self.sampler,
                 from_local(comm, part, **settings.memory),
                 exclude=exclude,
-                batch_size=size,
-                seed=seed,
-                prefetch=0,
+                **settings.loading,
             )
             for part, exclude in zip(parts, ("reverse", None, None), strict=True)
         ]

@@ -53,7 +53,7 @@ class Trainer:
         ) as bar:
             for epoch in range(1, epochs + 1):
                 with self._timing("epoch"):
-                    self._train_epoch(bar)
+                    seeds = self._train_epoch(bar)
                 accuracy = self._accuracy(self.validation)
                 bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
                 if accuracy > best_accuracy:
@@ -62,6 +62,9 @@ class Trainer:
         for name, best in best_state.items():
             state[name].copy_(best)
         comm.barrier()
+        job = job_of(comm, "train")
+        with job.agree("train") as call:
+            call.note = seeds
         return Report(
             self._accuracy(self.test),
             best_accuracy,
@@ -71,18 +74,24 @@ class Trainer:
             gather_seconds=self.seconds["gather"] / epochs,
             compute_seconds=self.seconds["compute"] / epochs,
             ranks=comm.size,
+            gpu_ranks=sum(peer.gpu is not None for peer in job.peers),
+            shares=[count / sum(call.notes) for count in call.notes],
             device=comm.device.type,
             memory_type=task.x.weight.memory_type,
             memory_location=task.x.weight.memory_location,
             instruction_set=instruction_set(),
         )
 
-    def _train_epoch(self, bar: tqdm) -> None:
+    def _train_epoch(self, bar: tqdm) -> int:
+        """Returns the number of seeds that this rank took."""
         self.model.train()
-        batches = iter(self.train)
-        for _ in range(len(self.train)):
+        batches, seeds = iter(self.train), 0
+        while True:
             with self._timing("sample"):
-                batch = next(batches)
+                batch = next(batches, None)
+            if batch is None:
+                return seeds
+            seeds += len(batch.input_id)
             with self._timing("gather"):
                 inputs, labels = self.task.fetch(batch)
             with self._timing("compute"):

@@ -1,0 +1,66 @@
+"""Giving each rank of a host cores of its own."""
+
+import itertools
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from wholestore.comm.communicator import Communicator, job_of
+
+_GPU_RANK_CORES = 2  # one launches kernels, and one prefetches
+
+_log = logging.getLogger("wholestore")
+
+
+def pin_cores(comm: Communicator) -> list[int]:
+    """Collective. Confines each rank to CPUs of its own, with a torch thread for each core.
+
+    GPU ranks get up to two cores, and CPU ranks share out the rest. Ranks that a launcher has
+    already pinned apart stay where they are. Returns this rank's CPUs.
+    """
+    job = job_of(comm, "pin_cores")
+    with job.agree("pin_cores") as call:
+        call.note = allowed = sorted(os.sched_getaffinity(0))
+    with job.agree("pin_cores"):
+        rivals = [rank for rank in job.neighbours if call.notes[rank] == allowed]
+        if len(rivals) > len(allowed):
+            if job.rank == rivals[0]:
+                _log.warning(
+                    "%d ranks have %d CPUs, and must share them", len(rivals), len(allowed)
+                )
+            torch.set_num_threads(1)
+            return allowed
+        cores = _physical_cores(allowed)
+        if len(cores) < len(rivals):
+            cores = [[cpu] for core in cores for cpu in core]
+        counts = core_counts(len(cores), [job.peers[rank].gpu is not None for rank in rivals])
+        place = rivals.index(job.rank)
+        own = cores[sum(counts[:place]) :][: counts[place]]
+        cpus = sorted(itertools.chain(*own))
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):  # it has just ended
+                os.sched_setaffinity(int(thread), cpus)
+        torch.set_num_threads(len(own))
+    return cpus
+
+
+def core_counts(cores: int, has_gpu: Sequence[bool]) -> list[int]:
+    """For each rank, given at least a core for each."""
+    favoured = [rank for rank, gpu in enumerate(has_gpu) if not gpu] or range(len(has_gpu))
+    counts = [min(_GPU_RANK_CORES, cores // len(has_gpu))] * len(has_gpu)
+    for rank in itertools.islice(itertools.cycle(favoured), cores - sum(counts)):
+        counts[rank] += 1
+    return counts
+
+
+def _physical_cores(cpus: list[int]) -> list[list[int]]:
+    """Hyperthreads of one core stay together, or two ranks would slow each other."""
+    cores: dict[object, list[int]] = {}
+    for cpu in cpus:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else cpu, []).append(cpu)
+    return list(cores.values())

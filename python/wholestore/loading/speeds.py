@@ -1,0 +1,85 @@
+"""Shares that follow the ranks' measured speeds.
+
+Every rank runs this on the same numbers and must reach the same shares, so it uses only arithmetic
+that all machines round alike.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from statistics import median
+
+# Groups of ranks that get no seeds, in the order in which they were left out.
+Idle = tuple[frozenset[int], ...]
+
+_RECENT_STEPS = 9  # a median of these ignores a stall, and follows a change within five steps
+_SHORT_TRIAL, _LONG_TRIAL = 3, 7
+_CLEAR_GAP = 1.15  # ends a trial early
+_LEAST_GAIN = 1.03  # for which ranks are left out
+_FIRST_PAUSE, _PAUSE_AFTER_CHANGE, _LONGEST_PAUSE = 12, 64, 1024  # steps between trials
+
+
+class Speeds:
+    """Shares in proportion to speed make all ranks finish together.
+
+    A slow rank may still cost more than it gives, by a fixed time for each batch or by taking
+    memory bandwidth from the others. No speed shows that, so now and then a few steps try the job
+    without its slowest ranks, or with them again, and the faster way stays.
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self.idle: Idle = ()
+        self._speeds: list[deque[float]] = [deque(maxlen=_RECENT_STEPS) for _ in range(ranks)]
+        self._costs: deque[float] = deque(maxlen=_LONG_TRIAL)  # the job's time for a unit of work
+        self._incumbent: tuple[Idle, float] | None = None  # during a trial, with its cost
+        self._pause = self._countdown = _FIRST_PAUSE
+        self._trials = 0
+
+    def weights(self) -> list[float]:
+        measured = [median(speeds) if speeds else None for speeds in self._speeds]
+        guess = min((speed for speed in measured if speed), default=1.0)
+        idle = frozenset().union(*self.idle)
+        return [0.0 if rank in idle else speed or guess for rank, speed in enumerate(measured)]
+
+    def record(self, idle: Idle, work: Sequence[int], busy: Sequence[int], elapsed: int) -> None:
+        """One step that was split under `idle`: each rank's work and time, and the job's time."""
+        for speeds, done, time in zip(self._speeds, work, busy, strict=True):
+            if done > 0:
+                speeds.append(done / max(time, 1))
+        if idle != self.idle:  # it was prefetched before the last change
+            return
+        self._costs.append(elapsed / sum(work))
+        self._countdown -= 1
+        if self._incumbent is not None:
+            self._judge(*self._incumbent)
+        elif self._countdown <= 0 and (options := self._alternatives()):
+            self._incumbent = self.idle, median(self._costs)
+            self._change(options[self._trials % len(options)])
+            self._trials += 1
+
+    def _judge(self, before: Idle, cost_before: float) -> None:
+        gain = cost_before / median(self._costs)
+        clear = max(gain, 1 / gain) > _CLEAR_GAP
+        if len(self._costs) < (_SHORT_TRIAL if clear else _LONG_TRIAL):
+            return
+        if gain > (_LEAST_GAIN if len(self.idle) > len(before) else 1 / _LEAST_GAIN):
+            self._pause = _PAUSE_AFTER_CHANGE
+        else:
+            self._pause = min(8 * self._pause, _LONGEST_PAUSE)
+            self._change(before)
+        self._incumbent, self._countdown = None, self._pause
+
+    def _change(self, idle: Idle) -> None:
+        self.idle = idle
+        self._costs.clear()
+
+    def _alternatives(self) -> list[Idle]:
+        options = [self.idle[:-1]] if self.idle else []
+        working = {rank: weight for rank, weight in enumerate(self.weights()) if weight}
+        slowest, fastest = min(working.values()), max(working.values())
+        # Ranks of one kind go together, since any one of them would hold the job up.
+        slow = frozenset(rank for rank, weight in working.items() if weight < 1.5 * slowest)
+        if 2 * slowest < fastest and 2 * sum(map(working.__getitem__, slow)) < sum(
+            working.values()
+        ):
+            options.append((*self.idle, slow))
+        return options
