@@ -29,6 +29,7 @@ from wholestore.loading.cores import pin_cores
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.runtime.select import use_rmm_pool
+from wholestore.sharing.attach import attach
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
@@ -57,6 +58,7 @@ __all__ = [
     "ShadowSampler",
     "WholeStoreError",
     "WholeTensor",
+    "attach",
     "create_embedding",
     "create_tensor",
     "finalize",

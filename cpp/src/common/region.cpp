@@ -34,8 +34,8 @@ void Region::import_segment(size_t offset, size_t bytes, int descriptor) {
   map({offset, bytes}, segment.handle);
 }
 
-std::byte* Region::pin(HostPinner& pinner) {
-  std::byte* seen_by_gpu = pinner.pin(data_, bytes_);
+std::byte* Region::pin(HostPinner& pinner, bool read_only) {
+  std::byte* seen_by_gpu = pinner.pin(data_, bytes_, read_only);
   pinner_ = &pinner;
   return seen_by_gpu;
 }

@@ -34,7 +34,7 @@ class HostPinner {
   virtual ~HostPinner() = default;
 
   // Returns the address at which the GPU sees the memory.
-  virtual std::byte* pin(std::byte* address, size_t bytes) = 0;
+  virtual std::byte* pin(std::byte* address, size_t bytes, bool read_only) = 0;
   virtual void unpin(std::byte* address) noexcept = 0;
 };
 
@@ -48,10 +48,11 @@ class Region {
 
   // Maps a new segment, and returns a descriptor of it for the caller to close.
   int create_segment(size_t offset, size_t bytes);
-  // Maps another process's segment. The descriptor stays the caller's.
+  // Maps another process's segment. The descriptor stays the caller's. A host segment that is
+  // sealed against writes is mapped read-only.
   void import_segment(size_t offset, size_t bytes, int descriptor);
   // For a fully mapped host region.
-  std::byte* pin(HostPinner& pinner);
+  std::byte* pin(HostPinner& pinner, bool read_only = false);
 
   std::byte* data() const { return data_; }
 

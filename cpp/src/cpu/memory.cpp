@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 
@@ -14,7 +15,8 @@
 namespace wholestore::cpu {
 namespace {
 
-constexpr int kMadviseCollapse = 25;  // Linux 6.1; older headers lack the name
+constexpr int kMadviseCollapse = 25;    // Linux 6.1; older headers lack the name
+constexpr int kSealFutureWrite = 0x10;  // Linux 5.1
 
 std::string text(size_t bytes) { return std::to_string(bytes) + " bytes"; }
 
@@ -55,7 +57,9 @@ class HostSegments final : public SegmentDriver {
 
   void map(std::byte* address, size_t bytes, Handle handle) override {
     const int file = static_cast<int>(handle);
-    if (mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0) != address) {
+    const int seals = std::max(fcntl(file, F_GET_SEALS), 0);
+    const int protection = seals & kSealFutureWrite ? PROT_READ : PROT_READ | PROT_WRITE;
+    if (mmap(address, bytes, protection, MAP_SHARED | MAP_FIXED, file, 0) != address) {
       throw_system_error("map a segment of " + text(bytes));
     }
     madvise(address, bytes, MADV_HUGEPAGE);

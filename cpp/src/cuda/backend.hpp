@@ -44,7 +44,7 @@ class CudaBackend final : public Gpu {
   void unreserve(std::byte* address, size_t bytes) noexcept override;
   void map(std::byte* address, size_t bytes, Handle) override;
   void unmap(std::byte* address, size_t bytes) noexcept override;
-  std::byte* pin(std::byte* address, size_t bytes) override;
+  std::byte* pin(std::byte* address, size_t bytes, bool read_only) override;
   void unpin(std::byte* address) noexcept override;
 
  private:

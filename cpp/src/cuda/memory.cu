@@ -97,11 +97,13 @@ void CudaBackend::unmap(std::byte* address, size_t bytes) noexcept {
   driver().cuMemUnmap_(device_pointer(address), bytes);
 }
 
-std::byte* CudaBackend::pin(std::byte* address, size_t bytes) {
+std::byte* CudaBackend::pin(std::byte* address, size_t bytes, bool read_only) {
   const ContextScope scope(context_);
-  check(driver().cuMemHostRegister_(address, bytes,
-                                    CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
-        "pin " + text(bytes) + " of host memory for the GPU (check `ulimit -l`)");
+  const unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP |
+                         (read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+  check(driver().cuMemHostRegister_(address, bytes, flags),
+        "pin " + text(bytes) + (read_only ? " of read-only" : " of") +
+            " host memory for the GPU (check `ulimit -l`)");
   CUdeviceptr seen_by_gpu;
   const CUresult mapped = driver().cuMemHostGetDevicePointer_(&seen_by_gpu, address, 0);
   if (mapped != CUDA_SUCCESS) unpin(address);

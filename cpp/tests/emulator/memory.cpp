@@ -203,6 +203,9 @@ CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned flags) {
   const auto lock = enter();
   const auto address = reinterpret_cast<uintptr_t>(memory);
   require(flags & CU_MEMHOSTREGISTER_DEVICEMAP, "memory that kernels use is mapped for the device");
+  require(flags & CU_MEMHOSTREGISTER_READ_ONLY ||
+              mprotect(memory, getpagesize(), PROT_READ | PROT_WRITE) == 0,
+          "read-only memory is pinned with CU_MEMHOSTREGISTER_READ_ONLY");
   for (const auto& [start, pinning] : state().pinned) {
     require(start >= address + bytes || address >= start + pinning.bytes, "memory is pinned once");
   }

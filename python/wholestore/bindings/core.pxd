@@ -137,7 +137,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         Region(SegmentDriver&, size_t) except +raise_error
         int create_segment(size_t, size_t) except +raise_error
         void import_segment(size_t, size_t, int) except +raise_error
-        byte* pin(HostPinner&) except +raise_error
+        byte* pin(HostPinner&, bool) except +raise_error
         byte* data()
 
     cdef cppclass Backend:

@@ -24,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder from `wholestore convert`, or an .npz file of x, edge_index, y, train_idx, "
         "val_idx and test_idx (default: a generated graph)",
     )
+    add(
+        "--attach",
+        metavar="NAME",
+        help="train on what `wholestore serve NAME` holds, in place of DATA",
+    )
     add_ranks_argument(parser, default="torchrun's, else one for each GPU, else 1")
     add("--cpu-ranks", type=at_least(0), metavar="C", help="ranks on cores of their own")
     add("--gpu-ranks", type=at_least(0), metavar="G", help="ranks on GPUs, which come first")
@@ -59,6 +64,8 @@ def run(options: argparse.Namespace) -> None:
         raise BackendError("train needs PyG, from the extra `train`; run `pip install '.[train]'`")
     options.epochs = options.epochs or (2 if options.task == "link" else 40)
     options.balance = _balance(options)
+    if options.attach is not None and options.data is not None:
+        raise InvalidValueError("pass either DATA or --attach")
     settings = Settings(**{f.name: getattr(options, f.name) for f in dataclasses.fields(Settings)})
     if options.cpu_ranks is None and options.gpu_ranks is None:
         report = run_on_ranks(_train, options.ranks, settings)

@@ -43,6 +43,7 @@ class Job:
         self.neighbours = [r for r, peer in enumerate(peers) if peer.host == peers[self.rank].host]
         self.tables: weakref.WeakSet[Closeable] = weakref.WeakSet()
         self.tables_made = 0  # the same on every rank, so it names a table
+        self.keeps_descriptors = False  # of its segments, which only a server hands on
         self._teardown = teardown
         self._abort = abort  # ends NCCL at once, where `init` started it
 

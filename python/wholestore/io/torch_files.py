@@ -20,6 +20,17 @@ from wholestore.tensor.arguments import as_tensor
 _PIECES_PER_MAPPING = 4
 
 
+def safetensors_keys(path: Path) -> list[str]:
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def pt_keys(path: Path) -> list[str] | None:
+    """None for a single tensor, which has no name."""
+    saved = _unpickle(path)
+    return [name for name, _ in _named_tensors(saved)] if isinstance(saved, Mapping) else None
+
+
 def open_safetensors(path: Path, key: str | None) -> ByteSource:
     # The library checks the file, but would copy each slice twice and does not tell where it lies.
     with safe_open(path, "pt") as file:
@@ -52,9 +63,9 @@ def open_pt(path: Path, key: str | None) -> Source:
     return PickledSource(path, tensor.dtype, tuple(tensor.shape), key)
 
 
-def _load(path: Path, key: str | None) -> torch.Tensor:
+def _unpickle(path: Path) -> Any:
     try:
-        saved = torch.load(
+        return torch.load(
             path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
         )
     except pickle.UnpicklingError as error:
@@ -62,6 +73,10 @@ def _load(path: Path, key: str | None) -> torch.Tensor:
             "it holds more than tensors and plain values, and is not unpickled, since that could "
             "run code; save the tensor alone"
         ) from error
+
+
+def _load(path: Path, key: str | None) -> torch.Tensor:
+    saved = _unpickle(path)
     if isinstance(saved, Mapping):
         tensors = dict(_named_tensors(saved))
         saved = tensors[choose_key(list(tensors), key)]

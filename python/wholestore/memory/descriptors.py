@@ -50,7 +50,7 @@ def _new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
 
 
-def _is_own_user(connection: socket.socket) -> bool:
+def is_own_user(connection: socket.socket) -> bool:
     raw = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(raw)[1] == os.geteuid())
 
@@ -59,7 +59,7 @@ def _send(name: str, rank: int, descriptor: int) -> None:
     with _new_socket() as connection:
         connection.setblocking(False)
         connection.connect(name)
-        if not _is_own_user(connection):
+        if not is_own_user(connection):
             raise BackendError("a peer's descriptor socket belongs to another user")
         socket.send_fds(connection, [_RANK.pack(rank)], [descriptor])
 
@@ -74,7 +74,7 @@ def _receive(
         except BlockingIOError:
             raise BackendError(f"no descriptor came from ranks {sorted(missing)}") from None
         with connection, ExitStack() as received:
-            if not _is_own_user(connection):
+            if not is_own_user(connection):
                 continue
             connection.setblocking(False)
             try:

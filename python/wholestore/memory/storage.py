@@ -1,8 +1,9 @@
 """Allocating a table's memory across the ranks of a job."""
 
+import io
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -47,6 +48,8 @@ class Storage:
     blocks: list[Block]  # what this rank maps: all rows, or each rank's, or only its own
     starts: torch.Tensor  # the partition, on the rank's device
     origins: torch.Tensor | None  # with a block for each rank, TableView's array of that name
+    file: io.FileIO | None = None  # this rank's segment, if the job keeps descriptors
+    read_only: bool = False  # a write to it would end the process
 
 
 def allocate(
@@ -66,11 +69,31 @@ def allocate(
         if placement.mapped and job.size > 1:
             share_descriptors(job, operation, descriptor, allocation.map_peer)
         with job.agree(operation):
-            return allocation.describe(partition, row_bytes)
+            storage = allocation.describe(partition, row_bytes)
+            if job.keeps_descriptors and descriptor is not None:
+                return replace(storage, file=io.FileIO(os.dup(descriptor)))
+            return storage
+
+
+def map_sealed(
+    job: Job, placement: Placement, partition: Partition, row_bytes: int, descriptor: int | None
+) -> Storage:
+    """A continuous host table, all in one segment that another process has sealed."""
+    layout = plan_layout("continuous", Partition.even(partition.rows, 1), row_bytes, None)
+    allocation = _Allocation(job, placement, layout, read_only=True)
+    try:
+        if descriptor is not None:
+            allocation.map_peer(0, descriptor)
+        return replace(allocation.describe(partition, row_bytes), read_only=True)
+    finally:
+        allocation.hand_over()
 
 
 class _Allocation:
-    def __init__(self, job: Job, placement: Placement, layout: Layout) -> None:
+    def __init__(
+        self, job: Job, placement: Placement, layout: Layout, read_only: bool = False
+    ) -> None:
+        self.read_only = read_only
         self.job, self.placement, self.layout = job, placement, layout
         self.gpu = job.runtime if isinstance(job.runtime, CudaRuntime) else None
         self.on_host = placement.location == "cpu"
@@ -151,7 +174,7 @@ class _Allocation:
             return _block(None, 0, 0, self.device, 0)
         address = self.memories[index].address
         if self.on_host and self.gpu is not None:
-            address = self._region(index).pin(self.gpu.backend)
+            address = self._region(index).pin(self.gpu.backend, self.read_only)
         return _block(self.memories[index], 0, size, self.device, address)
 
 

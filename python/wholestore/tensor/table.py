@@ -29,13 +29,19 @@ class Access:
 
 class Table:
     def __init__(
-        self, job: Job, operation: str, placement: Placement, partition: Partition, row: RowFormat
+        self,
+        job: Job,
+        operation: str,
+        placement: Placement,
+        partition: Partition,
+        row: RowFormat,
+        storage: Storage | None = None,
     ) -> None:
         """Collective. Other ranks may use the table after a barrier."""
         self.job, self.placement, self.partition, self.row = job, placement, partition, row
         self.row_range = partition.range_of(job.rank)
         self.inbox_bytes = 0  # what an exchange sets aside before it knows what it will receive
-        storage = allocate(job, operation, placement, partition, row.size)
+        storage = storage or allocate(job, operation, placement, partition, row.size)
         self._access: Access | None = self._describe(storage)
         self.number = job.tables_made
         job.tables_made += 1

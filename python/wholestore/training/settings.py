@@ -19,6 +19,12 @@ class Settings:
     sampler: str = "neighbor"
     task: str = "node"
     balance: str | list[float] | None = None
+    attach: str | None = None
+
+    @property
+    def source(self) -> object:
+        """The data's name, for messages."""
+        return self.attach or self.data
 
     @property
     def memory(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A task's data in the store: from a converted folder, from an .npz file, or generated."""
+"""A task's data in the store: from a server, a converted folder or an .npz file, or generated."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +10,13 @@ import torch
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.create import create_embedding
 from wholestore.embedding.module import Embedding
-from wholestore.errors import InvalidValueError
+from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.graph import Graph
 from wholestore.io.checkpoint import load as checkpoint
 from wholestore.io.checkpoint.manifest import Manifest
 from wholestore.io.from_files import from_files
 from wholestore.io.source import naming
+from wholestore.sharing.attach import attach
 from wholestore.tensor.create import from_tensor, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor
 from wholestore.training import dataset
@@ -38,12 +39,13 @@ class Stored(NamedTuple):
 
 
 def load(comm: Communicator, settings: Settings) -> Stored:
-    path = settings.data
+    path = settings.source
     wanted = ["x"] * (not settings.train_embedding) + ["y", *dataset.SPLITS] * (
         settings.task == "node"
     )
-    from_folder = path is not None and path.is_dir()
-    found = _open(comm, settings, wanted) if from_folder else _read(comm, settings, wanted)
+    from_folder = settings.data is not None and settings.data.is_dir()
+    fetch = _attach if settings.attach is not None else _open if from_folder else _read
+    found = fetch(comm, settings, wanted)
     graph, job = found["graph"], job_of(comm, "train")
 
     if settings.train_embedding:
@@ -65,6 +67,20 @@ def load(comm: Communicator, settings: Settings) -> Stored:
         with job.agree("reading the data"), naming(path):
             classes = max(classes, dataset.count_classes(name, splits[-1], labels, graph.num_nodes))
     return Stored(graph, x, y, splits, classes)
+
+
+def _attach(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
+    assert settings.attach is not None
+    found = attach(comm, settings.attach, names=["graph", *wanted])
+    for name, thing in found.items():
+        kind = Graph if name == "graph" else WholeTensor
+        if name in dataset.SPLITS:
+            found[name] = thing[:].cpu() if isinstance(thing, WholeTensor) else thing
+        elif not isinstance(thing, kind):
+            raise InvalidTypeError(
+                f"{settings.attach}: {name} must be a {kind.__name__}, not a {type(thing).__name__}"
+            )
+    return found
 
 
 def _open(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:

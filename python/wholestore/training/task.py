@@ -94,7 +94,7 @@ class LinkTask(Task):
         ]
         if not all(map(len, self.loaders)):
             raise InvalidValueError(
-                f"{settings.data}: it has too few edges to keep some for validation and testing"
+                f"{settings.source}: it has too few edges to keep some for validation and testing"
             )
 
     def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:

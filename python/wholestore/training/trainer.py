@@ -45,7 +45,7 @@ class Trainer:
         comm, task, epochs = self.comm, self.task, self.settings.epochs
         best_accuracy, best_epoch, best_state = -1.0, 0, {}
         # Learned rows belong to the best epoch too. Each rank keeps a copy of its own.
-        rows = task.x.weight.local()[: None if self.settings.train_embedding else 0]
+        rows = task.x.weight.local() if self.settings.train_embedding else torch.empty(0)
         state = {**self.model.state_dict(), "rows": rows}
         title = f"{task.graph.num_nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}"
         with tqdm(
