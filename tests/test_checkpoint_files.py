@@ -18,7 +18,7 @@ from support.process import MemoryPeak, in_small_file_system
 from support.training import train
 from support.values import assert_same, everything, random_rows
 from wholestore.cli.main import main
-from wholestore.comm.launch import Ranks
+from wholestore.comm.ranks import Ranks
 from wholestore.io.checkpoint import parts
 
 FULL = random_rows(11, 3)

@@ -25,9 +25,11 @@ from wholestore.graph.shadow import ShadowSampler
 from wholestore.io.checkpoint.load import load, open
 from wholestore.io.checkpoint.save import save
 from wholestore.io.from_files import from_files
+from wholestore.loading.cores import pin_cores
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.runtime.select import use_rmm_pool
+from wholestore.sharing.attach import attach
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
@@ -57,6 +59,7 @@ __all__ = [
     "ShadowSampler",
     "WholeStoreError",
     "WholeTensor",
+    "attach",
     "create_embedding",
     "create_tensor",
     "finalize",
@@ -68,6 +71,7 @@ __all__ = [
     "load",
     "open",
     "optim",
+    "pin_cores",
     "save",
     "use_rmm_pool",
 ]

@@ -27,6 +27,7 @@ class Channel:
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.timeout = rank, size, timeout
         self.closed = False
+        self.waited_ns = 0
         self.failure: str | None = None
         self._process: int | None = None
         self._unfinished: list[dist.Work] = []
@@ -80,7 +81,7 @@ class Channel:
         if work is None:
             return
         timeout = timeout or self.timeout
-        deadline = time.monotonic() + timeout
+        deadline, began = time.monotonic() + timeout, time.perf_counter_ns()
         with self.committed(operation):
             while not self._wait_briefly(operation, work):
                 if self.closed:
@@ -89,6 +90,7 @@ class Channel:
                     self._fail(operation, f"waited {timeout:g} s")
                 if self._roll is not None and self._roll.called:
                     self._fail(operation, "waited past another rank's deadline")
+        self.waited_ns += time.perf_counter_ns() - began
         if work in self._unfinished:
             self._unfinished.remove(work)
 

@@ -58,11 +58,11 @@ def use_rmm_pool(
             raise InvalidValueError(f"the pool lies on a GPU, not on {device!r}")
         initial = _pool_size("initial_size", initial_size)
         maximum = None if maximum_size is None else _pool_size("maximum_size", maximum_size)
-        install_pool(_ordinal(chosen, _launchers_local_rank()), initial, maximum)
+        install_pool(_ordinal(chosen, launchers_local_rank()), initial, maximum)
 
 
-def _launchers_local_rank() -> int:
-    names = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
+def launchers_local_rank() -> int:
+    names = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID", "RANK"
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
 
 
