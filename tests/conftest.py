@@ -11,7 +11,7 @@ import pytest
 
 from support.ranks import Place, RankPool, why_unavailable
 
-MEMORY_TYPES = ("continuous", "chunked", "distributed")
+MEMORY_TYPES = ("continuous", "chunked", "hierarchy", "distributed")
 
 
 def pytest_addoption(parser):
@@ -46,6 +46,8 @@ def pytest_generate_tests(metafunc):
         for job in jobs
         for kind in MEMORY_TYPES
         for location in (("cpu",) if job[0] == "cpu" else ("cpu", "cuda"))
+        if kind != "hierarchy"
+        or (job[1] == max(counts) and (job[0], location) != ("emulated", "cpu"))
     ]
     metafunc.parametrize(("comm", "place"), cases)
 

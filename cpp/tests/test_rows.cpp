@@ -24,7 +24,7 @@ TEST_CASE("gather and scatter move rows of any width, and the last duplicate win
       const auto ids = random_values(3 + 30000 / width, table.rows);
       auto values = random_bytes(ids.size() * width, 2), gathered = values;
 
-      backend.gather(table, view_of(ids), {bytes_of(gathered)}, false, {});
+      backend.gather(table, view_of(ids), {bytes_of(gathered)}, {}, {});
       bool same = true;
       for (size_t i = 0; i < ids.size(); ++i) {
         same &= memcmp(&gathered[i * width], &rows[ids[i] * width], width) == 0;
@@ -53,7 +53,7 @@ TEST_CASE("results too large for the cache are streamed without touching a byte 
       if (ids[i] >= 0) memcpy(&expected[i * width], &rows[ids[i] * width], width);
     }
     const TableView table = table_of(rows, width, Element::bytes);
-    backend.gather(table, view_of(ids), {bytes_of(out)}, true, {.threads = 3});
+    backend.gather(table, view_of(ids), {bytes_of(out)}, {.negative = true}, {.threads = 3});
     CHECK((out == expected));
   }
 }
@@ -83,7 +83,7 @@ TEST_CASE("a bad id is reported, and touches no memory") {
     const TableView table = table_of(rows, 4, Element::f32);
     const std::vector<int64_t> ids = {2};
     const auto gather = [&] {
-      backend.gather(table, view_of(ids), {bytes_of(out), Element::f32}, true, {});
+      backend.gather(table, view_of(ids), {bytes_of(out), Element::f32}, {.negative = true}, {});
       backend.raise_deferred();
     };
     CHECK_THROWS_WITH(gather(), "id 2 is out of range for 2 rows; valid ids are 0 to 1");
@@ -114,7 +114,7 @@ TEST_CASE("a route numbers distinct ids by owner, with the caller's own last") {
       const Route route{shard_rows.data(), slots.data(), order.data(), starts.data(),
                         summary.data()};
       with_workspace([&](const Execution& execution) {
-        return backend.route(routing, view_of(ids), true, route, execution);
+        return backend.route(routing, view_of(ids), {.negative = true}, route, execution);
       });
 
       bool right = count == 0 || slots[7] == -1;

@@ -39,7 +39,7 @@ endfunction()
 
 if(WHOLESTORE_SANITIZE MATCHES address)
   plant_fault(planted_out_of_bounds_read cuda/gather.cu cuda/move_rows.cuh
-    "addresses[row] = locate(tile.first_row + row)" "addresses[row] = locate(tile.first_row + row + 1)" "heap-buffer-overflow[^\n]*\nREAD")
+    "addresses[row] = locate(tile.first_row + row," "addresses[row] = locate(tile.first_row + row + 1," "heap-buffer-overflow[^\n]*\nREAD")
   plant_fault(planted_missing_barrier cuda/gather.cu cuda/move_rows.cuh
     "__syncthreads();  // the addresses are ready" "" "test_rows.cpp:[0-9]+: (FATAL )?ERROR|use-after-free")
   plant_fault(planted_misaligned_mapping cuda/memory.cu cuda/memory.cu

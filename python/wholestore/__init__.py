@@ -30,7 +30,9 @@ from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.runtime.select import use_rmm_pool
 from wholestore.sharing.attach import attach
+from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
+from wholestore.tensor.stats import TableStats
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
 __version__ = "0.1.0"
@@ -38,6 +40,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "Batch",
+    "CachePolicy",
     "ClosedError",
     "Cluster",
     "CommunicationError",
@@ -57,6 +60,7 @@ __all__ = [
     "OutOfMemoryError",
     "PendingGather",
     "ShadowSampler",
+    "TableStats",
     "WholeStoreError",
     "WholeTensor",
     "attach",

@@ -85,6 +85,9 @@ class EmulatedGpu(CudaRuntime):
             raise MemoryError("std::bad_alloc: out_of_memory")
         return PrivateBuffer(size)
 
+    def follow(self, earlier):
+        return None
+
     def later(self, finish, result):
         return finish
 

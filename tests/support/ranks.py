@@ -1,13 +1,16 @@
 """Real processes that stay alive between tests, since importing torch takes seconds."""
 
+import contextlib
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
 import wholestore as ws
 from support import emulator
+from wholestore.comm import bootstrap
 from wholestore.comm.ranks import Ranks
 from wholestore.runtime.select import why_no_cuda
 
@@ -22,7 +25,7 @@ class Place(NamedTuple):
 
     @property
     def mapped(self):
-        return self.memory_type != "distributed"
+        return self.memory_type in ("continuous", "chunked")
 
 
 def why_unavailable(backend):
@@ -64,10 +67,22 @@ def record_transfers(comm):
     return sizes
 
 
+def on_hosts(hosts):
+    """Makes `init` take rank r for one on the host hosts[r]. support.hosts has real namespaces."""
+    if hosts is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(
+        bootstrap, "host_identity", return_value=hosts[int(os.environ["RANK"])]
+    )
+
+
 def _run_test(test, backend, loop_back, arguments):
+    hosts = arguments.get("hosts")
     torch.manual_seed(0)
+    if "place" in arguments and arguments["place"].memory_type == "hierarchy" and hosts is None:
+        hosts = "abab" if int(os.environ["WORLD_SIZE"]) > 2 else "aa"
     try:
-        with ws.init(device=device_for(backend), timeout=60) as comm:
+        with on_hosts(hosts), ws.init(device=device_for(backend), timeout=60) as comm:
             comm._job.transport.loop_back = loop_back
             return test(comm=comm, **arguments)
     except pytest.fail.Exception as failure:  # not an Exception, so it would not travel

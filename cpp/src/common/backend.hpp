@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "common/cache.hpp"
 #include "common/execution.hpp"
 #include "common/induced.hpp"
 #include "common/neighbour_choice.hpp"
@@ -29,7 +30,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual void gather(const TableView& table, IdView ids, DenseRows out, bool skip_negative,
+  virtual void gather(const TableView& table, IdView ids, DenseRows out, Skips,
                       const Execution&) = 0;
   // The last of equal ids wins.
   virtual size_t scatter(const TableView& table, IdView ids, DenseRows values, bool assume_unique,
@@ -38,10 +39,17 @@ class Backend {
   virtual size_t scatter_add(const TableView& table, IdView ids, const std::byte* values,
                              const Execution&) = 0;
   // Bad ids are reported in the summary.
-  virtual size_t route(const Routing&, IdView ids, bool skip_negative, const Route&,
-                       const Execution&) = 0;
+  virtual size_t route(const Routing&, IdView ids, Skips, const Route&, const Execution&) = 0;
   // For a table in one address range.
   virtual void fill_normal(const TableView& table, NormalRows, const Execution&) = 0;
+
+  // Counts a use of each id, and finds where it lies.
+  virtual void probe_cache(const CacheView&, const CacheProbe&, const Execution&) = 0;
+  // Offers the wanted misses of a probe, whose rows lie in `rows` by now. Each counts as used at
+  // least `uses` times.
+  virtual void fill_cache(const CacheView&, const CacheProbe&, const std::byte* rows, int uses,
+                          const Execution&) = 0;
+  virtual void age_cache(const CacheView&, Ageing, const Execution&) = 0;
 
   // Writes each group's scaled sum to a row of `out`.
   virtual void sum_gradients(const GradientGroups&, float* out, const Execution&) = 0;

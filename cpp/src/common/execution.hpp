@@ -7,6 +7,19 @@
 
 namespace wholestore {
 
+// Counters of the rows that a table's calls have moved. They are summed over the stripes, which
+// keep the blocks of a GPU off each other's cache lines.
+struct Tally {
+  enum Counter { kOwnRows, kOtherRows, kHits, kMisses };
+  static constexpr int kStripes = 32, kStripeWords = 16;
+
+  unsigned long long* counters = nullptr;
+  int64_t own_first = 0;
+  int64_t own_end = 0;
+
+  WHOLESTORE_HD bool owns(int64_t id) const { return (id >= own_first) & (id < own_end); }
+};
+
 // What the caller lends to one operation.
 //
 // An operation that needs more workspace than it was lent does nothing and returns the bytes that
@@ -16,6 +29,7 @@ struct Execution {
   int threads = 1;         // CPU backend
   std::byte* workspace = nullptr;
   size_t workspace_bytes = 0;
+  Tally tally = {};
 };
 
 inline constexpr size_t kDone = 0;

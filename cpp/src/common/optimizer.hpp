@@ -46,6 +46,10 @@ struct Update {
   int32_t* row_steps = nullptr;         // where Adam counts steps for each row
   const int64_t* shard_rows = nullptr;  // of each gradient group
 
+  // A GPU also writes each group's new row to this slot of its cache, unless that is negative.
+  std::byte* cache_rows = nullptr;
+  const int32_t* cache_slots = nullptr;
+
   uint64_t noise_key = 0;  // differs from step to step
   int64_t first_row = 0;
 

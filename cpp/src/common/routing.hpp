@@ -32,7 +32,7 @@ struct Routing {
 // The distinct ids of a call, numbered in routing order. Each array has room for every id.
 struct Route {
   int64_t* shard_rows = nullptr;  // for each distinct id, its row in its owner's shard
-  int32_t* slots = nullptr;       // for each id of the call, its number, or -1 if it was skipped
+  int32_t* slots = nullptr;       // for each id of the call, its number, or else -1 or kAbsent
   int32_t* order = nullptr;       // the call's positions, sorted by number and then by position
   int32_t* starts = nullptr;      // where each distinct id begins in `order`, then where all end
   int64_t* summary = nullptr;     // the fields below, then the distinct ids of each owner

@@ -17,6 +17,18 @@ struct IdView {
   }
 };
 
+// In place of an id: another pass sees to this row of the call.
+inline constexpr int64_t kAbsent = INT32_MIN;
+
+// The ids below 0 that a call takes. A negative id reads as zeros, and an absent one is left alone.
+struct Skips {
+  bool negative = false;
+  bool absent = false;
+
+  WHOLESTORE_HD bool leaves(int64_t id) const { return absent & (id == kAbsent); }
+  WHOLESTORE_HD bool allows(int64_t id) const { return (negative & (id < 0)) | leaves(id); }
+};
+
 // Contiguous rows, one for each id, with as many elements each as the table's.
 struct DenseRows {
   std::byte* data = nullptr;

@@ -9,9 +9,10 @@
 namespace wholestore::cpu {
 
 template <class Id>
-std::optional<int64_t> find_bad_id(const Id* ids, int64_t count, int64_t rows, bool skip_negative) {
-  const int64_t lowest = skip_negative ? INT64_MIN : 0;
-  const auto bad = [&](int64_t id) { return (id < lowest) | (id >= rows); };
+std::optional<int64_t> find_bad_id(const Id* ids, int64_t count, int64_t rows, Skips skips) {
+  const int64_t lowest = skips.negative ? INT64_MIN : 0,
+                excused = skips.absent ? kAbsent : INT64_MAX;
+  const auto bad = [&](int64_t id) { return ((id < lowest) & (id != excused)) | (id >= rows); };
   // A loop without an exit vectorises.
   int64_t any = 0;
   for (int64_t i = 0; i < count; ++i) any |= bad(ids[i]);
@@ -22,18 +23,17 @@ std::optional<int64_t> find_bad_id(const Id* ids, int64_t count, int64_t rows, b
 }
 
 inline std::optional<int64_t> find_bad_id(InstructionSet set, IdView ids, int64_t rows,
-                                          bool skip_negative) {
+                                          Skips skips) {
   std::optional<int64_t> bad;
   with_instruction_set(set, [&](auto) {
-    bad = ids.wide
-              ? find_bad_id(static_cast<const int64_t*>(ids.data), ids.count, rows, skip_negative)
-              : find_bad_id(static_cast<const int32_t*>(ids.data), ids.count, rows, skip_negative);
+    bad = ids.wide ? find_bad_id(static_cast<const int64_t*>(ids.data), ids.count, rows, skips)
+                   : find_bad_id(static_cast<const int32_t*>(ids.data), ids.count, rows, skips);
   });
   return bad;
 }
 
-inline void check_ids(InstructionSet set, IdView ids, int64_t rows, bool skip_negative = false) {
-  if (const auto bad = find_bad_id(set, ids, rows, skip_negative)) throw_bad_id(*bad, rows);
+inline void check_ids(InstructionSet set, IdView ids, int64_t rows, Skips skips = {}) {
+  if (const auto bad = find_bad_id(set, ids, rows, skips)) throw_bad_id(*bad, rows);
 }
 
 }  // namespace wholestore::cpu

@@ -1,6 +1,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/check_ids.hpp"
 #include "cpu/row_access.hpp"
+#include "cpu/tally.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -79,11 +80,29 @@ void gather_range(Simd simd, Size row_bytes, const TableView table, const IdView
   if (streaming) Simd::finish_streaming();
 }
 
+// For a call in which other passes write some of the rows.
+template <class Mover, class Simd>
+void gather_present(Simd simd, const TableView table, const IdView ids, std::byte* out,
+                    bool streaming, int64_t begin, int64_t end) {
+  const int64_t units = table.row_bytes / Mover::kFromSize, out_bytes = units * Mover::kToSize;
+  // A cache line that two passes share must not be streamed.
+  streaming &= std::is_same_v<Mover, ByteMover> &&
+               (reinterpret_cast<uintptr_t>(out) | out_bytes) % kCacheLine == 0;
+  const auto present = [&](int64_t i) { return ids[i] != kAbsent; };
+  visit_chosen_rows(table, ids, begin, end, present, [&](int64_t i, const std::byte* row) {
+    if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
+    if (streaming) return Simd::stream(out + i * out_bytes, row, out_bytes);
+    Mover::move(simd, out + i * out_bytes, row, units);
+  });
+  if (streaming) Simd::finish_streaming();
+}
+
 }  // namespace
 
-void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, bool skip_negative,
+void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, Skips skips,
                         const Execution& execution) {
-  check_ids(instructions_, ids, table.rows, skip_negative);
+  check_ids(instructions_, ids, table.rows, skips);
+  count_rows(instructions_, ids, execution.tally);
   if (table.row_bytes == 0) return;
   const int64_t out_bytes = table.width() * size_of(out.element);
   const bool streaming = instructions_ != InstructionSet::portable && out_bytes >= 16 &&
@@ -92,6 +111,9 @@ void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, bool 
   with_mover(table.element, out.element, [&]<class Mover>(Mover) {
     for_ranges(execution, ids.count, rows_per_task(table.row_bytes),
                [&](auto simd, int64_t begin, int64_t end) {
+                 if (skips.absent) {
+                   return gather_present<Mover>(simd, table, ids, out.data, streaming, begin, end);
+                 }
                  const auto run = [&](auto row_bytes) {
                    gather_range<Mover>(simd, row_bytes, table, ids, out.data, streaming, begin,
                                        end);

@@ -36,8 +36,8 @@ Entry* radix_sort(Entry* entries, Entry* spare, int64_t count, int lowest_bit, i
 
 // An entry holds an id's key above its position in the call.
 template <class Entry>
-size_t route_with(const Routing routing, const IdView ids, const Route route, int position_bits,
-                  int key_bits, const Execution& execution) {
+size_t route_with(const Routing routing, const IdView ids, Skips skips, const Route route,
+                  int position_bits, int key_bits, const Execution& execution) {
   Workspace workspace(execution);
   Entry* entries = workspace.take<Entry>(ids.count);
   Entry* spare = workspace.take<Entry>(ids.count);
@@ -47,7 +47,7 @@ size_t route_with(const Routing routing, const IdView ids, const Route route, in
   for (int64_t i = 0; i < ids.count; ++i) {
     const int64_t id = ids[i];
     if (id < 0 || id >= routing.rows) {
-      route.slots[i] = -1;
+      route.slots[i] = skips.leaves(id) ? kAbsent : -1;
     } else {
       entries[count++] = static_cast<Entry>(routing.key_of(id)) << position_bits | i;
     }
@@ -82,10 +82,10 @@ size_t route_with(const Routing routing, const IdView ids, const Route route, in
 
 }  // namespace
 
-size_t CpuBackend::route(const Routing& routing, IdView ids, bool skip_negative, const Route& route,
+size_t CpuBackend::route(const Routing& routing, IdView ids, Skips skips, const Route& route,
                          const Execution& execution) {
   std::fill_n(route.summary, Route::kFirstOwner + routing.partition.shards, 0);
-  if (const auto bad = find_bad_id(instructions_, ids, routing.rows, skip_negative)) {
+  if (const auto bad = find_bad_id(instructions_, ids, routing.rows, skips)) {
     route.summary[Route::kHasBadId] = 1;
     route.summary[Route::kBadId] = *bad;
     return kDone;
@@ -94,10 +94,11 @@ size_t CpuBackend::route(const Routing& routing, IdView ids, bool skip_negative,
   const int key_bits = std::bit_width(static_cast<uint64_t>(routing.rows - 1));
   size_t needed;
   with_instruction_set(instructions_, [&](auto) {
-    needed = position_bits + key_bits <= 64
-                 ? route_with<uint64_t>(routing, ids, route, position_bits, key_bits, execution)
-                 : route_with<unsigned __int128>(routing, ids, route, position_bits, key_bits,
-                                                 execution);
+    needed =
+        position_bits + key_bits <= 64
+            ? route_with<uint64_t>(routing, ids, skips, route, position_bits, key_bits, execution)
+            : route_with<unsigned __int128>(routing, ids, skips, route, position_bits, key_bits,
+                                            execution);
   });
   return needed;
 }

@@ -57,6 +57,24 @@ inline std::byte* row_or_null(const TableView& table, int64_t id) {
   return table.contains(id) ? table.row(id) : nullptr;
 }
 
+// Calls visit(i, row) for each i in [begin, end) that `chosen(i)` picks, in their order.
+template <class Chosen, class Visit>
+void visit_chosen_rows(const TableView table, const IdView ids, int64_t begin, int64_t end,
+                       Chosen&& chosen, Visit&& visit) {
+  constexpr int64_t kBlock = 4096;
+  int32_t picked[kBlock];
+  for (int64_t block = begin; block < end; block += kBlock) {
+    int64_t count = 0;
+    for (int64_t i = block; i < std::min(block + kBlock, end); ++i) {
+      picked[count] = static_cast<int32_t>(i);
+      count += chosen(i);
+    }
+    const auto locate = [&](int64_t k) { return row_or_null(table, ids[picked[k]]); };
+    visit_rows(table.row_bytes, 0, count, locate,
+               [&](int64_t k, std::byte* row) { visit(int64_t{picked[k]}, row); });
+  }
+}
+
 // Copies between Word and 2 * Word bytes.
 template <int64_t Word>
 inline void copy_ends(std::byte* to, const std::byte* from, int64_t bytes) {

@@ -1,6 +1,7 @@
 #include "cpu/backend.hpp"
 #include "cpu/check_ids.hpp"
 #include "cpu/row_access.hpp"
+#include "cpu/tally.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -9,21 +10,13 @@ namespace {
 template <class Write>
 void write_share(const TableView table, const IdView ids, uint32_t share, uint32_t shares,
                  Write&& write) {
-  constexpr int64_t kBlock = 4096;
-  int32_t mine[kBlock];
-  for (int64_t block = 0; block < ids.count; block += kBlock) {
-    int64_t count = 0;
-    for (int64_t i = block; i < std::min(block + kBlock, ids.count); ++i) {
-      mine[count] = static_cast<int32_t>(i);
-      // Neighbouring narrow rows share a cache line, so they go to one thread.
-      const uint32_t hash = static_cast<uint32_t>(ids[i] >> 4) * 0x9e3779b9;
-      count += multiply_high(hash, shares) == share;
-    }
-    const auto locate = [&](int64_t k) { return row_or_null(table, ids[mine[k]]); };
-    visit_rows(table.row_bytes, 0, count, locate, [&](int64_t k, std::byte* row) {
-      if (row != nullptr) write(mine[k], row);
-    });
-  }
+  const auto mine = [&](int64_t i) {
+    // Neighbouring narrow rows share a cache line, so they go to one thread.
+    return multiply_high(static_cast<uint32_t>(ids[i] >> 4) * 0x9e3779b9, shares) == share;
+  };
+  visit_chosen_rows(table, ids, 0, ids.count, mine, [&](int64_t i, std::byte* row) {
+    if (row != nullptr) write(i, row);
+  });
 }
 
 // Calls write(simd, i, row) for every id. Equal ids fall to one thread, so they are written in
@@ -46,6 +39,7 @@ void write_rows(InstructionSet instructions, const TableView& table, IdView ids,
 size_t CpuBackend::scatter(const TableView& table, IdView ids, DenseRows values, bool,
                            const Execution& execution) {
   check_ids(instructions_, ids, table.rows);
+  count_rows(instructions_, ids, execution.tally);
   if (table.row_bytes == 0) return kDone;
   with_mover(values.element, table.element, [&]<class Mover>(Mover) {
     const int64_t units = table.row_bytes / Mover::kToSize;
@@ -60,6 +54,7 @@ size_t CpuBackend::scatter(const TableView& table, IdView ids, DenseRows values,
 size_t CpuBackend::scatter_add(const TableView& table, IdView ids, const std::byte* values,
                                const Execution& execution) {
   check_ids(instructions_, ids, table.rows);
+  count_rows(instructions_, ids, execution.tally);
   if (table.row_bytes == 0) return kDone;
   with_number_type(table.element, [&]<class T>(T) {
     const int64_t width = table.width();

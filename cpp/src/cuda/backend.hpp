@@ -15,11 +15,15 @@ class CudaBackend final : public Gpu {
  public:
   explicit CudaBackend(int ordinal);
 
-  void gather(const TableView&, IdView, DenseRows, bool, const Execution&) override;
+  void gather(const TableView&, IdView, DenseRows, Skips, const Execution&) override;
   size_t scatter(const TableView&, IdView, DenseRows, bool, const Execution&) override;
   size_t scatter_add(const TableView&, IdView, const std::byte*, const Execution&) override;
-  size_t route(const Routing&, IdView, bool, const Route&, const Execution&) override;
+  size_t route(const Routing&, IdView, Skips, const Route&, const Execution&) override;
   void fill_normal(const TableView&, NormalRows, const Execution&) override;
+  void probe_cache(const CacheView&, const CacheProbe&, const Execution&) override;
+  void fill_cache(const CacheView&, const CacheProbe&, const std::byte*, int,
+                  const Execution&) override;
+  void age_cache(const CacheView&, Ageing, const Execution&) override;
   void sum_gradients(const GradientGroups&, float*, const Execution&) override;
   void update_rows(const TableView&, const GradientGroups&, const Update&,
                    const Execution&) override;

@@ -3,26 +3,30 @@
 namespace wholestore::gpu {
 namespace {
 
-__device__ std::byte* checked_row(const TableView& table, int64_t id, bool skip_negative,
-                                  BadId* report) {
+__device__ std::byte* checked_row(const TableView& table, int64_t id, Skips skips, BadId* report) {
   if (table.contains(id)) return table.row(id);
-  if (id >= 0 || !skip_negative) report_bad_id(report, id, table.rows);
+  if (!skips.allows(id)) report_bad_id(report, id, table.rows);
   return nullptr;
 }
 
-__global__ void check_ids_kernel(TableView table, IdView ids, bool skip_negative, BadId* report) {
+__global__ void check_ids_kernel(TableView table, IdView ids, Skips skips, BadId* report) {
   for (int64_t i = first_item(); i < ids.count; i += item_stride()) {
-    checked_row(table, ids[i], skip_negative, report);
+    checked_row(table, ids[i], skips, report);
   }
 }
 
 template <class Mover>
 __global__ void __launch_bounds__(kBlockThreads)
-    gather_kernel(TableView table, IdView ids, std::byte* out, Tiling tiling, bool skip_negative,
-                  BadId* report) {
+    gather_kernel(TableView table, IdView ids, std::byte* out, Tiling tiling, Skips skips,
+                  Tally tally, BadId* report) {
   using Source = typename Mover::Source;
   using Target = typename Mover::Target;
-  const auto locate = [&](int64_t i) { return checked_row(table, ids[i], skip_negative, report); };
+  RowCount moved;
+  const auto locate = [&](int64_t i, bool begins) {
+    const int64_t id = ids[i];
+    if (begins) moved.count(tally, table, id);
+    return checked_row(table, id, skips, report);
+  };
   for_each_tile(tiling, locate, [&](const Tile& tile, std::byte* const* addresses) {
     Source loaded[kWordsPerThread] = {};
 #pragma unroll
@@ -36,28 +40,30 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int k = 0; k < kWordsPerThread; ++k) {
       const uint32_t word = threadIdx.x + k * kBlockThreads;
       if (word >= tile.words) continue;
+      if (skips.absent && ids[tile.first_row + tile.row_of(word)] == kAbsent) continue;
       Mover::convert(loaded[k]).store(out + (tile.first_word + word) * Target::kBytes);
     }
   });
+  moved.report(tally);
 }
 
 }  // namespace
 
-void check_ids(const TableView& table, IdView ids, bool skip_negative, BadId* report,
+void check_ids(const TableView& table, IdView ids, Skips skips, BadId* report,
                const Execution& execution) {
-  launch_items(check_ids_kernel, ids.count, execution, table, ids, skip_negative, report);
+  launch_items(check_ids_kernel, ids.count, execution, table, ids, skips, report);
 }
 
-void CudaBackend::gather(const TableView& table, IdView ids, DenseRows out, bool skip_negative,
+void CudaBackend::gather(const TableView& table, IdView ids, DenseRows out, Skips skips,
                          const Execution& execution) {
   const ContextScope scope(context_);
-  if (table.row_bytes == 0) return check_ids(table, ids, skip_negative, bad_id_, execution);
+  if (table.row_bytes == 0) return check_ids(table, ids, skips, bad_id_, execution);
   with_mover(table.element, alignment_bits(table.base, table.row_bytes), out.element,
              alignment_bits(out.data, table.width() * size_of(out.element)), [&](auto mover) {
                using Mover = decltype(mover);
                const Tiling tiling(ids.count, table.row_bytes / Mover::Source::kBytes);
                launch_blocks(gather_kernel<Mover>, tiling.tiles(), execution, table, ids, out.data,
-                             tiling, skip_negative, bad_id_);
+                             tiling, skips, execution.tally, bad_id_);
              });
 }
 

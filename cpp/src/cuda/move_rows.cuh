@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/tally.cuh"
 
 // Gather and scatter see the dense rows as one run of words, and give each block a tile of it. So
 // every thread is busy and the dense side is coalesced, whatever the width of a row.
@@ -72,17 +73,19 @@ struct Tile {
     rows = row_words.quotient(lead + words - 1) + 1;
   }
 
+  __device__ uint32_t row_of(uint32_t word) const { return row_words.quotient(lead + word); }
+
   // Where the tile's word lies in the table, or null if its row is skipped.
   __device__ std::byte* in_table(std::byte* const* addresses, uint32_t word, int bytes) const {
-    const uint32_t row = row_words.quotient(lead + word);
+    const uint32_t row = row_of(word);
     const uint32_t column = lead + word - row * row_words.divisor;
     std::byte* address = addresses[row];
     return address == nullptr ? nullptr : address + column * bytes;
   }
 };
 
-// Calls move(tile, addresses) for each of the block's tiles. `locate(i)` gives the address of row i
-// of the call, and runs once for each row of a tile.
+// Calls move(tile, addresses) for each of the block's tiles. `locate(i, begins)` gives the address
+// of row i of the call. It runs once for each row of a tile, and `begins` in one tile for each row.
 template <class Locate, class Move>
 __device__ void for_each_tile(const Tiling& tiling, Locate locate, Move move) {
   __shared__ std::byte* addresses[kTileWords];
@@ -90,7 +93,7 @@ __device__ void for_each_tile(const Tiling& tiling, Locate locate, Move move) {
   for (int64_t first = int64_t{blockIdx.x} * kTileWords; first < tiling.words; first += stride) {
     const Tile tile(tiling, first);
     for (uint32_t row = threadIdx.x; row < tile.rows; row += kBlockThreads) {
-      addresses[row] = locate(tile.first_row + row);
+      addresses[row] = locate(tile.first_row + row, row > 0 || tile.lead == 0);
     }
     __syncthreads();  // the addresses are ready
     move(tile, addresses);
@@ -98,8 +101,30 @@ __device__ void for_each_tile(const Tiling& tiling, Locate locate, Move move) {
   }
 }
 
+// Writes row i of `values` to where `locate` says, unless that is null.
+template <class Mover, class Locate>
+__device__ void scatter_tiles(const Tiling& tiling, const std::byte* values, Locate locate) {
+  using Source = typename Mover::Source;
+  using Target = typename Mover::Target;
+  for_each_tile(tiling, locate, [&](const Tile& tile, std::byte* const* addresses) {
+    Source loaded[kWordsPerThread] = {};
+    std::byte* targets[kWordsPerThread];
+#pragma unroll
+    for (int k = 0; k < kWordsPerThread; ++k) {
+      const uint32_t word = threadIdx.x + k * kBlockThreads;
+      targets[k] = word < tile.words ? tile.in_table(addresses, word, Target::kBytes) : nullptr;
+      if (targets[k] == nullptr) continue;
+      loaded[k] = Source::load(values + (tile.first_word + word) * Source::kBytes);
+    }
+#pragma unroll
+    for (int k = 0; k < kWordsPerThread; ++k) {
+      if (targets[k] != nullptr) Mover::convert(loaded[k]).store(targets[k]);
+    }
+  });
+}
+
 // Rows without bytes make no tiles, but their ids are checked all the same.
-void check_ids(const TableView& table, IdView ids, bool skip_negative, BadId* report,
+void check_ids(const TableView& table, IdView ids, Skips skips, BadId* report,
                const Execution& execution);
 
 }  // namespace wholestore::gpu

@@ -118,6 +118,10 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
         weights.values[k] = moved_by(weights.values[k], change, key, column + k);
       }
       store(shard + at, weights);
+      if (update.cache_slots != nullptr && update.cache_slots[group] >= 0) {
+        Weight* cached = reinterpret_cast<Weight*>(update.cache_rows);
+        store(cached + update.cache_slots[group] * groups.width + column, weights);
+      }
       if (has_mean(update.rule)) store(update.mean + at, mean);
       if (has_squares(update.rule)) store(update.squares + at, squares);
     }

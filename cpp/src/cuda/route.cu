@@ -27,13 +27,13 @@ __global__ void mark_firsts_kernel(SortedKeys sorted, int32_t* firsts) {
 }
 
 // `distinct[i]` counts the distinct keys among the first i.
-__global__ void number_ids_kernel(Routing routing, IdView ids, bool skip_negative,
-                                  SortedKeys sorted, const int32_t* distinct, Route route) {
+__global__ void number_ids_kernel(Routing routing, IdView ids, Skips skips, SortedKeys sorted,
+                                  const int32_t* distinct, Route route) {
   for (int64_t i = first_item(); i < sorted.count; i += item_stride()) {
     const int32_t position = route.order[i];
     if (sorted.keys[i] == sorted.skipped) {
-      route.slots[position] = -1;
-      if (ids[position] >= 0 || !skip_negative) {
+      route.slots[position] = skips.leaves(ids[position]) ? kAbsent : -1;
+      if (!skips.allows(ids[position])) {
         route.summary[Route::kHasBadId] = 1;
         route.summary[Route::kBadId] = ids[position];
       }
@@ -65,8 +65,8 @@ __global__ void count_owners_kernel(Routing routing, SortedKeys sorted, const in
 
 }  // namespace
 
-size_t CudaBackend::route(const Routing& routing, IdView ids, bool skip_negative,
-                          const Route& route, const Execution& execution) {
+size_t CudaBackend::route(const Routing& routing, IdView ids, Skips skips, const Route& route,
+                          const Execution& execution) {
   const ContextScope scope(context_);
   Workspace workspace(execution);
   const SortedIds sorter(workspace, ids.count, routing.rows);
@@ -79,8 +79,8 @@ size_t CudaBackend::route(const Routing& routing, IdView ids, bool skip_negative
   const SortedKeys sorted{sorter.keys(), ids.count, static_cast<uint64_t>(routing.rows)};
   launch_items(mark_firsts_kernel, ids.count + 1, execution, sorted, distinct);
   prefix_sum.run(distinct, execution);
-  launch_items(number_ids_kernel, ids.count, execution, routing, ids, skip_negative, sorted,
-               distinct, route);
+  launch_items(number_ids_kernel, ids.count, execution, routing, ids, skips, sorted, distinct,
+               route);
   launch_items(count_owners_kernel, routing.partition.shards, execution, routing, sorted, distinct,
                route);
   return kDone;

@@ -17,11 +17,11 @@ __global__ void claim_rows_kernel(IdView ids, Claims claims) {
 template <class Mover>
 __global__ void __launch_bounds__(kBlockThreads)
     scatter_kernel(TableView table, IdView ids, const std::byte* values, Tiling tiling,
-                   Claims claims, BadId* report) {
-  using Source = typename Mover::Source;
-  using Target = typename Mover::Target;
-  const auto locate = [&](int64_t i) -> std::byte* {
+                   Claims claims, Tally tally, BadId* report) {
+  RowCount moved;
+  const auto locate = [&](int64_t i, bool begins) -> std::byte* {
     const int64_t id = ids[i];
+    if (begins) moved.count(tally, table, id);
     if (!table.contains(id)) {
       report_bad_id(report, id, table.rows);
       return nullptr;
@@ -29,21 +29,8 @@ __global__ void __launch_bounds__(kBlockThreads)
     const bool wins = claims.capacity == 0 || claims.winning_bid(i) == bid_of(ids, i);
     return wins ? table.row(id) : nullptr;
   };
-  for_each_tile(tiling, locate, [&](const Tile& tile, std::byte* const* addresses) {
-    Source loaded[kWordsPerThread] = {};
-    std::byte* targets[kWordsPerThread];
-#pragma unroll
-    for (int k = 0; k < kWordsPerThread; ++k) {
-      const uint32_t word = threadIdx.x + k * kBlockThreads;
-      targets[k] = word < tile.words ? tile.in_table(addresses, word, Target::kBytes) : nullptr;
-      if (targets[k] == nullptr) continue;
-      loaded[k] = Source::load(values + (tile.first_word + word) * Source::kBytes);
-    }
-#pragma unroll
-    for (int k = 0; k < kWordsPerThread; ++k) {
-      if (targets[k] != nullptr) Mover::convert(loaded[k]).store(targets[k]);
-    }
-  });
+  scatter_tiles<Mover>(tiling, values, locate);
+  moved.report(tally);
 }
 
 // A thread adds up one word of one distinct id, in the order of the call. Atomics would not hold
@@ -51,12 +38,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class T, int N>
 __global__ void __launch_bounds__(kBlockThreads)
     scatter_add_kernel(TableView table, IdView ids, const uint64_t* sorted, const int32_t* order,
-                       const std::byte* values, Tiling tiling, BadId* report) {
+                       const std::byte* values, Tiling tiling, Tally tally, BadId* report) {
   using Words = Pack<T, N>;
+  RowCount moved;
   for (int64_t word = first_item(); word < tiling.words; word += item_stride()) {
     int64_t i = tiling.row_words.quotient(word);
     const int64_t offset = (word - i * tiling.row_words.divisor) * Words::kBytes;
     const uint64_t id = sorted[i];
+    if (offset == 0) moved.count(tally, table, id);
     if (!table.contains(id)) {
       report_bad_id(report, ids[order[i]], table.rows);
     } else if (i == 0 || sorted[i - 1] != id) {
@@ -69,6 +58,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       sum.store(table.row(id) + offset);
     }
   }
+  moved.report(tally);
 }
 
 }  // namespace
@@ -77,7 +67,7 @@ size_t CudaBackend::scatter(const TableView& table, IdView ids, DenseRows values
                             bool assume_unique, const Execution& execution) {
   const ContextScope scope(context_);
   if (table.row_bytes == 0 || ids.count == 0) {
-    check_ids(table, ids, false, bad_id_, execution);
+    check_ids(table, ids, {}, bad_id_, execution);
     return kDone;
   }
   Claims claims;
@@ -93,7 +83,7 @@ size_t CudaBackend::scatter(const TableView& table, IdView ids, DenseRows values
                using Mover = decltype(mover);
                const Tiling tiling(ids.count, table.row_bytes / Mover::Target::kBytes);
                launch_blocks(scatter_kernel<Mover>, tiling.tiles(), execution, table, ids,
-                             values.data, tiling, claims, bad_id_);
+                             values.data, tiling, claims, execution.tally, bad_id_);
              });
   return kDone;
 }
@@ -102,7 +92,7 @@ size_t CudaBackend::scatter_add(const TableView& table, IdView ids, const std::b
                                 const Execution& execution) {
   const ContextScope scope(context_);
   if (table.row_bytes == 0 || ids.count == 0) {
-    check_ids(table, ids, false, bad_id_, execution);
+    check_ids(table, ids, {}, bad_id_, execution);
     return kDone;
   }
   Workspace workspace(execution);
@@ -121,7 +111,7 @@ size_t CudaBackend::scatter_add(const TableView& table, IdView ids, const std::b
       constexpr int N = decltype(n)::value;
       const Tiling tiling(ids.count, table.width() / N);
       launch_items(scatter_add_kernel<T, N>, tiling.words, execution, table, ids, sorted.keys(),
-                   order, values, tiling, bad_id_);
+                   order, values, tiling, execution.tally, bad_id_);
     });
   });
   return kDone;

@@ -1,6 +1,6 @@
 # Declarations of the C++ core.
 
-from libc.stdint cimport int32_t, int64_t, uint16_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t, uintptr_t
 from libcpp cimport bool
 from libcpp.memory cimport shared_ptr
 from libcpp.span cimport span
@@ -43,11 +43,37 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         byte* data
         Element element
 
+    cdef cppclass Skips:
+        bool negative, absent
+
+    cdef cppclass Tally:
+        unsigned long long* counters
+        int64_t own_first, own_end
+
+    cdef cppclass CacheView:
+        int64_t sets, table_rows, near_bound_count
+        int ways, stamp
+        unsigned long long* entries
+        uint8_t* sketch
+        TableView rows
+        const int64_t* near_bounds
+
+    cdef cppclass CacheProbe:
+        IdView ids
+        int32_t* slots
+        int64_t* misses
+        int32_t* wanted
+        bool for_write
+
+    cdef cppclass Ageing:
+        bool halve, expire
+
     cdef cppclass Execution:
         void* stream
         int threads
         byte* workspace
         size_t workspace_bytes
+        Tally tally
 
     cdef cppclass Routing:
         PartitionView partition
@@ -84,6 +110,8 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         float* squares
         int32_t* row_steps
         const int64_t* shard_rows
+        byte* cache_rows
+        const int32_t* cache_slots
         uint64_t noise_key
         int64_t first_row
 
@@ -141,11 +169,14 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         byte* data()
 
     cdef cppclass Backend:
-        void gather(TableView&, IdView, DenseRows, bool, Execution&) except +raise_error
+        void gather(TableView&, IdView, DenseRows, Skips, Execution&) except +raise_error
         size_t scatter(TableView&, IdView, DenseRows, bool, Execution&) except +raise_error
         size_t scatter_add(TableView&, IdView, const byte*, Execution&) except +raise_error
-        size_t route(Routing&, IdView, bool, Route&, Execution&) except +raise_error
+        size_t route(Routing&, IdView, Skips, Route&, Execution&) except +raise_error
         void fill_normal(TableView&, NormalRows, Execution&) except +raise_error
+        void probe_cache(CacheView&, CacheProbe&, Execution&) except +raise_error
+        void fill_cache(CacheView&, CacheProbe&, const byte*, int, Execution&) except +raise_error
+        void age_cache(CacheView&, Ageing, Execution&) except +raise_error
         void sum_gradients(GradientGroups&, float*, Execution&) except +raise_error
         void update_rows(TableView&, GradientGroups&, Update&, Execution&) except +raise_error
         size_t count_picks(Frontier&, Fanout, int64_t*, Execution&) except +raise_error

@@ -15,5 +15,11 @@ class GradientGroups:
     ) -> None: ...
     def sum(self, out: Tensor) -> None: ...
     def update(
-        self, shard: TableView, shard_rows: Tensor, first_row: int, noise_key: int, rule: object
+        self,
+        shard: TableView,
+        shard_rows: Tensor,
+        first_row: int,
+        noise_key: int,
+        rule: object,
+        cached: tuple[TableView, Tensor] | None,
     ) -> None: ...

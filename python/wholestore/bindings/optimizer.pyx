@@ -31,8 +31,10 @@ cdef class GradientGroups:
         with nogil:
             self.backend.native.sum_gradients(self.groups, sums, call.execution)
 
-    def update(self, TableView shard, shard_rows, int64_t first_row, uint64_t noise_key, rule):
-        """`rule` is an embedding.rule.UpdateRule."""
+    def update(
+        self, TableView shard, shard_rows, int64_t first_row, uint64_t noise_key, rule, cached
+    ):
+        """`rule` is an UpdateRule. `cached` is None, or a cache's rows and each group's slot."""
         cdef core.Update update
         update.rule = <core.Rule><int32_t>rule.kind
         update.learning_rate = rule.learning_rate
@@ -45,6 +47,9 @@ cdef class GradientGroups:
         update.squares = <float*>state_address(rule.squares)
         update.row_steps = <int32_t*>state_address(rule.row_steps)
         update.shard_rows = <int64_t*>address(shard_rows)
+        if cached is not None:
+            update.cache_rows = <core.byte*>state_address(cached[0])
+            update.cache_slots = <int32_t*>address(cached[1])
         update.noise_key = noise_key
         update.first_row = first_row
         cdef Call call = begin(self.backend)

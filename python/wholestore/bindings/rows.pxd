@@ -9,3 +9,5 @@ cdef class PartitionView:
 cdef class TableView:
     cdef core.TableView view
     cdef object keep
+    cdef core.Tally tally
+    cdef object counters

@@ -18,9 +18,10 @@ class TableView:
         origins: Tensor | None = None,
         partition: PartitionView | None = None,
     ) -> None: ...
+    def count_in(self, counters: Tensor, own_first: int, own_end: int) -> None: ...
 
 def gather(
-    backend: Backend, table: TableView, ids: Tensor, out: Tensor, element: int, skip_negative: bool
+    backend: Backend, table: TableView, ids: Tensor, out: Tensor, element: int, skips: int
 ) -> None: ...
 def scatter(
     backend: Backend,
@@ -37,7 +38,7 @@ def route(
     rows: int,
     own: tuple[int, int],
     ids: Tensor,
-    skip_negative: bool,
+    skips: int,
     shard_rows: Tensor,
     slots: Tensor,
     order: Tensor,

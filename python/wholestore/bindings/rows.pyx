@@ -38,6 +38,24 @@ cdef class TableView:
             self.view.origins = <uintptr_t*>address(origins)
             self.view.partition = partition.view
 
+    def count_in(self, counters, int64_t own_first, int64_t own_end):
+        """Makes gather and scatter count their rows. `counters` is laid out as for a Tally."""
+        self.counters = counters
+        self.tally.counters = <unsigned long long*>address(counters)
+        self.tally.own_first, self.tally.own_end = own_first, own_end
+
+
+cdef core.Skips skips_of(int flags) noexcept nogil:
+    cdef core.Skips skips
+    skips.negative, skips.absent = flags & 1, flags & 2
+    return skips
+
+
+cdef Call begin_on(Backend backend, TableView table):
+    cdef Call call = begin(backend)
+    call.execution.tally = table.tally
+    return call
+
 
 cdef core.DenseRows dense_rows(tensor, int32_t element) except *:
     cdef core.DenseRows rows
@@ -46,18 +64,18 @@ cdef core.DenseRows dense_rows(tensor, int32_t element) except *:
     return rows
 
 
-def gather(Backend backend, TableView table, ids, out, int32_t element, bint skip_negative):
+def gather(Backend backend, TableView table, ids, out, int32_t element, int skips):
     cdef core.IdView wanted = id_view(ids)
     cdef core.DenseRows rows = dense_rows(out, element)
-    cdef Call call = begin(backend)
+    cdef Call call = begin_on(backend, table)
     with nogil:
-        backend.native.gather(table.view, wanted, rows, skip_negative, call.execution)
+        backend.native.gather(table.view, wanted, rows, skips_of(skips), call.execution)
 
 
 def scatter(Backend backend, TableView table, ids, values, int32_t element, bint assume_unique):
     cdef core.IdView targets = id_view(ids)
     cdef core.DenseRows rows = dense_rows(values, element)
-    cdef Call call = begin(backend)
+    cdef Call call = begin_on(backend, table)
     while call.pending():
         with nogil:
             call.needed = backend.native.scatter(
@@ -68,7 +86,7 @@ def scatter(Backend backend, TableView table, ids, values, int32_t element, bint
 def scatter_add(Backend backend, TableView table, ids, values):
     cdef core.IdView targets = id_view(ids)
     cdef core.byte* rows = <core.byte*>address(values)
-    cdef Call call = begin(backend)
+    cdef Call call = begin_on(backend, table)
     while call.pending():
         with nogil:
             call.needed = backend.native.scatter_add(table.view, targets, rows, call.execution)
@@ -80,7 +98,7 @@ def route(
     int64_t rows,
     tuple own,
     ids,
-    bint skip_negative,
+    int skips,
     shard_rows,
     slots,
     order,
@@ -101,7 +119,9 @@ def route(
     cdef Call call = begin(backend)
     while call.pending():
         with nogil:
-            call.needed = backend.native.route(routing, wanted, skip_negative, result, call.execution)
+            call.needed = backend.native.route(
+                routing, wanted, skips_of(skips), result, call.execution
+            )
 
 
 def fill_normal(Backend backend, TableView table, uint64_t seed, int64_t first_row, float deviation):

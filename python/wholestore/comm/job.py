@@ -2,9 +2,10 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
 
@@ -43,6 +44,7 @@ class Job:
         self.background = Background(self._transport, store)
         self.rank, self.size = channel.rank, channel.size
         self.neighbours = [r for r, peer in enumerate(peers) if peer.host == peers[self.rank].host]
+        self.most_neighbours = max(Counter(peer.host for peer in peers).values())
         self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
         # The same on every rank, so they name things.
         self.tables_made = self.splits_made = 0
@@ -72,7 +74,7 @@ class Job:
     def agree(self, operation: str, timeout: float | None = None) -> Agreement:
         return Agreement(self.channel, operation, timeout)
 
-    def step(self, operation: str, collective: bool) -> AbstractContextManager[object]:
+    def step(self, operation: str, collective: bool) -> AbstractContextManager[Any]:
         """Local work, whose failure reaches the other ranks only within a collective."""
         return self.agree(operation) if collective else Explaining(operation)
 

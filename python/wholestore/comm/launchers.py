@@ -88,7 +88,8 @@ def _place(rank: str, size: str) -> tuple[int, int] | None:
 
 
 def _torchrun_store(rank: int, size: int, limit: timedelta) -> dist.Store:
-    return next(dist.rendezvous("env://", timeout=limit))[0]
+    store: dist.Store = next(dist.rendezvous("env://", timeout=limit))[0]
+    return store
 
 
 def _store_at(host: str, port: int, rank: int, limit: timedelta) -> dist.Store:

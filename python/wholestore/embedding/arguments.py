@@ -40,7 +40,7 @@ def check_trainable(embedding: Embedding, others: list[WholeTensor]) -> None:
         )
     if any(embedding.weight is other for other in others):
         raise InvalidValueError("a table appears twice; share one Embedding between its uses")
-    table_of(embedding.weight, "weight").access()
+    table_of(embedding.weight, "weight").writable()
 
 
 def check_settings(group: Group) -> None:

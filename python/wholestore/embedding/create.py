@@ -11,12 +11,15 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.module import Embedding, padding_row
 from wholestore.memory.placement import choose_placement
 from wholestore.runtime.host import as_bytes
+from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk
 from wholestore.tensor.dtypes import BYTES, element_of
 from wholestore.tensor.rows import Rows
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tracing import traced
 
 
+@traced("create_embedding")
 def create_embedding(
     comm: Communicator,
     memory_type: str,
@@ -24,6 +27,7 @@ def create_embedding(
     dtype: torch.dtype,
     sizes: Sequence[int],
     *,
+    cache_policy: CachePolicy | None = None,
     partition: Iterable[int] | None = None,
     random_init: bool = True,
     seed: int | None = None,
@@ -41,7 +45,8 @@ def create_embedding(
         padding = padding_row(padding_idx, owners.rows)
         random = bool(random_init) and (dtype.is_floating_point or dtype.is_complex)
         seed = seed_bits(seed) if random and seed is not None else None
-        call.signature = f"{describe(owners, row)}, {random_init=}, {seed=}, {padding_idx=}"
+        call.signature = f"{describe(owners, row, cache_policy)}, {random_init=}, {seed=}"
+        call.signature += f", {padding_idx=}"
         if random and seed is None:
             # Every rank draws, so that generators that were seeded alike stay alike.
             call.numbers[:, 0] = int(torch.randint(2**62, (), device="cpu"))
@@ -55,7 +60,7 @@ def create_embedding(
             as_bytes(weight.local()[padding - first]).zero_()
 
     placement = choose_placement(job, operation, memory_type, memory_location)
-    weight = build(job, operation, placement, owners, row, fill if random else None)
+    weight = build(job, operation, placement, owners, row, fill if random else None, cache_policy)
     return Embedding(weight, padding_idx=padding)
 
 

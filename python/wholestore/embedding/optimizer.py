@@ -9,14 +9,17 @@ import torch
 from wholestore.bindings.rows import TableView
 from wholestore.embedding.arguments import Group, check_settings, check_trainable, find_embeddings
 from wholestore.embedding.module import Embedding
-from wholestore.embedding.reduction import reduce_gradients
+from wholestore.embedding.reduction import Reduced, reduce_gradients
 from wholestore.embedding.rule import UpdateRule
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.memory.placement import Placement
+from wholestore.tensor.cache_policy import prepare_for_training
 from wholestore.tensor.create import build
 from wholestore.tensor.dtypes import RowFormat
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
+from wholestore.tensor.table import Access, Table
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tracing import traced
 
 # Embeddings, a module that holds some, or parameter groups whose "params" are either.
 Embeddings = torch.nn.Module | Iterable[Any]
@@ -65,6 +68,8 @@ class RowOptimizer(torch.optim.Optimizer):
                 tables.append(embedding.weight)
             numbers = [table_of(embedding.weight, "weight").number for embedding in embeddings]
             call.signature = f"tables {numbers}, state {list(self._state_tables(group))}"
+        for embedding in embeddings:
+            prepare_for_training(table_of(embedding.weight, "weight"), name)
         states = [self._complete({"step": 0}, embedding, group) for embedding in embeddings]
         handles = [embedding._gradients.handle for embedding in embeddings]
         super().add_param_group({**group, "params": handles})
@@ -156,6 +161,7 @@ class RowOptimizer(torch.optim.Optimizer):
             state[name] = build(table.job, type(self).__name__, private, table.partition, row, fill)
         return state
 
+    @traced("step")
     @torch.no_grad()
     def _step(self) -> None:
         members = [(group, handle) for group in self.param_groups for handle in group["params"]]
@@ -189,20 +195,28 @@ class RowOptimizer(torch.optim.Optimizer):
                 table = table_of(embedding.weight, "weight")
                 reduced = reduce_gradients(table, "step", *work[index], group["reduce"] == "mean")
                 with job.channel.committed("step"):
-                    shard, rule = updates[index]
                     step = self.state[handle]["step"] = self.state[handle]["step"] + 1
-                    reduced.groups.update(shard, reduced.shard_rows, table.row_range[0], step, rule)
+                    _update(table, reduced, step, *updates[index])
             embedding._gradients.forget()
         job.barrier("step")
 
-    def _prepare(self, group: Group, handle: torch.Tensor) -> tuple[TableView, UpdateRule]:
-        """The shard and its next update. It raises if a table is closed."""
+    def _prepare(self, group: Group, handle: torch.Tensor) -> tuple[Access, UpdateRule]:
+        """The table and its next update. It raises if a table is closed or frozen."""
         state = self.state[handle]
-        views = {name: _shard_view(state[name]) for name in self._state_tables(group)}
-        return _shard_view(self._embeddings[handle].weight), self._rule(
+        views = {name: _writable(state[name]).shard.view for name in self._state_tables(group)}
+        return _writable(self._embeddings[handle].weight), self._rule(
             group, state["step"] + 1, views
         )
 
 
-def _shard_view(tensor: WholeTensor) -> TableView:
-    return table_of(tensor, "state").access().shard.view
+def _update(table: Table, reduced: Reduced, step: int, access: Access, rule: UpdateRule) -> None:
+    arguments = access.shard.view, reduced.shard_rows, table.row_range[0], step, rule
+    if access.cache is not None and (table.cached_at_owner or table.job.size == 1):
+        with access.cache.writing(reduced.shard_rows) as slots:
+            reduced.groups.update(*arguments, (access.cache.rows.view, slots))
+    else:  # the step's barrier expires any other cache
+        reduced.groups.update(*arguments, None)
+
+
+def _writable(tensor: WholeTensor) -> Access:
+    return table_of(tensor, "state").writable()

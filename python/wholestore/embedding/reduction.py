@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 
 from wholestore.bindings.optimizer import GradientGroups
+from wholestore.comm.agreement import Agreement
 from wholestore.embedding.gradients import Lookup
 from wholestore.runtime.cpu import Runtime
 from wholestore.tensor.dtypes import RowFormat
+from wholestore.tensor.owners import Owners
 from wholestore.tensor.route import Mail, Route
+from wholestore.tensor.rows import NEGATIVE
 from wholestore.tensor.table import Table
 
 
@@ -31,29 +34,67 @@ def reduce_gradients(
 ) -> Reduced:
     """Collective. Every rank's earlier reads of the table are complete when it returns."""
     job, runtime = table.job, table.job.runtime
-    width = math.prod(table.row.shape)
     with job.agree(operation) as call:
         call.signature = f"table {table.number}, {average=}"
         runtime.before_write()
-        ids, rows, scale = _joined(runtime, lookups, unscale, width)
-        route = Route(table, ids, skip_negative=True)
-        groups = GradientGroups(runtime.backend, route.order, route.starts, rows, rows, scale)
-        own = Reduced(groups, route.shard_rows, width)
-        if job.size == 1 and not job.transport.loop_back:
-            return own
-        sums, mail = own.sums(runtime), Mail(table, call, route)
+        access, hierarchy = table.access(), table.access().hierarchy
+        ids, rows, scale = _joined(runtime, lookups, unscale, math.prod(table.row.shape))
+        if hierarchy is None:
+            sending = _Sending(access.owners, ids, rows, rows, scale)
+        else:
+            near, far = hierarchy.split(ids, NEGATIVE)
+            sending = _Sending(hierarchy.relays, far, rows, rows, scale)
+        if job.size > 1 or job.transport.loop_back:
+            sending.prepare(call)
+    if hierarchy is not None:
+        # A host adds up its gradients of other hosts' rows, so that each row crosses once.
+        relayed = sending.deliver(operation, 1)
+        with job.agree(operation) as call:
+            ids = torch.cat([near, relayed.shard_rows + hierarchy.relays.own[0]])
+            own_rows = rows if scale == 1 else rows * scale
+            sending = _Sending(access.owners, ids, own_rows, relayed.sums(runtime), 1)
+            sending.prepare(call)
+    access.owners.meter.count_own(len(sending.route.own_rows))
+    if job.size == 1 and not job.transport.loop_back:
+        return sending.grouped
+    return sending.deliver(operation, 1 / job.size if average else 1)
 
-    mail.deliver_ids(operation, RowFormat(torch.float32, (width,)))
-    with job.channel.committed(operation):
-        mail.send(operation, sums)()
-    with job.agree(operation):
-        shard_rows = torch.cat([mail.ids, route.shard_rows[route.remote :]])
-        merged = Route(table, shard_rows.add_(table.row_range[0]))
-        scale = 1 / job.size if average else 1
-        groups = GradientGroups(
-            runtime.backend, merged.order, merged.starts, mail.rows, sums[route.remote :], scale
-        )
-    return Reduced(groups, merged.shard_rows, width)
+
+class _Sending:
+    """A rank's gradients on their way to `owners`, with one sum for each distinct id."""
+
+    def __init__(
+        self,
+        owners: Owners,
+        ids: torch.Tensor,
+        first_rows: torch.Tensor,
+        other_rows: torch.Tensor,
+        scale: float,
+    ) -> None:
+        self.route = Route(owners, ids, NEGATIVE)
+        self.grouped = _group(self.route, first_rows, other_rows, scale)
+
+    def prepare(self, call: Agreement) -> None:
+        self._sums = self.grouped.sums(self.route.owners.job.runtime)
+        self._mail = Mail(call, self.route)
+
+    def deliver(self, operation: str, scale: float) -> Reduced:
+        """After the agreement."""
+        route, mail, job = self.route, self._mail, self.route.owners.job
+        mail.deliver_ids(operation, RowFormat(torch.float32, (self.grouped.width,)))
+        with job.channel.committed(operation):
+            mail.send(operation, self._sums)()
+        with job.agree(operation):
+            ids = torch.cat([mail.ids, route.own_rows]).add_(route.owners.own[0])
+            return _group(Route(route.owners, ids), mail.rows, self._sums[route.remote :], scale)
+
+
+def _group(
+    route: Route, first_rows: torch.Tensor, other_rows: torch.Tensor, scale: float
+) -> Reduced:
+    backend = route.owners.job.runtime.backend
+    groups = GradientGroups(backend, route.order, route.starts, first_rows, other_rows, scale)
+    return Reduced(groups, route.shard_rows, first_rows.shape[1])
 
 
 def _joined(

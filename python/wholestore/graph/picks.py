@@ -41,7 +41,7 @@ class Picks(NamedTuple):
 
 def pick(csc: Csc, nodes: torch.Tensor, first: int, choice: Choice, weighted: bool) -> Picks:
     """Collective if the graph is."""
-    if weighted and csc.offsets._exchanges:
+    if weighted and table_of(csc.offsets, "graph").exchanges:
         return _pick_at_owners(csc, nodes, first, choice)
     ranges = csc.ranges(nodes)
     with csc.job.step("sample", csc.offsets.collective):
@@ -96,7 +96,7 @@ def _pick_at_owners(csc: Csc, nodes: torch.Tensor, first: int, choice: Choice) -
     job, table = csc.job, table_of(csc.offsets, "graph")
     runtime, deal = job.runtime, job.transport.deal
     with job.agree("sample") as call:
-        route = Route(table, nodes, keeps_own=False)
+        route = Route(table.access().owners, nodes, keeps_own=False)
         call.signature = f"table {table.number}, weighted"
         call.numbers[:, 0] = route.sent
         call.numbers[:, 1] = 2 * choice.fanout + choice.replace

@@ -17,6 +17,7 @@ from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.picks import Choice, RandomState, append_new, pick
 from wholestore.tensor.arguments import ArrayLike, as_ids
 from wholestore.tensor.whole_tensor import table_of
+from wholestore.tracing import traced
 
 
 class OneHop(NamedTuple):
@@ -58,6 +59,7 @@ class Sampler:
         self._replace, self._weighted, self._edge_ids = map(bool, (replace, weighted, edge_ids))
         self._job = self._csc.job
 
+    @traced("sample")
     def sample(self, seeds: ArrayLike) -> Batch:
         """A new sample on each call. On a collective graph, every rank calls."""
         batch = self._sample(seeds, self._state)
@@ -110,6 +112,7 @@ class NeighborSampler(Sampler):
     `weighted` picks edges in proportion to the graph's weights, and never one of weight 0.
     """
 
+    @traced("one_hop")
     def one_hop(self, nodes: ArrayLike, *, fanout: int | None = None) -> OneHop:
         """A new sample of each node's neighbours, by default as many as the first fanout."""
         with self._step():

@@ -64,7 +64,7 @@ class ShadowSampler(Sampler):
     def _induce(self, members: torch.Tensor, sets: torch.Tensor, starts: torch.Tensor) -> Edges:
         """The edges within each set. Their ends are positions in `members`."""
         csc, runtime, fetched = self._csc, self._job.runtime, None
-        if not csc.sources._exchanges:
+        if not table_of(csc.sources, "graph").exchanges:
             ranges, sources = csc.ranges(members), table_of(csc.sources, "graph").access().whole
         else:
             with self._step():

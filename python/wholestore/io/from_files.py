@@ -11,10 +11,13 @@ from wholestore.errors import InvalidValueError
 from wholestore.io.formats import PathLike, ReadOptions, find_files, open_source
 from wholestore.io.source import Progress, Source, naming
 from wholestore.memory.placement import choose_placement
+from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import build, check_shape, describe, stored_dtype
 from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tracing import traced
 
 
+@traced("from_files")
 def from_files(
     comm: Communicator,
     paths: PathLike | Iterable[PathLike],
@@ -27,6 +30,7 @@ def from_files(
     memory_location: str = "cpu",
     dtype: torch.dtype | None = None,
     partition: Iterable[int] | None = None,
+    cache_policy: CachePolicy | None = None,
     progress: bool = True,
 ) -> WholeTensor:
     """Collective. A table of the files' rows, one file after another, cast to `dtype`.
@@ -42,7 +46,7 @@ def from_files(
         model = _check_alike(sources)
         sizes = (sum(source.shape[0] for source in sources), *model.shape[1:])
         owners, row = check_shape(job, stored_dtype(model.dtype, dtype), sizes, partition)
-        call.signature = f"{len(sources)} files, {describe(owners, row)}"
+        call.signature = f"{len(sources)} files, {describe(owners, row, cache_policy)}"
 
     def fill(table: WholeTensor) -> None:
         local, hidden = table.local(), not progress or job.rank > 0
@@ -53,7 +57,7 @@ def from_files(
             read_rows(sources, table.row_range[0], local, lambda n: bar.update(n * local.itemsize))
 
     placement = choose_placement(job, "from_files", memory_type, memory_location)
-    return build(job, "from_files", placement, owners, row, fill)
+    return build(job, "from_files", placement, owners, row, fill, cache_policy)
 
 
 def read_rows(

@@ -26,6 +26,7 @@ from wholestore.loading.schedule import Schedule
 from wholestore.loading.stopwatch import WatchedWeight
 from wholestore.loading.work import estimate_work
 from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tracing import traced
 
 _BATCH_FIELDS = (
     *("n_id", "edge_index", "e_id", "batch_size", "num_sampled_nodes", "num_sampled_edges"),
@@ -173,6 +174,7 @@ class Loader:
         if self._latest is progress:
             self._latest = self._next
 
+    @traced("load_batch")
     def _load(self, epoch: int, start: int, split: Split) -> Batch:
         job, schedule = self._job, self._schedule
         step = start // schedule.global_batch_size

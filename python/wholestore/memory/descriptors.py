@@ -35,7 +35,7 @@ def share_descriptors(
         names, senders = zip(*call.notes, strict=True)
 
         place, count = job.neighbours.index(job.rank), len(job.neighbours)
-        for first in range(1, job.size, _PEERS_AT_ONCE):
+        for first in range(1, job.most_neighbours, _PEERS_AT_ONCE):
             distances = range(first, min(first + _PEERS_AT_ONCE, count))
             with job.agree(operation):
                 for distance in distances if own is not None else ():

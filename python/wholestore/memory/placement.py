@@ -8,7 +8,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.runtime.cuda import CudaRuntime
 from wholestore.runtime.select import why_no_cuda
 
-MEMORY_TYPES = ("auto", "continuous", "chunked", "distributed")
+MEMORY_TYPES = ("auto", "continuous", "chunked", "hierarchy", "distributed")
 MEMORY_LOCATIONS = ("cpu", "cuda")
 
 
@@ -21,46 +21,56 @@ class Placement:
     @property
     def mapped(self) -> bool:
         """Whether every rank maps every row."""
+        return self.memory_type in ("continuous", "chunked")
+
+    @property
+    def shared(self) -> bool:
+        """Whether every rank maps the rows of its host."""
         return self.memory_type != "distributed"
 
 
 def choose_placement(job: Job, operation: str, memory_type: str, location: str) -> Placement:
     """Collective. Checks the request against what every rank can do, and resolves "auto"."""
+    hosts = len({peer.host for peer in job.peers})
     with job.agree(operation) as call:
         one_of("memory_type", memory_type, MEMORY_TYPES)
         one_of("memory_location", location, MEMORY_LOCATIONS)
         call.signature = f"{memory_type!r}, {location!r}"
-        obstacle = _why_not_mapped(job, location)
-        if obstacle and memory_type in ("continuous", "chunked"):
+        obstacle = _why_not_shared(job, location)
+        if obstacle and memory_type not in ("auto", "distributed"):
             raise InvalidValueError(
-                f"{memory_type} memory needs every rank to map every other's, but {obstacle}; "
-                "use memory_type='distributed' or 'auto'"
+                f"{memory_type} memory needs the ranks of a host to map each other's, but "
+                f"{obstacle}; use memory_type='distributed' or 'auto'"
+            )
+        if hosts > 1 and memory_type in ("continuous", "chunked"):
+            raise InvalidValueError(
+                f"{memory_type} memory needs every rank to map every other's, but the job spans "
+                f"{hosts} hosts; use memory_type='hierarchy', 'distributed' or 'auto'"
             )
         call.numbers[:, 0] = obstacle is not None
         if location == "cuda" and not obstacle:
             assert isinstance(job.runtime, CudaRuntime)
             call.numbers[:, 1] = job.runtime.backend.granularity()
     if memory_type == "auto":
-        memory_type = "distributed" if call.numbers[:, 0].any() else "chunked"
+        shared = "chunked" if hosts == 1 else "hierarchy"
+        memory_type = "distributed" if call.numbers[:, 0].any() else shared
     granule = 0 if memory_type == "distributed" else int(call.numbers[:, 1].max())
     return Placement(memory_type, location, granule or None)
 
 
-def _why_not_mapped(job: Job, location: str) -> str | None:
-    without_gpu = [rank for rank, peer in enumerate(job.peers) if peer.gpu is None]
-    if location == "cuda" and without_gpu:
+def _why_not_shared(job: Job, location: str) -> str | None:
+    if location == "cpu":
+        return None
+    if without_gpu := [rank for rank, peer in enumerate(job.peers) if peer.gpu is None]:
         cause = f" ({why_no_cuda()})" if job.rank in without_gpu and why_no_cuda() else ""
         raise InvalidValueError(
             f"memory_location='cuda' needs a GPU on every rank, but rank {without_gpu[0]} runs on "
             f"the CPU{cause}; use memory_location='cpu'"
         )
-    if len(job.neighbours) < job.size:
-        return f"the job spans {len({peer.host for peer in job.peers})} hosts"
-    if location == "cuda":
-        assert isinstance(job.runtime, CudaRuntime)
-        if not job.runtime.backend.shares_memory():
-            return f"{job.runtime.device} cannot share memory through descriptors"
-        for rank, peer in enumerate(job.peers):
-            if not job.runtime.backend.can_map(peer.gpu or ""):
-                return f"rank {job.rank} has no peer access to rank {rank}'s GPU, or cannot see it"
+    assert isinstance(job.runtime, CudaRuntime)
+    if not job.runtime.backend.shares_memory():
+        return f"{job.runtime.device} cannot share memory through descriptors"
+    for rank in job.neighbours:
+        if not job.runtime.backend.can_map(job.peers[rank].gpu or ""):
+            return f"rank {job.rank} has no peer access to rank {rank}'s GPU, or cannot see it"
     return None

@@ -1,9 +1,9 @@
 """Allocating a table's memory across the ranks of a job."""
 
-import io
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -16,10 +16,12 @@ from wholestore.memory.descriptors import share_descriptors
 from wholestore.memory.layout import Layout, Segment, plan_layout
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
+from wholestore.memory.segment_file import SegmentFile, SegmentPath
 from wholestore.runtime.cuda import CudaRuntime
 from wholestore.runtime.host import CPU, export, make_room
 
 _COMMIT_STEP = 256 * 2**20
+_TALLY_SHAPE = (32, 16)  # Tally's stripes, and the words in each
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,23 @@ class Block:
         return start - tensor.nbytes < tensor.data_ptr() < start + len(self.raw)
 
 
+class Segments(NamedTuple):
+    """What another process needs to map a host table."""
+
+    layout: Layout
+    paths: list[SegmentPath | None]  # by rank
+    read_only: bool
+
+
 @dataclass(frozen=True)
 class Storage:
     own: Block  # this rank's rows
-    blocks: list[Block]  # what this rank maps: all rows, or each rank's, or only its own
+    blocks: list[Block]  # what this rank maps: all rows, or each neighbour's, or only its own
     starts: torch.Tensor  # the partition, on the rank's device
-    origins: torch.Tensor | None  # with a block for each rank, TableView's array of that name
-    file: io.FileIO | None = None  # this rank's segment, if the job keeps descriptors
+    origins: torch.Tensor | None  # with a block for each neighbour, TableView's array of that name
+    counters: torch.Tensor  # a Tally's, on the rank's device
+    file: SegmentFile | None = None  # this rank's segment of a mapped host table
+    segments: Segments | None = None  # of a mapped host table
     read_only: bool = False  # a write to it would end the process
 
 
@@ -58,21 +70,26 @@ def allocate(
     """Collective. The rows read as zeros once every rank has passed a barrier."""
     layout = plan_layout(placement.memory_type, partition, row_bytes, placement.gpu_granule)
     allocation = _Allocation(job, placement, layout)
-    own = layout.segments[job.rank]
+    own, for_workers = layout.segments[job.rank], placement.mapped and allocation.on_host
     # What RMM can give depends on its pool, so there the attempt is the check.
     require_memory(job, operation, placement.location, 0 if allocation.from_rmm else own.size)
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, ExitStack() as undo:
         cleanup.callback(job.runtime.release_dropped)
         cleanup.callback(allocation.hand_over)
-        with job.agree(operation):
-            descriptor = allocation.create(own, cleanup)
-        if placement.mapped and job.size > 1:
+        with job.agree(operation) as call:
+            descriptor, file = allocation.create(own, cleanup), None
+            if for_workers and descriptor is not None:
+                file = SegmentFile(descriptor)
+                undo.callback(file.close)
+                call.numbers[:, :3] = file.path
+        paths = [SegmentPath(*path) if path[0] else None for path in call.numbers[:, :3].tolist()]
+        if placement.shared and job.most_neighbours > 1:
             share_descriptors(job, operation, descriptor, allocation.map_peer)
         with job.agree(operation):
             storage = allocation.describe(partition, row_bytes)
-            if job.keeps_descriptors and descriptor is not None:
-                return replace(storage, file=io.FileIO(os.dup(descriptor)))
-            return storage
+        undo.pop_all()
+    segments = Segments(layout, paths, False) if for_workers else None
+    return replace(storage, file=file, segments=segments)
 
 
 def map_sealed(
@@ -80,13 +97,29 @@ def map_sealed(
 ) -> Storage:
     """A continuous host table, all in one segment that another process has sealed."""
     layout = plan_layout("continuous", Partition.even(partition.rows, 1), row_bytes, None)
+    file = None if descriptor is None else SegmentFile(descriptor)
     allocation = _Allocation(job, placement, layout, read_only=True)
     try:
         if descriptor is not None:
             allocation.map_peer(0, descriptor)
-        return replace(allocation.describe(partition, row_bytes), read_only=True)
+        segments = Segments(layout, [None if file is None else file.path], True)
+        return replace(allocation.describe(partition, row_bytes), file=file, segments=segments)
     finally:
         allocation.hand_over()
+
+
+def map_in_worker(
+    job: Job, placement: Placement, partition: Partition, row_bytes: int, segments: Segments
+) -> Storage:
+    allocation = _Allocation(job, placement, segments.layout, segments.read_only)
+    for rank, path in enumerate(segments.paths):
+        if path is not None:
+            descriptor = path.open()
+            try:
+                allocation.map_peer(rank, descriptor)
+            finally:
+                os.close(descriptor)
+    return replace(allocation.describe(partition, row_bytes), segments=segments)
 
 
 class _Allocation:
@@ -97,7 +130,7 @@ class _Allocation:
         self.job, self.placement, self.layout = job, placement, layout
         self.gpu = job.runtime if isinstance(job.runtime, CudaRuntime) else None
         self.on_host = placement.location == "cpu"
-        self.from_rmm = not self.on_host and not placement.mapped
+        self.from_rmm = not self.on_host and not placement.shared
         self.device = CPU if self.on_host else job.runtime.device
         self.memories: dict[int, Memory] = {}
         self.companions: list[object] = []
@@ -130,17 +163,20 @@ class _Allocation:
         if self.placement.memory_type == "continuous":
             blocks = [self._block(0, partition.rows * row_bytes)]
             own = blocks[0].part(*(row * row_bytes for row in partition.range_of(rank)))
-        elif self.placement.mapped and self.job.size > 1:
-            blocks = [self._block(r, rows * row_bytes) for r, rows in enumerate(partition.counts)]
-            own = blocks[rank]
-            shifted = [b.address - partition.starts[r] * row_bytes for r, b in enumerate(blocks)]
+        elif self.placement.shared and self.job.size > 1:
+            counts, shifted = partition.counts, [0] * self.job.size
+            near = {r: self._block(r, counts[r] * row_bytes) for r in self.job.neighbours}
+            own, blocks = near[rank], list(near.values())
+            for neighbour, block in near.items():
+                shifted[neighbour] = block.address - partition.starts[neighbour] * row_bytes
             origins = runtime.upload(torch.tensor(shifted, dtype=torch.int64, device=CPU))
         else:
             own = self._block(rank, partition.counts[rank] * row_bytes)
             blocks = [own]
         starts = runtime.upload(torch.tensor(partition.starts, dtype=torch.int64, device=CPU))
-        self.companions += [starts, origins]
-        return Storage(own, blocks, starts, origins)
+        counters = runtime.empty(_TALLY_SHAPE, torch.int64).zero_()
+        self.companions += [starts, origins, counters]
+        return Storage(own, blocks, starts, origins, counters, read_only=self.read_only)
 
     def hand_over(self) -> None:
         """Lets go of the memory, which after a failure a traceback would otherwise keep."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -44,6 +44,18 @@ class Runtime:
 
     def scratch(self, size: int) -> torch.Tensor:
         return self.empty((size,), torch.uint8)
+
+    def lasting(self, size: int) -> torch.Tensor:
+        """Bytes that work on any stream may use for as long as the tensor lives."""
+        return self.scratch(size)
+
+    def capturing(self) -> bool:
+        """Whether work is being recorded for a CUDA graph."""
+        return False
+
+    def follow(self, earlier: Any) -> Any:
+        """Puts later work behind that of the call that returned `earlier`, if there was one."""
+        return None
 
     def upload(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The tensor on this device, contiguous and of `dtype`. It is copied only if need be."""

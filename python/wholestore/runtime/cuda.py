@@ -10,10 +10,10 @@ import torch
 
 from wholestore import bindings
 from wholestore.bindings.backend import Gpu
-from wholestore.bindings.memory import Memory
+from wholestore.bindings.memory import Borrowed, Memory
 from wholestore.errors import BackendError, InvalidValueError
 from wholestore.runtime.cpu import Aside, Result, Runtime
-from wholestore.runtime.host import copy_into, typed
+from wholestore.runtime.host import copy_into, export, typed
 from wholestore.runtime.rmm import rmm_buffer, torch_uses_rmm
 
 CUDA_LIBRARY = Path(bindings.__file__).with_name("libwholestore_cuda.so")
@@ -82,6 +82,19 @@ class CudaRuntime(Runtime):
         """Device memory that no other process maps. The result has a `ptr`."""
         with torch.cuda.device(self.device):
             return rmm_buffer(size)
+
+    def lasting(self, size: int) -> torch.Tensor:
+        buffer = self.private_memory(size)
+        memory = Borrowed(buffer.ptr)
+        raw = export(memory, 0, size, self.device)
+        self.retain([memory], buffer)
+        return raw
+
+    def follow(self, earlier: Any) -> Any:
+        current = torch.cuda.current_stream(self.device)
+        if earlier is not None and earlier != current:
+            current.wait_stream(earlier)
+        return current
 
     def _copy(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if tensor.is_cpu:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.io.checkpoint.objects import state_of
 from wholestore.io.checkpoint.tree import Array, encode

@@ -12,13 +12,16 @@ from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement, choose_placement
 from wholestore.runtime.host import copy_into
 from wholestore.tensor.arguments import ArrayLike, as_tensor
+from wholestore.tensor.cache_policy import CachePolicy, check_policy, set_policy
 from wholestore.tensor.dtypes import RowFormat, check_cast, check_dtype
 from wholestore.tensor.table import Table
 from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tracing import traced
 
 CHUNK_BYTES = 32 * 2**20  # bounds the temporaries of work on a whole shard
 
 
+@traced("create_tensor")
 def create_tensor(
     comm: Communicator,
     memory_type: str,
@@ -27,16 +30,18 @@ def create_tensor(
     sizes: Sequence[int],
     *,
     partition: Iterable[int] | None = None,
+    cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
     """A table of zeros. `partition` lists each rank's number of rows."""
     job = job_of(comm, "create_tensor")
     with job.agree("create_tensor") as call:
         owners, row = check_shape(job, dtype, sizes, partition)
-        call.signature = describe(owners, row)
+        call.signature = describe(owners, row, cache_policy)
     placement = choose_placement(job, "create_tensor", memory_type, memory_location)
-    return build(job, "create_tensor", placement, owners, row)
+    return build(job, "create_tensor", placement, owners, row, None, cache_policy)
 
 
+@traced("from_tensor")
 def from_tensor(
     comm: Communicator,
     full: ArrayLike,
@@ -45,18 +50,28 @@ def from_tensor(
     memory_location: str = "cpu",
     dtype: torch.dtype | None = None,
     partition: Iterable[int] | None = None,
+    cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
     """A table with the rows of `full`, which is the same on every rank, cast to `dtype`."""
     job = job_of(comm, "from_tensor")
     with job.agree("from_tensor") as call:
         source = as_tensor("full", full)
         owners, row = check_shape(job, stored_dtype(source.dtype, dtype), source.shape, partition)
-        call.signature = describe(owners, row)
+        call.signature = describe(owners, row, cache_policy)
     placement = choose_placement(job, "from_tensor", memory_type, memory_location)
     own = source[slice(*owners.range_of(job.rank))]
-    return build(job, "from_tensor", placement, owners, row, lambda t: copy_rows(t.local(), own))
+    return build(
+        job,
+        "from_tensor",
+        placement,
+        owners,
+        row,
+        lambda t: copy_rows(t.local(), own),
+        cache_policy,
+    )
 
 
+@traced("from_local")
 def from_local(
     comm: Communicator,
     shard: ArrayLike,
@@ -64,17 +79,20 @@ def from_local(
     memory_type: str = "auto",
     memory_location: str = "cpu",
     dtype: torch.dtype | None = None,
+    cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
     """A table of every rank's `shard` in rank order, cast to `dtype`. Each keeps its own rows."""
     job = job_of(comm, "from_local")
     with job.agree("from_local") as call:
         own = as_tensor("shard", shard)
         _, row = check_shape(job, stored_dtype(own.dtype, dtype), own.shape, None)
-        call.signature = f"rows of shape {row.shape}, {row.dtype}"
+        call.signature = f"rows of shape {row.shape}, {row.dtype}{describe_cache(cache_policy)}"
         call.numbers[:, 0] = len(own)
     owners = Partition.from_counts(call.numbers[:, 0].tolist())
     placement = choose_placement(job, "from_local", memory_type, memory_location)
-    return build(job, "from_local", placement, owners, row, lambda t: copy_rows(t.local(), own))
+    return build(
+        job, "from_local", placement, owners, row, lambda t: copy_rows(t.local(), own), cache_policy
+    )
 
 
 def build(
@@ -84,6 +102,7 @@ def build(
     partition: Partition,
     row: RowFormat,
     fill: Callable[[WholeTensor], None] | None = None,
+    cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
     """Allocates a table, and lets `fill` write this rank's rows before any rank reads them."""
     tensor = WholeTensor(Table(job, operation, placement, partition, row))
@@ -92,6 +111,9 @@ def build(
             if fill is not None:
                 fill(tensor)
             job.runtime.synchronize()
+        job.runtime.barriers += 1
+        if cache_policy is not None:
+            set_policy(tensor._table, operation, cache_policy)
     except BaseException:
         tensor.close()
         raise
@@ -115,10 +137,15 @@ def check_shape(
     return Partition.from_argument(partition, rows, job.size), row
 
 
-def describe(partition: Partition, row: RowFormat) -> str:
+def describe(partition: Partition, row: RowFormat, cache_policy: CachePolicy | None) -> str:
     even = partition == Partition.even(partition.rows, len(partition.counts))
     counts = "" if even else f", partition={partition.counts}"
-    return f"{row.dtype}, {[partition.rows, *row.shape]}{counts}"
+    return f"{row.dtype}, {[partition.rows, *row.shape]}{counts}{describe_cache(cache_policy)}"
+
+
+def describe_cache(policy: CachePolicy | None) -> str:
+    check_policy(policy)
+    return "" if policy is None else f", {policy}"
 
 
 def stored_dtype(source: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:

@@ -9,7 +9,7 @@ from wholestore.bindings import rows as native
 from wholestore.comm.agreement import Agreement
 from wholestore.runtime.host import as_bytes
 from wholestore.tensor.dtypes import RowFormat
-from wholestore.tensor.table import Table
+from wholestore.tensor.owners import Owners
 
 _SUMMARY_FIELDS = 3  # Route::kFirstOwner
 _ALIGNMENT = 256
@@ -22,9 +22,10 @@ class Route:
     """
 
     def __init__(
-        self, table: Table, ids: torch.Tensor, skip_negative: bool = False, keeps_own: bool = True
+        self, owners: Owners, ids: torch.Tensor, skips: int = 0, keeps_own: bool = True
     ) -> None:
-        job, runtime, count = table.job, table.job.runtime, ids.numel()
+        self.owners = owners
+        job, runtime, count = owners.job, owners.job.runtime, ids.numel()
         keeps_own = keeps_own and not job.transport.loop_back
         shard_rows = runtime.empty((count,), torch.int64)
         self.slots = runtime.empty(ids.shape, torch.int32)
@@ -33,11 +34,11 @@ class Route:
         summary = runtime.empty((_SUMMARY_FIELDS + job.size,), torch.int64)
         native.route(
             runtime.backend,
-            table.access().partition,
-            table.partition.rows,
-            table.row_range if keeps_own else (0, 0),
+            owners.view,
+            owners.partition.rows,
+            owners.own if keeps_own else (0, 0),
             ids,
-            skip_negative,
+            skips,
             shard_rows,
             self.slots,
             self.order,
@@ -47,28 +48,30 @@ class Route:
         # On a GPU, this is the exchange's one wait.
         self.distinct, has_bad_id, bad_id, *self.sent = summary.tolist()
         if has_bad_id:
-            native.raise_bad_id(bad_id, table.partition.rows)
+            native.raise_bad_id(bad_id, owners.partition.rows)
         if keeps_own:
             self.sent[job.rank] = 0
         self.remote: int = sum(self.sent)
         self.shard_rows = shard_rows[: self.distinct]
+        self.own_rows = shard_rows[self.remote : self.distinct]
         self.starts = starts[: self.distinct + 1]
 
 
 class Mail:
     """Carries a route's ids to their owners, and one row for each id in either direction."""
 
-    def __init__(self, table: Table, call: Agreement, route: Route) -> None:
+    def __init__(self, call: Agreement, route: Route) -> None:
         """Inside the call's agreement, of which it takes the first three numbers."""
-        self._table, self._call, self._route = table, call, route
-        self._transport = table.job.transport
-        self._inbox = table.job.runtime.scratch(table.inbox_bytes)
+        owners = route.owners
+        self._owners, self._call, self._route = owners, call, route
+        self._transport = owners.job.transport
+        self._inbox = owners.job.runtime.scratch(owners.inbox_bytes)
         call.numbers[:, 0] = route.sent
         call.numbers[:, 1:3] = max(route.sent), len(self._inbox)
 
     def deliver_ids(self, operation: str, row: RowFormat) -> None:
         """After the agreement. Sets `ids`, which the other ranks ask of this one, and `rows`."""
-        job, self._row = self._table.job, row
+        job, self._row = self._owners.job, row
         self.received, most_sent, capacities = self._call.numbers[:, :3].T.tolist()
         count = sum(self.received)
         needed = self._bytes_for(count)
@@ -79,14 +82,15 @@ class Mail:
                 if needed > len(self._inbox):
                     self._inbox = job.runtime.scratch(needed)
         # Remembering one very large call would tie up its memory in all later ones.
-        if not needed <= self._table.inbox_bytes <= 4 * needed + 2**20:
-            self._table.inbox_bytes = needed + needed // 4
+        if not needed <= self._owners.inbox_bytes <= 4 * needed + 2**20:
+            self._owners.inbox_bytes = needed + needed // 4
 
         self.ids = self._inbox[: 8 * count].view(torch.int64)
         rows = self._inbox[needed - count * row.size : needed]
         self.rows = as_bytes(rows).view(row.dtype).view(count, *row.shape)
         with job.channel.committed(operation):
             route = self._route
+            self._owners.meter.count_sent(route.sent, row.size)
             self._transport.start(
                 operation, self.ids, route.shard_rows, self.received, route.sent, 8
             )()

@@ -8,6 +8,10 @@ from wholestore.bindings import rows as native
 from wholestore.runtime.cpu import Runtime
 from wholestore.tensor.dtypes import RowFormat, element_of, is_fused
 
+# The flags of Skips in views.hpp, and kAbsent.
+NEGATIVE, ABSENT = 1, 2
+ABSENT_ID = -(2**31)
+
 
 class Rows:
     """A mapped table, a shard or a buffer. All tensors are contiguous and on the rank's device."""
@@ -25,15 +29,18 @@ class Rows:
         row = RowFormat(tensor.dtype, tuple(tensor.shape[1:]))
         return cls.at(runtime, row, len(tensor), tensor.data_ptr(), tensor)
 
-    def gather(self, ids: torch.Tensor, out: torch.Tensor, skip_negative: bool = False) -> None:
+    def gather(self, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
         dtype = out.dtype
         if is_fused(self.row.dtype, dtype):
-            native.gather(
-                self.runtime.backend, self.view, ids, out, element_of(dtype), skip_negative
-            )
+            native.gather(self.runtime.backend, self.view, ids, out, element_of(dtype), skips)
+            return
+        stored = self.runtime.empty(out.shape, self.row.dtype)
+        self.gather(ids, stored, skips)
+        if skips & ABSENT:
+            cast = Rows.of(self.runtime, stored.view(ids.numel(), *self.row.shape).to(dtype))
+            places = torch.arange(ids.numel(), device=ids.device)
+            cast.gather(places.masked_fill_(ids.flatten() == ABSENT_ID, ABSENT_ID), out, ABSENT)
         else:
-            stored = self.runtime.empty(out.shape, self.row.dtype)
-            self.gather(ids, stored, skip_negative)
             out.copy_(stored)
 
     def take(self, ids: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -89,6 +89,7 @@ def load_rows(table: WholeTensor, value: object, name: str) -> None:
         return
     job = table_of(table, name).job
     with job.agree("load_state_dict"):
+        table_of(table, name).writable()
         if not isinstance(value, torch.Tensor) or value.shape != table.shape:
             found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
             raise InvalidValueError(f"{name} must have the shape {tuple(table.shape)}, not {found}")
@@ -101,3 +102,4 @@ def load_rows(table: WholeTensor, value: object, name: str) -> None:
         elif value.table is not table:
             copy_into(table.local(), value.table.local())
         job.runtime.synchronize()
+    job.runtime.barriers += 1

@@ -1,7 +1,7 @@
 """The table as users see it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn
 
 import torch
@@ -10,9 +10,13 @@ from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, e
 from wholestore.memory.storage import Block
 from wholestore.runtime.host import typed
 from wholestore.tensor.arguments import ArrayLike, as_ids, as_output, as_values
+from wholestore.tensor.cache_policy import CachePolicy, set_policy, warm
 from wholestore.tensor.dtypes import BYTES, check_cast, check_dtype, element_of
-from wholestore.tensor.exchange import GatherExchange, WriteExchange
+from wholestore.tensor.exchange import start_cached_gather
+from wholestore.tensor.stats import TableStats
 from wholestore.tensor.table import Access, Table
+from wholestore.tensor.write_exchange import WriteExchange
+from wholestore.tracing import traced
 
 
 class PendingGather:
@@ -83,6 +87,7 @@ class WholeTensor:
                 )
             return self._expose(self._table.access().storage.blocks[0], len(self))
 
+    @traced("gather")
     def gather(
         self,
         ids: ArrayLike,
@@ -95,19 +100,19 @@ class WholeTensor:
 
         With `skip_negative`, a negative id gives a row of zeros.
         """
-        if self._exchanges:
+        if self._table.exchanges:
             return self._gather_collectively(ids, out, dtype, skip_negative).wait()
         self._table.job.raise_deferred()
         try:  # a `with` block would cost as much as gathering a few rows
             access = self._table.access()
             wanted, result = self._prepare_gather(access, ids, out, dtype)
-            assert access.whole is not None
-            access.whole.gather(wanted, result, skip_negative)
+            access.read(wanted, result, bool(skip_negative))
             self._table.job.runtime.hand_back(ids, out)
         except Exception as error:
             raise explained("gather", error)  # noqa: B904
         return result if out is None else out
 
+    @traced("gather_async")
     def gather_async(
         self,
         ids: ArrayLike,
@@ -117,32 +122,62 @@ class WholeTensor:
         skip_negative: bool = False,
     ) -> PendingGather:
         """Starts a `gather`. It sees this rank's earlier scatters, and none of its later ones."""
-        if self._exchanges:
+        if self._table.exchanges:
             return self._gather_collectively(ids, out, dtype, skip_negative)
         with Explaining("gather_async"):
             access = self._table.access()
             wanted, result = self._prepare_gather(access, ids, out, dtype)
-            whole = access.whole
-            assert whole is not None
             # The caller may reuse its ids at once. On a GPU the stream keeps that in order.
             kept = wanted.clone() if wanted.is_cpu else wanted
             runtime = self._table.job.runtime
-            finish = runtime.start(lambda: whole.gather(kept, result, skip_negative), result)
+            finish = runtime.start(lambda: access.read(kept, result, bool(skip_negative)), result)
             runtime.hand_back(ids, out)
         return PendingGather(finish, result if out is None else out)
 
+    @traced("scatter")
     def scatter(self, values: ArrayLike, ids: ArrayLike, *, assume_unique: bool = False) -> None:
         """Writes one row for each id. The last of equal ids wins, unless `assume_unique`."""
-        self._write("scatter", values, ids, self._exchanges, assume_unique=assume_unique)
+        self._write("scatter", values, ids, self._table.exchanges, assume_unique=assume_unique)
 
+    @traced("scatter_add")
     def scatter_add(self, values: ArrayLike, ids: ArrayLike, *, collective: bool = False) -> None:
         """Adds one row for each id.
 
         On a mapped table, two ranks that add to one row need a barrier between them, or
         `collective=True`: every rank then calls, and each owner adds in rank order.
         """
-        exchanges = self._exchanges or (collective and self._table.job.size > 1)
+        exchanges = self._table.exchanges or (collective and self._table.job.size > 1)
         self._write("scatter_add", values, ids, exchanges)
+
+    @property
+    def frozen(self) -> bool:
+        return self._table.frozen
+
+    def freeze(self) -> None:
+        """Collective. Refuses all later writes, so that cached rows never expire."""
+        table = self._table
+        with table.job.agree("freeze") as call:
+            call.signature, cache = f"table {table.number}", table.access().cache
+        table.job.barrier("freeze")
+        if cache is not None and not table.frozen:
+            cache.expire()
+            cache.frozen = True
+        table.frozen = True
+
+    def set_cache_policy(self, policy: CachePolicy | None) -> None:
+        """Collective. Replaces the table's cache with an empty one, or with none."""
+        set_policy(self._table, "set_cache_policy", policy)
+
+    @traced("warm")
+    def warm(self, ids: ArrayLike) -> None:
+        """Fills the cache from a ranking, with the hottest id first. Collective if the table is."""
+        warm(self._table, ids)
+
+    def stats(self, *, reset: bool = False) -> TableStats:
+        """What this rank has moved since the table was made, or since the last `reset`."""
+        with Explaining("stats"):
+            self._table.job.runtime.before_write()
+            return self._table.access().owners.meter.read(reset)
 
     def close(self) -> None:
         """Lets go of the table on this rank. Its memory goes when no rank or view uses it."""
@@ -155,33 +190,35 @@ class WholeTensor:
     def __getitem__(self, ids: ArrayLike) -> torch.Tensor:
         return self.gather(self._index(ids))
 
+    @traced("scatter")
     def __setitem__(self, ids: ArrayLike, values: ArrayLike) -> None:
-        self._write("scatter", values, self._index(ids), self._exchanges, broadcast=True)
+        self._write("scatter", values, self._index(ids), self._table.exchanges, broadcast=True)
 
     def __iter__(self) -> NoReturn:
         raise InvalidTypeError("a WholeTensor is not iterable; use gather(), local() or view()")
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> tuple[Any, ...]:
+        if get_spawning_popen() is not None:  # as for a DataLoader's worker
+            return WholeTensor, (self._table,)
         raise InvalidTypeError(
             "a WholeTensor belongs to its job and cannot be pickled or copied; pass on rows from "
             "gather() instead"
         )
 
     def __repr__(self) -> str:
-        state = "closed" if self._table.closed else f"row_range={self.row_range}"
+        table = self._table
+        state = f"{len(self) * table.row.size / 2**20:,.1f} MiB, row_range={self.row_range}"
+        state += f", cache of {table.cache_rows} rows" * bool(table.cache_rows)
+        state = "closed" if table.closed else state + ", frozen" * table.frozen
         return (
             f"WholeTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"{self.memory_type} on {self.memory_location}, {state})"
         )
 
-    @property
-    def _exchanges(self) -> bool:
-        table = self._table
-        return not table.placement.mapped and (table.job.size > 1 or table.job.transport.loop_back)
-
     def _expose(self, block: Block, rows: int) -> torch.Tensor:
         # A storage of its own, so that nothing done to the tensor reaches the table's.
         raw = block.part(0, len(block.raw)).raw
+        self._table.views.add(raw)
         return typed(raw, (rows, *self._table.row.shape), self.dtype)
 
     def _index(self, index: Any) -> ArrayLike:
@@ -217,8 +254,8 @@ class WholeTensor:
     ) -> PendingGather:
         with self._table.job.agree("gather") as call:
             wanted, result = self._prepare_gather(self._table.access(), ids, out, dtype)
-            exchange = GatherExchange(self._table, call, wanted, result, skip_negative)
-        runtime, complete = self._table.job.runtime, exchange.start()
+            start = start_cached_gather(self._table, call, wanted, result, bool(skip_negative))
+        runtime, complete = self._table.job.runtime, start()
 
         def finish() -> None:
             complete()
@@ -238,9 +275,8 @@ class WholeTensor:
     ) -> None:
         table, adds = self._table, operation == "scatter_add"
         runtime, given = table.job.runtime, (ids, values)
-        step: AbstractContextManager[Any] = table.job.step(operation, exchanges)
-        with step as call:
-            access = table.access()
+        with table.job.step(operation, exchanges) as call:
+            access = table.writable()
             if adds and element_of(self.dtype) == BYTES:
                 raise InvalidTypeError(f"there is no addition of {self.dtype}; use a wider dtype")
             ids = as_ids(ids, runtime)
@@ -256,8 +292,12 @@ class WholeTensor:
                     access.whole.add(ids, values)
                 else:
                     access.whole.scatter(ids, values, assume_unique)
-        if exchanges:
-            exchange.run(operation)
+        try:
+            if exchanges:
+                exchange.run(operation)
+        finally:
+            if access.cache is not None:
+                access.cache.expire()
         runtime.hand_back(*given)
 
 

@@ -14,7 +14,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EDGE_TABLES, Csc
 from wholestore.graph.graph import Graph
 from wholestore.io.checkpoint.manifest import Manifest
-from wholestore.io.checkpoint.objects import check_objects, state_of
+from wholestore.io.checkpoint.objects import check_objects, check_table, state_of
 from wholestore.io.checkpoint.parts import read_array
 from wholestore.io.checkpoint.tree import Array, arrays_in, decode, encode
 from wholestore.io.formats import PathLike, as_path
@@ -24,15 +24,20 @@ from wholestore.runtime.host import CPU
 from wholestore.tensor.create import build
 from wholestore.tensor.dtypes import RowFormat
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tracing import traced
 
 
-def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> dict[str, Any]:
+@traced("load")
+def load(
+    path: PathLike, objects: Mapping[str, Any] | None = None, *, comm: Communicator | None = None
+) -> dict[str, Any]:
     """Collective. Fills any of the saved objects, and returns the plain values that were saved.
 
     The number of ranks, the partitions, and the memory types and locations may all differ from
-    those at the save. Shapes and the tables' dtypes may not.
+    those at the save. Shapes and the tables' dtypes may not. Tables of a split communicator need
+    that as `comm`.
     """
-    job = live_job("load")
+    job = live_job("load") if comm is None else job_of(comm, "load")
     with job.agree("load") as call:
         manifest = Manifest.read(as_path(path))
         given = check_objects({} if objects is None else objects)
@@ -45,6 +50,10 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> dict[str, 
         stateful = {
             name: thing for name, thing in given.items() if _match(manifest, name, thing, targets)
         }
+        for array, target in targets.items():
+            if isinstance(target, WholeTensor):
+                check_table(job, array, table_of(target, array))
+                table_of(target, array).writable()
         plain = [
             name
             for name, entry in manifest.objects.items()
@@ -77,6 +86,7 @@ def load(path: PathLike, objects: Mapping[str, Any] | None = None) -> dict[str, 
     return values
 
 
+@traced("open")
 def open(
     comm: Communicator,
     path: PathLike,
@@ -181,8 +191,6 @@ def _match(manifest: Manifest, name: str, thing: Any, targets: dict[str, Array])
     for array, target in own.items():
         dtype, shape = manifest.layout(array)
         is_table = isinstance(target, WholeTensor)
-        if is_table:
-            table_of(target, array).access()
         if shape != target.shape or (is_table and dtype != target.dtype):
             raise InvalidValueError(
                 f"{array} was saved as {list(shape)} of {dtype}, and cannot fill "

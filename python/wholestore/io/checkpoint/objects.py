@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from wholestore.comm.job import Job
 from wholestore.embedding.module import Embedding
-from wholestore.errors import InvalidTypeError
+from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.graph import Graph, csc_of
+from wholestore.tensor.table import Table
 from wholestore.tensor.whole_tensor import WholeTensor
 
 
@@ -43,3 +45,11 @@ def _unwrapped(thing: Any) -> Any:
             break
         thing = inner
     return thing
+
+
+def check_table(job: Job, name: str, table: Table) -> None:
+    table.access()
+    if table.job is not job:
+        raise InvalidValueError(
+            f"{name} belongs to another communicator; pass that as comm=, in a call of its own"
+        )

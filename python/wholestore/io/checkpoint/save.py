@@ -9,27 +9,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from wholestore.comm.communicator import live_job
+from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.errors import FileError
 from wholestore.io.checkpoint.manifest import FORMAT, NAME, Manifest
-from wholestore.io.checkpoint.objects import check_objects, state_of
+from wholestore.io.checkpoint.objects import check_objects, check_table, state_of
 from wholestore.io.checkpoint.parts import PartWriter, make_durable
 from wholestore.io.checkpoint.tree import Array, encode
 from wholestore.io.formats import PathLike, as_path
 from wholestore.io.source import naming
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tracing import traced
 
 _DATA_FOLDER = re.compile(r"wholestore-[0-9a-f]{16}")
 
 
-def save(path: PathLike, objects: Mapping[str, Any]) -> None:
+@traced("save")
+def save(path: PathLike, objects: Mapping[str, Any], *, comm: Communicator | None = None) -> None:
     """Collective. Saves tables, embeddings, graphs, anything with a `state_dict`, and plain values.
 
     `path` is a folder that every rank sees. A checkpoint that is there stays whole until the new
-    one is on the disk. Of everything but tables, rank 0's copy is saved.
+    one is on the disk. Of everything but tables, rank 0's copy is saved. Tables of a
+    split communicator need that as `comm`.
     """
-    job = live_job("save")
+    job = live_job("save") if comm is None else job_of(comm, "save")
     with job.agree("save") as call:
         job.runtime.synchronize()  # which makes this agreement a barrier
         job.raise_deferred()
@@ -40,8 +43,8 @@ def save(path: PathLike, objects: Mapping[str, Any]) -> None:
             kind, state = state_of(thing)
             entries[name] = {"kind": kind, "value": encode(state, name, arrays)}
         tables = {n: table_of(a, n) for n, a in arrays.items() if isinstance(a, WholeTensor)}
-        for table in tables.values():
-            table.access()
+        for name, table in tables.items():
+            check_table(job, name, table)
         call.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
     with job.agree("save") as call:
         if job.rank == 0:

@@ -1,0 +1,139 @@
+"""How large a table's cache is, where it stands, and filling it from a ranking."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import torch
+
+from wholestore.bindings.rows import raise_bad_id
+from wholestore.checks import MAX_IDS, whole_number
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.memory.budget import require_memory
+from wholestore.runtime.cuda import CudaRuntime
+from wholestore.tensor.arguments import ArrayLike, as_ids
+from wholestore.tensor.cache import Cache
+from wholestore.tensor.exchange import start_gather
+from wholestore.tensor.owners import bounds_of
+from wholestore.tensor.table import Table
+
+_BOOKKEEPING_BYTES = 24  # for each row
+_WARM_BYTES = 32 * 2**20
+_WARM_TIERS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachePolicy:
+    """Each rank keeps up to `rows` hot rows near it, or that `ratio` of the table's rows."""
+
+    ratio: float | None = None
+    rows: int | None = None
+
+    def __post_init__(self) -> None:
+        with Explaining("CachePolicy"):
+            if (self.ratio is None) == (self.rows is None):
+                raise InvalidValueError("give either ratio or rows")
+            if self.rows is not None:
+                object.__setattr__(self, "rows", whole_number("rows", self.rows, 0, MAX_IDS))
+            elif isinstance(self.ratio, bool) or not isinstance(self.ratio, numbers.Real):
+                raise InvalidTypeError(f"ratio must be a number, not {self.ratio!r}")
+            elif not 0 <= float(self.ratio) <= 1:
+                raise InvalidValueError(f"ratio must be from 0 to 1, not {self.ratio}")
+
+
+def check_policy(policy: object) -> None:
+    if not isinstance(policy, CachePolicy | None):
+        raise InvalidTypeError(f"cache_policy must be a CachePolicy or None, not {policy!r}")
+
+
+def set_policy(table: Table, operation: str, policy: CachePolicy | None) -> None:
+    """Collective."""
+    with table.job.agree(operation) as call:
+        check_policy(policy)
+        table.access()
+        rows = 0 if policy is None else policy.rows
+        if policy is not None and policy.ratio is not None:
+            rows = min(round(policy.ratio * table.partition.rows), MAX_IDS)
+        call.signature = f"table {table.number}, a cache of {rows} rows"
+    _install(table, operation, rows or 0, table.cached_at_owner)
+
+
+def prepare_for_training(table: Table, operation: str) -> None:
+    """Collective. Each step would expire the readers' copies, but an owner can keep its own."""
+    private = table.placement.memory_type == "distributed" and table.placement.location == "cpu"
+    among_gpus = table.job.size > 1 and any(peer.gpu for peer in table.job.peers)
+    if private and among_gpus and not table.cached_at_owner:
+        _install(table, operation, table.cache_rows, at_owner=True)
+
+
+def _install(table: Table, operation: str, rows: int, at_owner: bool) -> None:
+    job, on_gpu = table.job, isinstance(table.job.runtime, CudaRuntime)
+    table.set_cache(None, 0, at_owner)
+    if rows == 0 or table.row.size == 0:
+        return
+    span = table.partition.counts[job.rank] if at_owner else table.partition.rows
+    near = [] if at_owner else _near_bounds(table, on_gpu)
+    far = 0 if at_owner and not on_gpu else span - sum(near[1::2]) + sum(near[::2])
+    # Sets fill unevenly, so holding every row takes more slots than rows.
+    capacity = min(rows, 2 * far)
+    size = capacity * (table.row.size + _BOOKKEEPING_BYTES)
+    require_memory(job, operation, "cpu", 0 if on_gpu else size)  # RMM's attempt is its check
+    with job.agree(operation):
+        cache = None
+        if capacity > 0:
+            views = table.views if at_owner or job.size == 1 else None
+            counters = table.access().storage.counters
+            cache = Cache(job.runtime, table.row, capacity, span, near, counters, views)
+            cache.frozen = table.frozen
+        job.runtime.synchronize()
+    table.set_cache(cache, rows, at_owner)
+
+
+def _near_bounds(table: Table, on_gpu: bool) -> list[int]:
+    """The rows that a cache would bring no nearer."""
+    job = table.job
+    if on_gpu and table.placement.location == "cpu":
+        return []
+    return bounds_of(
+        table.partition, job.neighbours if table.placement.shared and not on_gpu else [job.rank]
+    )
+
+
+def warm(table: Table, ranking: ArrayLike) -> None:
+    """Collective if the table is."""
+    job, exchanges = table.job, table.exchanges
+    with job.step("warm", exchanges) as call:
+        access = table.access()
+        cache, ids = access.cache, as_ids(ranking, job.runtime).flatten().long()
+        if len(ids):
+            for extreme in torch.stack(torch.aminmax(ids)).tolist():
+                if not 0 <= extreme < table.partition.rows:
+                    raise_bad_id(extreme, table.partition.rows)
+        ids = ids[:0] if cache is None else _candidates(table, cache, ids)
+        if exchanges:
+            call.signature, call.numbers[:, 0] = f"table {table.number}", len(ids)
+    most = int(call.numbers[:, 0].max()) if exchanges else len(ids)
+    step = max(1, min(_WARM_BYTES // max(table.row.size, 1), math.ceil(most / _WARM_TIERS)))
+    for first in range(0, most, step):
+        part, fetches = ids[first : first + step], exchanges and not table.cached_at_owner
+        with job.step("warm", exchanges) as call:
+            rows = job.runtime.empty((len(part), *table.row.shape), table.row.dtype)
+            if fetches:
+                start = start_gather(table, call, part, rows, 0)
+            else:
+                (access.whole or access.shard).gather(part, rows)
+        if fetches:
+            start()()
+        if cache is not None and len(part):
+            # Counts as low as those of rows that just get in, so that real use soon takes over.
+            cache.offer(part, rows, _WARM_TIERS - _WARM_TIERS * first // len(ids))
+
+
+def _candidates(table: Table, cache: Cache, ids: torch.Tensor) -> torch.Tensor:
+    """The best ids that the cache takes, and enough further ones to fill every set."""
+    if table.cached_at_owner:
+        first, end = table.row_range
+        ids = ids[(ids >= first) & (ids < end)] - first
+    elif cache.near:
+        ids = ids[torch.bucketize(ids, ids.new_tensor(cache.near), right=True) % 2 == 0]
+    return ids[: 2 * cache.capacity]
