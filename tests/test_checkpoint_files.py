@@ -14,11 +14,11 @@ import safetensors.torch
 import torch
 
 import wholestore as ws
+from support.forked import ForkedRanks
 from support.process import MemoryPeak, in_small_file_system
 from support.training import train
 from support.values import assert_same, everything, random_rows
 from wholestore.cli.main import main
-from wholestore.comm.ranks import Ranks
 from wholestore.io.checkpoint import parts
 
 FULL = random_rows(11, 3)
@@ -189,7 +189,7 @@ def save_until_killed(path, victim, stage, port):
 
 
 def test_a_kill_at_each_stage_keeps_a_whole_checkpoint(pool, saved):
-    with Ranks(1) as parent:
+    with ForkedRanks(1) as parent:
         (port,) = parent.run(lambda: os.environ["MASTER_PORT"])
         for victim, stage in [
             *((1, stage) for stage in range(3)),

@@ -104,3 +104,18 @@ def test_cpu_and_gpu_ranks_share_a_host_table(comm, memory_type):
     with pytest.raises(ValueError, match="rank 1 runs on the CPU"):
         ws.create_tensor(comm, memory_type, "cuda", torch.float32, [4])
     ws.finalize()
+
+
+def test_a_cache_never_waits_and_steps_aside_for_a_graph(comm):
+    table = ws.from_tensor(comm, random_rows(100, 16), cache_policy=ws.CachePolicy(rows=64))
+    ids, runtime = torch.arange(20), comm._job.runtime
+    for _ in range(2):
+        launches, waits = emulator.count("launches"), emulator.count("waits")
+        table[ids]
+        assert (emulator.count("launches") - launches, emulator.count("waits")) == (5, waits)
+    runtime.set_capturing(True)
+    table[ids]
+    table.scatter(random_rows(100, 16)[:20], ids, assume_unique=True)
+    runtime.set_capturing(False)
+    table[ids]  # a replay may have written since
+    assert table.stats().cache_hits == 20

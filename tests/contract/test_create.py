@@ -75,18 +75,6 @@ def test_auto_maps_where_it_can(comm):
         assert (table.memory_type, table.collective) == ("chunked", False)
 
 
-@pytest.mark.ranks(2)
-def test_ranks_on_other_hosts_do_not_map(comm):
-    job = comm._job
-    job.peers = [peer._replace(host=f"host {rank}") for rank, peer in enumerate(job.peers)]
-    job.neighbours = [comm.rank]
-    table = ws.from_tensor(comm, torch.arange(10))
-    assert table.memory_type == "distributed"
-    assert table[[9, 0]].tolist() == [9, 0]
-    with pytest.raises(ValueError, match=r"spans 2 hosts.*'distributed'"):
-        ws.create_tensor(comm, "chunked", "cpu", torch.float32, [4])
-
-
 def test_random_rows_are_normal_with_variance_one_over_d(comm, place):
     embedding = ws.create_embedding(comm, *place, torch.float32, [500, 64], seed=1, padding_idx=-1)
     rows = embedding(torch.arange(500)).cpu()

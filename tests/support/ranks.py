@@ -10,8 +10,8 @@ import torch
 
 import wholestore as ws
 from support import emulator
+from support.forked import ForkedRanks
 from wholestore.comm import bootstrap
-from wholestore.comm.ranks import Ranks
 from wholestore.runtime.select import why_no_cuda
 
 
@@ -68,7 +68,7 @@ def record_transfers(comm):
 
 
 def on_hosts(hosts):
-    """Makes `init` take rank r for one on the host hosts[r]. support.hosts has real namespaces."""
+    """Makes `init` take rank r for one on the host hosts[r]."""
     if hosts is None:
         return contextlib.nullcontext()
     return mock.patch.object(
@@ -97,7 +97,7 @@ class RankPool:
     def run(self, test, backend, count, /, **arguments):
         """The results of `test(comm, **arguments)` by rank."""
         if count not in self._jobs:
-            self._jobs[count] = Ranks(count)
+            self._jobs[count] = ForkedRanks(count)
         try:
             return self._jobs[count].run(
                 _run_test, test, backend, self._loop_back, arguments, limit=200

@@ -33,7 +33,7 @@ class SegmentPath(NamedTuple):
 class SegmentFile:
     def __init__(self, descriptor: int) -> None:
         own = os.dup(descriptor)
-        self.close = weakref.finalize(self, os.close, own)
+        weakref.finalize(self, os.close, own)
         self.path = SegmentPath(os.getpid(), own, os.fstat(own).st_ino)
 
     def fileno(self) -> int:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -73,23 +73,19 @@ def allocate(
     own, for_workers = layout.segments[job.rank], placement.mapped and allocation.on_host
     # What RMM can give depends on its pool, so there the attempt is the check.
     require_memory(job, operation, placement.location, 0 if allocation.from_rmm else own.size)
-    with ExitStack() as cleanup, ExitStack() as undo:
+    with ExitStack() as cleanup:
         cleanup.callback(job.runtime.release_dropped)
         cleanup.callback(allocation.hand_over)
         with job.agree(operation) as call:
-            descriptor, file = allocation.create(own, cleanup), None
+            descriptor = allocation.create(own, cleanup)
             if for_workers and descriptor is not None:
-                file = SegmentFile(descriptor)
-                undo.callback(file.close)
-                call.numbers[:, :3] = file.path
+                call.numbers[:, :3] = allocation.keep_open(descriptor)
         paths = [SegmentPath(*path) if path[0] else None for path in call.numbers[:, :3].tolist()]
         if placement.shared and job.most_neighbours > 1:
             share_descriptors(job, operation, descriptor, allocation.map_peer)
+        segments = Segments(layout, paths, False) if for_workers else None
         with job.agree(operation):
-            storage = allocation.describe(partition, row_bytes)
-        undo.pop_all()
-    segments = Segments(layout, paths, False) if for_workers else None
-    return replace(storage, file=file, segments=segments)
+            return allocation.describe(partition, row_bytes, segments)
 
 
 def map_sealed(
@@ -97,13 +93,12 @@ def map_sealed(
 ) -> Storage:
     """A continuous host table, all in one segment that another process has sealed."""
     layout = plan_layout("continuous", Partition.even(partition.rows, 1), row_bytes, None)
-    file = None if descriptor is None else SegmentFile(descriptor)
-    allocation = _Allocation(job, placement, layout, read_only=True)
+    allocation, path = _Allocation(job, placement, layout, read_only=True), None
     try:
         if descriptor is not None:
+            path = allocation.keep_open(descriptor)
             allocation.map_peer(0, descriptor)
-        segments = Segments(layout, [None if file is None else file.path], True)
-        return replace(allocation.describe(partition, row_bytes), file=file, segments=segments)
+        return allocation.describe(partition, row_bytes, Segments(layout, [path], True))
     finally:
         allocation.hand_over()
 
@@ -119,7 +114,7 @@ def map_in_worker(
                 allocation.map_peer(rank, descriptor)
             finally:
                 os.close(descriptor)
-    return replace(allocation.describe(partition, row_bytes), segments=segments)
+    return allocation.describe(partition, row_bytes, segments)
 
 
 class _Allocation:
@@ -134,6 +129,7 @@ class _Allocation:
         self.device = CPU if self.on_host else job.runtime.device
         self.memories: dict[int, Memory] = {}
         self.companions: list[object] = []
+        self.file: SegmentFile | None = None
 
     def create(self, segment: Segment, cleanup: ExitStack) -> int | None:
         """Makes this rank's segment, and returns its descriptor if it has one."""
@@ -153,11 +149,15 @@ class _Allocation:
             self.job.runtime.synchronize()
         return descriptor
 
+    def keep_open(self, descriptor: int) -> SegmentPath:
+        self.file = SegmentFile(descriptor)
+        return self.file.path
+
     def map_peer(self, rank: int, descriptor: int) -> None:
         segment = self.layout.segments[rank]
         self._region(segment.region).import_segment(segment.offset, segment.size, descriptor)
 
-    def describe(self, partition: Partition, row_bytes: int) -> Storage:
+    def describe(self, partition: Partition, row_bytes: int, segments: Segments | None) -> Storage:
         rank, runtime = self.job.rank, self.job.runtime
         origins = None
         if self.placement.memory_type == "continuous":
@@ -175,14 +175,14 @@ class _Allocation:
             blocks = [own]
         starts = runtime.upload(torch.tensor(partition.starts, dtype=torch.int64, device=CPU))
         counters = runtime.empty(_TALLY_SHAPE, torch.int64).zero_()
-        self.companions += [starts, origins, counters]
-        return Storage(own, blocks, starts, origins, counters, read_only=self.read_only)
+        self.companions += [starts, origins, counters, self.file]
+        return Storage(own, blocks, starts, origins, counters, self.file, segments, self.read_only)
 
     def hand_over(self) -> None:
         """Lets go of the memory, which after a failure a traceback would otherwise keep."""
         if self.gpu is not None:
             self.gpu.retain(list(self.memories.values()), self.companions)
-        self.memories, self.companions = {}, []
+        self.memories, self.companions, self.file = {}, [], None
 
     def _region(self, index: int) -> Region:
         if index not in self.memories:

@@ -1,0 +1,55 @@
+import gc
+import random
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import wholestore as ws
+from support.process import kilobytes, open_descriptors, segment_bytes
+from support.ranks import on_gpu
+
+
+def holdings():
+    gc.collect()
+    return {
+        "descriptors": open_descriptors(),
+        "threads": psutil.Process().num_threads() + threading.active_count(),
+        "mappings": len(Path("/proc/self/maps").read_text().splitlines()),
+        "segments": segment_bytes() + segment_bytes("emulated-gpu"),
+        "megabytes": kilobytes("/proc/self/status", "VmRSS") // 1024,
+        "GPU megabytes": -(torch.cuda.mem_get_info()[0] >> 20) if torch.cuda.is_available() else 0,
+    }
+
+
+def test_a_hundred_cycles_hold_no_more_than_ten(comm):
+    runtime, delays, earlier, held = comm._job.runtime, random.Random(comm.rank), [], []
+    location = "cuda" if on_gpu(comm) else "cpu"
+    for cycle in range(100):
+        ws.finalize()
+        if cycle in (9, 10, 11, 97, 98, 99):
+            held.append(holdings())
+        time.sleep(0.2 if cycle % 20 == 10 * comm.rank else 0.01 * delays.random())
+        comm = ws.init(device=runtime)
+        kind = ("continuous", "chunked", "distributed", "hierarchy")[cycle % 4]
+        embedding = ws.create_embedding(
+            comm, kind, location, torch.float32, [4096, 128], random_init=False
+        )
+        optimizer = ws.optim.Adam(embedding, lr=0.5)
+        embedding([cycle]).sum().backward()
+        optimizer.step()
+        assert embedding.gather([cycle])[0, 0].item() == pytest.approx(-0.5, abs=1e-5)
+        for old_comm, old_embedding, old_optimizer in earlier[-1:]:
+            for use in (old_comm.barrier, old_optimizer.step, old_embedding.weight.local):
+                with pytest.raises(ws.ClosedError):
+                    use()
+        earlier = [*earlier[-2:], (comm, embedding, optimizer)]  # older ones die in a live cycle
+    # A leak of one descriptor, thread or mapping a cycle would add 88, and one of a table 176 MB.
+    slack = {"descriptors": 0, "threads": 0, "segments": 0, "mappings": 30}
+    for name in held[0]:
+        early, late = (min(found[name] for found in part) for part in (held[:3], held[3:]))
+        assert late <= early + slack.get(name, 20), (name, held)
+    ws.finalize()

@@ -1,0 +1,46 @@
+"""Tables in a DataLoader's worker processes."""
+
+import pickle
+
+import pytest
+from torch.utils.data import DataLoader
+
+import wholestore as ws
+from support.rows_dataset import RowsDataset
+from support.values import assert_same, random_rows
+
+FULL = random_rows(12, 3)
+
+
+def load(start, *tables):
+    options = {"batch_size": 12, "num_workers": 1, "multiprocessing_context": start, "timeout": 60}
+    (batch,) = DataLoader(RowsDataset(*tables), **options)
+    return batch
+
+
+def test_a_forked_worker_reads_a_mapped_host_table_and_is_told_of_others(comm, place):
+    table = ws.from_tensor(comm, FULL, cache_policy=ws.CachePolicy(rows=4), **place.options)
+    table.gather_async([0]).wait()
+    if place.mapped and place.memory_location == "cpu":
+        assert_same(load("fork", table)[0], FULL)
+    elif comm.size > 1:
+        with pytest.raises(ws.WholeStoreError, match=r"worker process.*(collective|GPU)"):
+            load("fork", table)
+    assert_same(table[:], FULL)
+    comm.barrier()
+
+
+def test_so_is_a_spawned_worker(comm):
+    tables = [ws.from_tensor(comm, FULL, memory_type=kind) for kind in ("chunked", "continuous")]
+    if comm.rank == comm.size - 1:
+        for rows in load("spawn", *tables):
+            assert_same(rows, FULL)
+    with pytest.raises(
+        TypeError, match="cannot use a distributed table on cpu, since reading it is"
+    ):
+        load("spawn", ws.from_tensor(comm, FULL, memory_type="distributed"))
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(tables[0])
+    if comm.rank == 0:
+        tables[0].close()
+    comm.barrier()

@@ -1,0 +1,52 @@
+"""Ranks that start in milliseconds, as forks of one process that has imported torch and PyG."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+
+import torch
+
+from wholestore.comm.ranks import Ranks
+from wholestore.comm.worker import serve
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    ["wholestore", "pytest", "scipy.stats", "torch._dynamo", "torch_geometric.nn"]
+)
+
+
+class _Fork(_forks.Process):
+    """With as much of Popen's interface as `Ranks` uses."""
+
+    def poll(self):
+        return self.exitcode
+
+    def wait(self, timeout=None):
+        self.join(timeout)
+        if self.exitcode is None:
+            raise subprocess.TimeoutExpired("a rank", timeout)
+        return self.exitcode
+
+
+def _be_a_rank(parent, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    multiprocessing.set_start_method(None, force=True)
+    descriptor = os.dup(parent.fileno())
+    parent.close()
+    serve(descriptor)
+    sys.stdout.flush()
+
+
+class ForkedRanks(Ranks):
+    def _spawn(self, environment):
+        if torch.version.cuda is not None:  # an import may start the driver, which a fork breaks
+            return super()._spawn(environment)
+        ours, theirs = _forks.Pipe()
+        with theirs:
+            process = _Fork(target=_be_a_rank, args=(theirs, environment))
+            process.start()
+        self.processes.append(process)
+        self._pipes.append(ours)
