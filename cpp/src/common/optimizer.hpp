@@ -44,6 +44,7 @@ struct Update {
   float* mean = nullptr;                // Adam's first moment, or the momentum
   float* squares = nullptr;             // for row-wise Adagrad, one number a row
   int32_t* row_steps = nullptr;         // where Adam counts steps for each row
+  float* row_powers = nullptr;          // or keeps both betas' powers, as WholeGraph does
   const int64_t* shard_rows = nullptr;  // of each gradient group
 
   // A GPU also writes each group's new row to this slot of its cache, unless that is negative.
@@ -63,13 +64,18 @@ struct Update {
 
   // Whether `begin_row` has state to advance, and so must run exactly once for a row.
   WHOLESTORE_HD bool has_row_state() const {
-    return rule == Rule::rowwise_adagrad || row_steps != nullptr;
+    return rule == Rule::rowwise_adagrad || row_steps != nullptr || row_powers != nullptr;
   }
 
   // `mean_square` is that of the row's decayed gradient, and only row-wise Adagrad reads it.
   WHOLESTORE_HD RowStep begin_row(int64_t row, float mean_square) const {
     if (rule == Rule::rowwise_adagrad) {
       return {learning_rate / (sqrtf(squares[row] += mean_square) + epsilon), 0};
+    }
+    if (row_powers != nullptr) {
+      const float first = row_powers[2 * row] *= static_cast<float>(beta1);
+      const float root = sqrtf(1 - (row_powers[2 * row + 1] *= static_cast<float>(beta2)));
+      return {learning_rate * root / (1 - first), epsilon * root};
     }
     if (row_steps == nullptr) return {learning_rate, epsilon};
     const int32_t step = row_steps[row] += row_steps[row] < INT32_MAX;

@@ -80,6 +80,7 @@ void update_range(const TableView shard, const GradientGroups groups, const Upda
     if (has_squares(kRule)) prefetch_floats(update.squares + coming * width, width);
     if (kRule == Rule::rowwise_adagrad) __builtin_prefetch(update.squares + coming);
     if (update.row_steps != nullptr) __builtin_prefetch(update.row_steps + coming);
+    if (update.row_powers != nullptr) __builtin_prefetch(update.row_powers + 2 * coming);
 
     const int64_t row = update.shard_rows[group];
     Weight* weights = reinterpret_cast<Weight*>(shard.row(row));

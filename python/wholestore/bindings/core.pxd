@@ -109,6 +109,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         float* mean
         float* squares
         int32_t* row_steps
+        float* row_powers
         const int64_t* shard_rows
         byte* cache_rows
         const int32_t* cache_slots

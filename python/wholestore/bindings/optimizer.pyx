@@ -46,6 +46,7 @@ cdef class GradientGroups:
         update.mean = <float*>state_address(rule.mean)
         update.squares = <float*>state_address(rule.squares)
         update.row_steps = <int32_t*>state_address(rule.row_steps)
+        update.row_powers = <float*>state_address(rule.row_powers)
         update.shard_rows = <int64_t*>address(shard_rows)
         if cached is not None:
             update.cache_rows = <core.byte*>state_address(cached[0])

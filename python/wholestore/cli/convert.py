@@ -1,4 +1,4 @@
-"""Turn an edge list, or an OGB node-property folder, into a folder for `train` and `ws.open`."""
+"""Turn an edge list, an OGB folder or WholeGraph's part files into a checkpoint, or write parts."""
 
 import argparse
 import re
@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from wholestore.cli import convert_parts
 from wholestore.cli.ranks import add_ranks_argument, at_least, run_on_ranks
 from wholestore.comm.communicator import Communicator
 from wholestore.conversion.edge_list import Request, read_edge_list
@@ -14,6 +15,7 @@ from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.io.checkpoint.save import save
 from wholestore.tensor.whole_tensor import WholeTensor
 
+_NODE_OPTIONS = ("features", "labels", "split")
 _GRAPH_OPTIONS = ("num_nodes", "weight", "relabel", "columns", "header", "key")
 # The readers' advice names the arguments of Graph.from_file.
 _AS_FLAGS = {
@@ -43,10 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", type=_shares, metavar="TRAIN,VAL,TEST", help="default: 0.8,0.1,0.1")
     add("--seed", type=at_least(0), default=0, help="of the split (default: 0)")
     add_ranks_argument(parser, default="torchrun's, else 1")
+    convert_parts.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(options).items() if name != "run"}
+    if convert_parts.is_wanted(given, (*_NODE_OPTIONS, *_GRAPH_OPTIONS, "undirected")):
+        return convert_parts.run(given)
     try:
         summary = run_on_ranks(_convert, options.ranks, given, device="cpu")
     except WholeStoreError as error:
@@ -64,7 +69,7 @@ def _convert(comm: Communicator, given: dict[str, Any]) -> str:
             print(text, file=sys.stderr)
 
     if given["input"].is_dir():
-        for name in ("features", "labels", "split", *_GRAPH_OPTIONS):
+        for name in (*_NODE_OPTIONS, *_GRAPH_OPTIONS):
             if given[name] is not None and given[name] is not False:
                 raise InvalidValueError(f"an OGB folder takes no --{name.replace('_', '-')}")
         objects = read_ogb(comm, given["input"], given["undirected"])

@@ -31,3 +31,4 @@ class UpdateRule:
     mean: TableView | None = None
     squares: TableView | None = None
     row_steps: TableView | None = None
+    row_powers: TableView | None = None

@@ -1,0 +1,1 @@
+"""`install()` puts this folder on the path."""

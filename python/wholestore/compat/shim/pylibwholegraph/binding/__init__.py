@@ -1,0 +1,1 @@
+"""Of WholeGraph's bindings, what its callers use."""

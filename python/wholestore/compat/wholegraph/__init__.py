@@ -1,0 +1,132 @@
+"""The names of `pylibwholegraph.torch`, in modules that are named as there."""
+
+from wholestore.compat.wholegraph import graph_ops, wholegraph_ops, wholememory_ops
+from wholestore.compat.wholegraph.comm import (
+    WholeMemoryCommunicator,
+    create_group_communicator,
+    destroy_communicator,
+    get_global_communicator,
+    get_local_device_communicator,
+    get_local_mnnvl_communicator,
+    get_local_node_communicator,
+    split_communicator,
+)
+from wholestore.compat.wholegraph.common_options import (
+    add_common_graph_options,
+    add_common_model_options,
+    add_common_sampler_options,
+    add_dataloader_options,
+    add_node_classfication_options,
+    add_training_options,
+)
+from wholestore.compat.wholegraph.data_loader import (
+    create_node_claffication_datasets,
+    create_node_classification_datasets,
+    get_train_dataloader,
+    get_valid_test_dataloader,
+)
+from wholestore.compat.wholegraph.distributed_launch import (
+    add_distributed_launch_options,
+    distributed_launch,
+    get_local_rank,
+    get_local_size,
+    get_rank,
+    get_world_size,
+)
+from wholestore.compat.wholegraph.embedding import (
+    WholeMemoryCachePolicy,
+    WholeMemoryEmbedding,
+    WholeMemoryEmbeddingModule,
+    WholeMemoryOptimizer,
+    create_builtin_cache_policy,
+    create_embedding,
+    create_embedding_from_filelist,
+    create_wholememory_cache_policy,
+    create_wholememory_optimizer,
+    destroy_embedding,
+    destroy_wholememory_cache_policy,
+    destroy_wholememory_optimizer,
+)
+from wholestore.compat.wholegraph.gnn_model import (
+    HomoGNNModel,
+    create_gnn_layers,
+    create_sub_graph,
+    set_framework,
+)
+from wholestore.compat.wholegraph.graph_structure import GraphStructure
+from wholestore.compat.wholegraph.initialize import (
+    finalize,
+    init,
+    init_torch_env,
+    init_torch_env_and_create_wm_comm,
+    is_rmm_enabled,
+    set_rmm_enabled,
+)
+from wholestore.compat.wholegraph.tensor import (
+    WholeMemoryTensor,
+    create_wholememory_tensor,
+    create_wholememory_tensor_from_filelist,
+    destroy_wholememory_tensor,
+)
+from wholestore.compat.wholegraph.utils import get_part_file_list, get_part_file_name
+from wholestore.compat.wholegraph.wholegraph_env import compile_cpp_extension
+
+__all__ = [
+    "GraphStructure",
+    "HomoGNNModel",
+    "WholeMemoryCachePolicy",
+    "WholeMemoryCommunicator",
+    "WholeMemoryEmbedding",
+    "WholeMemoryEmbeddingModule",
+    "WholeMemoryOptimizer",
+    "WholeMemoryTensor",
+    "add_common_graph_options",
+    "add_common_model_options",
+    "add_common_sampler_options",
+    "add_dataloader_options",
+    "add_distributed_launch_options",
+    "add_node_classfication_options",
+    "add_training_options",
+    "compile_cpp_extension",
+    "create_builtin_cache_policy",
+    "create_embedding",
+    "create_embedding_from_filelist",
+    "create_gnn_layers",
+    "create_group_communicator",
+    "create_node_claffication_datasets",
+    "create_node_classification_datasets",
+    "create_sub_graph",
+    "create_wholememory_cache_policy",
+    "create_wholememory_optimizer",
+    "create_wholememory_tensor",
+    "create_wholememory_tensor_from_filelist",
+    "destroy_communicator",
+    "destroy_embedding",
+    "destroy_wholememory_cache_policy",
+    "destroy_wholememory_optimizer",
+    "destroy_wholememory_tensor",
+    "distributed_launch",
+    "finalize",
+    "get_global_communicator",
+    "get_local_device_communicator",
+    "get_local_mnnvl_communicator",
+    "get_local_node_communicator",
+    "get_local_rank",
+    "get_local_size",
+    "get_part_file_list",
+    "get_part_file_name",
+    "get_rank",
+    "get_train_dataloader",
+    "get_valid_test_dataloader",
+    "get_world_size",
+    "graph_ops",
+    "init",
+    "init_torch_env",
+    "init_torch_env_and_create_wm_comm",
+    "is_rmm_enabled",
+    "set_framework",
+    "set_rmm_enabled",
+    "split_communicator",
+    "wholegraph_ops",
+    "wholememory_ops",
+]

@@ -1,0 +1,185 @@
+"""The embedding, and its module."""
+
+from typing import Any
+
+import torch
+
+import wholestore as ws
+from wholestore.compat.wholegraph._cache import WholeMemoryCachePolicy
+from wholestore.compat.wholegraph._checks import ArgumentError, check_kind, checking, id_vector
+from wholestore.compat.wholegraph._files import read_files, write_files
+from wholestore.compat.wholegraph._round_robin import RoundRobin
+from wholestore.compat.wholegraph._rules import Rule, check_number
+from wholestore.compat.wholegraph.tensor import WholeMemoryTensor
+from wholestore.conversion.part_files import WEIGHT
+from wholestore.io.formats import PathLike
+from wholestore.tensor.arguments import as_ids, as_tensor
+from wholestore.tensor.whole_tensor import table_of
+
+
+class WholeMemoryEmbedding:
+    def __init__(
+        self,
+        tensor: WholeMemoryTensor,
+        cache_policy: WholeMemoryCachePolicy | None,
+        round_robin: RoundRobin | None,
+    ) -> None:
+        self.embedding_tensor = tensor
+        self.wmb_embedding: ws.WholeTensor | None = tensor.table
+        self.wmb_cache_policy = cache_policy
+        self.adjust_cache = cache_policy is not None
+        self.wmb_optimizer: Rule | None = None
+        self.optimizer_states: dict[str, WholeMemoryTensor] = {}
+        self.dummy_input = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+        self.need_apply = False
+        self.sparse_indices: list[torch.Tensor] = []
+        self.sparse_grads: list[torch.Tensor] = []
+        self._job, self._round_robin, self._steps = tensor._job, round_robin, 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.embedding_tensor.shape
+
+    def dim(self) -> int:
+        return self.embedding_tensor.dim()
+
+    def get_embedding_tensor(self) -> WholeMemoryTensor:
+        return self.embedding_tensor
+
+    def need_grad(self) -> bool:
+        return self.wmb_embedding is not None
+
+    def gather(
+        self,
+        indice: torch.Tensor,
+        *,
+        is_training: bool = False,
+        force_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        """With `is_training` the rows are a leaf, whose gradient is for `add_gradients`."""
+        if self._round_robin is not None:
+            with self.embedding_tensor._checking("gather"):
+                indice = self._round_robin.table_ids(id_vector(indice))
+        rows = self.embedding_tensor.gather(indice, force_dtype=force_dtype)
+        self.need_apply = self.need_apply or is_training
+        return rows.requires_grad_(is_training and rows.is_floating_point())
+
+    def add_gradients(self, indice: torch.Tensor, grad_outputs: torch.Tensor) -> None:
+        """Neither is copied."""
+        self.sparse_indices.append(indice)
+        self.sparse_grads.append(grad_outputs)
+        self.need_apply = True
+
+    def apply_gradients(self, lr: float) -> None:
+        """Collective, even on a rank that has no gradients. Ends in a barrier."""
+        self._update(lr)
+        self._job.barrier("apply_gradients")
+
+    def set_adjust_cache(self, adjust_cache: bool) -> None:
+        self.adjust_cache = bool(adjust_cache) and self.wmb_cache_policy is not None
+
+    def writeback_all_cache(self) -> None:
+        """Collective. A cache never holds the only copy of a write, so this is a barrier."""
+        self._job.barrier("writeback_all_cache")
+
+    def drop_all_cache(self) -> None:
+        """Collective. No cached row outlives a barrier."""
+        self._job.barrier("drop_all_cache")
+
+    def get_optimizer_state_names(self) -> list[str]:
+        return list(self.optimizer_states)
+
+    def get_optimizer_state(self, state_name: str) -> WholeMemoryTensor:
+        if state_name not in self.optimizer_states:
+            raise ws.InvalidValueError(
+                f"the embedding has no state {state_name!r}; it has {list(self.optimizer_states)}"
+            )
+        return self.optimizer_states[state_name]
+
+    def save(self, file_prefix: PathLike) -> None:
+        tables = {WEIGHT: self.embedding_tensor, **self.optimizer_states}
+        parts = [tensor._own_part(f"{file_prefix}_{name}") for name, tensor in tables.items()]
+        write_files(self._job, "save", parts)
+
+    def load(
+        self,
+        file_prefix: PathLike,
+        *,
+        ignore_embedding: bool = False,
+        part_count: int | None = None,
+        allow_padding: bool = False,
+    ) -> None:
+        with checking(self._job, "load", True):
+            if self._round_robin is not None and part_count not in (None, self._job.size):
+                raise ws.InvalidValueError(
+                    f"round robin orders the rows by the number of ranks, so {part_count} parts "
+                    f"would give {self._job.size} ranks the wrong rows; run on {part_count}"
+                )
+        tables = (
+            {} if ignore_embedding else {WEIGHT: self.embedding_tensor}
+        ) | self.optimizer_states
+        loads = [
+            tensor._load(tensor._parts(f"{file_prefix}_{name}", part_count), allow_padding)
+            for name, tensor in tables.items()
+        ]
+        read_files(self._job, "load", loads)
+
+    def _update(self, lr: float) -> None:
+        queued = list(zip(self.sparse_indices, self.sparse_grads, strict=True))
+        self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
+        states = {name: state.table for name, state in self.optimizer_states.items()}
+        with checking(self._job, "step", True):
+            table_of(self.embedding_tensor.table, "embedding").access()
+            if self.wmb_optimizer is None:
+                raise ws.InvalidValueError("the embedding has no optimizer; create one first")
+            rate, gradients = check_number("lr", lr), [self._checked(*pair) for pair in queued]
+        self._steps += 1
+        self.wmb_optimizer.apply(self.embedding_tensor.table, states, gradients, rate, self._steps)
+
+    def _checked(self, ids: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        ids, rows = id_vector(ids), as_tensor("gradients", rows)
+        if rows.shape != (shape := (len(ids), self.shape[1])):
+            raise ArgumentError(f"gradients must have the shape {shape}, not {tuple(rows.shape)}")
+        ids = ids if self._round_robin is None else self._round_robin.table_ids(ids)
+        return as_ids(ids, self._job.runtime), rows
+
+
+class EmbeddingLookupFn(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        indice: torch.Tensor,
+        dummy_input: torch.Tensor,
+        wm_embedding: WholeMemoryEmbedding,
+        is_training: bool = False,
+        force_dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        rows = wm_embedding.gather(indice, force_dtype=force_dtype)
+        ctx.embedding = wm_embedding if is_training and dummy_input.requires_grad else None
+        ctx.ids = None if ctx.embedding is None else id_vector(indice).clone()
+        return rows
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_outputs: torch.Tensor) -> tuple[None, ...]:
+        if ctx.embedding is not None:
+            # Autograd may make this memory some parameter's gradient too, which then changes.
+            rows = grad_outputs.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+            ctx.embedding.add_gradients(ctx.ids, rows)
+        return (None,) * 5
+
+
+class WholeMemoryEmbeddingModule(torch.nn.Module):
+    """Has no parameters and no state. In training mode, `backward` queues the rows' gradients."""
+
+    def __init__(self, wm_embedding: WholeMemoryEmbedding) -> None:
+        super().__init__()
+        check_kind("wm_embedding", wm_embedding, WholeMemoryEmbedding)
+        self.wm_embedding = wm_embedding
+
+    def forward(self, indice: torch.Tensor, force_dtype: torch.dtype | None = None) -> torch.Tensor:
+        embedding = self.wm_embedding
+        rows: torch.Tensor = EmbeddingLookupFn.apply(  # type: ignore[no-untyped-call]
+            indice, embedding.dummy_input, embedding, self.training, force_dtype
+        )
+        return rows

@@ -1,0 +1,106 @@
+"""Filling tables from part files, and writing them. All of it is collective."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from wholestore.checks import whole_number
+from wholestore.comm.job import Job
+from wholestore.compat.wholegraph._round_robin import RoundRobin
+from wholestore.compat.wholegraph._window import Window
+from wholestore.conversion.part_files import Drafts, count_rows, open_parts
+from wholestore.errors import InvalidValueError
+from wholestore.io.formats import PathLike
+from wholestore.io.from_files import read_rows
+from wholestore.io.source import Source
+from wholestore.runtime.host import CPU, host_empty
+from wholestore.tensor.create import rows_per_chunk
+
+
+class Load(NamedTuple):
+    window: Window
+    files: PathLike | Iterable[PathLike]
+    spare_rows: int = 0  # that may be left over, for each file
+    round_robin_size: int = 0
+    dealt_rows: int | None = None  # of an embedding that was created with round robin
+
+
+def read_files(job: Job, operation: str, loads: Sequence[Load]) -> None:
+    """Checks all the files before it changes a row."""
+    with job.agree(operation) as call:
+        job.runtime.synchronize()
+        sources = [open_parts(x.files, x.window.table.dtype, x.window.shape[1:]) for x in loads]
+        deals = [_check_rows(job, load, parts) for load, parts in zip(loads, sources, strict=True)]
+        call.signature = f"{[count_rows(parts) for parts in sources]} rows in the files, {deals}"
+    with job.agree(operation):
+        for load, parts, deal in zip(loads, sources, deals, strict=True):
+            target, first = load.window.local(load.window.table.memory_location == "cpu")
+            if deal is None:
+                _read_run(parts, first, target)
+            else:
+                _read_dealt(parts, deal, job.rank, target)
+    job.barrier(operation)
+
+
+def write_files(job: Job, operation: str, files: Sequence[tuple[Window, PathLike]]) -> None:
+    """Replaces no file until every rank has all of its own on the disk."""
+    job.barrier(operation)
+    with Drafts() as drafts:
+        with job.agree(operation) as call:
+            for window, file in files:
+                drafts.write(file, [window.local(window.table.memory_location == "cpu")[0]])
+            call.note = drafts.targets
+        with job.agree(operation):
+            for rank in job.neighbours:
+                if rank != job.rank and (shared := {*call.notes[rank]} & {*drafts.targets}):
+                    raise InvalidValueError(
+                        f"several ranks write {min(shared)}; give each a file of its own"
+                    )
+            drafts.commit()
+
+
+def _check_rows(job: Job, load: Load, sources: list[Source]) -> RoundRobin | None:
+    found, rows = count_rows(sources), load.window.shape[0]
+    deal = None
+    if whole_number("round_robin_size", load.round_robin_size):
+        deal = RoundRobin(found, job.size, load.round_robin_size)
+        rows = load.dealt_rows or (found if deal.share * job.size == rows else rows)
+    if not rows <= found <= rows + (0 if deal else load.spare_rows * len(sources)):
+        cause = (
+            "a file is missing or cut short"
+            if found < rows
+            else "a cache has padded them, for which pass allow_padding=True"
+        )
+        which = f" from {sources[0].path} on" if sources else ""
+        raise InvalidValueError(
+            f"the {len(sources)} files{which} hold {found} rows, but the table has {rows}; "
+            f"unless the dtype or the columns differ, {cause}"
+        )
+    if deal and deal.dealt_to(job.rank) > len(load.window.local(False)[0]):
+        raise InvalidValueError(f"round robin needs a table of {deal.share * job.size} rows")
+    return deal
+
+
+def _read_run(sources: list[Source], first: int, target: torch.Tensor) -> None:
+    if target.is_contiguous():
+        return read_rows(sources, first, target, lambda _: None)
+    for piece in target.split(rows_per_chunk(target[:1].nbytes)):
+        piece.copy_(_staged(sources, first, len(piece)))
+        first += len(piece)
+
+
+def _read_dealt(sources: list[Source], deal: RoundRobin, rank: int, target: torch.Tensor) -> None:
+    # Small blocks are read along with the other ranks' between them, which saves system calls.
+    blocks = max(1, rows_per_chunk(target[:1].nbytes * deal.ranks) // deal.block)
+    for done in range(0, deal.dealt_to(rank), blocks * deal.block):
+        end = min(done + blocks * deal.block, deal.dealt_to(rank))
+        ids = deal.ids_of(rank, torch.arange(done, end, device=CPU))
+        first, last = int(ids[0]), int(ids[-1])
+        target[done:end].copy_(_staged(sources, first, last + 1 - first)[ids - first])
+
+
+def _staged(sources: list[Source], first: int, count: int) -> torch.Tensor:
+    rows = host_empty((count, *sources[0].shape[1:]), sources[0].dtype)
+    read_rows(sources, first, rows, lambda _: None)
+    return rows

@@ -1,0 +1,94 @@
+"""The optimizer, in both generations of its API."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+
+import wholestore as ws
+from wholestore.compat.wholegraph._checks import check_kind, checking
+from wholestore.compat.wholegraph._embedding import WholeMemoryEmbedding
+from wholestore.compat.wholegraph._rules import Rule
+from wholestore.compat.wholegraph._window import Window
+from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator, get_global_communicator
+from wholestore.compat.wholegraph.tensor import WholeMemoryTensor
+from wholestore.tensor.whole_tensor import table_of
+
+
+class WholeMemoryOptimizer:
+    def __init__(self, global_comm: WholeMemoryCommunicator, rule: Rule) -> None:
+        self.global_comm = global_comm
+        self.embeddings: list[WholeMemoryEmbedding] = []
+        self.wmb_opt: Rule | None = rule
+
+    def add_embedding(self, wm_embedding: WholeMemoryEmbedding) -> None:
+        """Collective over the embedding's communicator."""
+        check_kind("wm_embedding", wm_embedding, WholeMemoryEmbedding)
+        rule, weight = self._rule(), wm_embedding.embedding_tensor
+        with checking(weight._job, "add_embedding", True):
+            if wm_embedding.wmb_optimizer is not None:
+                raise ws.InvalidValueError("the embedding has an optimizer already")
+            if not weight.dtype.is_floating_point:
+                raise ws.InvalidValueError(f"a table of {weight.dtype} cannot be trained")
+        wm_embedding.optimizer_states = {name: _state(weight, name) for name in rule.state_names}
+        weight._job.barrier("add_embedding")
+        wm_embedding.wmb_optimizer = rule
+        wm_embedding.dummy_input.requires_grad_(True)
+        self.embeddings.append(wm_embedding)
+
+    def step(self, lr: float) -> None:
+        """Collective over all ranks. Ends in a barrier."""
+        self._rule()
+        for embedding in self.embeddings:
+            if embedding.wmb_embedding is None:
+                continue
+            embedding._update(lr)
+            if embedding._job is not self.global_comm._job:
+                embedding._job.barrier("step")
+        self.global_comm.barrier()
+
+    def _rule(self) -> Rule:
+        if self.wmb_opt is None:
+            raise ws.ClosedError("the optimizer was destroyed; create it again")
+        return self.wmb_opt
+
+
+def create_wholememory_optimizer(
+    embeddings: WholeMemoryEmbedding | Iterable[WholeMemoryEmbedding] | str = (),
+    optimizer_type: str | Mapping[str, float] | None = None,
+    param_dict: Mapping[str, float] | None = None,
+) -> WholeMemoryOptimizer:
+    """Until 24.06 it took only the last two, and `create_embedding` took the optimizer."""
+    if isinstance(embeddings, str):
+        given = param_dict if optimizer_type is None else optimizer_type
+        embeddings, optimizer_type, param_dict = (), embeddings, given  # type: ignore[assignment]
+    check_kind("param_dict", {} if param_dict is None else param_dict, Mapping)
+    rule = Rule(optimizer_type, param_dict or {})  # type: ignore[arg-type]
+    optimizer = WholeMemoryOptimizer(get_global_communicator(), rule)
+    for embedding in embeddings if isinstance(embeddings, Iterable) else [embeddings]:
+        optimizer.add_embedding(embedding)
+    return optimizer
+
+
+def destroy_wholememory_optimizer(optimizer: WholeMemoryOptimizer) -> None:
+    """The states stay with their embeddings, which stop queueing gradients."""
+    for embedding in optimizer.embeddings:
+        embedding.dummy_input.requires_grad_(False)
+    optimizer.embeddings, optimizer.wmb_opt = [], None
+
+
+def _state(weight: WholeMemoryTensor, name: str) -> WholeMemoryTensor:
+    like, comm = weight.table, weight.get_comm()
+    table = ws.create_tensor(
+        comm._native,
+        like.memory_type,
+        like.memory_location,
+        torch.float32,
+        [len(like), 2 if name == "beta12t" else like.shape[1]],
+        partition=table_of(like, "embedding").partition.counts,
+    )
+    if name == "beta12t":
+        table.local().fill_(1)
+    comm._tables.add(table)
+    state = WholeMemoryTensor(comm, Window.of(table))
+    state._cache_padding, state._dealt_rows = weight._cache_padding, weight._dealt_rows
+    return state

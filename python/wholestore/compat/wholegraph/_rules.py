@@ -1,0 +1,83 @@
+"""WholeGraph's optimizers as update rules of the core, over states in WholeGraph's own form."""
+
+import math
+import numbers
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from wholestore import InvalidValueError, WholeTensor
+from wholestore.checks import one_of
+from wholestore.embedding.gradients import Lookup
+from wholestore.embedding.reduction import reduce_gradients
+from wholestore.embedding.rule import Kind, UpdateRule
+from wholestore.tensor.whole_tensor import table_of
+
+_DEFAULTS: dict[str, dict[str, float]] = {
+    "sgd": {},
+    "adam": {"epsilon": 1e-8, "beta1": 0.9, "beta2": 0.999, "adam_w": 0},
+    "adagrad": {"epsilon": 1e-8},
+    "rmsprop": {"epsilon": 1e-8, "alpha": 0.99},
+}
+# The field of UpdateRule for each state.
+_STATES: dict[str, dict[str, str]] = {
+    "sgd": {},
+    "adam": {"m": "mean", "v": "squares", "beta12t": "row_powers"},
+    "adagrad": {"state_sum": "squares"},
+    "rmsprop": {"v": "squares"},
+}
+
+
+class Rule:
+    def __init__(self, kind: str, given: Mapping[str, float]) -> None:
+        self._kind = one_of("optimizer_type", kind, _DEFAULTS)
+        defaults = {"weight_decay": 0, **_DEFAULTS[kind]}
+        for name in given:
+            one_of(f"a parameter of {kind}", name, defaults)
+        self._values = {
+            name: check_number(name, value) for name, value in {**defaults, **given}.items()
+        }
+        self.state_names = list(_STATES[kind])
+
+    def apply(
+        self,
+        weight: WholeTensor,
+        states: Mapping[str, WholeTensor],
+        gradients: list[tuple[torch.Tensor, torch.Tensor]],
+        rate: float,
+        step: int,
+    ) -> None:
+        """Collective. Sums the ranks' ids and gradients, and gives each row one update."""
+        table, values = table_of(weight, "weight"), self._values
+        lookups = [Lookup(ids, rows, rows._version) for ids, rows in gradients]
+        reduced = reduce_gradients(table, "step", lookups, unscale=1.0, average=False)
+        decoupled = values.get("adam_w", 0) > 0.5
+        with table.job.channel.committed("step"):
+            views = {
+                field: table_of(states[name], name).access().shard.view
+                for name, field in _STATES[self._kind].items()
+            }
+            rule = UpdateRule(
+                Kind[self._kind.upper()],
+                rate,
+                0.0 if decoupled else values["weight_decay"],
+                rate * values["weight_decay"] if decoupled else 0.0,
+                values.get("epsilon", 0.0),
+                values.get("beta1", 0.0),
+                values.get("beta2", values.get("alpha", 0.0)),
+                **views,
+            )
+            shard, first = table.access().shard.view, table.row_range[0]
+            reduced.groups.update(shard, reduced.shard_rows, first, step, rule)
+
+
+def check_number(name: str, value: object) -> float:
+    """As a float32, which is what WholeGraph computes with."""
+    end = 1 if name in ("beta1", "beta2", "alpha") else math.inf
+    if (
+        not isinstance(value, numbers.Real | torch.Tensor)
+        or not 0 <= np.float32(float(value)) < end
+    ):
+        raise InvalidValueError(f"{name} must be at least 0 and below {end}, not {value!r}")
+    return float(np.float32(float(value)))

@@ -1,0 +1,191 @@
+"""Communicators. Programs assign to the cached ones here, so those names are fixed."""
+
+import weakref
+
+import torch.distributed as dist
+
+import wholestore as ws
+from wholestore.checks import one_of, whole_number
+from wholestore.comm.communicator import job_of
+from wholestore.comm.job import Job
+from wholestore.compat.wholegraph._checks import (
+    BACKENDS,
+    MEMORY_LOCATIONS,
+    MEMORY_TYPES,
+    check_kind,
+    checking,
+    left_out,
+)
+from wholestore.memory.placement import _why_not_mapped
+
+TIMEOUT = 1800.0  # WholeGraph has none, so its programs may leave a rank waiting for long
+
+
+class WholeMemoryCommunicator:
+    def __init__(self, wmb_comm: ws.Communicator, distributed_backend: str = "nccl") -> None:
+        self.wmb_comm: ws.Communicator | None = wmb_comm
+        self.distributed_backend = distributed_backend
+        self._tables: weakref.WeakSet[ws.WholeTensor] = weakref.WeakSet()
+
+    @property
+    def distributed_backend(self) -> str:
+        """Only a name: both are served alike."""
+        return self._backend
+
+    @distributed_backend.setter
+    def distributed_backend(self, value: str) -> None:
+        self._backend = one_of("distributed_backend", value, BACKENDS)
+
+    def get_rank(self) -> int:
+        return self._native.rank
+
+    def get_size(self) -> int:
+        return self._native.size
+
+    def barrier(self) -> None:
+        """Waits for the current stream too."""
+        self._native.barrier()
+
+    def support_type_location(self, memory_type: str, memory_location: str) -> bool:
+        one_of("memory_type", memory_type, MEMORY_TYPES)
+        one_of("memory_location", memory_location, MEMORY_LOCATIONS)
+        job = self._job
+        if memory_location == "cuda" and any(peer.gpu is None for peer in job.peers):
+            return False
+        return memory_type in ("distributed", "hierarchy") or not _why_not_mapped(
+            job, memory_location
+        )
+
+    def get_clique_info(self) -> tuple[bool, int, int, int, int, int]:
+        """That of a rank outside any multi-node NVLink clique."""
+        return False, -1, -1, 0, -1, 0
+
+    def destroy(self) -> None:
+        for table in list(self._tables):
+            table.close()
+        self.wmb_comm = None
+
+    @property
+    def _native(self) -> ws.Communicator:
+        if self.wmb_comm is None:
+            raise ws.ClosedError("the communicator was destroyed; create it again")
+        return self.wmb_comm
+
+    @property
+    def _job(self) -> Job:
+        return job_of(self._native, "communicator")
+
+
+global_communicators: dict[str, WholeMemoryCommunicator] = {}
+local_node_communicator: WholeMemoryCommunicator | None = None
+local_device_communicator: WholeMemoryCommunicator | None = None
+
+_cached_for: ws.Communicator | None = None
+_told_world_size = _told_local_size = 0
+
+
+def set_world_info(world_rank: int, world_size: int, local_rank: int, local_size: int) -> None:
+    global _told_world_size, _told_local_size
+    _told_world_size, _told_local_size = int(world_size), int(local_size)
+
+
+def reset_communicators() -> None:
+    _cache_for(None)
+    set_world_info(0, 0, 0, 0)
+
+
+def comm_set_distributed_backend(
+    wm_comm: WholeMemoryCommunicator, distributed_backend: str
+) -> None:
+    wm_comm.distributed_backend = distributed_backend
+
+
+def get_global_communicator(distributed_backend: str = "nccl") -> WholeMemoryCommunicator:
+    world = _world()
+    cached = global_communicators.get(distributed_backend)
+    if cached is None or cached.wmb_comm is None:
+        cached = WholeMemoryCommunicator(world, distributed_backend)
+        global_communicators[distributed_backend] = cached
+    return cached
+
+
+def get_local_node_communicator() -> WholeMemoryCommunicator:
+    global local_node_communicator
+    world = _world()
+    if local_node_communicator is None or local_node_communicator.wmb_comm is None:
+        size = _told_local_size or world.local_size
+        if size >= world.size:
+            local_node_communicator = get_global_communicator()
+        elif _told_local_size == 1:
+            local_node_communicator = get_local_device_communicator()
+        elif _told_local_size:
+            local_node_communicator = create_group_communicator(size)
+        else:
+            local_node_communicator = WholeMemoryCommunicator(world.node())
+    return local_node_communicator
+
+
+def get_local_device_communicator() -> WholeMemoryCommunicator:
+    global local_device_communicator
+    alone = _world().size == 1
+    if local_device_communicator is None or local_device_communicator.wmb_comm is None:
+        local_device_communicator = (
+            get_global_communicator() if alone else create_group_communicator(1)
+        )
+    return local_device_communicator
+
+
+get_local_mnnvl_communicator = left_out(
+    "get_local_mnnvl_communicator", "it maps no memory across hosts, so use the node's communicator"
+)
+
+
+def create_group_communicator(
+    group_size: int = -1, comm_stride: int = 1
+) -> WholeMemoryCommunicator:
+    world = _world()
+    with checking(job_of(world, "communicator"), "create_group_communicator", True):
+        size = world.size if group_size == -1 else whole_number("group_size", group_size, 1)
+        block = size * whole_number("comm_stride", comm_stride, 1)
+        if world.size % block:
+            raise ws.InvalidValueError(
+                f"group_size * comm_stride is {block}, which does not divide {world.size} ranks"
+            )
+    color = world.rank // block * comm_stride + world.rank % comm_stride
+    return WholeMemoryCommunicator(world.split(color))
+
+
+def split_communicator(
+    comm: WholeMemoryCommunicator, color: int, key: int = 0
+) -> WholeMemoryCommunicator | None:
+    """Every rank calls. Those with a negative `color` get None."""
+    check_kind("comm", comm, WholeMemoryCommunicator)
+    with checking(comm._job, "split_communicator", True):
+        color = whole_number("color", color, -(2**62), 2**62)
+    part = WholeMemoryCommunicator(comm._native.split(max(color, -1) + 1, key=key))
+    return part if color >= 0 else destroy_communicator(part)
+
+
+def destroy_communicator(wm_comm: WholeMemoryCommunicator | None) -> None:
+    if wm_comm is not None:
+        wm_comm.destroy()
+
+
+def _world() -> ws.Communicator:
+    had_group = dist.is_initialized()
+    world = ws.init(timeout=TIMEOUT)
+    if not had_group and world is not _cached_for and world.size < _told_world_size:
+        ws.finalize()
+        raise ws.CommunicationError(
+            f"init() was told of {_told_world_size} ranks, but there is no process group; call "
+            "torch.distributed.init_process_group first, or use init_torch_env"
+        )
+    if world is not _cached_for:
+        _cache_for(world)
+    return world
+
+
+def _cache_for(world: ws.Communicator | None) -> None:
+    global _cached_for, global_communicators, local_node_communicator, local_device_communicator
+    _cached_for, global_communicators = world, {}
+    local_node_communicator = local_device_communicator = None

@@ -1,0 +1,140 @@
+"""Making embeddings. WholeGraph keeps their optimizers and caches in this module too."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from wholestore.checks import whole_number
+from wholestore.compat.wholegraph._cache import (
+    WholeMemoryCachePolicy,
+    create_builtin_cache_policy,
+    create_wholememory_cache_policy,
+    destroy_wholememory_cache_policy,
+)
+from wholestore.compat.wholegraph._checks import ArgumentError, check_dtype, check_kind
+from wholestore.compat.wholegraph._embedding import (
+    EmbeddingLookupFn,
+    WholeMemoryEmbedding,
+    WholeMemoryEmbeddingModule,
+)
+from wholestore.compat.wholegraph._optimizer import (
+    WholeMemoryOptimizer,
+    create_wholememory_optimizer,
+    destroy_wholememory_optimizer,
+)
+from wholestore.compat.wholegraph._round_robin import RoundRobin
+from wholestore.compat.wholegraph._window import Window
+from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator
+from wholestore.compat.wholegraph.tensor import (
+    Files,
+    WholeMemoryTensor,
+    _create_table,
+    _creating,
+    _shape,
+    _sizes_of,
+)
+
+__all__ = [
+    "EmbeddingLookupFn",
+    "WholeMemoryCachePolicy",
+    "WholeMemoryEmbedding",
+    "WholeMemoryEmbeddingModule",
+    "WholeMemoryOptimizer",
+    "create_builtin_cache_policy",
+    "create_embedding",
+    "create_embedding_from_filelist",
+    "create_wholememory_cache_policy",
+    "create_wholememory_optimizer",
+    "destroy_embedding",
+    "destroy_wholememory_cache_policy",
+    "destroy_wholememory_optimizer",
+]
+
+_log = logging.getLogger("wholestore")
+
+
+def create_embedding(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    *,
+    cache_policy: WholeMemoryCachePolicy | None = None,
+    embedding_entry_partition: Iterable[int] | None = None,
+    random_init: bool = False,
+    gather_sms: int = -1,
+    round_robin_size: int = 0,
+    optimizer: WholeMemoryOptimizer | None = None,
+) -> WholeMemoryEmbedding:
+    """Collective. `random_init` is Xavier's uniform law over each rank's own rows."""
+    partition, deal = embedding_entry_partition, None
+    with _creating(comm):
+        if len(shape := _shape(sizes)) != 2:
+            raise ArgumentError(f"an embedding has two dimensions, not the sizes {shape}")
+        if random_init and not check_dtype(dtype).is_floating_point:
+            raise ArgumentError(f"random_init needs a float dtype, not {dtype}")
+        if optimizer is not None:
+            check_kind("optimizer", optimizer, WholeMemoryOptimizer)
+        if cache_policy is not None:
+            check_kind("cache_policy", cache_policy, WholeMemoryCachePolicy)
+            if partition is not None:
+                _log.warning("embedding_entry_partition is ignored, since there is a cache policy")
+            partition = None
+        if whole_number("round_robin_size", round_robin_size) and partition is not None:
+            _log.warning("round_robin_size is ignored, since there is a partition")
+        elif round_robin_size:
+            deal = RoundRobin(shape[0], comm.get_size(), int(round_robin_size))
+            shape[0] = deal.share * deal.ranks
+    table = _create_table(comm, memory_type, memory_location, dtype, shape, partition)
+    tensor = WholeMemoryTensor(comm, Window.of(table))
+    tensor._cache_padding = 0 if cache_policy is None else cache_policy._padding
+    tensor._dealt_rows = None if deal is None else deal.rows
+    if random_init:
+        with comm._job.agree("create_embedding"):
+            if (own := tensor.get_local_tensor()[0]).numel() > 0:
+                torch.nn.init.xavier_uniform_(own)
+        comm.barrier()
+    embedding = WholeMemoryEmbedding(tensor, cache_policy, deal)
+    if optimizer is not None:
+        optimizer.add_embedding(embedding)
+    return embedding
+
+
+def create_embedding_from_filelist(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    filelist: Files,
+    dtype: torch.dtype,
+    last_dim_size: int,
+    *,
+    cache_policy: WholeMemoryCachePolicy | None = None,
+    embedding_entry_partition: Iterable[int] | None = None,
+    gather_sms: int = -1,
+    round_robin_size: int = 0,
+    optimizer: WholeMemoryOptimizer | None = None,
+) -> WholeMemoryEmbedding:
+    paths, sizes = _sizes_of(comm, filelist, dtype, last_dim_size)
+    embedding = create_embedding(
+        comm,
+        memory_type,
+        memory_location,
+        dtype,
+        sizes,
+        cache_policy=cache_policy,
+        embedding_entry_partition=embedding_entry_partition,
+        round_robin_size=round_robin_size,
+        optimizer=optimizer,
+    )
+    deal = embedding._round_robin
+    embedding.embedding_tensor.from_filelist(paths, 0 if deal is None else deal.block)
+    return embedding
+
+
+def destroy_embedding(wm_embedding: WholeMemoryEmbedding) -> None:
+    for tensor in (wm_embedding.embedding_tensor, *wm_embedding.optimizer_states.values()):
+        tensor.table.close()
+    wm_embedding.wmb_embedding = None
+    wm_embedding.sparse_indices, wm_embedding.sparse_grads = [], []

@@ -1,0 +1,244 @@
+"""Tensors."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Self
+
+import torch
+
+import wholestore as ws
+from wholestore.checks import MAX_ROWS, one_of, whole_number
+from wholestore.compat.wholegraph._checks import (
+    MEMORY_TYPES,
+    ArgumentError,
+    check_cast,
+    check_dtype,
+    check_kind,
+    check_partition,
+    checking,
+    id_vector,
+)
+from wholestore.compat.wholegraph._files import Load, read_files, write_files
+from wholestore.compat.wholegraph._window import Window
+from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator
+from wholestore.conversion.part_files import (
+    count_rows,
+    get_part_file_list,
+    get_part_file_name,
+    open_parts,
+)
+from wholestore.errors import Explaining
+from wholestore.io.formats import PathLike
+from wholestore.tensor.arguments import as_tensor
+
+Files = PathLike | Iterable[PathLike]
+
+
+class WholeMemoryTensor:
+    def __init__(self, comm: WholeMemoryCommunicator, window: Window, owns: bool = False) -> None:
+        self._comm, self._job, self._window, self._owns = comm, comm._job, window, owns
+        self._cache_padding = 0  # the most rows that WholeGraph's cache would add to a file
+        self._dealt_rows: int | None = None
+
+    @property
+    def table(self) -> ws.WholeTensor:
+        """The wholestore table that holds the rows. WholeGraph has no such attribute."""
+        return self._window.table
+
+    @property
+    def wmb_tensor(self) -> Self:
+        """What the functions of `wholegraph_ops` and `wholememory_ops` take."""
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.table.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._window.shape
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def stride(self) -> tuple[int, ...]:
+        return (*self.table.shape[1:], 1)
+
+    def storage_offset(self) -> int:
+        pairs = zip(self._window.spans, self.stride(), strict=True)
+        return sum(span.start * stride for span, stride in pairs)
+
+    def get_comm(self) -> WholeMemoryCommunicator:
+        return self._comm
+
+    def gather(
+        self, indice: torch.Tensor, *, force_dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """A negative id gives a row of zeros."""
+        with self._checking("gather"):
+            ids = self._window.table_ids(id_vector(indice))
+            if force_dtype is not None:
+                check_cast(self.dtype, force_dtype)
+        rows = self.table.gather(ids, dtype=force_dtype, skip_negative=True)
+        return self._window.columns_of(rows).contiguous()
+
+    def scatter(self, input_tensor: torch.Tensor, indice: torch.Tensor) -> None:
+        """Skips negative ids."""
+        with self._checking("scatter"):
+            ids = self._window.table_ids(id_vector(indice))
+            values, shape = as_tensor("input_tensor", input_tensor), (len(ids), *self.shape[1:])
+            if values.shape != shape:
+                raise ArgumentError(
+                    f"input_tensor must have the shape {shape}, not {tuple(values.shape)}"
+                )
+            check_cast(values.dtype, self.dtype)
+            if len(ids) > 0 and ids.min() < 0:
+                ids, values = ids[ids >= 0], values[(ids >= 0).to(values.device)]
+        if not self._window.has_all_columns:
+            rows = self.table.gather(ids)
+            self._window.columns_of(rows).copy_(values)
+            values = rows
+        self.table.scatter(values, ids)
+
+    def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
+        """A view. -1 stands for the start or the end."""
+        with Explaining("get_sub_tensor"):
+            if not len(starts) == len(ends) == self.dim():
+                raise ws.InvalidValueError(f"starts and ends must each hold {self.dim()} numbers")
+            spans = []
+            for span, start, end in zip(self._window.spans, starts, ends, strict=True):
+                first = 0 if start == -1 else whole_number("a start", start, 0, len(span) - 1)
+                last = len(span) if end == -1 else whole_number("an end", end, first + 1, len(span))
+                spans.append(span[first:last])
+        return WholeMemoryTensor(self._comm, Window(self.table, tuple(spans)))
+
+    def get_local_tensor(self, host_view: bool = False) -> tuple[torch.Tensor, int]:
+        """This rank's rows without a copy, and the id of the first."""
+        with Explaining("get_local_tensor"):
+            return self._window.local(host_view)
+
+    def get_global_tensor(self, host_view: bool = False) -> torch.Tensor:
+        with Explaining("get_global_tensor"):
+            return self._window.whole(host_view)
+
+    def get_all_chunked_tensor(self, host_view: bool = False) -> list[torch.Tensor]:
+        with Explaining("get_all_chunked_tensor"):
+            return self._window.by_rank(host_view)
+
+    def from_filelist(
+        self, filelist: Files, round_robin_size: int = 0, *, allow_padding: bool = False
+    ) -> None:
+        """The files must hold the table's rows, and no more unless `allow_padding`."""
+        load = self._load(filelist, allow_padding)._replace(round_robin_size=round_robin_size)
+        read_files(self._job, "from_filelist", [load])
+
+    def from_file_prefix(
+        self, file_prefix: PathLike, part_count: int | None = None, *, allow_padding: bool = False
+    ) -> None:
+        self.from_filelist(self._parts(file_prefix, part_count), allow_padding=allow_padding)
+
+    def local_to_file(self, filename: PathLike) -> None:
+        write_files(self._job, "local_to_file", [(self._window, filename)])
+
+    def to_file_prefix(self, file_prefix: PathLike) -> None:
+        write_files(self._job, "to_file_prefix", [self._own_part(file_prefix)])
+
+    def _checking(self, operation: str) -> AbstractContextManager[None]:
+        return checking(self._job, operation, self.table.collective)
+
+    def _load(self, files: Files, allow_padding: bool) -> Load:
+        spare_rows = MAX_ROWS if allow_padding else self._cache_padding
+        return Load(self._window, files, spare_rows, dealt_rows=self._dealt_rows)
+
+    def _parts(self, prefix: PathLike, count: int | None) -> list[str]:
+        with checking(self._job, "load", True):
+            return get_part_file_list(prefix, self._job.size if count is None else count)
+
+    def _own_part(self, prefix: PathLike) -> tuple[Window, str]:
+        return self._window, get_part_file_name(prefix, self._job.rank, self._job.size)
+
+
+def create_wholememory_tensor(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    strides: Sequence[int] | None,
+    tensor_entry_partition: Iterable[int] | None = None,
+) -> WholeMemoryTensor:
+    with _creating(comm):
+        stored = shape = _shape(sizes)
+        if strides is not None:
+            if len(strides) != len(shape) or strides[-1] != 1 or strides[0] < [*shape, 1][1]:
+                raise ArgumentError(f"the strides {list(strides)} do not fit the sizes {shape}")
+            stored = [shape[0], *map(int, strides[:-1])]
+    table = _create_table(comm, memory_type, memory_location, dtype, stored, tensor_entry_partition)
+    return WholeMemoryTensor(comm, Window.of(table, shape), owns=True)
+
+
+def create_wholememory_tensor_from_filelist(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    memory_location: str,
+    filelist: Files,
+    dtype: torch.dtype,
+    last_dim_size: int = 0,
+    last_dim_strides: int = -1,
+    tensor_entry_partition: Iterable[int] | None = None,
+) -> WholeMemoryTensor:
+    paths, sizes = _sizes_of(comm, filelist, dtype, last_dim_size)
+    strides = [last_dim_strides, 1] if last_dim_size and last_dim_strides != -1 else None
+    tensor = create_wholememory_tensor(
+        comm, memory_type, memory_location, sizes, dtype, strides, tensor_entry_partition
+    )
+    tensor.from_filelist(paths)
+    return tensor
+
+
+def destroy_wholememory_tensor(wm_tensor: WholeMemoryTensor) -> None:
+    """Destroying a view leaves its table alone."""
+    if wm_tensor._owns:
+        wm_tensor.table.close()
+
+
+def _creating(comm: WholeMemoryCommunicator) -> AbstractContextManager[None]:
+    check_kind("comm", comm, WholeMemoryCommunicator)
+    return checking(comm._job, "create", True)
+
+
+def _shape(sizes: Iterable[int]) -> list[int]:
+    shape = [whole_number("each size", size) for size in sizes]
+    if len(shape) not in (1, 2):
+        raise ArgumentError(f"a tensor has one or two dimensions, not the sizes {shape}")
+    return shape
+
+
+def _sizes_of(
+    comm: WholeMemoryCommunicator, files: Files, dtype: torch.dtype, columns: int
+) -> tuple[list[PathLike], list[int]]:
+    with _creating(comm):
+        row_shape = [columns] if whole_number("last_dim_size", columns) else []
+        sources = open_parts(files, check_dtype(dtype), row_shape)
+        if not sources:
+            raise ws.InvalidValueError("the list of files is empty")
+    return [source.path for source in sources], [count_rows(sources), *row_shape]
+
+
+def _create_table(
+    comm: WholeMemoryCommunicator,
+    memory_type: str,
+    location: str,
+    dtype: torch.dtype,
+    sizes: list[int],
+    partition: Iterable[int] | None,
+) -> ws.WholeTensor:
+    with _creating(comm):
+        one_of("memory_type", memory_type, MEMORY_TYPES)
+        check_dtype(dtype)
+        counts = check_partition(partition)
+    if (memory_type, location) == ("chunked", "cpu"):  # WholeGraph's has a global view
+        memory_type = "continuous"
+    table = ws.create_tensor(comm._native, memory_type, location, dtype, sizes, partition=counts)
+    comm._tables.add(table)
+    return table
