@@ -105,7 +105,7 @@ def _state_readers(
         powers, counted = BetaPowers(settings["betas"]), readers.get("beta12t")
 
         def steps(first: int, end: int) -> Iterator[torch.Tensor]:
-            return iter(torch.tensor(state["step"]).expand(end - first).split(rows_per_chunk(8)))
+            yield from torch.tensor(state["step"]).expand(end - first).split(rows_per_chunk(8))
 
         readers["beta12t"] = lambda *span: map(powers.from_steps, (counted or steps)(*span))
     return readers

@@ -39,11 +39,8 @@ class WholeMemoryOptimizer:
         """Collective over all ranks. Ends in a barrier."""
         self._rule()
         for embedding in self.embeddings:
-            if embedding.wmb_embedding is None:
-                continue
-            embedding._update(lr)
-            if embedding._job is not self.global_comm._job:
-                embedding._job.barrier("step")
+            if embedding.wmb_embedding is not None:
+                embedding._update(lr)
         self.global_comm.barrier()
 
     def _rule(self) -> Rule:

@@ -52,9 +52,8 @@ class WholeMemoryCommunicator:
         job = self._job
         if memory_location == "cuda" and any(peer.gpu is None for peer in job.peers):
             return False
-        return memory_type in ("distributed", "hierarchy") or not _why_not_mapped(
-            job, memory_location
-        )
+        maps_all = memory_type in ("continuous", "chunked")
+        return not (maps_all and _why_not_mapped(job, memory_location))
 
     def get_clique_info(self) -> tuple[bool, int, int, int, int, int]:
         """That of a rank outside any multi-node NVLink clique."""
@@ -63,7 +62,10 @@ class WholeMemoryCommunicator:
     def destroy(self) -> None:
         for table in list(self._tables):
             table.close()
-        self.wmb_comm = None
+        ended, self.wmb_comm = self.wmb_comm, None
+        # Closing it would also end those that were split from it, which WholeGraph does not do.
+        if ended not in (None, _cached_for) and len([*job_of(ended, "destroy").family()]) == 1:
+            job_of(ended, "destroy").close(after_error=False)
 
     @property
     def _native(self) -> ws.Communicator:
@@ -121,7 +123,7 @@ def get_local_node_communicator() -> WholeMemoryCommunicator:
         elif _told_local_size:
             local_node_communicator = create_group_communicator(size)
         else:
-            local_node_communicator = WholeMemoryCommunicator(world.node())
+            local_node_communicator = WholeMemoryCommunicator(world.split(world._job.neighbours[0]))
     return local_node_communicator
 
 
@@ -162,8 +164,8 @@ def split_communicator(
     check_kind("comm", comm, WholeMemoryCommunicator)
     with checking(comm._job, "split_communicator", True):
         color = whole_number("color", color, -(2**62), 2**62)
-    part = WholeMemoryCommunicator(comm._native.split(max(color, -1) + 1, key=key))
-    return part if color >= 0 else destroy_communicator(part)
+    part = comm._native.split(color if color >= 0 else None, key=key)
+    return None if part is None else WholeMemoryCommunicator(part)
 
 
 def destroy_communicator(wm_comm: WholeMemoryCommunicator | None) -> None:
