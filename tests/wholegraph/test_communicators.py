@@ -66,3 +66,12 @@ def test_each_node_trains_a_table_of_its_own(comm):
         assert embedding.gather(torch.arange(2)).tolist() == [[0], [[0 + 1, 2 + 3][comm.rank // 2]]]
     finally:
         wgth.finalize()
+
+
+@pytest.mark.parametrize("hosts", ["aabb"])
+def test_across_hosts(comm, hosts):
+    world, node = wgth.get_global_communicator(), wgth.get_local_node_communicator()
+    assert members(node, comm.rank) == [comm.rank & 2, comm.rank | 1]
+    kinds = ("continuous", "chunked", "hierarchy", "distributed")
+    assert [world.support_type_location(k, "cpu") for k in kinds] == [False, False, True, True]
+    assert all(node.support_type_location(kind, "cpu") for kind in kinds)

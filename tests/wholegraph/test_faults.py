@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import wholestore as ws
+from support.ranks import on_gpu
 from support.wholegraph import (
     Reference,
     assert_matches,
     contents,
     embedding_of,
+    fill,
     numbered,
     rows_of,
     tensor_of,
@@ -51,26 +53,41 @@ def test_round_robin_finds_the_owner_s_rows(comm, place, tmp_path):
         embedding.get_embedding_tensor().from_filelist(files[0], 30)
 
 
+@pytest.mark.ranks(1, 3)
 def test_a_cache_is_never_stale(comm, place, tmp_path):
-    start = torch.randn(8, 2)
-    policy = wgth.create_builtin_cache_policy("all_devices", *place, "readwrite", 1.0)
+    start = torch.randn(9, 2)
+    policy = wgth.create_builtin_cache_policy("local_device", *place, "readwrite", 1.0)
     embedding, reference = embedding_of(start, place, cache_policy=policy), Reference(start, "sgd")
-    train(embedding, wgth.create_wholememory_optimizer(embedding, "sgd", {}), reference, range(3))
+    optimizer = wgth.create_wholememory_optimizer(embedding, "sgd", {})
+    tensor = embedding.get_embedding_tensor()
+
+    def assert_reads(wanted):
+        for _ in range(3):  # which leaves the rows in the cache
+            np.testing.assert_allclose(embedding.gather(torch.arange(9)).cpu(), wanted, atol=1e-5)
+        comm.barrier()
+
+    assert_reads(start)
+    # No cache holds rows that it would bring no nearer.
+    is_far = comm.size > 1 and (on_gpu(comm) or not place.mapped)
+    is_far |= on_gpu(comm) and place.memory_location == "cpu"
+    assert (tensor.table.stats().cache_hits > 0) == is_far
+    train(embedding, optimizer, reference, range(2))
+    assert_reads(reference.weight)
     embedding.save(tmp_path / "e")
     saved = b"".join(data for _, data in sorted(contents(tmp_path).items()))
-    np.testing.assert_allclose(np.frombuffer(saved, "f4"), reference.weight.flatten(), atol=1e-6)
-    assert_matches(embedding, reference)
+    np.testing.assert_allclose(np.frombuffer(saved, "f4"), reference.weight.flatten(), atol=1e-5)
 
-    ids = torch.arange(4) + 4 * comm.rank
-    embedding.get_embedding_tensor().scatter(numbered(8, 2)[ids], ids)
+    ids = torch.arange(comm.rank, 9, comm.size)
+    tensor.scatter(numbered(9, 2)[ids], ids)
     embedding.writeback_all_cache()
-    assert torch.equal(rows_of(embedding), numbered(8, 2))
-    embedding.get_embedding_tensor().get_local_tensor()[0].fill_(7)
+    assert_reads(numbered(9, 2))
+    fill(tensor, start)
+    assert_reads(start)
+    embedding.load(tmp_path / "e")
+    assert_reads(reference.weight)
     embedding.drop_all_cache()
     embedding.set_adjust_cache(False)
-    assert rows_of(embedding).unique().tolist() == [7]
-    embedding.load(tmp_path / "e")
-    assert_matches(embedding, reference)
+    assert_reads(reference.weight)
 
 
 @pytest.mark.ranks(3)

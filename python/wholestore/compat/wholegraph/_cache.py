@@ -2,6 +2,7 @@
 
 import math
 
+from wholestore import CachePolicy, InvalidValueError
 from wholestore.checks import one_of
 from wholestore.compat.wholegraph._checks import MEMORY_LOCATIONS, MEMORY_TYPES, check_kind
 from wholestore.compat.wholegraph.comm import (
@@ -10,7 +11,6 @@ from wholestore.compat.wholegraph.comm import (
     get_local_device_communicator,
     get_local_node_communicator,
 )
-from wholestore.errors import InvalidValueError
 
 _BUILTIN_COMMUNICATORS = {
     "local_device": get_local_device_communicator,
@@ -22,7 +22,7 @@ _BUILTIN_COMMUNICATORS = {
 class WholeMemoryCachePolicy:
     def __init__(self, ratio: float, ranks: int) -> None:
         # WholeGraph spreads a cache over its communicator, so this takes as much of each GPU.
-        self._rank_ratio = ratio / ranks
+        self.wmb_cache_policy = CachePolicy(ratio=ratio / ranks)
         # It also pads a table to whole sets of 32 cached rows, and writes that padding to files.
         self._padding = math.ceil(32 / ratio)
 

@@ -83,7 +83,9 @@ class WholeMemoryEmbedding:
         self._job.barrier("writeback_all_cache")
 
     def drop_all_cache(self) -> None:
-        """Collective. No cached row outlives a barrier."""
+        """Collective."""
+        if self.wmb_cache_policy is not None:
+            self.embedding_tensor.table.set_cache_policy(self.wmb_cache_policy.wmb_cache_policy)
         self._job.barrier("drop_all_cache")
 
     def get_optimizer_state_names(self) -> list[str]:
@@ -129,7 +131,8 @@ class WholeMemoryEmbedding:
         self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
         states = {name: state.table for name, state in self.optimizer_states.items()}
         with checking(self._job, "step", True):
-            table_of(self.embedding_tensor.table, "embedding").access()
+            for table in (self.embedding_tensor.table, *states.values()):
+                table_of(table, "embedding").writable()
             if self.wmb_optimizer is None:
                 raise ws.InvalidValueError("the embedding has no optimizer; create one first")
             rate, gradients = check_number("lr", lr), [self._checked(*pair) for pair in queued]

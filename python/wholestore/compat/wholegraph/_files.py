@@ -16,6 +16,7 @@ from wholestore.io.from_files import read_rows
 from wholestore.io.source import Source
 from wholestore.runtime.host import CPU, host_empty
 from wholestore.tensor.create import rows_per_chunk
+from wholestore.tensor.whole_tensor import table_of
 
 
 class Load(NamedTuple):
@@ -30,6 +31,8 @@ def read_files(job: Job, operation: str, loads: Sequence[Load]) -> None:
     """Checks all the files before it changes a row."""
     with job.agree(operation) as call:
         job.runtime.synchronize()
+        for load in loads:
+            table_of(load.window.table, "table").writable()
         sources = [open_parts(x.files, x.window.table.dtype, x.window.shape[1:]) for x in loads]
         deals = [_check_rows(job, load, parts) for load, parts in zip(loads, sources, strict=True)]
         call.signature = f"{[count_rows(parts) for parts in sources]} rows in the files, {deals}"

@@ -11,6 +11,7 @@ from wholestore.compat.wholegraph._rules import Rule
 from wholestore.compat.wholegraph._window import Window
 from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator, get_global_communicator
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor
+from wholestore.tensor.cache_policy import prepare_for_training
 from wholestore.tensor.whole_tensor import table_of
 
 
@@ -29,6 +30,7 @@ class WholeMemoryOptimizer:
                 raise ws.InvalidValueError("the embedding has an optimizer already")
             if not weight.dtype.is_floating_point:
                 raise ws.InvalidValueError(f"a table of {weight.dtype} cannot be trained")
+        prepare_for_training(table_of(weight.table, "embedding"), "add_embedding")
         wm_embedding.optimizer_states = {name: _state(weight, name) for name in rule.state_names}
         weight._job.barrier("add_embedding")
         wm_embedding.wmb_optimizer = rule

@@ -10,6 +10,7 @@ import torch
 from wholestore import InvalidValueError, WholeTensor
 from wholestore.checks import one_of
 from wholestore.embedding.gradients import Lookup
+from wholestore.embedding.optimizer import _update
 from wholestore.embedding.reduction import reduce_gradients
 from wholestore.embedding.rule import Kind, UpdateRule
 from wholestore.tensor.whole_tensor import table_of
@@ -48,7 +49,7 @@ class Rule:
         rate: float,
         step: int,
     ) -> None:
-        """Collective. Sums the ranks' ids and gradients, and gives each row one update."""
+        """Collective. Gives each row one update with its summed gradient. A barrier must follow."""
         table, values = table_of(weight, "weight"), self._values
         lookups = [Lookup(ids, rows, rows._version) for ids, rows in gradients]
         reduced = reduce_gradients(table, "step", lookups, unscale=1.0, average=False)
@@ -68,8 +69,7 @@ class Rule:
                 values.get("beta2", values.get("alpha", 0.0)),
                 **views,
             )
-            shard, first = table.access().shard.view, table.row_range[0]
-            reduced.groups.update(shard, reduced.shard_rows, first, step, rule)
+            _update(table, reduced, step, table.access(), rule)
 
 
 def check_number(name: str, value: object) -> float:

@@ -71,10 +71,11 @@ class Window:
         if on_host and self.table.memory_location == "cuda":
             raise InvalidValueError("cuda memory has no host view; pass host_view=False")
         raw = block.part(0, len(block.raw)).raw
-        device = table_of(self.table, "table").job.runtime.device
+        table = table_of(self.table, "table")
         # A GPU sees registered host memory at the host's own address, on all but old systems.
         if not on_host and block.memory is not None and block.address == raw.data_ptr():
-            raw = export(block.memory, block.offset, len(raw), device)
+            raw = export(block.memory, block.offset, len(raw), table.job.runtime.device)
+        table.views.add(raw)  # so that a cache expects writes
         held = typed(raw, (end - first, *self.table.shape[1:]), self.table.dtype)
         rows = self.spans[0]
         low, high = (min(max(row, rows.start), rows.stop) for row in (first, end))

@@ -16,7 +16,7 @@ from wholestore.compat.wholegraph._checks import (
     checking,
     left_out,
 )
-from wholestore.memory.placement import _why_not_mapped
+from wholestore.memory.placement import _why_not_shared
 
 TIMEOUT = 1800.0  # WholeGraph has none, so its programs may leave a rank waiting for long
 
@@ -52,8 +52,9 @@ class WholeMemoryCommunicator:
         job = self._job
         if memory_location == "cuda" and any(peer.gpu is None for peer in job.peers):
             return False
-        maps_all = memory_type in ("continuous", "chunked")
-        return not (maps_all and _why_not_mapped(job, memory_location))
+        if memory_type in ("continuous", "chunked") and len(job.neighbours) < job.size:
+            return False
+        return memory_type == "distributed" or not _why_not_shared(job, memory_location)
 
     def get_clique_info(self) -> tuple[bool, int, int, int, int, int]:
         """That of a rank outside any multi-node NVLink clique."""

@@ -89,7 +89,9 @@ def create_embedding(
             shape[0] = deal.share * deal.ranks
     table = _create_table(comm, memory_type, memory_location, dtype, shape, partition)
     tensor = WholeMemoryTensor(comm, Window.of(table))
-    tensor._cache_padding = 0 if cache_policy is None else cache_policy._padding
+    if cache_policy is not None:
+        table.set_cache_policy(cache_policy.wmb_cache_policy)
+        tensor._cache_padding = cache_policy._padding
     tensor._dealt_rows = None if deal is None else deal.rows
     if random_init:
         with comm._job.agree("create_embedding"):
