@@ -144,7 +144,6 @@ def test_truncated_files_raise_and_change_nothing(comm, tmp_path):
         assert torch.equal(rows_of(embedding), numbered(6, 2))
 
 
-@pytest.mark.ranks(2, 4)
 def test_an_uneven_partition_whose_ranks_are_equal_but_for_the_last(comm, place):
     for last in (1, 9):
         counts = [3] * (comm.size - 1) + [last]
