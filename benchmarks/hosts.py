@@ -5,8 +5,11 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
+
+from wholestore.comm.launchers import launchers_meeting
 
 LINK = "eth0"
 
@@ -35,6 +38,7 @@ class Host(NamedTuple):
     @contextmanager
     def entered(self) -> Iterator[None]:
         """For a main thread. Its new sockets and threads are on this host."""
+        launchers_meeting(timedelta(seconds=60))  # its store cannot be reached from there
         setns, before = ctypes.CDLL(None).setns, os.environ.get("GLOO_SOCKET_IFNAME", "lo")
         with open("/proc/self/ns/net") as home, open(f"/proc/{self.holder}/ns/net") as there:
             if setns(there.fileno(), 0) != 0:

@@ -14,8 +14,11 @@ FULL = random_rows(12, 3)
 
 def load(start, *tables):
     options = {"batch_size": 12, "num_workers": 1, "multiprocessing_context": start, "timeout": 60}
-    (batch,) = DataLoader(RowsDataset(*tables), **options)
-    return batch
+    batches = iter(DataLoader(RowsDataset(*tables), **options))
+    try:
+        return next(batches)
+    finally:
+        batches._shutdown_workers()  # which takes 5 s when it is left to the garbage collector
 
 
 def test_a_forked_worker_reads_a_mapped_host_table_and_is_told_of_others(comm, place):

@@ -1,5 +1,8 @@
 """The processes of `launch` and `Cluster`, as their parent sees them."""
 
+import io
+import linecache
+import marshal
 import math
 import os
 import pickle
@@ -8,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
@@ -62,7 +66,7 @@ class Ranks:
         many seconds to stop.
         """
         with Explaining("could not pickle the function or its arguments"):
-            task = cloudpickle.dumps((function, arguments))
+            task = _pickled((_cell_sources(), function, arguments))
         self._busy = True
         self._send(task)
         results: list[Any] = [None] * len(self._pipes)
@@ -170,6 +174,26 @@ def is_consequence(error: Exception) -> bool:
     """Whether the error only tells that some other rank had failed."""
     lost_peer = isinstance(error, CommunicationError) or "gloo" in str(error)
     return lost_peer and not isinstance(error, _RankDiedError | DeadlineError)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle alone drops the name of a function's file, which tracebacks need."""
+
+    def reducer_override(self, thing: object) -> Any:
+        if isinstance(thing, types.CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
+def _pickled(task: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(task)
+    return file.getvalue()
+
+
+def _cell_sources() -> dict[str, Any]:
+    """A notebook's cells lie in no file, and a rank's traceback needs their lines."""
+    entries = list(linecache.cache.items())
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
 def _environment(rank: int, count: int, port: int) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The process of one rank that `Ranks` started. It runs what its parent sends, and ends with it."""
 
 import io
+import linecache
 import os
 import pickle
 import queue
@@ -65,7 +66,8 @@ def _run(task: bytes) -> bytes:
     """A pickled (result, error, traceback text)."""
     outcome: bytes
     try:
-        function, arguments = pickle.loads(task)
+        sources, function, arguments = pickle.loads(task)
+        linecache.cache.update(sources)
         try:
             _at_work.set()
             result = function(*arguments)
