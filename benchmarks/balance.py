@@ -68,7 +68,7 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale) -> list[Result]:
         "features": {"x": x, "degree": ws.from_tensor(comm, degree)},
         "seed_features": {"y": ws.from_tensor(comm, torch.arange(nodes) % CLASSES)},
     }
-    size = max(scale.of(1024), 8)
+    size = 8 if scale.quick else 256
     results: list[Result] = []
     own_group, _ = dist.new_subgroups(1)
     samplers = (ws.NeighborSampler, ws.ShadowSampler)
