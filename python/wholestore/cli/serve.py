@@ -7,6 +7,7 @@ import os
 from wholestore.bindings.memory import trim_buffers
 from wholestore.checks import size_text
 from wholestore.comm.communicator import init
+from wholestore.comm.launchers import find_launcher
 from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.sharing.address import taken_names
 from wholestore.sharing.catalog import Catalog
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
         return
     if not options.paths:
         raise InvalidValueError("serve needs a NAME and at least one PATH, or --list")
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+    if (launcher := find_launcher()) is not None and launcher.size > 1:
         raise InvalidValueError("serve is one process on each host; start it without a launcher")
     with Server(options.name) as server, init(device="cpu") as comm:
         catalog = server.load(comm, options.paths)

@@ -47,7 +47,9 @@ class Csc(NamedTuple):
         """The in-degrees of this rank's nodes, on the host."""
         first, end = self.offsets.row_range
         last = torch.tensor([self.sources.row_range[1]], device=CPU)
-        return torch.cat([self.offsets.local().cpu(), last]).diff()[: min(end, self.nodes) - first]
+        return torch.cat([self.offsets._read_local().cpu(), last]).diff()[
+            : min(end, self.nodes) - first
+        ]
 
 
 def id_dtype(count: int) -> torch.dtype:

@@ -147,7 +147,7 @@ class Graph:
         with Explaining("local_edges"):
             targets = torch.repeat_interleave(csc.local_degrees()).add_(csc.offsets.row_range[0])
             sources, ids = (
-                table.local().to(CPU, torch.int64, copy=True)
+                table._read_local().to(CPU, torch.int64, copy=True)
                 for table in (csc.sources, csc.edge_ids)
             )
         return sources, targets, ids

@@ -112,7 +112,7 @@ def _check_edges(edges: ArrayLike, nodes: int) -> Rows:
             raise InvalidTypeError(
                 f"a table of edges has rows of two int32 or int64, unlike {edges}"
             )
-        check_nodes("edges", edges.local(), nodes)
+        check_nodes("edges", edges._read_local(), nodes)
         return edges
     if isinstance(edges, list | tuple) and len(edges) == 2 and hasattr(edges[0], "shape"):
         edges = torch.stack([check_ids(ends, "edges").cpu() for ends in edges])

@@ -1,21 +1,24 @@
 """Loading what `wholestore serve` was given."""
 
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from wholestore.comm.communicator import Communicator
-from wholestore.errors import InvalidValueError
+from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.graph import Graph
 from wholestore.io.checkpoint import load as checkpoint
-from wholestore.io.formats import as_path, find_files, marked_format
+from wholestore.io.formats import ReadOptions, as_path, find_files, marked_format, open_source
 from wholestore.io.from_files import from_files
 from wholestore.io.numpy_files import npz_keys
 from wholestore.io.source import naming
 from wholestore.io.torch_files import pt_keys, safetensors_keys
 
 _KEYS = {".npz": npz_keys, ".pt": pt_keys, "safetensors": safetensors_keys}
+
+_log = logging.getLogger("wholestore")
 
 
 def load_inputs(comm: Communicator, arguments: Iterable[str]) -> dict[str, Any]:
@@ -55,10 +58,22 @@ def _load(comm: Communicator, path: Path) -> dict[str, Any]:
     has_graph = kind == ".npz" and len(files) == 1 and "edge_index" in keys
     found: dict[str, Any] = {}
     for key in keys:
-        if not (has_graph and key == "edge_index"):
+        if not (has_graph and key == "edge_index") and _has_rows(files[0], key):
             found[key] = from_files(comm, files, key=key)
     if has_graph:
         # The last nodes may have no edge, so the rows tell how many there are.
         nodes = next((len(found[name]) for name in ("x", "y") if name in found), None)
         found["graph"] = Graph.from_file(comm, files[0], key="edge_index", num_nodes=nodes)
     return found
+
+
+def _has_rows(path: Path, key: str) -> bool:
+    """Files of arrays often hold a count or some text too."""
+    try:
+        open_source(path, ReadOptions(key=key))
+    except (InvalidTypeError, InvalidValueError) as error:
+        if isinstance(error, InvalidValueError) and "has no rows" not in str(error):
+            raise
+        _log.warning("%s is not served: %s", key, error)
+        return False
+    return True

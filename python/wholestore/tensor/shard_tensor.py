@@ -100,6 +100,6 @@ def load_rows(table: WholeTensor, value: object, name: str) -> None:
         if not isinstance(value, ShardTensor):
             copy_rows(table.local(), value.detach()[slice(*table.row_range)])
         elif value.table is not table:
-            copy_into(table.local(), value.table.local())
+            copy_into(table.local(), value.table._read_local())
         job.runtime.synchronize()
     job.runtime.barriers += 1

@@ -74,12 +74,13 @@ class WholeTensor:
     def local(self) -> torch.Tensor:
         """This rank's rows, without a copy."""
         with Explaining("local"):
-            first, end = self.row_range
-            return self._expose(self._table.access().storage.own, end - first)
+            self._refuse_attached()
+            return self._read_local()
 
     def view(self) -> torch.Tensor:
         """All rows of a continuous table, without a copy."""
         with Explaining("view"):
+            self._refuse_attached()
             if self.memory_type != "continuous":
                 raise InvalidValueError(
                     f"a {self.memory_type} table does not lie in one address range; create it with "
@@ -214,6 +215,18 @@ class WholeTensor:
             f"WholeTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"{self.memory_type} on {self.memory_location}, {state})"
         )
+
+    def _read_local(self) -> torch.Tensor:
+        """`local()`, for code that never writes to it or hands it out."""
+        first, end = self.row_range
+        return self._expose(self._table.access().storage.own, end - first)
+
+    def _refuse_attached(self) -> None:
+        if self._table.access().storage.read_only:
+            raise InvalidValueError(
+                "an attached table is read-only, and torch has no read-only views; use gather(), "
+                "or from_local(comm, t[slice(*t.row_range)]) for a copy to write to"
+            )
 
     def _expose(self, block: Block, rows: int) -> torch.Tensor:
         # A storage of its own, so that nothing done to the tensor reaches the table's.

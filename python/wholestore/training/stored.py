@@ -119,7 +119,7 @@ def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
 
 def _check_features(x: WholeTensor, nodes: int) -> None:
     dataset.check_feature_shape(x.shape, nodes)
-    local = x.local()
+    local = x._read_local()
     step = rows_per_chunk(local[:1].nbytes)
     for first in range(0, len(local), step):
         if len(bad := local[first : first + step].isfinite().all(1).logical_not().nonzero()):

@@ -96,7 +96,7 @@ def _write_arrays(job: Job, manifest: Manifest, data: str, arrays: dict[str, Arr
         writer = PartWriter(manifest.folder, f"{data}/rank{job.rank}")
         for name, array in arrays.items():
             if isinstance(array, WholeTensor):
-                writer.add(name, array.row_range[0], array.local())
+                writer.add(name, array.row_range[0], array._read_local())
             elif job.rank == 0:
                 writer.add(name, 0, array)
         writer.flush()
