@@ -12,6 +12,7 @@ ON_THE_CPU = (
     "graphs",
     "prefetch",
     "balance",
+    "sharing",
 )
 ON_A_GPU = ("gpu_gather", "gpu_training", "gpu_sampling")
 

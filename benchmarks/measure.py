@@ -89,8 +89,8 @@ def numbered_rows(rows: torch.Tensor, first: int = 0) -> torch.Tensor:
 def with_peak(make: Callable[[], Made]) -> tuple[Made, int]:
     """The result, and the most bytes that the process held meanwhile, beyond those before."""
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status("VmRSS")
-    return make(), _status("VmHWM") - before
+    before = proc_bytes("self/status", "VmRSS")
+    return make(), proc_bytes("self/status", "VmHWM") - before
 
 
 def power_law_edges(scale: Scale, part: int = 0, parts: int = 1) -> tuple[int, np.ndarray]:
@@ -106,6 +106,6 @@ def power_law_edges(scale: Scale, part: int = 0, parts: int = 1) -> tuple[int, n
     return nodes, edges
 
 
-def _status(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
+def proc_bytes(file: str, field: str) -> int:
+    lines = Path("/proc", file).read_text().splitlines()
     return next(1024 * int(line.split()[1]) for line in lines if line.startswith(field))
