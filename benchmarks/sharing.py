@@ -16,7 +16,6 @@ import numpy as np
 
 import wholestore as ws
 from benchmarks.measure import Result, Scale, proc_bytes
-from wholestore.bindings.memory import trim_buffers
 from wholestore.sharing.server import Server
 from wholestore.training.dataset import SPLITS
 from wholestore.training.settings import Settings
@@ -33,8 +32,6 @@ def run(scale: Scale) -> Iterator[Result]:
             with ws.init(device="cpu") as comm:
                 catalog = server.load(comm, [str(large)])
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            gc.collect()
-            trim_buffers()
             results = ws.launch(_trial, trials, name, small, os.getpid(), device="cpu")
             server.shutdown()
     growths, servers, seconds = zip(*results, strict=True)

@@ -101,9 +101,8 @@ def test_nothing_writes_to_the_served_copy(comm, served, tmp_path):
         lambda: ws.optim.SGD([ws.Embedding(x)], lr=1),
         lambda: ws.load(tmp_path, {"x": x}),
         lambda: emb.load_state_dict({"weight": torch.ones(7, 7)}),
-        lambda: emb.state_dict()["weight"].zero_(),
     ):
-        with pytest.raises(ws.WholeStoreError, match=r"attached|frozen"):
+        with pytest.raises(ws.WholeStoreError, match="attached"):
             write()
     data["plain"]["ids"][:] = -1  # which is this job's own copy
     again = ws.attach(comm, served)

@@ -140,3 +140,27 @@ def test_the_recommender_learns_and_resumes_on_fewer_ranks(tmp_path):
     assert float(first.stdout.split()[4]) > 5
     assert second.stdout.startswith("step 201:")
     assert float(second.stdout.split()[4]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("backend", "memory_type", "learns"),
+    [("cpu", "distributed", False), ("mixed", "auto", False), ("emulated", "distributed", True)],
+)
+def test_a_cache_changes_no_result(pool, arrays, tmp_path, backend, memory_type, learns):
+    def cached(comm, ratio):
+        from wholestore.training.trainer import Trainer
+
+        place, data = (memory_type, "cpu"), tmp_path / "data.npz"
+        trainer = Trainer(
+            comm, Settings(data, "sage", *place, [4], 64, 1, 0, learns, cache_ratio=ratio)
+        )
+        report = trainer.run()
+        assert trainer.task.x.weight.frozen != learns
+        return report.cache_hit_rate, trainer.model.layers[0].lin_l.weight.detach().cpu()
+
+    hubs = arrays["edge_index"][0] % 400 * 20  # all neighbours are among 5% of the nodes
+    np.savez(tmp_path / "data.npz", **{**arrays, "edge_index": [hubs, arrays["edge_index"][1]]})
+    (no_rate, plain), (rate, weights) = (pool.run(cached, backend, 2, ratio=r)[0] for r in (0, 0.2))
+    assert no_rate is None
+    assert rate > 0.6  # even in so few steps, since it was warmed
+    np.testing.assert_allclose(weights, plain, rtol=0, atol=1e-6)

@@ -1,10 +1,8 @@
 """Hold tables and graphs in host memory once, for every job of this user on this host."""
 
 import argparse
-import gc
 import os
 
-from wholestore.bindings.memory import trim_buffers
 from wholestore.checks import size_text
 from wholestore.comm.communicator import init
 from wholestore.comm.launchers import find_launcher
@@ -42,8 +40,6 @@ def run(options: argparse.Namespace) -> None:
         raise InvalidValueError("serve is one process on each host; start it without a launcher")
     with Server(options.name) as server, init(device="cpu") as comm:
         catalog = server.load(comm, options.paths)
-        gc.collect()
-        trim_buffers()
         print(f"Serving {_describe(options.name, os.getpid(), catalog)}", flush=True)
         server.serve_forever()
 

@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory-type", choices=MEMORY_TYPES, default="auto", help="default: auto")
     add("--memory-location", choices=MEMORY_LOCATIONS, default="cpu", help="default: cpu")
     add(
+        "--cache-ratio",
+        type=_ratio,
+        default=0.0,
+        metavar="R",
+        help="the part of x, from 0 to 1, that each rank caches (default: 0)",
+    )
+    add(
         "--fanouts",
         type=_fanouts,
         default=[25, 10],
@@ -87,6 +94,10 @@ def run(options: argparse.Namespace) -> None:
     if settings.balance is not None:
         shares = ", ".join(f"{share:.0%}" for share in report.shares)
         print(f"The ranks took {shares} of the last epoch's seeds.")
+    if report.cache_hit_rate is not None:
+        print(f"The cache held {report.cache_hit_rate:.1%} of the rows that rank 0 asked it for.")
+    elif settings.cache_ratio:
+        print("Rank 0 used no cache, which would have brought no row nearer to it.")
     if options.json:
         print(json.dumps(dataclasses.asdict(report)))
 
@@ -117,6 +128,15 @@ def _shares(text: str) -> list[float]:
             f"must be a share for each rank, such as 3,1, not {text!r}"
         )
     return shares
+
+
+def _ratio(text: str) -> float:
+    try:
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be from 0 to 1, such as 0.2, not {text!r}")
 
 
 def _fanouts(text: str) -> list[int]:

@@ -4,8 +4,10 @@ A client first gets one line of JSON, the catalog. For each line that it then se
 name in JSON, it gets one byte with that array's descriptor.
 """
 
+import ctypes
 import errno
 import fcntl
+import gc
 import json
 import os
 import socket
@@ -14,6 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.io.checkpoint.objects import state_of
@@ -72,6 +75,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
         catalog = Catalog(objects, layouts)
         greeting = {"protocol": PROTOCOL, "process": os.getpid(), "catalog": vars(catalog)}
         self.greeting = f"{json.dumps(greeting)}\n".encode()
+        _return_temporaries()
         self.server_activate()
         return catalog
 
@@ -81,6 +85,14 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def server_close(self) -> None:
         super().server_close()
         self.segments = {}
+
+
+def _return_temporaries() -> None:
+    """Allocators keep freed memory for a next time, which a server never has."""
+    gc.collect()
+    trim_buffers()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        trim(0)
 
 
 class _Session(socketserver.StreamRequestHandler):

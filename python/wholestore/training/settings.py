@@ -20,6 +20,7 @@ class Settings:
     task: str = "node"
     balance: str | list[float] | None = None
     attach: str | None = None
+    cache_ratio: float = 0.0
 
     @property
     def source(self) -> object:
@@ -47,6 +48,7 @@ class Report:
     sample_seconds: float
     gather_seconds: float
     compute_seconds: float
+    cache_hit_rate: float | None  # rank 0's
     ranks: int
     gpu_ranks: int
     shares: list[float]  # of the last epoch's training seeds, by rank

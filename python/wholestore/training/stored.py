@@ -23,6 +23,7 @@ from wholestore.training import dataset
 from wholestore.training.settings import Settings
 
 EMBEDDING_WIDTH = 64
+_CHECKED_BYTES = 2**20  # at a time; malloc would keep larger temporaries for the whole run
 
 _HOW_TO_GET = {
     "x": "convert it with --features, or train with --train-embedding",
@@ -120,7 +121,7 @@ def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
 def _check_features(x: WholeTensor, nodes: int) -> None:
     dataset.check_feature_shape(x.shape, nodes)
     local = x._read_local()
-    step = rows_per_chunk(local[:1].nbytes)
+    step = rows_per_chunk(local[:1].nbytes, _CHECKED_BYTES)
     for first in range(0, len(local), step):
         if len(bad := local[first : first + step].isfinite().all(1).logical_not().nonzero()):
             raise InvalidValueError(

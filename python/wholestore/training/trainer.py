@@ -15,6 +15,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.optimizers import Adam
 from wholestore.loading.loader import Loader
 from wholestore.training import stored
+from wholestore.training.caching import cache_by_degree, hit_rate
 from wholestore.training.models import Gnn, LinkGnn
 from wholestore.training.settings import Report, Settings
 from wholestore.training.task import LinkTask, NodeTask
@@ -38,15 +39,16 @@ class Trainer:
         ]
         if settings.train_embedding:
             self.optimizers.append(Adam(self.task.x, LEARNING_RATE))
+        else:
+            self.task.x.weight.freeze()
+        if settings.cache_ratio:
+            cache_by_degree(comm, self.task.x.weight, self.task.graph, settings.cache_ratio)
         torch.manual_seed(settings.seed + 1 + comm.rank)  # for dropout
         self.seconds: defaultdict[str, float] = defaultdict(float)
 
     def run(self) -> Report:
         comm, task, epochs = self.comm, self.task, self.settings.epochs
         best_accuracy, best_epoch, best_state = -1.0, 0, {}
-        # Learned rows belong to the best epoch too. Each rank keeps a copy of its own.
-        rows = task.x.weight.local() if self.settings.train_embedding else torch.empty(0)
-        state = {**self.model.state_dict(), "rows": rows}
         title = f"{task.graph.num_nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}"
         with tqdm(
             desc=title, total=epochs * len(self.train), unit="step", disable=comm.rank > 0
@@ -58,9 +60,10 @@ class Trainer:
                 bar.set_postfix_str(f"epoch {epoch}, validation {accuracy:.1%}", refresh=False)
                 if accuracy > best_accuracy:
                     best_accuracy, best_epoch = accuracy, epoch
-                    best_state = {name: t.clone() for name, t in state.items()}
-        for name, best in best_state.items():
-            state[name].copy_(best)
+                    best_state = {name: t.clone() for name, t in self._state().items()}
+        cache_hit_rate = hit_rate(task.x.weight)
+        for name, current in self._state().items():
+            current.copy_(best_state[name])
         comm.barrier()
         job = job_of(comm, "train")
         with job.agree("train") as call:
@@ -73,6 +76,7 @@ class Trainer:
             sample_seconds=self.seconds["sample"] / epochs,
             gather_seconds=self.seconds["gather"] / epochs,
             compute_seconds=self.seconds["compute"] / epochs,
+            cache_hit_rate=cache_hit_rate,
             ranks=comm.size,
             gpu_ranks=sum(peer.gpu is not None for peer in job.peers),
             shares=[count / sum(call.notes) for count in call.notes],
@@ -81,6 +85,11 @@ class Trainer:
             memory_location=task.x.weight.memory_location,
             instruction_set=instruction_set(),
         )
+
+    def _state(self) -> dict[str, torch.Tensor]:
+        """With this rank's learned rows. While a view of them lives, their cache expires."""
+        rows = {"rows": self.task.x.weight.local()} if self.settings.train_embedding else {}
+        return {**self.model.state_dict(), **rows}
 
     def _train_epoch(self, bar: tqdm) -> int:
         """Returns the number of seeds that this rank took."""
