@@ -90,9 +90,9 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale) -> list[Result]:
 
 
 def _compare(title: str, loops: dict[str, Loop], scale: Scale) -> Iterator[Result]:
-    loops["dynamic"].steps_per_second(2 if scale.quick else 20)  # until its shares have settled
+    loops["dynamic"].steps_per_second(1 if scale.quick else 20)  # until its shares have settled
     rounds = []
-    for _ in range(1 + min(scale.rounds, 9)):
+    for _ in range(2 if scale.quick else 1 + scale.rounds):
         summed = torch.tensor(loops["apart"].steps_per_second(6 // SLOWDOWNS[dist.get_rank()]))
         dist.all_reduce(summed)
         together = loops["dynamic"].steps_per_second(8), loops["none"].steps_per_second(2)

@@ -5,13 +5,13 @@ that all machines round alike.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import median
 
 # Groups of ranks that get no seeds, in the order in which they were left out.
 Idle = tuple[frozenset[int], ...]
 
-_RECENT_STEPS = 9  # a median of these ignores a stall, and follows a change within five steps
+_RECENT_STEPS = 9  # enough to ignore a stall, and few enough to follow a change
 _SHORT_TRIAL, _LONG_TRIAL = 3, 7
 _CLEAR_GAP = 1.15  # ends a trial early
 _LEAST_GAIN = 1.03  # for which ranks are left out
@@ -35,7 +35,8 @@ class Speeds:
         self._trials = 0
 
     def weights(self) -> list[float]:
-        measured = [median(speeds) if speeds else None for speeds in self._speeds]
+        fastest = max((median(speeds) for speeds in self._speeds if speeds), default=1.0)
+        measured = [_reliable(speeds, fastest) if speeds else None for speeds in self._speeds]
         guess = min((speed for speed in measured if speed), default=1.0)
         idle = frozenset().union(*self.idle)
         return [0.0 if rank in idle else speed or guess for rank, speed in enumerate(measured)]
@@ -83,3 +84,13 @@ class Speeds:
         ):
             options.append((*self.idle, slow))
         return options
+
+
+def _reliable(speeds: Collection[float], fastest: float) -> float:
+    """The median for the fastest rank, and a lower quantile for a slower one.
+
+    Everyone waits when a slow rank is late, but little is lost when it is early.
+    """
+    typical = median(speeds)
+    quantile = max(typical / (typical + fastest), 1 / 8)
+    return sorted(speeds)[round(quantile * (len(speeds) - 1))]
