@@ -82,6 +82,10 @@ else
 fi
 step "Doctor" 40 "$PYTHON" -m wholestore doctor
 step "Training" 60 "$PYTHON" -m wholestore train --memory-location cuda --train-embedding --json
+step "Training at the shape of ogbn-products: host, cached, GPU, and with a CPU rank" 120 \
+  "${one_card[@]}" "$PYTHON" -m benchmarks gpu_trainer
+step "A GPU rank beside a CPU rank, and on a served copy" 60 "${one_card[@]}" "${suite[@]}" \
+  tests/test_balance.py tests/test_sharing.py --max-ranks=2 -k "unsplit or attached_job or outlive"
 if ((gpus > 1)); then
   step "Contract suite, two GPUs" 100 "${suite[@]}" tests/contract --max-ranks=2 \
     -k "not $backend-1 and not on-cpu"
