@@ -178,6 +178,17 @@ def test_a_slow_rank_gets_fewer_seeds_although_all_ranks_wait_for_it(comm, meeti
 
 
 @pytest.mark.backends("cpu")
+def test_a_rank_that_is_late_with_any_seed_gets_none(comm):
+    sampler = ws.NeighborSampler(make_graph(comm), [2])
+    loader = ws.NodeLoader(sampler, list(range(50)) * 9, global_batch_size=30, balance="dynamic")
+    for _ in range(2):  # what it has learned lasts from epoch to epoch
+        for batch in loader:
+            time.sleep(0.08 if comm.rank == 1 and batch.batch_size else 0.002)
+    assert loader.shares == [1, 0]
+    assert batch.batch_size == (30, 0)[comm.rank]
+
+
+@pytest.mark.backends("cpu")
 def test_bad_balances_are_refused(comm):
     sampler = ws.NeighborSampler(make_graph(comm), [2])
     for error, text, balance in [
