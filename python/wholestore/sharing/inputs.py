@@ -51,7 +51,12 @@ def _load(comm: Communicator, path: Path) -> dict[str, Any]:
     if kind is None:
         if len(files) > 1:
             raise InvalidValueError(f"{path} matches {len(files)} edge lists; join them first")
-        return {"graph": Graph.from_file(comm, files[0])}
+        try:
+            return {"graph": Graph.from_file(comm, files[0])}
+        except InvalidValueError as error:
+            raise InvalidValueError(
+                f"{error} (serve reads text as edges, and `wholestore convert` has the options)"
+            ) from error
     if keys is None:
         return {files[0].stem: from_files(comm, files)}
 
