@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 4.0)
-project(wholestore LANGUAGES CXX)
+file(STRINGS python/wholestore/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(wholestore VERSION ${version} LANGUAGES CXX)
 
 option(WHOLESTORE_PYTHON "Build the Python bindings" ON)
 option(WHOLESTORE_CUDA "Build the CUDA backend" OFF)

@@ -6,10 +6,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint ci/requirements/constra
 HEADERS := $(CURDIR)/build/headers
 CONFIGURE := cmake -G Ninja -DWHOLESTORE_PYTHON=OFF -DWHOLESTORE_STRICT=ON -DWHOLESTORE_HEADERS=$(HEADERS)
 NATIVE := $(shell find cpp/include cpp/src python/wholestore/bindings -type f -regex '.*\.\([ch]pp\|cuh?\|pyx\|pxd\)')
-CXX_FILES := $(shell find cpp python -type f -regex '.*\.\([ch]pp\|cuh?\)')
+CXX_FILES := $(shell find cpp examples python/wholestore/bindings -type f -regex '.*\.\([ch]pp\|cuh?\)')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-cuda-build emulator lint format bench peers gpu-kit clean
+.PHONY: demo test test-cpp test-cuda-build test-installs test-cuda12 test-aarch64 test-conda
+.PHONY: emulator lint format docs record-api bench peers gpu-kit clean
 
 demo: .venv/installed
 	$(BIN)/wholestore train --ranks 2 --epochs 10 --batch-size 256
@@ -29,7 +30,30 @@ test-cpp: .venv/test build/headers/installed
 
 # Needs nvcc, and no GPU.
 test-cuda-build: .venv/installed .venv/test build/headers/installed
-	WHOLESTORE_HEADERS=$(HEADERS) ci/cuda_wheel.sh
+	WHOLESTORE_HEADERS=$(HEADERS) ci/cuda_wheel.sh dist
+
+# The next four are too slow for CI. Run them before a release.
+OTHER_TORCH ?= 2.14.1
+test-installs: test-cuda-build
+	ci/fresh_installs.sh dist $(OTHER_TORCH)
+
+# Needs micromamba. RAFT's headers come as they do for a user, through setup.py.
+test-cuda12: .venv/installed .venv/test build/cuda12
+	CUDACXX=$(CURDIR)/build/cuda12/bin/nvcc ci/cuda_wheel.sh dist/cuda12
+
+# Needs g++-aarch64-linux-gnu, qemu-user and doctest-dev, as Debian calls them.
+test-aarch64: .venv/test build/headers/installed
+	$(CONFIGURE) -B build/aarch64 -DWHOLESTORE_TESTS=ON --toolchain cmake/aarch64-linux-gnu.cmake
+	cmake --build build/aarch64
+	ctest --test-dir build/aarch64 --output-on-failure
+
+test-conda:
+	ci/conda_package.sh dist/conda
+
+# Needs doxygen.
+docs: .venv/installed .venv/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/site
+	@echo "The manual starts at build/site/docs/index.html"
 
 lint: .venv/installed .venv/lint
 	$(BIN)/ruff check .
@@ -40,6 +64,9 @@ lint: .venv/installed .venv/lint
 format: .venv/lint
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
+
+record-api: .venv/installed .venv/test
+	$(BIN)/python -m tests.test_public_api
 
 bench: .venv/installed .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -53,14 +80,15 @@ gpu-kit: .venv/created build/headers/installed
 	ci/gpu_kit.sh $(HEADERS)
 
 clean:
-	rm -rf .venv .gpu-kit build python/*.egg-info python/wholestore/bindings/*.so
+	rm -rf .venv .gpu-kit build dist python/*.egg-info python/wholestore/bindings/*.so
+	rm -rf python/wholestore/include python/wholestore/share
 
 .venv/created:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	touch $@
 
-.venv/test .venv/lint .venv/bench: .venv/%: ci/requirements/%.txt .venv/created
+.venv/test .venv/lint .venv/bench .venv/docs: .venv/%: ci/requirements/%.txt .venv/created
 	$(PIP) --requirement $<
 	touch $@
 
@@ -70,6 +98,9 @@ clean:
 	@echo "Building wholestore and installing its requirements. The first time takes a few minutes."
 	WHOLESTORE_HEADERS=$$(ls -d $(HEADERS) 2>/dev/null) $(PIP) --editable '.[train]'
 	touch $@
+
+build/cuda12:
+	micromamba create -y -p $(CURDIR)/$@ -c conda-forge cuda-nvcc-impl=12.8 cuda-cudart-static=12.8 cuda-driver-dev=12.8
 
 build/headers/installed: ci/requirements/headers.txt | .venv/created
 	$(PIP) --no-deps --upgrade --target $(HEADERS) --requirement $<

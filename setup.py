@@ -68,7 +68,9 @@ def main() -> None:
         headers = os.environ.get("WHOLESTORE_HEADERS")
         if not headers:
             build_needs = [f"libraft-cu{major}=={RAPIDS}"]  # it brings RMM's and cuRAND's headers
-        folders = [str(Path(headers).resolve())] if headers else installed_header_folders()
+            folders = installed_header_folders()
+        else:
+            folders = [str(Path(folder).resolve()) for folder in headers.split(os.pathsep)]
         cmake_args = [
             "-DWHOLESTORE_CUDA=ON",
             f"-DCMAKE_CUDA_COMPILER={nvcc}",

@@ -1,24 +1,24 @@
 #!/usr/bin/env bash
-# Builds the CUDA wheel from an sdist, with warnings and register spills as errors. Then installs
-# it outside the checkout, and trains with it. It needs nvcc, and no GPU.
+# Builds an sdist, and the CUDA wheel from it, into OUT_DIR. Warnings and register spills are errors.
+# Then installs the wheel outside the checkout, beside this Python's torch, trains with it, and
+# compiles the example kernel against it. It needs nvcc, and no GPU.
 set -euo pipefail
+[ $# -eq 1 ] || { echo "usage: ci/cuda_wheel.sh OUT_DIR" >&2; exit 2; }
+checkout=$(realpath "$(dirname "$0")/..")
+out=$(realpath -m "$1")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-
-python -m pip install --quiet build
-WHOLESTORE_CUDA=1 CMAKE_ARGS=-DWHOLESTORE_STRICT=ON python -m build --outdir "$scratch" \
-  >"$scratch/build.log" 2>&1 || { cat "$scratch/build.log"; exit 1; }
-
 cd "$scratch"
-python -m pip install --quiet --no-deps --target site ./*.whl
-export PYTHONPATH=$scratch/site
-python - <<'PYTHON'
-import ctypes, importlib.metadata, os
-from wholestore.runtime.cuda import CUDA_LIBRARY
 
-assert CUDA_LIBRARY.is_relative_to(os.environ["PYTHONPATH"]), CUDA_LIBRARY
-assert ctypes.CDLL(str(CUDA_LIBRARY)).wholestore_open_gpu
-assert any(need.startswith("rmm-cu") for need in importlib.metadata.requires("wholestore"))
-assert not list(CUDA_LIBRARY.parent.glob("*emulat*"))
-PYTHON
-python -m wholestore train --ranks 2 --epochs 1 --json
+quietly() { "$@" >log 2>&1 || { cat log; exit 1; }; }
+
+WHOLESTORE_CUDA=1 CMAKE_ARGS=-DWHOLESTORE_STRICT=ON quietly python -m build --outdir dist "$checkout"
+mkdir -p "$out"
+rm -f "$out"/wholestore-*
+cp dist/* "$out"
+
+quietly python -m pip install --no-deps --target site dist/*.whl
+PYTHONPATH=$scratch/site PATH=$scratch/site/bin:$PATH python "$checkout/ci/check_installed.py" cuda
+
+quietly cmake -S "$checkout/examples/own_kernel" -B kernel -DON_A_GPU=ON -DCMAKE_PREFIX_PATH="$scratch/site"
+quietly cmake --build kernel

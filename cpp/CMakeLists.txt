@@ -1,7 +1,10 @@
 find_package(Threads REQUIRED)
 
+include(${PROJECT_SOURCE_DIR}/cmake/PublicHeaders.cmake)
+
 add_library(wholestore_options INTERFACE)
-target_include_directories(wholestore_options INTERFACE include src)
+target_link_libraries(wholestore_options INTERFACE headers)
+target_include_directories(wholestore_options INTERFACE src)
 # Without fused multiply-adds, every backend rounds the shared row logic in the same way.
 target_compile_options(wholestore_options INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math>

@@ -68,7 +68,10 @@ def test_under_torchrun(tmp_path, script, ranks):
 def test_importing_starts_nothing():
     check = "assert not torch.cuda.is_initialized() and 'wholestore_cuda' not in maps"
     script = f"import wholestore, torch; maps = open('/proc/self/maps').read(); {check}"
-    assert python("-c", script).returncode == 0
+    done = python("-c", f"{script}; import sys; print(*sys.modules)")
+    assert done.returncode == 0, done.stderr
+    slow = {"dask", "pyarrow", "torch._dynamo", "torch.distributed.checkpoint", "torch_geometric"}
+    assert not slow & set(done.stdout.split())
 
 
 @pytest.mark.backends("cpu", "emulated")

@@ -20,11 +20,16 @@ TEST_CASE_TEMPLATE("a divider agrees with the processor's division", Word, uint3
   CHECK(exact);
 }
 
-#ifdef __FLT16_MAX__
+#ifdef __aarch64__
+using CompilerHalf = __fp16;  // g++ 12 knows no _Float16 there
+#else
+using CompilerHalf = _Float16;
+#endif
+
 TEST_CASE("half conversions agree with the compiler's") {
   bool same = true;
   for (uint32_t bits = 0; bits <= 0xffff; ++bits) {
-    const float exact = bits_as<_Float16>(static_cast<uint16_t>(bits));
+    const float exact = bits_as<CompilerHalf>(static_cast<uint16_t>(bits));
     const float ours = to_float(Half{static_cast<uint16_t>(bits)});
     same &=
         std::isnan(exact) ? std::isnan(ours) : bits_as<uint32_t>(ours) == bits_as<uint32_t>(exact);
@@ -35,12 +40,43 @@ TEST_CASE("half conversions agree with the compiler's") {
       const float value = bits_as<float>(static_cast<uint32_t>(bits));
       const Half ours = from_float<Half>(value);
       same &= std::isnan(value) ? std::isnan(to_float(ours))
-                                : ours.bits == bits_as<uint16_t>(static_cast<_Float16>(value));
+                                : ours.bits == bits_as<uint16_t>(static_cast<CompilerHalf>(value));
     }
   }
   CHECK(same);
 }
+
+TEST_CASE("the vector path is chosen, and casts rows of any width as the scalar code does") {
+#ifdef __aarch64__
+  REQUIRE(cpu::best_instruction_set() == cpu::InstructionSet::neon);
 #endif
+  cpu::CpuBackend backend(cpu::best_instruction_set());
+  const std::vector<int64_t> first_row = {0};
+  for (const int64_t width : {1, 7, 8, 9, 23, 0x10000 + 5}) {
+    CAPTURE(width);
+    std::vector<Half> halves(width), narrowed(width);
+    std::vector<float> floats(width);
+    for (int64_t i = 0; i < width; ++i) halves[i].bits = 0x3c00 + 37 * i;  // at length, every half
+    backend.gather(table_of(halves, width, Element::f16), view_of(first_row),
+                   {bytes_of(floats), Element::f32}, false, {});
+    bool same = true;
+    const auto compare = [&](float a, float b) {
+      same &= std::isnan(a) ? std::isnan(b) : bits_as<uint32_t>(a) == bits_as<uint32_t>(b);
+    };
+    for (int64_t i = 0; i < width; ++i) {
+      compare(floats[i], to_float(halves[i]));
+      // Just below a tie, on it, and just above.
+      floats[i] =
+          bits_as<float>(static_cast<uint32_t>(bits_as<uint32_t>(floats[i]) + 0xfff + i % 3));
+    }
+    backend.gather(table_of(floats, width, Element::f32), view_of(first_row),
+                   {bytes_of(narrowed), Element::f16}, false, {});
+    for (int64_t i = 0; i < width; ++i) {
+      compare(to_float(narrowed[i]), to_float(from_float<Half>(floats[i])));
+    }
+    CHECK(same);
+  }
+}
 
 TEST_CASE("the portable log and sine are accurate to a few units in the last place") {
   double worst = 0;

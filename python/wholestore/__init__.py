@@ -33,6 +33,7 @@ from wholestore.sharing.attach import attach
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
 from wholestore.tensor.stats import TableStats
+from wholestore.tensor.table_view import TableView, get_include
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
 __version__ = "0.1.0"
@@ -61,6 +62,7 @@ __all__ = [
     "PendingGather",
     "ShadowSampler",
     "TableStats",
+    "TableView",
     "WholeStoreError",
     "WholeTensor",
     "attach",
@@ -70,6 +72,7 @@ __all__ = [
     "from_files",
     "from_local",
     "from_tensor",
+    "get_include",
     "init",
     "launch",
     "load",

@@ -18,7 +18,7 @@ WHOLESTORE_HD inline uint64_t multiply_high(uint64_t a, uint64_t b) {
 #endif
 }
 
-// Exact division by a fixed divisor, at the cost of two multiplications.
+/// Exact division by a fixed divisor, at the cost of two multiplications.
 template <class Unsigned>
 struct Divider {
   Unsigned divisor = 0;

@@ -13,6 +13,8 @@ cpu::InstructionSet cpu::best_instruction_set() {
       __builtin_cpu_supports("bmi2")) {
     return InstructionSet::avx2;
   }
+#elif defined(__aarch64__)
+  return InstructionSet::neon;
 #endif
   return InstructionSet::portable;
 }

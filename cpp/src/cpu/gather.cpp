@@ -105,7 +105,7 @@ void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, Skips
   count_rows(instructions_, ids, execution.tally);
   if (table.row_bytes == 0) return;
   const int64_t out_bytes = table.width() * size_of(out.element);
-  const bool streaming = instructions_ != InstructionSet::portable && out_bytes >= 16 &&
+  const bool streaming = instructions_ == InstructionSet::avx2 && out_bytes >= 16 &&
                          ids.count * out_bytes >= kStreamingBytes &&
                          reinterpret_cast<uintptr_t>(out.data) % 16 == 0;
   with_mover(table.element, out.element, [&]<class Mover>(Mover) {

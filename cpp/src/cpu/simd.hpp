@@ -4,15 +4,17 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "common/element.hpp"
 
 namespace wholestore::cpu {
 
-enum class InstructionSet { portable, avx2 };
+enum class InstructionSet { portable, avx2, neon };
 
-// AVX2 where the processor has it, unless WHOLESTORE_PORTABLE=1.
+// AVX2 or NEON where the processor has it, unless WHOLESTORE_PORTABLE=1.
 InstructionSet best_instruction_set();
 
 inline constexpr int64_t kCacheLine = 64;
@@ -77,13 +79,40 @@ template <class Body>
 WHOLESTORE_AVX2 __attribute__((flatten)) void run_with_avx2(Body& body) {
   body(Avx2{});
 }
+#elif defined(__aarch64__)
+// Every such processor has NEON, so the compiler vectorises the other loops for it unasked.
+struct Neon : Portable {
+  using Portable::convert;
+
+  static void convert(float* to, const Half* from, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(&from[i].bits));
+      vst1q_f32(to + i, vcvt_f32_f16(vget_low_f16(halves)));
+      vst1q_f32(to + i + 4, vcvt_high_f32_f16(halves));
+    }
+    for (; i < count; ++i) to[i] = bits_as<float16_t>(from[i]);
+  }
+
+  static void convert(Half* to, const float* from, int64_t count) {
+    int64_t i = 0;
+    for (; i + 8 <= count; i += 8) {
+      const float16x4_t low = vcvt_f16_f32(vld1q_f32(from + i));
+      const float16x8_t halves = vcvt_high_f16_f32(low, vld1q_f32(from + i + 4));
+      vst1q_u16(&to[i].bits, vreinterpretq_u16_f16(halves));
+    }
+    for (; i < count; ++i) to[i] = bits_as<Half>(static_cast<float16_t>(from[i]));
+  }
+};
 #endif
 
-// Calls body(Portable{}) or body(Avx2{}).
+// Calls `body` with a Portable, an Avx2 or a Neon.
 template <class Body>
 void with_instruction_set([[maybe_unused]] InstructionSet set, Body&& body) {
 #ifdef __x86_64__
   if (set == InstructionSet::avx2) return run_with_avx2(body);
+#elif defined(__aarch64__)
+  if (set == InstructionSet::neon) return body(Neon{});
 #endif
   body(Portable{});
 }

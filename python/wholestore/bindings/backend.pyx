@@ -71,4 +71,4 @@ cdef Call begin(Backend backend):
 
 
 def instruction_set():
-    return "avx2" if core.best_instruction_set() == core.InstructionSet.avx2 else "portable"
+    return ("portable", "avx2", "neon")[<int>core.best_instruction_set()]

@@ -214,6 +214,7 @@ cdef extern from "cpu/simd.hpp" namespace "wholestore::cpu" nogil:
     cdef enum class InstructionSet:
         portable
         avx2
+        neon
 
     InstructionSet best_instruction_set()
 

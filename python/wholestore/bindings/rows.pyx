@@ -38,6 +38,13 @@ cdef class TableView:
             self.view.origins = <uintptr_t*>address(origins)
             self.view.partition = partition.view
 
+    @property
+    def address(self):
+        return <uintptr_t>&self.view
+
+    def __bytes__(self):
+        return (<char*>&self.view)[:sizeof(self.view)]
+
     def count_in(self, counters, int64_t own_first, int64_t own_end):
         """Makes gather and scatter count their rows. `counters` is laid out as for a Tally."""
         self.counters = counters

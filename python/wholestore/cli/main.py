@@ -9,7 +9,7 @@ from wholestore.cli import convert, doctor, export, inspect, serve, train
 from wholestore.errors import WholeStoreError
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="wholestore", description="Tables and graphs held across the ranks of a PyTorch job."
     )
@@ -20,7 +20,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = make_parser().parse_args(arguments)
     try:
         options.run(options)
     except WholeStoreError as error:

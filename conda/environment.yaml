@@ -1,0 +1,31 @@
+# For work on the CPU backend and the emulator. CONTRIBUTING.md shows its use.
+name: wholestore
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - pip
+  # The build
+  - cmake>=4.0
+  - cython>=3.1
+  - gxx=14
+  - make
+  - ninja
+  - scikit-build-core>=1.0
+  - setuptools>=77
+  # The package and its extras
+  - cloudpickle>=3
+  - numpy>=1.26
+  - pyarrow>=15
+  - pytorch-cpu>=2.11,<2.15
+  - pytorch_geometric>=2.6
+  - safetensors>=0.5
+  - tqdm>=4.66
+  # The tests and the manual
+  - doctest
+  - doxygen
+  - hypothesis
+  - psutil
+  - pytest
+  - pytest-timeout
+  - scipy

@@ -1,0 +1,39 @@
+"""What a user's own C++ or CUDA code needs to reach a table."""
+
+from pathlib import Path
+
+from wholestore.errors import Explaining, InvalidValueError
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
+
+
+def get_include() -> str:
+    """The folder to add to the include path, for `<wholestore/table_view.hpp>`."""
+    return str(Path(__file__).parents[1] / "include")
+
+
+class TableView:
+    """The C++ `wholestore::TableView` of a `continuous` or `chunked` table.
+
+    Its rows can be read and written by code that runs on `comm.device`. They stay valid as long as
+    this object lives, also past `close()` and `finalize()`.
+    """
+
+    def __init__(self, table: WholeTensor) -> None:
+        with Explaining("TableView"):
+            whole = table_of(table, "table").access().whole
+            # A lone rank reaches all rows of any table, but the same code would fail on two.
+            if whole is None or table.collective:
+                raise InvalidValueError(
+                    f"a rank does not map all rows of a {table.memory_type} table; create it with "
+                    "memory_type='chunked', or give your kernel local() or the result of gather()"
+                )
+        self._native = whole.view
+
+    @property
+    def address(self) -> int:
+        """Where the struct lies on the host, as a `const wholestore::TableView*`."""
+        return self._native.address
+
+    def __bytes__(self) -> bytes:
+        """A copy of the struct, for a launcher that takes a kernel's arguments as bytes."""
+        return bytes(self._native)

@@ -1,0 +1,3 @@
+import torch
+
+full, shard = torch.ones(10, 4), torch.ones(5, 4)

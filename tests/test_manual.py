@@ -1,0 +1,101 @@
+"""Runs the code of the README, the manual and examples/. CONTRIBUTING.md has the conventions."""
+
+import contextlib
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import wholestore as ws
+from wholestore.cli.main import make_parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted((*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")))
+BLOCK = re.compile(r"^(?: *<!-- ([^\n]*) -->\n+)?( *)```(\w*)[^\n]*\n(.*?)^\2```$", re.M | re.S)
+
+
+def blocks(page, *languages):
+    """Each block's mark, and its code, after as many empty lines as keep the page's numbering."""
+    text = page.read_text()
+    for block in BLOCK.finditer(text):
+        mark, indent, language, code = block.groups()
+        if language in languages:
+            lines_before = text.count("\n", 0, block.start(4))
+            yield mark or "", "\n" * lines_before + re.sub(f"(?m)^{indent}", "", code)
+
+
+def marked(page, wanted):
+    return [code for mark, code in blocks(page, "python", "py") if mark == wanted]
+
+
+def each(paths):
+    paths = list(paths)
+    return pytest.mark.parametrize("path", paths, ids=[str(p.relative_to(ROOT)) for p in paths])
+
+
+@each(page for page in PAGES if marked(page, ""))
+@pytest.mark.backends("cpu")
+def test_a_page_runs_on_two_ranks(comm, path, tmp_path):
+    names = {"__name__": "__main__", "comm": comm, "torch": torch, "ws": ws}
+    setup = ROOT / "tests/manual" / f"{path.stem}.py"
+    with contextlib.chdir(tmp_path), contextlib.ExitStack() as cleanup:
+        cleanup.callback(ws.finalize)
+        if setup.exists():
+            exec(compile(setup.read_text(), setup, "exec"), names)
+        for code in marked(path, ""):
+            names["comm"] = ws.init(device="cpu")  # the block before may have finalized
+            names["comm"].barrier()
+            exec(compile(code, path, "exec"), names)
+
+
+@each(page for page in PAGES if marked(page, "one process"))
+def test_a_page_runs_in_one_process(path, tmp_path):
+    names = {"__name__": "__main__", "torch": torch, "ws": ws}
+    with contextlib.chdir(tmp_path), contextlib.ExitStack() as cleanup:
+        cleanup.callback(ws.finalize)
+        for code in marked(path, "one process"):
+            exec(compile(code, path, "exec"), names)
+
+
+@each(PAGES)
+def test_what_is_not_run_says_why_and_is_well_formed(path):
+    for mark, code in blocks(path, "python", "py"):
+        assert re.fullmatch("|one process|not run: .+", mark), f"{path}: unknown mark {mark!r}"
+        compile(code, path, "exec")
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    for _, code in blocks(path, "sh"):
+        for line in code.replace("\\\n", " ").splitlines():
+            if command := re.search(r"(?:^|-m )wholestore (.*?)(?: [|>&].*)?$", line):
+                make_parser().parse_args(shlex.split(command[1], comments=True))
+            if command := re.match(r"make ([\w-]+)", line):
+                assert command[1] in targets
+
+
+def test_blocks_are_found_with_their_marks_and_lines(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```{toctree}\n```\n```python\na\n```\n"
+        "- item\n\n  <!-- one process -->\n  ```python\n  b\n  ```\n"
+    )
+    assert list(blocks(page, "python")) == [
+        ("", "\n" * 3 + "a\n"),
+        ("one process", "\n" * 9 + "b\n"),
+    ]
+
+
+def examples_without_a_test():
+    tests = "".join(test.read_text() for test in ROOT.glob("tests/**/test_*.py"))
+    examples = sorted(ROOT.glob("examples/**/*.py"))
+    return [path for path in examples if str(path.relative_to(ROOT / "examples")) not in tests]
+
+
+@each(examples_without_a_test())
+@pytest.mark.backends("cpu")
+def test_an_example_runs_on_two_ranks(comm, path, tmp_path):
+    with contextlib.chdir(tmp_path), mock.patch.object(sys, "argv", [str(path)]):
+        runpy.run_path(str(path), run_name="__main__")
