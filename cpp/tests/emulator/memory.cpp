@@ -210,6 +210,10 @@ CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned flags) {
     require(start >= address + bytes || address >= start + pinning.bytes, "memory is pinned once");
   }
   if (state().should_fail("cuMemHostRegister")) return CUDA_ERROR_OUT_OF_MEMORY;
+#ifdef EMULATOR_UNDER_QEMU
+  // qemu's mremap cannot duplicate a mapping, so the device sees the host's own pointer.
+  char* alias = static_cast<char*>(memory);
+#else
   // The device's pointer may differ from the host's, so here it does, and it ends with the pinning.
   // Segments meet at granule boundaries, so each granule lies in one shared mapping.
   char* alias = static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, kUnbacked, -1, 0));
@@ -218,6 +222,7 @@ CUresult cuMemHostRegister(void* memory, size_t bytes, unsigned flags) {
                    MREMAP_MAYMOVE | MREMAP_FIXED, alias + offset) != MAP_FAILED,
             "a range is fully mapped before it is pinned");
   }
+#endif
   state().pinned[address] = {bytes, alias};
   return CUDA_SUCCESS;
 }
@@ -242,7 +247,8 @@ CUresult cuMemHostUnregister(void* memory) {
   require(pinning != state().pinned.end(), "cuMemHostUnregister takes the start of a pinned range");
   require(msync(memory, pinning->second.bytes, MS_ASYNC) == 0,
           "memory is unpinned before it is unmapped");
-  munmap(pinning->second.seen_by_gpu, pinning->second.bytes);
+  void* alias = pinning->second.seen_by_gpu;
+  if (alias != memory) munmap(alias, pinning->second.bytes);
   state().pinned.erase(pinning);
   return CUDA_SUCCESS;
 }
