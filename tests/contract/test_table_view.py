@@ -45,3 +45,17 @@ def test_only_an_open_mapped_table_has_a_view(comm):
     table.close()
     with pytest.raises(ws.ClosedError):
         ws.TableView(table)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("emulated")  # whose GPU pointers the host can follow
+def test_a_cache_sees_a_write_through_the_view_after_a_barrier(comm):
+    policy, ids = ws.CachePolicy(rows=16), torch.tensor([0])
+    table = ws.from_tensor(comm, torch.zeros(64, 1), memory_type="continuous", cache_policy=policy)
+    view = ws.TableView(table)
+    base = ctypes.c_void_p.from_address(view.address + 24).value
+    for value in (1, 2, 3):
+        ctypes.c_float.from_address(base).value = value
+        comm.barrier()
+        assert [table[ids].item() for _ in range(4)] == [value] * 4
+    assert table.stats().cache_hits > 0

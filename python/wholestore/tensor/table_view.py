@@ -28,6 +28,7 @@ class TableView:
                     "memory_type='chunked', or give your kernel local() or the result of gather()"
                 )
         self._native = whole.view
+        self._local = table.local()  # while a view lives, caches expect writes that they do not see
 
     @property
     def address(self) -> int:
