@@ -1,5 +1,6 @@
 """Sphinx's settings. The site's root is the checkout's, so links work as they do in the files."""
 
+import importlib
 import re
 import subprocess
 from pathlib import Path
@@ -61,9 +62,17 @@ def run_doxygen(app: Any) -> None:
 
 
 def append_modules(app: Any, page: str, source: list[str]) -> None:
-    if page == "docs/python-api":
-        for name in public_modules():
-            source[0] += f"\n## `{name}`\n\n```{{eval-rst}}\n.. automodule:: {name}\n```\n"
+    if page != "docs/python-api":
+        return
+    shown: set[int] = set()  # an object that two modules export is described in the first
+    for module in map(importlib.import_module, public_modules()):
+        objects = {name: id(getattr(module, name)) for name in module.__all__}
+        repeats = [name for name in objects if objects[name] in shown]
+        directive = f".. automodule:: {module.__name__}\n"
+        directive += f"   :exclude-members: {', '.join(repeats)}\n" if repeats else ""
+        if len(repeats) < len(objects):
+            source[0] += f"\n## `{module.__name__}`\n\n```{{eval-rst}}\n{directive}```\n"
+        shown.update(objects.values())
 
 
 def hide_constructor(app: Any, kind: str, name: str, *rest: Any) -> tuple[str, None] | None:

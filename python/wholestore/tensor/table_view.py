@@ -20,7 +20,8 @@ class TableView:
 
     def __init__(self, table: WholeTensor) -> None:
         with Explaining("TableView"):
-            whole = table_of(table, "table").access().whole
+            inner = table_of(table, "table")
+            whole = inner.access().whole
             # A lone rank reaches all rows of any table, but the same code would fail on two.
             if whole is None or table.collective:
                 raise InvalidValueError(
@@ -28,7 +29,8 @@ class TableView:
                     "memory_type='chunked', or give your kernel local() or the result of gather()"
                 )
         self._native = whole.view
-        self._local = table.local()  # while a view lives, caches expect writes that they do not see
+        # While such a tensor lives, caches expect writes that they do not see.
+        self._local = None if inner.frozen else table.local()
 
     @property
     def address(self) -> int:
