@@ -1,4 +1,4 @@
-# For work on the CPU backend and the emulator. CONTRIBUTING.md shows its use.
+# For work on the CPU backend. CONTRIBUTING.md shows its use.
 name: wholestore
 channels:
   - conda-forge
@@ -15,17 +15,20 @@ dependencies:
   - setuptools>=77
   # The package and its extras
   - cloudpickle>=3
+  - distributed
   - numpy>=1.26
   - pyarrow>=15
   - pytorch-cpu>=2.11,<2.15
   - pytorch_geometric>=2.6
   - safetensors>=0.5
   - tqdm>=4.66
-  # The tests and the manual
-  - doctest
-  - doxygen
+  # The tests
   - hypothesis
+  - ipykernel
+  - mpi4py
+  - mpich
   - psutil
   - pytest
+  - pytest-mpi
   - pytest-timeout
   - scipy
