@@ -14,8 +14,9 @@ __global__ void claim_rows_kernel(IdView ids, Claims claims) {
   }
 }
 
+// Unless told that four resident blocks will do, ptxas may spill to fit eight.
 template <class Mover>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 4)
     scatter_kernel(TableView table, IdView ids, const std::byte* values, Tiling tiling,
                    Claims claims, Tally tally, BadId* report) {
   RowCount moved;
