@@ -10,7 +10,7 @@ CXX_FILES := $(shell find cpp examples python/wholestore/bindings -type f -regex
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-cpp test-cuda-build test-installs test-cuda12 test-aarch64 test-conda
-.PHONY: emulator lint format docs record-api bench peers gpu-kit clean
+.PHONY: emulator lint format docs record-api bench gpu-kit clean
 
 demo: .venv/installed
 	$(BIN)/wholestore train --ranks 2 --epochs 10 --batch-size 256
@@ -68,13 +68,16 @@ format: .venv/lint
 record-api: .venv/installed .venv/test
 	$(BIN)/python -m tests.test_public_api
 
-bench: .venv/installed .venv/bench
-	$(BIN)/python -m benchmarks $(ARGS)
+# pyg-lib and DGL need environments of their own, and so micromamba. A quick run goes without.
+PEERS := $(if $(findstring --quick,$(ARGS)),,$(if $(shell command -v micromamba),build/peers/pyg build/peers/dgl))
+bench: .venv/installed .venv/bench $(PEERS)
+	$(BIN)/python -m benchmarks --out build/bench$(findstring -quick,$(ARGS)) $(ARGS)
 
-# The samplers that `make bench` compares with need environments of their own, and micromamba.
-peers:
-	micromamba create -y -p build/peers/pyg -c conda-forge python=3.11 'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*'
-	micromamba create -y -p build/peers/dgl -c conda-forge dgl=2.2.1 'pytorch=2.3.1=cpu*' 'torchdata<0.10'
+build/peers/pyg:
+	micromamba create -y -p $(CURDIR)/$@ -c conda-forge python=3.11 'pyg-lib=0.4.0=cpu*' 'pytorch=2.7.1=cpu*' pytorch_geometric
+
+build/peers/dgl:
+	micromamba create -y -p $(CURDIR)/$@ -c conda-forge dgl=2.2.1 'pytorch=2.3.1=cpu*' 'torchdata<0.10'
 
 gpu-kit: .venv/created build/headers/installed
 	ci/gpu_kit.sh $(HEADERS)

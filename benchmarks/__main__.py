@@ -1,16 +1,24 @@
 import argparse
 import importlib
+import multiprocessing
+import resource
+import sys
+from pathlib import Path
 
+from benchmarks import report
 from benchmarks.measure import Scale
 
 ON_THE_CPU = (
     "gather",
+    "rows",
     "two_ranks",
     "training",
     "files",
     "sampling",
     "graphs",
     "prefetch",
+    "hit_rates",
+    "links",
     "balance",
     "sharing",
 )
@@ -24,12 +32,31 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, whose ratios mean nothing"
     )
-    options = parser.parse_args()
+    parser.add_argument("--out", type=Path, help="a folder for JSON and plots")
+    options, failed = parser.parse_args(), []
     for name in options.names or (ON_A_GPU if options.gpu else ON_THE_CPU):
-        module = importlib.import_module(f"benchmarks.{name}")
-        print(module.__doc__)
-        for result in module.run(Scale(options.quick)):
-            print(f"  {result._replace(target=None) if options.quick else result}", flush=True)
+        # Each in a process of its own, which starts with no memory and no threads.
+        arguments = name, Scale(options.quick), options.out
+        process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
+        process.start()
+        process.join()
+        failed += [name] * (process.exitcode != 0)
+    if options.out:
+        report.write_headlines(options.out)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+def _run(name: str, scale: Scale, out: Path | None) -> None:
+    module, results = importlib.import_module(f"benchmarks.{name}"), []
+    print(module.__doc__, flush=True)
+    for result in module.run(scale):
+        results.append(result._replace(target=None) if scale.quick else result)
+        print(f"  {results[-1]}", flush=True)
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    peak = 1024 * max(usage.ru_maxrss for usage in usages)
+    print(f"  the largest process held {peak / 2**20:,.0f} MiB, with the peers' data")
+    if out:
+        report.write(out, name, results, peak)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,15 @@ import scipy.sparse
 import torch
 
 import wholestore as ws
-from benchmarks.measure import Result, Scale, power_law_edges, speedup, take_turns, with_peak
+from benchmarks.measure import (
+    Result,
+    Scale,
+    power_law_edges,
+    slowdown,
+    speedup,
+    take_turns,
+    with_peak,
+)
 
 
 def run(scale: Scale) -> Iterator[Result]:
@@ -25,12 +33,17 @@ def run(scale: Scale) -> Iterator[Result]:
         first_columns = matrix.tocsc()[:, :100]
         assert set(hop.neighbors.tolist()) == set(first_columns.indices.tolist())
         graph.close()
+        fewer = edges[:, : edges.shape[1] // 10] % (nodes // 10)
+        _, small = with_peak(lambda: ws.Graph.from_edges(comm, *fewer, num_nodes=nodes // 10))
         contenders = {
             "ours": lambda _: ws.Graph.from_edges(comm, *edges, num_nodes=nodes),
             "scipy": lambda _: matrix.tocsc(),
+            "a tenth": lambda _: ws.Graph.from_edges(comm, *fewer, num_nodes=nodes // 10),
         }
         seconds = take_turns(contenders, lambda: None, min(scale.rounds, 3))
         yield speedup("from_edges over SciPy", seconds, "ours", "scipy", 2)
+        yield slowdown("time with ten times the edges and nodes", seconds, "ours", "a tenth", 12)
+        yield Result("its memory", peak / max(small, 1), 10, f"{peak / 1e6:.0f} MB", at_most=True)
 
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "edges.csv")

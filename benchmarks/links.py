@@ -8,7 +8,15 @@ import torch
 
 import wholestore as ws
 from benchmarks.hosts import Host, UnavailableError, make_hosts
-from benchmarks.measure import Result, Scale, id_source, numbered_rows, speedup, take_turns
+from benchmarks.measure import (
+    Result,
+    Scale,
+    id_source,
+    numbered_rows,
+    slowdown,
+    speedup,
+    take_turns,
+)
 from benchmarks.two_ranks import slowest_rank, usual_gather
 from wholestore.comm.ranks import Ranks
 
@@ -91,10 +99,9 @@ def cache_cost(comm: ws.Communicator, hosts: list[Host], scale: Scale) -> list[R
     contenders = {name: table.gather for name, table in tables.items()}
     seconds = slowest_rank(take_turns(contenders, new_ids, 2 * scale.rounds, comm.barrier))
     assert tables["cached"].stats().cache_hits == 0
-    result = speedup(
-        "time with a cache that never hits, over none", seconds, "plain", "cached", 1.15
-    )
-    return [result._replace(at_most=True)]
+    return [
+        slowdown("time with a cache that never hits, over none", seconds, "cached", "plain", 1.15)
+    ]
 
 
 def _shard(comm: ws.Communicator, scale: Scale) -> torch.Tensor:

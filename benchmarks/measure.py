@@ -1,5 +1,6 @@
 """Interleaved timing, and the rows of a report."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -33,13 +34,18 @@ class Result(NamedTuple):
     target: float | None
     detail: str
     at_most: bool = False
+    spread: tuple[float, float] | None = None  # the ratio's quartiles
+
+    @property
+    def missed(self) -> bool:
+        if self.target is None:
+            return False
+        return self.ratio > self.target if self.at_most else self.ratio < self.target
 
     def __str__(self) -> str:
-        verdict = ""
-        if self.target is not None:
-            met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
-            verdict = f"{'meets' if met else 'MISSES'} {self.target:g}"
-        return f"{self.work:<58} {self.ratio:7.2f}  {verdict:<12} {self.detail}"
+        verdict = f"{'MISSES' if self.missed else 'meets'} {self.target:.3g}" if self.target else ""
+        spread = "({:.2f}-{:.2f}), ".format(*self.spread) if self.spread else ""
+        return f"{self.work:<58} {self.ratio:7.2f}  {verdict:<12} {spread}{self.detail}"
 
 
 def take_turns(
@@ -67,7 +73,22 @@ def speedup(
     ratios = sorted(slow / fast for fast, slow in zip(seconds[ours], seconds[peer], strict=True))
     low, high = ratios[len(ratios) // 4], ratios[-1 - len(ratios) // 4]
     times = " against ".join(f"{1e3 * statistics.median(seconds[n]):.3g}" for n in (ours, peer))
-    return Result(work, statistics.median(ratios), target, f"({low:.2f}-{high:.2f}), {times} ms")
+    return Result(work, statistics.median(ratios), target, f"{times} ms", spread=(low, high))
+
+
+def slowdown(
+    work: str, seconds: Mapping[str, list[float]], ours: str, peer: str, most: float
+) -> Result:
+    result = speedup(work, seconds, peer, ours, most)
+    times = " against ".join(f"{1e3 * statistics.median(seconds[n]):.3g}" for n in (ours, peer))
+    return result._replace(at_most=True, detail=f"{times} ms")
+
+
+def on_huge_pages(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Zeros, in memory that has been touched. NumPy asks for huge pages, and torch does not."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + 4096, np.uint8)
+    aligned = raw[-raw.ctypes.data % 4096 :][: len(raw) - 4096]
+    return torch.from_numpy(aligned).zero_().view(dtype).view(shape)
 
 
 def id_source(kind: str, rows: int, count: int, seed: int = 0) -> Callable[[], torch.Tensor]:

@@ -1,11 +1,13 @@
-"""pyg-lib or DGL, in its own environment. It samples once for each line that it reads.
+"""pyg-lib or DGL, in its own environment. It works once for each line that it reads.
 
-Arguments: the peer and a folder of arrays. A line in holds the fanouts, the seeds and whether to
-weigh. A line out holds the edges sampled and the seconds taken.
+Arguments: the peer and a folder of arrays. A line in holds the fanouts, the seeds and the work:
+"uniform" or "weighted" for one sample, or "epoch" for its own loader over the seeds, with features.
+A line out holds the edges sampled and the seconds taken.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
 import time
@@ -15,48 +17,74 @@ from pathlib import Path
 import numpy as np
 import torch
 
-Sample = Callable[[list[int], torch.Tensor, bool], int]
+BATCH_SIZE = 1024
+
+Work = Callable[[list[int], torch.Tensor, str], int]
 
 
-def pyg(offsets: torch.Tensor, sources: torch.Tensor, weights: torch.Tensor) -> Sample:
+def pyg(
+    offsets: torch.Tensor, sources: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+) -> Work:
     import pyg_lib
+    from torch_geometric.data import Data
+    from torch_geometric.loader import NeighborLoader
+    from torch_geometric.sampler import NeighborSampler
 
-    def sample(fanouts: list[int], seeds: torch.Tensor, weighted: bool) -> int:
-        options = {"edge_weight": weights if weighted else None, "return_edge_id": False}
+    data = Data(x=x, edge_index=torch.stack([sources, torch.repeat_interleave(offsets.diff())]))
+
+    @functools.cache
+    def sampler(*fanouts: int) -> NeighborSampler:
+        return NeighborSampler(data, list(fanouts), is_sorted=True)
+
+    def work(fanouts: list[int], seeds: torch.Tensor, kind: str) -> int:
+        if kind == "epoch":
+            options = {"batch_size": BATCH_SIZE, "neighbor_sampler": sampler(*fanouts)}
+            loader = NeighborLoader(data, fanouts, seeds, shuffle=True, **options)
+            return sum(batch.edge_index.shape[1] for batch in loader if batch.x is not None)
+        weight = weights if kind == "weighted" else None
         rows = pyg_lib.sampler.neighbor_sample(
-            offsets, sources, seeds, fanouts, csc=True, **options
+            offsets, sources, seeds, fanouts, csc=True, edge_weight=weight, return_edge_id=False
         )
         return len(rows[0])
 
-    return sample
+    return work
 
 
-def dgl(offsets: torch.Tensor, sources: torch.Tensor, weights: torch.Tensor) -> Sample:
+def dgl(
+    offsets: torch.Tensor, sources: torch.Tensor, weights: torch.Tensor, x: torch.Tensor
+) -> Work:
     import dgl
 
     graph = dgl.graph(("csc", (offsets, sources, [])))
-    graph.edata["weight"] = weights
+    graph.edata["weight"], graph.ndata["x"] = weights, x
 
-    def sample(fanouts: list[int], seeds: torch.Tensor, weighted: bool) -> int:
-        key = (*fanouts, weighted)
-        if key not in samplers:  # which keep a map of the nodes between calls
-            prob = "weight" if weighted else None
-            samplers[key] = dgl.dataloading.NeighborSampler(fanouts[::-1], prob=prob)
-        return sum(block.num_edges() for block in samplers[key].sample_blocks(graph, seeds)[2])
+    @functools.cache  # a sampler keeps a map of the nodes between calls
+    def sampler(weighted: bool, *fanouts: int) -> dgl.dataloading.NeighborSampler:
+        return dgl.dataloading.NeighborSampler(fanouts[::-1], prob="weight" if weighted else None)
 
-    samplers: dict[tuple[int, ...], dgl.dataloading.NeighborSampler] = {}
-    return sample
+    def work(fanouts: list[int], seeds: torch.Tensor, kind: str) -> int:
+        chosen = sampler(kind == "weighted", *fanouts)
+        if kind == "epoch":
+            loader = dgl.dataloading.DataLoader(
+                graph, seeds, chosen, batch_size=BATCH_SIZE, shuffle=True
+            )
+            # Reading a block's features is what fetches them.
+            batches = (blocks for _, _, blocks in loader if blocks[0].srcdata["x"] is not None)
+            return sum(block.num_edges() for blocks in batches for block in blocks)
+        return sum(block.num_edges() for block in chosen.sample_blocks(graph, seeds)[2])
+
+    return work
 
 
 def main(peer: str, folder: str) -> None:
     torch.set_num_threads(1)
-    names = ("offsets", "sources", "weights")
+    names = ("offsets", "sources", "weights", "x")
     arrays = (torch.from_numpy(np.load(Path(folder, f"{name}.npy"))) for name in names)
-    sample = {"pyg": pyg, "dgl": dgl}[peer](*arrays)
+    work = {"pyg": pyg, "dgl": dgl}[peer](*arrays)
     for line in sys.stdin:
-        fanouts, seeds, weighted = json.loads(line)
+        fanouts, seeds, kind = json.loads(line)
         seeds, start = torch.tensor(seeds), time.perf_counter()
-        edges = sample(fanouts, seeds, weighted)
+        edges = work(fanouts, seeds, kind)
         print(json.dumps([edges, time.perf_counter() - start]), flush=True)
 
 

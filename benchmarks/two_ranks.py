@@ -1,4 +1,4 @@
-"""Two ranks gather 200,000 ids each from a 4 GiB host table, beside the usual gloo code."""
+"""Two ranks gather 200,000 ids each from a 4 GiB host table, beside usual and tuned gloo code."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,15 @@ import torch
 import torch.distributed as dist
 
 import wholestore as ws
-from benchmarks.measure import Result, Scale, id_source, numbered_rows, speedup, take_turns
+from benchmarks.measure import (
+    Result,
+    Scale,
+    id_source,
+    numbered_rows,
+    on_huge_pages,
+    speedup,
+    take_turns,
+)
 
 
 def run(scale: Scale) -> Iterator[Result]:
@@ -30,6 +38,28 @@ def usual_gather(shard: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(fetched).index_copy_(0, order, fetched)
 
 
+class TunedGather:
+    """The same with huge pages, reused buffers, and each distinct id sent once."""
+
+    def __init__(self, shard: torch.Tensor, count: int) -> None:
+        self._shard = on_huge_pages(*shard.shape).copy_(shard)
+        sizes = dist.get_world_size() * count, count, count
+        self._served, self._fetched, self._out = (on_huge_pages(n, shard.shape[1]) for n in sizes)
+        self._starts = torch.arange(dist.get_world_size() + 1) * len(shard)
+
+    def __call__(self, ids: torch.Tensor) -> torch.Tensor:
+        distinct, places = ids.unique(return_inverse=True)
+        sent = torch.searchsorted(distinct, self._starts).diff()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent)
+        asked = ids.new_empty(int(received.sum()))
+        dist.all_to_all_single(asked, distinct, received.tolist(), sent.tolist())
+        served, fetched = self._served[: len(asked)], self._fetched[: len(distinct)]
+        torch.index_select(self._shard, 0, asked.sub_(self._starts[dist.get_rank()]), out=served)
+        dist.all_to_all_single(fetched, served, sent.tolist(), received.tolist())
+        return torch.index_select(fetched, 0, places, out=self._out)
+
+
 def slowest_rank(seconds: dict[str, list[float]]) -> dict[str, list[float]]:
     times = torch.tensor(list(seconds.values()))
     dist.all_reduce(times, dist.ReduceOp.MAX)
@@ -48,6 +78,7 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
         "chunked": ws.from_local(comm, shard, memory_type="chunked").gather,
         "distributed": ws.from_local(comm, shard, memory_type="distributed").gather,
         "usual": functools.partial(usual_gather, shard),
+        "tuned": TunedGather(shard, scale.of(200_000)),
     }
     for kind in ("uniform", "Zipf"):
         new_ids = id_source(kind, 2 * rows, scale.of(200_000), comm.rank)
@@ -58,6 +89,8 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
         for name, target in (("chunked", 15), ("distributed", 5 if kind == "Zipf" else 2.5)):
             work = f"{name}, {row_bytes}-byte rows, {kind}, over gloo"
             yield speedup(work, seconds, name, "usual", target)
+        work = f"distributed, {row_bytes}-byte rows, {kind}, over tuned gloo"
+        yield speedup(work, seconds, "distributed", "tuned", 1.3)
 
 
 def _memory(comm: ws.Communicator, scale: Scale) -> Result:

@@ -46,3 +46,15 @@ if(WHOLESTORE_SANITIZE MATCHES address)
     "cuMemMap_(device_pointer(address)," "cuMemMap_(device_pointer(address) + 4096,"
     "CUDA rule broken: cuMemMap takes an address and a size that are aligned")
 endif()
+
+# ThreadSanitizer cannot share a program with ASan, nor follow the emulator's fibers.
+if(WHOLESTORE_SANITIZE)
+  add_executable(thread_tests main.cpp threads/test_threads.cpp ../src/common/error.cpp
+    ../src/cpu/buffer_pool.cpp ../src/cpu/memory.cpp ../src/cpu/thread_pool.cpp)
+  target_include_directories(thread_tests PRIVATE ../include ../src)
+  target_compile_options(thread_tests PRIVATE -fsanitize=thread -O1 -g1)
+  target_link_options(thread_tests PRIVATE -fsanitize=thread)
+  target_link_libraries(thread_tests PRIVATE doctest::doctest Threads::Threads)
+  # gcc 12's runtime fails under the wider address randomisation of newer kernels.
+  add_test(NAME threads COMMAND setarch --addr-no-randomize $<TARGET_FILE:thread_tests>)
+endif()

@@ -1,5 +1,3 @@
-// Run under ThreadSanitizer, without the emulator, whose fibers it cannot follow.
-
 #include <doctest/doctest.h>
 
 #include <atomic>
@@ -7,7 +5,6 @@
 #include <thread>
 #include <vector>
 
-#include "common/backend.hpp"
 #include "cpu/buffer_pool.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -32,30 +29,22 @@ TEST_CASE("callers that compete for the pool each get every task run once") {
   CHECK(wrong == 0);
 }
 
-TEST_CASE("threaded gathers and sums of repeated ids share no row") {
-  constexpr int64_t kRows = 100, kIds = 40000;
+TEST_CASE("a recycled buffer has one user at a time") {
+  constexpr int64_t kCount = 20000;
   std::atomic<int> wrong = 0;
-  std::vector<unsigned long long> counters(Tally::kStripeWords);
-  on_three_threads([&](int) {
-    std::vector<int64_t> rows(kRows), ids(kIds), ones(kIds, 1);
-    for (int64_t i = 0; i < kIds; ++i) ids[i] = i % kRows;
-    TableView table;
-    table.rows = kRows, table.row_bytes = 8, table.element = Element::i64;
-    table.base = reinterpret_cast<std::byte*>(rows.data());
-    const Execution execution{.threads = 4, .tally = {counters.data(), 0, kRows}};
-    for (int round = 1; round <= 10; ++round) {
-      const IdView view{ids.data(), kIds};
-      cpu_backend().scatter_add(table, view, reinterpret_cast<std::byte*>(ones.data()), execution);
-      const auto buffer = round % 2 ? cpu::new_buffer(8 * kIds) : cpu::reuse_buffer(8 * kIds);
-      if (buffer == nullptr) continue;
-      const auto* out = static_cast<int64_t*>(buffer.get());
-      cpu_backend().gather(table, view, {static_cast<std::byte*>(buffer.get()), Element::i64}, {},
-                           execution);
-      wrong += std::accumulate(out, out + kIds, int64_t{0}) != round * kIds * (kIds / kRows);
+  on_three_threads([&](int caller) {
+    for (int round = 0; round < 100; ++round) {
+      auto buffer = cpu::reuse_buffer(8 * kCount);
+      if (buffer == nullptr) buffer = cpu::new_buffer(8 * kCount);
+      auto* values = static_cast<int64_t*>(buffer.get());
+      cpu::parallel_for(3, kCount, 64, [&](int64_t begin, int64_t end) {
+        std::fill(values + begin, values + end, caller);
+      });
+      wrong += std::accumulate(values, values + kCount, int64_t{0}) != caller * kCount;
+      if (round % 30 == 29) cpu::trim_buffers();
     }
   });
   CHECK(wrong == 0);
-  CHECK(counters[Tally::kOwnRows] >= 3 * 15 * kIds);
 }
 
 }  // namespace
