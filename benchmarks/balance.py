@@ -52,10 +52,11 @@ class Loop:
 
 
 def run(scale: Scale) -> Iterator[Result]:
-    yield from ws.launch(_on_each_rank, 2, scale, device="cpu")[0]
+    for size in (8,) if scale.quick else (256, 1024):
+        yield from ws.launch(_on_each_rank, 2, scale, size, device="cpu")[0]
 
 
-def _on_each_rank(comm: ws.Communicator, scale: Scale) -> list[Result]:
+def _on_each_rank(comm: ws.Communicator, scale: Scale, size: int) -> list[Result]:
     ws.pin_cores(comm)
     torch.set_num_threads(1)
     nodes, edges = power_law_edges(scale, comm.rank, 2 * comm.size)
@@ -68,7 +69,6 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale) -> list[Result]:
         "features": {"x": x, "degree": ws.from_tensor(comm, degree)},
         "seed_features": {"y": ws.from_tensor(comm, torch.arange(nodes) % CLASSES)},
     }
-    size = 8 if scale.quick else 256
     results: list[Result] = []
     own_group, _ = dist.new_subgroups(1)
     samplers = (ws.NeighborSampler, ws.ShadowSampler)
@@ -85,17 +85,17 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale) -> list[Result]:
                 **tables,  # type: ignore[arg-type]
             )
             loops[way] = Loop(kind, loader, own_group if way == "apart" else comm.group)
-        results += _compare(f"{sampler.__name__}, {kind}", loops, scale)
+        results += _compare(f"{size} seeds, {sampler.__name__}, {kind}", loops, scale)
     return results
 
 
 def _compare(title: str, loops: dict[str, Loop], scale: Scale) -> Iterator[Result]:
     loops["dynamic"].steps_per_second(1 if scale.quick else 20)  # until its shares have settled
     rounds = []
-    for _ in range(2 if scale.quick else 1 + scale.rounds):
-        summed = torch.tensor(loops["apart"].steps_per_second(6 // SLOWDOWNS[dist.get_rank()]))
+    for _ in range(1 + (1 if scale.quick else 7)):
+        summed = torch.tensor(loops["apart"].steps_per_second(3 // SLOWDOWNS[dist.get_rank()]))
         dist.all_reduce(summed)
-        together = loops["dynamic"].steps_per_second(8), loops["none"].steps_per_second(2)
+        together = loops["dynamic"].steps_per_second(4), loops["none"].steps_per_second(1)
         rounds.append([rate / float(summed) for rate in together] + [1e3 / together[0]])
     dynamic, none, step = map(sorted, zip(*rounds[1:], strict=True))
     spread = f"({dynamic[len(dynamic) // 4]:.2f}-{dynamic[-1 - len(dynamic) // 4]:.2f})"
