@@ -44,6 +44,17 @@ def test_a_converted_folder_trains(tmp_path, capsys):
         assert json.loads(capsys.readouterr().out.splitlines()[-1])["test_accuracy"] > least
 
 
+def test_columns_of_labels_are_told_by_their_names(tmp_path, capsys):
+    (tmp_path / "e").write_text("0,1\n1,2\n")
+    files = (tmp_path / "e", tmp_path / "out", "--labels", tmp_path / "y")
+    (tmp_path / "y").write_text("id,label,year\n0,1,2020\n1,0,2021\n2,1,2022\n")
+    assert convert(*files) == 0
+    assert opened(tmp_path / "out")["y"] == [1, 0, 1]
+    (tmp_path / "y").write_text("label,id\n1,0\n2,1\n0,2\n")
+    assert convert(*files) == 1
+    assert "the ids must be the first column" in capsys.readouterr().err
+
+
 def test_rows_find_their_nodes_by_name(tmp_path, capsys):
     (tmp_path / "e").write_text("from,to\nbob,ann\ncat,bob\n")
     (tmp_path / "x").write_text("id,f,g\ncat,5,6\nzed,0,0\nann,1,2\nbob,3,4\n")

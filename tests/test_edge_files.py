@@ -124,6 +124,8 @@ REFUSED = [
     (text(before="5\n"), {}, "line 1"),
     (text(before="1O,2\n"), {}, "line 1: '1O' is not an integer"),
     (text(before="a,b\n", after="a,b\n"), {}, "line 8: 'a'"),
+    (text(before="a,b\nnan,1\n"), {}, "line 2: 'nan'"),
+    (text(before="a,b\n#REF!,1\n"), {}, "line 2: '#REF!'"),
     (text(after="3.5,1\n"), {}, "line 7: '3.5' is not an integer"),
     (text(after="nan,1\n"), {}, "line 7: 'nan'"),
     (text("{};{}", after="1.000;2\n"), {}, "line 7.*thousands"),

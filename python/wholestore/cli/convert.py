@@ -33,7 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", type=Path, help="text, gzipped text, Parquet, .npy, .npz, or an OGB folder")
     add("output", type=Path, help="the folder to write")
     add("--features", type=Path, help="an array file or text, with a row for each node")
-    add("--labels", type=Path, help="an array file, or text whose last column is the class")
+    add(
+        "--labels",
+        type=Path,
+        help="an array file, or text with a column `label`, or the class last",
+    )
     add("--undirected", action=argparse.BooleanOptionalAction, help="add each edge's reverse")
     add("--relabel", action="store_true", help="number string or sparse ids densely")
     add("--text-ids", dest="relabel", action="store_const", const="text", help="and 07 is not 7")

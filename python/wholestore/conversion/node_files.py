@@ -22,6 +22,7 @@ from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _ID_NAME = re.compile(r"|unnamed: 0|index|(node|vertex|user|paper|item)?[\W_]?(n?id|idx)?", re.I)
+_LABEL_NAMES = ("label", "class", "y")
 
 
 class NodeRows(NamedTuple):
@@ -113,26 +114,31 @@ def _read_text(
     path: Path, id_kind: Kind | None, labels: bool, part: int, parts: int
 ) -> tuple[np.ndarray | None, np.ndarray]:
     def is_header(row: list[str]) -> bool:
-        return bool(_ID_NAME.fullmatch(row[0])) or row[-1].lower() in ("label", "class", "y")
+        return bool(_ID_NAME.fullmatch(row[0])) or any(name.lower() in _LABEL_NAMES for name in row)
 
     file = TextFile(path)
-    layout = find_layout(file, None, is_header)
+    layout = find_layout(file, None, is_header, words=id_kind is Kind.TEXT)
     width = max(len(layout.names or ()), *map(fields.filled, layout.sample), layout.width)
     named = layout.names is not None and _ID_NAME.fullmatch(layout.names[0])
+    for name in () if named else (layout.names or ())[1:]:
+        if name and _ID_NAME.fullmatch(name):
+            raise InvalidValueError(f"the ids must be the first column, and {name!r} is not")
     if id_kind is None and (named or (labels and width > 1)):
         id_kind = Kind.INTEGER
     if width < 1 + (id_kind is not None):
         raise InvalidValueError(f"each row must hold {'an id and ' * (id_kind is not None)}a value")
 
     kinds = {} if id_kind is None else {0: id_kind}
+    dtype: type
     if labels:
-        is_word = (
-            not (fields.is_number(f) or fields.is_missing(f)) for f in layout.column(width - 1)
-        )
-        kinds[width - 1] = Kind.TEXT if any(is_word) else Kind.NUMBER
+        names = enumerate(layout.names or ())
+        place = next((i for i, name in names if i and name.lower() in _LABEL_NAMES), width - 1)
+        is_word = (not (fields.is_number(f) or fields.is_missing(f)) for f in layout.column(place))
+        kinds[place] = Kind.TEXT if any(is_word) else Kind.NUMBER
+        dtype = bytes if kinds[place] is Kind.TEXT else np.float64
     else:
         kinds |= dict.fromkeys(range(len(kinds), width), Kind.NUMBER)
-    dtype = bytes if kinds[width - 1] is Kind.TEXT else np.float64 if labels else np.float32
+        dtype = np.float32
     ids, values = _collect(file, layout, kinds, dtype, part, parts, id_kind is not None)
     return ids, values[:, 0] if labels else values
 

@@ -13,11 +13,13 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,4})?", re.ASCII)
 _TRAILING_COMMENT = re.compile(r"\s+#(\s[^\"]*)?$")
 _BLANK = re.compile(r'[\s,;|"\x1a\ufeff]*')
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
+_SPREADSHEET_ERROR = re.compile(r"\s*#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 _MISSING = ("", "nan", "na", "n/a", "null", "none")
 
 
 def is_comment(line: str) -> bool:
-    return line.lstrip().startswith(COMMENT_MARKS) or line.startswith(('"# ', "// "))
+    marked = line.lstrip().startswith(COMMENT_MARKS) or line.startswith(('"# ', "// "))
+    return marked and not _SPREADSHEET_ERROR.match(line)
 
 
 def holds_values(line: str) -> bool:

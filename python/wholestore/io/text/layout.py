@@ -131,7 +131,9 @@ def _find_start(
     for index, row in enumerate(rows[:first]):
         doubtful = fits(row) and (header is False or filled(row.fields) == width)
         if doubtful or is_number(row.fields[0]):
-            return index, False
+            names = header is None and index + 1 < first and not any(map(is_number, row.fields))
+            names = names and any(map(is_number, rows[index + 1].fields))
+            return index + names, names
     return first, False
 
 
