@@ -19,6 +19,7 @@ ON_THE_CPU = (
     "prefetch",
     "hit_rates",
     "links",
+    "model",
     "balance",
     "sharing",
 )

@@ -17,6 +17,7 @@ from benchmarks.measure import (
     speedup,
     take_turns,
 )
+from benchmarks.model import Gather
 from benchmarks.two_ranks import slowest_rank, usual_gather
 from wholestore.comm.ranks import Ranks
 
@@ -67,9 +68,13 @@ def link_bytes(comm: ws.Communicator, hosts: list[Host], scale: Scale) -> list[R
         counted = torch.tensor(table.stats().remote_bytes)
         torch.distributed.all_reduce(counted)
         assert table[ids].equal(usual_gather(shard, ids))
-        detail = f"{sent / 1e6:.1f} against {usual / 1e6:.1f} MB; stats() says {counted / 1e6:.1f}"
+        detail = f"{sent / 1e6:.1f} against {usual / 1e6:.1f} MB"
         work = f"link bytes of {kind}, over the usual code's"
         results.append(Result(work, sent / usual, target, detail, at_most=True))
+        model = Gather(len(table), ROW_BYTES, len(ids), len(hosts), comm.local_size)
+        modelled = comm.size * model.network_bytes(kind)
+        results.append(Result("  stats() over those bytes", float(counted / sent), None, ""))
+        results.append(Result("  the model over stats()", float(modelled / counted), None, ""))
     return results
 
 

@@ -69,11 +69,10 @@ class Small(Scale):
 def test_hierarchy_sends_a_third_of_the_usual_bytes_and_counts_them(hosts):
     with ForkedRanks(4) as ranks:
         results = ranks.run(links.on_hosts, links.link_bytes, hosts[:2], Small(True), limit=100)[0]
-    distributed, hierarchy = results
+    distributed, hierarchy = results[::3]
     assert hierarchy.ratio < min(distributed.ratio, 1 / 3)
-    for result in results:
-        sent, *_, counted = result.detail.split()
-        assert float(sent) == pytest.approx(float(counted), rel=0.05)
+    for counted_over_seen in (*results[1::3], *results[2::3]):
+        assert counted_over_seen.ratio == pytest.approx(1, abs=0.05)
 
 
 def test_a_dropped_link_names_the_ranks_behind_it(hosts):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 from wholestore.errors import InvalidValueError
@@ -51,7 +52,7 @@ def read_text(path: Path, options: EdgeOptions, part: int, parts: int) -> Iterat
 
 def _is_text(column: list[str]) -> bool:
     """A few words among numbers are more likely damage, and get an error."""
-    if any(fields.is_padded(f) or (f.isdecimal() and float(f) >= 2**63) for f in column):
+    if any(fields.is_padded(f) or (f.isdecimal() and Decimal(f) >= 2**63) for f in column):
         return True
     return 2 * sum(not fields.is_number(field) for field in column) >= max(len(column), 1)
 
