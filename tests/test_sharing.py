@@ -158,8 +158,12 @@ def test_attach_waits_for_a_server_that_is_still_loading(tmp_path):
     with Server(name := new_name()) as server, ws.init(device="cpu", timeout=0.2) as comm:
         with pytest.raises(TimeoutError, match=r"still loading after 0\.2 s"):
             ws.attach(comm, name)
-        threading.Timer(0.1, server.load, (comm, [str(tmp_path / "x.npy")])).start()
-        threading.Timer(0.5, server.handle_request).start()
+
+        def load_and_answer():
+            server.load(comm, [str(tmp_path / "x.npy")])
+            server.handle_request()
+
+        threading.Timer(0.1, load_and_answer).start()
         with connect(name, 60) as client:
             assert list(client.catalog.objects) == ["x"]
 
