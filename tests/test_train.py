@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.process import python, torchrun
+from support.ranks import Place
 from support.values import shared_file
 from wholestore.cli.main import main
 from wholestore.training.dataset import planted_communities
@@ -35,7 +36,7 @@ def arrays():
 
 @pytest.mark.parametrize(("name", "model"), PLAIN_PYG)
 def test_accuracy_is_within_two_points_of_plain_pyg(pool, name, model):
-    options = {"data": shared_file(f"{name}.npz"), "model": model, "place": ("auto", "cpu")}
+    options = {"data": shared_file(f"{name}.npz"), "model": model, "place": Place("auto", "cpu")}
     runs = [pool.run(train, "cpu", 2, seed=seed, epochs=40, **options)[0] for seed in range(3)]
     assert statistics.mean(run.test_accuracy for run in runs) > PLAIN_PYG[name, model] - 0.02
 
@@ -128,7 +129,7 @@ def test_embeddings_are_learned_for_a_graph_without_features(pool, tmp_path):
     arrays = vars(planted_communities(0, nodes=8000))
     del arrays["x"]
     np.savez(tmp_path / "data.npz", **arrays)
-    options = {"model": "sage", "place": ("distributed", "cpu"), "seed": 0, "epochs": 25}
+    options = {"model": "sage", "place": Place("distributed", "cpu"), "seed": 0, "epochs": 25}
     report, _ = pool.run(train, "cpu", 2, data=tmp_path / "data.npz", learns=True, **options)
     assert report.test_accuracy > 0.8  # of eight classes
 
