@@ -21,7 +21,7 @@ try() {
 }
 
 try cpu "file://$(ls "$dist"/*.tar.gz)" "$pinned"
-try cpu "git+file://$checkout" "$pinned"
+try cpu "git+file://localhost$checkout" "$pinned"
 for release in "$pinned" "$@"; do
   try cuda "file://$(ls "$dist"/*.whl)" "$release"
 done

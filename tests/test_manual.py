@@ -46,6 +46,7 @@ def test_a_page_runs_on_two_ranks(comm, path, tmp_path):
     with contextlib.chdir(tmp_path), contextlib.ExitStack() as cleanup:
         cleanup.callback(ws.finalize)
         if setup.exists():
+            names["cleanup"] = cleanup
             exec(compile(setup.read_text(), setup, "exec"), names)
         for code in marked(path, ""):
             names["comm"] = ws.init(device="cpu")  # the block before may have finalized
