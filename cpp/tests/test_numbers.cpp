@@ -58,7 +58,7 @@ TEST_CASE("the vector path is chosen, and casts rows of any width as the scalar 
     std::vector<float> floats(width);
     for (int64_t i = 0; i < width; ++i) halves[i].bits = 0x3c00 + 37 * i;  // at length, every half
     backend.gather(table_of(halves, width, Element::f16), view_of(first_row),
-                   {bytes_of(floats), Element::f32}, false, {});
+                   {bytes_of(floats), Element::f32}, {}, {});
     bool same = true;
     const auto compare = [&](float a, float b) {
       same &= std::isnan(a) ? std::isnan(b) : bits_as<uint32_t>(a) == bits_as<uint32_t>(b);
@@ -70,7 +70,7 @@ TEST_CASE("the vector path is chosen, and casts rows of any width as the scalar 
           bits_as<float>(static_cast<uint32_t>(bits_as<uint32_t>(floats[i]) + 0xfff + i % 3));
     }
     backend.gather(table_of(floats, width, Element::f32), view_of(first_row),
-                   {bytes_of(narrowed), Element::f16}, false, {});
+                   {bytes_of(narrowed), Element::f16}, {}, {});
     for (int64_t i = 0; i < width; ++i) {
       compare(to_float(narrowed[i]), to_float(from_float<Half>(floats[i])));
     }
