@@ -44,9 +44,10 @@ def check_backend(cuda: bool) -> None:
 
 
 def import_milliseconds() -> int:
-    """What `import wholestore` adds to `import torch`."""
-    script = "import time, torch; t = time.time(); import wholestore; print(time.time() - t)"
-    return round(1000 * float(subprocess.check_output([sys.executable, "-c", script])))
+    """What `import wholestore` adds to `import torch`, in CPU time, since load skews the rest."""
+    script = "import torch; from time import process_time as now; t = now(); import wholestore"
+    seconds = subprocess.check_output([sys.executable, "-c", f"{script}; print(now() - t)"])
+    return round(1000 * float(seconds))
 
 
 def train() -> float:
@@ -62,4 +63,4 @@ if __name__ == "__main__":
     check_metadata()
     check_backend(cuda={"cpu": False, "cuda": True}[sys.argv[1]])
     print(f"{PACKAGE} trains with torch {torch.__version__}, to {train():.2f} in one epoch")
-    print(f"importing it adds {import_milliseconds()} ms to importing torch")
+    print(f"importing it adds {import_milliseconds()} ms of CPU time to importing torch")
