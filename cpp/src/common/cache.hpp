@@ -97,8 +97,10 @@ struct SetScan {
   CacheEntry entry;
 };
 
+// A GPU's volatile loads pass by its nearest cache, one after another. Only a retry needs them.
+template <class Word = unsigned long long>
 WHOLESTORE_HD inline SetScan scan_set(const CacheView& cache, CachePlace place, int64_t id) {
-  const volatile unsigned long long* set = cache.entries + place.first_slot;
+  const Word* set = cache.entries + place.first_slot;
   int chosen = 0;
   CacheEntry coldest{~0ull};
   for (int way = 0; way < cache.ways; ++way) {
@@ -158,7 +160,7 @@ template <class Swap>
 WHOLESTORE_HD int32_t claim_slot(const CacheView& cache, int64_t id, int given_uses, Swap swap) {
   const CachePlace place(cache, id);
   for (;;) {
-    const auto [slot, entry] = scan_set(cache, place, id);
+    const auto [slot, entry] = scan_set<volatile unsigned long long>(cache, place, id);
     const bool resident = entry.id() == id;
     const int known = resident ? entry.uses() : place.estimate();
     const int uses = known < given_uses ? given_uses : known;

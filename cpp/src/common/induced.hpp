@@ -15,6 +15,7 @@ struct NodeSets {
   TableView sources;  // int32 or int64. One node's lie together
 
   WHOLESTORE_HD int64_t items() const { return count * parts; }
+  Divider<uint64_t> by_parts() const { return Divider<uint64_t>(parts > 0 ? parts : 1); }
 };
 
 // The edges between members of one set. An item is one part of one member's edges, and has those
@@ -47,11 +48,11 @@ WHOLESTORE_HD inline void mark_member(const NodeSets& sets, uint8_t* marks, int6
 }
 
 // Counts an item's edges into its offset, or lists them once the offsets are summed.
-WHOLESTORE_HD inline void induce_item(const NodeSets& sets, uint8_t* marks, const InducedEdges& out,
-                                      int64_t member, int64_t part) {
+WHOLESTORE_HD inline void induce_item(const NodeSets& sets, Divider<uint64_t> parts, uint8_t* marks,
+                                      const InducedEdges& out, int64_t member, int64_t part) {
   const int64_t item = member * sets.parts + part;
   const int64_t first = sets.ranges[2 * member], degree = sets.ranges[2 * member + 1] - first;
-  const int64_t share = ceil_div(degree, sets.parts);
+  const int64_t share = parts.quotient(degree + sets.parts - 1);
   const int64_t end = (part + 1) * share < degree ? (part + 1) * share : degree;
   const bool listing = out.edges != nullptr;
   int64_t found = listing ? out.offsets[item] : 0;

@@ -13,13 +13,16 @@ size_t CpuBackend::induce(const NodeSets& sets, const InducedEdges& out,
 
   memset(marks, 0, filter_bytes);
   for (int64_t member = 0; member < sets.count; ++member) mark_member(sets, marks, member);
+  const Divider<uint64_t> parts = sets.by_parts();
   for_ranges(execution, sets.count, 1024, [=](auto, int64_t begin, int64_t end) {
     constexpr int64_t kAhead = 4;
     for (int64_t member = begin; member < end; ++member) {
       if (member + kAhead < end && sets.sources.contains(sets.ranges[2 * (member + kAhead)])) {
         __builtin_prefetch(sets.sources.row(sets.ranges[2 * (member + kAhead)]));
       }
-      for (int64_t part = 0; part < sets.parts; ++part) induce_item(sets, marks, out, member, part);
+      for (int64_t part = 0; part < sets.parts; ++part) {
+        induce_item(sets, parts, marks, out, member, part);
+      }
     }
   });
   if (out.edges == nullptr) {

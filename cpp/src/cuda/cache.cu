@@ -8,13 +8,13 @@ namespace {
 
 __global__ void probe_cache_kernel(CacheView cache, CacheProbe probe, Tally tally) {
   unsigned hits = 0, misses = 0;
+#pragma unroll 1
   for (int64_t i = first_item(); i < probe.ids.count; i += item_stride()) {
     const Probed found = probe_id(cache, probe, i);
     hits += found == Probed::hit;
     misses += found == Probed::miss;
   }
-  add_to(tally, Tally::kHits, hits);
-  add_to(tally, Tally::kMisses, misses);
+  add_to(tally, Tally::kHits, hits, misses);
 }
 
 struct AtomicSwap {
@@ -25,6 +25,7 @@ struct AtomicSwap {
 };
 
 __global__ void claim_slots_kernel(CacheView cache, CacheProbe probe, int uses) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < probe.ids.count; i += item_stride()) {
     probe.wanted[i] = probe.wanted[i] ? claim_slot(cache, probe.misses[i], uses, AtomicSwap{}) : -1;
   }
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 __global__ void age_cache_kernel(CacheView cache, Ageing ageing) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < sketch_words(cache); i += item_stride()) {
     if (i < cache.rows.rows) age_entry(cache, ageing, i);
     if (ageing.halve) halve_sketch_word(cache, i);

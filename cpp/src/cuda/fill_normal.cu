@@ -6,6 +6,7 @@ namespace {
 template <class T>
 __global__ void fill_normal_kernel(T* values, int64_t count, Divider<uint64_t> width,
                                    NormalRows normal) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < count; i += item_stride()) {
     const int64_t row = width.quotient(i);
     values[i] = from_float<T>(normal.value(normal.row_key(row), i - row * width.divisor));

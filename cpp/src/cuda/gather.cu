@@ -10,6 +10,7 @@ __device__ std::byte* checked_row(const TableView& table, int64_t id, Skips skip
 }
 
 __global__ void check_ids_kernel(TableView table, IdView ids, Skips skips, BadId* report) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < ids.count; i += item_stride()) {
     checked_row(table, ids[i], skips, report);
   }
@@ -25,7 +26,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   const auto locate = [&](int64_t i, bool begins) {
     const int64_t id = ids[i];
     if (begins) moved.count(tally, table, id);
-    return checked_row(table, id, skips, report);
+    return skips.leaves(id) ? reinterpret_cast<std::byte*>(kLeftAlone)
+                            : checked_row(table, id, skips, report);
   };
   for_each_tile(tiling, locate, [&](const Tile& tile, std::byte* const* addresses) {
     Source loaded[kWordsPerThread] = {};
@@ -40,7 +42,9 @@ __global__ void __launch_bounds__(kBlockThreads)
     for (int k = 0; k < kWordsPerThread; ++k) {
       const uint32_t word = threadIdx.x + k * kBlockThreads;
       if (word >= tile.words) continue;
-      if (skips.absent && ids[tile.first_row + tile.row_of(word)] == kAbsent) continue;
+      if (skips.absent && reinterpret_cast<uintptr_t>(addresses[tile.row_of(word)]) == kLeftAlone) {
+        continue;
+      }
       Mover::convert(loaded[k]).store(out + (tile.first_word + word) * Target::kBytes);
     }
   });

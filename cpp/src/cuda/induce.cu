@@ -5,14 +5,18 @@ namespace {
 
 // Threads that meet on a byte all write the same value.
 __global__ void mark_members_kernel(NodeSets sets, uint8_t* marks) {
+#pragma unroll 1
   for (int64_t member = first_item(); member < sets.count; member += item_stride()) {
     mark_member(sets, marks, member);
   }
 }
 
-__global__ void induce_kernel(NodeSets sets, uint8_t* marks, InducedEdges out) {
+__global__ void induce_kernel(NodeSets sets, Divider<uint64_t> parts, uint8_t* marks,
+                              InducedEdges out) {
+#pragma unroll 1
   for (int64_t item = first_item(); item < sets.items(); item += item_stride()) {
-    induce_item(sets, marks, out, item / sets.parts, item % sets.parts);
+    const int64_t member = parts.quotient(item);
+    induce_item(sets, parts, marks, out, member, item - member * sets.parts);
   }
 }
 
@@ -29,7 +33,7 @@ size_t CudaBackend::induce(const NodeSets& sets, const InducedEdges& out,
 
   fill_bytes(marks, 0, filter_bytes, execution);
   launch_items(mark_members_kernel, sets.count, execution, sets, marks);
-  launch_items(induce_kernel, sets.items(), execution, sets, marks, out);
+  launch_items(induce_kernel, sets.items(), execution, sets, sets.by_parts(), marks, out);
   if (out.edges == nullptr) {
     fill_bytes(out.offsets + sets.items(), 0, sizeof(int64_t), execution);
     prefix_sum.run(out.offsets, execution);

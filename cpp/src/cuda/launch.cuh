@@ -3,13 +3,9 @@
 #include <algorithm>
 
 #include "cuda/backend.hpp"
+#include "cuda/tuning.cuh"
 
 namespace wholestore::gpu {
-
-inline constexpr int kBlockThreads = 256;
-
-// Kernels stride over the grid, so its size limits nothing.
-inline constexpr int64_t kMostBlocks = 1 << 20;
 
 inline cudaStream_t stream_of(const Execution& execution) {
   return static_cast<cudaStream_t>(execution.stream);
@@ -28,7 +24,8 @@ void launch_blocks(void (*kernel)(Parameters...), int64_t blocks,
   check(cudaGetLastError(), "launch a kernel");
 }
 
-// For a kernel that loops with `first_item` and `item_stride`.
+// For a kernel that loops with `first_item` and `item_stride`. Such a loop nearly always runs once,
+// and unrolling it costs a 64-bit division for its trip count, so each has `#pragma unroll 1`.
 template <class Kernel, class... Arguments>
 void launch_items(Kernel kernel, int64_t items, const Execution& execution,
                   const Arguments&... arguments) {

@@ -8,7 +8,6 @@
 
 namespace wholestore::gpu {
 
-inline constexpr int kWordsPerThread = 4;  // loads in flight
 inline constexpr int kTileWords = kBlockThreads * kWordsPerThread;
 
 // Converts N elements at a time.
@@ -57,6 +56,9 @@ struct Tiling {
   int64_t tiles() const { return ceil_div(words, kTileWords); }
 };
 
+// Stands for the address of a row that is skipped, as null does, but that a gather must not zero.
+inline constexpr uintptr_t kLeftAlone = 1;
+
 // One block's words, and the rows that they belong to.
 struct Tile {
   int64_t first_word, first_row;
@@ -80,7 +82,7 @@ struct Tile {
     const uint32_t row = row_of(word);
     const uint32_t column = lead + word - row * row_words.divisor;
     std::byte* address = addresses[row];
-    return address == nullptr ? nullptr : address + column * bytes;
+    return reinterpret_cast<uintptr_t>(address) <= kLeftAlone ? nullptr : address + column * bytes;
   }
 };
 

@@ -33,7 +33,7 @@ template <int N>
 __device__ Pack<float, N> scaled_sum(const GradientGroups& groups, int64_t group, int64_t column) {
   const int64_t first = groups.starts[group], end = groups.starts[group + 1];
   Pack<float, N> sum = load<float, N>(groups.row(first) + column);
-#pragma unroll 4
+#pragma unroll kGradientsInFlight
   for (int64_t place = first + 1; place < end; ++place) {
     const Pack<float, N> term = load<float, N>(groups.row(place) + column);
 #pragma unroll
@@ -48,6 +48,7 @@ template <int N>
 __global__ void __launch_bounds__(kBlockThreads)
     sum_gradients_kernel(GradientGroups groups, Teams teams, float* out) {
   const int64_t end = groups.count << teams.shift;
+#pragma unroll 1
   for (int64_t thread = first_item(); thread < end; thread += item_stride()) {
     const int64_t group = thread >> teams.shift;
     for (int64_t column = teams.lane() * N; column < groups.width; column += teams.size() * N) {
@@ -78,16 +79,17 @@ __device__ RowStep begin_rows(const GradientGroups& groups, const Update& update
   partial_sums[threadIdx.x] = total;
   __syncthreads();
   if (active && teams.lane() == 0) {
-    for (int lane = 1; lane < teams.size(); ++lane) total += partial_sums[threadIdx.x + lane];
+    const int lanes = update.rule == Rule::rowwise_adagrad ? teams.size() : 1;
+    for (int lane = 1; lane < lanes; ++lane) total += partial_sums[threadIdx.x + lane];
     steps[teams.index()] = update.begin_row(update.shard_rows[group], total / groups.width);
   }
   __syncthreads();
   return steps[teams.index()];
 }
 
-// Left to itself, the compiler spills registers to fit a fourth block on a multiprocessor.
+// Left to itself, the compiler spills registers to fit more blocks on a multiprocessor.
 template <class Weight, int N>
-__global__ void __launch_bounds__(kBlockThreads, 3)
+__global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
     update_rows_kernel(Weight* shard, GradientGroups groups, Update update, ElementRule rule,
                        Teams teams) {
   const int64_t stride = int64_t{gridDim.x} * teams.in_block();
@@ -118,9 +120,9 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
         weights.values[k] = moved_by(weights.values[k], change, key, column + k);
       }
       store(shard + at, weights);
-      if (update.cache_slots != nullptr && update.cache_slots[group] >= 0) {
-        Weight* cached = reinterpret_cast<Weight*>(update.cache_rows);
-        store(cached + update.cache_slots[group] * groups.width + column, weights);
+      const int32_t slot = update.cache_slots == nullptr ? -1 : update.cache_slots[group];
+      if (slot >= 0) {
+        weights.store(update.cache_rows + (slot * groups.width + column) * sizeof(Weight));
       }
       if (has_mean(update.rule)) store(update.mean + at, mean);
       if (has_squares(update.rule)) store(update.squares + at, squares);

@@ -8,6 +8,7 @@ namespace wholestore::gpu {
 namespace {
 
 __global__ void claim_nodes_kernel(Relabelling job, Claims claims) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < job.known + job.neighbours.count; i += item_stride()) {
     const int64_t node = i < job.known ? job.nodes[i] : job.neighbours[i - job.known];
     claims.bid(i, node, static_cast<uint32_t>(i));
@@ -15,6 +16,7 @@ __global__ void claim_nodes_kernel(Relabelling job, Claims claims) {
 }
 
 __global__ void mark_new_kernel(Relabelling job, Claims claims, int32_t* is_new) {
+#pragma unroll 1
   for (int64_t i = first_item(); i <= job.neighbours.count; i += item_stride()) {
     is_new[i] = i < job.neighbours.count && claims.winning_bid(job.known + i) == job.known + i;
   }
@@ -22,6 +24,7 @@ __global__ void mark_new_kernel(Relabelling job, Claims claims, int32_t* is_new)
 
 // `new_before[i]` counts the new nodes among the first i neighbours.
 __global__ void number_nodes_kernel(Relabelling job, Claims claims, const int32_t* new_before) {
+#pragma unroll 1
   for (int64_t i = first_item(); i <= job.neighbours.count; i += item_stride()) {
     if (i == job.neighbours.count) {
       *job.total = job.known + new_before[i];

@@ -21,6 +21,7 @@ struct SortedKeys {
 };
 
 __global__ void mark_firsts_kernel(SortedKeys sorted, int32_t* firsts) {
+#pragma unroll 1
   for (int64_t i = first_item(); i <= sorted.count; i += item_stride()) {
     firsts[i] = sorted.is_first(i);
   }
@@ -29,6 +30,7 @@ __global__ void mark_firsts_kernel(SortedKeys sorted, int32_t* firsts) {
 // `distinct[i]` counts the distinct keys among the first i.
 __global__ void number_ids_kernel(Routing routing, IdView ids, Skips skips, SortedKeys sorted,
                                   const int32_t* distinct, Route route) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < sorted.count; i += item_stride()) {
     const int32_t position = route.order[i];
     if (sorted.keys[i] == sorted.skipped) {
@@ -50,6 +52,7 @@ __global__ void number_ids_kernel(Routing routing, IdView ids, Skips skips, Sort
 
 __global__ void count_owners_kernel(Routing routing, SortedKeys sorted, const int32_t* distinct,
                                     Route route) {
+#pragma unroll 1
   for (int64_t owner = first_item(); owner < routing.partition.shards; owner += item_stride()) {
     const int64_t* bounds = routing.partition.starts + owner;
     const int64_t first_key = routing.key_of(bounds[0]);

@@ -6,6 +6,7 @@ namespace wholestore::gpu {
 namespace {
 
 __global__ void count_picks_kernel(Frontier frontier, Fanout fanout, int64_t* counts) {
+#pragma unroll 1
   for (int64_t i = first_item(); i <= frontier.count; i += item_stride()) {
     counts[i] = i < frontier.count ? count_picks_of(frontier, i, fanout) : 0;
   }
@@ -13,6 +14,7 @@ __global__ void count_picks_kernel(Frontier frontier, Fanout fanout, int64_t* co
 
 __global__ void choose_edges_kernel(Frontier frontier, Fanout fanout, DeviceState state,
                                     Picks picks) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < frontier.count; i += item_stride()) {
     if (fanout.takes_all(frontier.degree(i))) continue;
     Generator generator(state, frontier.nodes[i]);
@@ -23,6 +25,7 @@ __global__ void choose_edges_kernel(Frontier frontier, Fanout fanout, DeviceStat
 
 // A thread for each pick, so that a hub whose edges are all taken does not hold up the rest.
 __global__ void list_edges_kernel(Frontier frontier, Fanout fanout, Picks picks) {
+#pragma unroll 1
   for (int64_t pick = first_item(); pick < picks.count; pick += item_stride()) {
     const int64_t i = last_not_above(picks.offsets, frontier.count, pick);
     picks.centres[pick] = frontier.first_position + i;

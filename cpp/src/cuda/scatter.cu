@@ -9,14 +9,15 @@ namespace {
 __device__ uint32_t bid_of(IdView ids, int64_t i) { return static_cast<uint32_t>(ids.count - i); }
 
 __global__ void claim_rows_kernel(IdView ids, Claims claims) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < ids.count; i += item_stride()) {
     claims.bid(i, ids[i] < 0 ? INT64_MAX : ids[i], bid_of(ids, i));
   }
 }
 
-// Unless told that four resident blocks will do, ptxas may spill to fit eight.
+// Unless told that 1,024 resident threads will do, ptxas may spill to fit twice as many.
 template <class Mover>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+__global__ void __launch_bounds__(kBlockThreads, 1024 / kBlockThreads)
     scatter_kernel(TableView table, IdView ids, const std::byte* values, Tiling tiling,
                    Claims claims, Tally tally, BadId* report) {
   RowCount moved;
@@ -42,6 +43,7 @@ __global__ void __launch_bounds__(kBlockThreads)
                        const std::byte* values, Tiling tiling, Tally tally, BadId* report) {
   using Words = Pack<T, N>;
   RowCount moved;
+#pragma unroll 1
   for (int64_t word = first_item(); word < tiling.words; word += item_stride()) {
     int64_t i = tiling.row_words.quotient(word);
     const int64_t offset = (word - i * tiling.row_words.divisor) * Words::kBytes;

@@ -7,6 +7,7 @@ namespace wholestore::gpu {
 namespace {
 
 __global__ void make_keys_kernel(Routing routing, IdView ids, uint64_t* keys, int32_t* positions) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < ids.count; i += item_stride()) {
     const int64_t id = ids[i];
     keys[i] = id >= 0 && id < routing.rows ? routing.key_of(id) : routing.rows;

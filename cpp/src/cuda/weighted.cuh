@@ -19,6 +19,7 @@ __device__ inline bool is_for_a_block(Fanout fanout, int64_t degree) {
 
 static __global__ void choose_weighted_kernel(Frontier frontier, Fanout fanout, DeviceState state,
                                               Picks picks) {
+#pragma unroll 1
   for (int64_t i = first_item(); i < frontier.count; i += item_stride()) {
     const int64_t count = picks.offsets[i + 1] - picks.offsets[i], first = frontier.first_edge(i);
     if (count == 0 || is_for_a_block(fanout, frontier.degree(i))) continue;
@@ -38,11 +39,10 @@ static __global__ void choose_weighted_kernel(Frontier frontier, Fanout fanout, 
 
 // A result that exactly `count` edges reach, found by the whole block a byte at a time.
 __device__ inline uint64_t find_cutoff(const Race& race, uint32_t count) {
-  static_assert(kBlockThreads == 256, "each thread clears one bin");
   __shared__ uint32_t bins[256], chosen_bin, in_bin, before_bin;
   uint64_t lowest = 0, highest = Race::kLast;
   for (int shift = 56; shift >= 0; shift -= 8) {
-    bins[threadIdx.x] = 0;
+    for (int bin = threadIdx.x; bin < 256; bin += kBlockThreads) bins[bin] = 0;
     __syncthreads();
     const float horizon = Race::horizon(highest);
     for (int64_t edge = threadIdx.x; edge < race.degree; edge += kBlockThreads) {
