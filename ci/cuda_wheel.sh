@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds an sdist, and the CUDA wheel from it, into OUT_DIR. Warnings and register spills are errors.
-# Then installs the wheel outside the checkout, beside this Python's torch, trains with it, and
-# compiles the example kernel against it. It needs nvcc, and no GPU.
+# Then checks the kernels' PTX, installs the wheel outside the checkout, beside this Python's torch,
+# trains with it, and compiles the example kernel against it. It needs nvcc, and no GPU.
 set -euo pipefail
 [ $# -eq 1 ] || { echo "usage: ci/cuda_wheel.sh OUT_DIR" >&2; exit 2; }
 checkout=$(realpath "$(dirname "$0")/..")
@@ -12,7 +12,9 @@ cd "$scratch"
 
 quietly() { "$@" >log 2>&1 || { cat log; exit 1; }; }
 
-WHOLESTORE_CUDA=1 CMAKE_ARGS=-DWHOLESTORE_STRICT=ON quietly python -m build --outdir dist "$checkout"
+WHOLESTORE_CUDA=1 CMAKE_ARGS="-DWHOLESTORE_STRICT=ON -DWHOLESTORE_PTX_DIR=$scratch/ptx" \
+  quietly python -m build --outdir dist "$checkout"
+python "$checkout/ci/check_ptx.py" ptx
 mkdir -p "$out"
 rm -f "$out"/wholestore-*
 cp dist/* "$out"
