@@ -24,11 +24,12 @@ ON_THE_CPU = (
     "sharing",
 )
 ON_A_GPU = ("gpu_gather", "gpu_training", "gpu_sampling")
+BY_NAME = ("gpu_trainer", "gpu_cards", "gpu_sweep")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", help=", ".join((*ON_THE_CPU, *ON_A_GPU, "gpu_trainer")))
+    parser.add_argument("names", nargs="*", help=", ".join((*ON_THE_CPU, *ON_A_GPU, *BY_NAME)))
     parser.add_argument("--gpu", action="store_true", help="by default, run those for a GPU")
     parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, whose ratios mean nothing"

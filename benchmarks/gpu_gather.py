@@ -1,48 +1,67 @@
-"""A gather of about 512 MB from a 4 GiB table on one GPU, beside `index_select` and a copy."""
+"""Gathers of up to 512 MiB from a 4 GiB table on one GPU, beside a copy of as many bytes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 
 import torch
 
 import wholestore as ws
-from benchmarks.measure import Result, Scale, numbered_rows, speedup, take_turns
+from benchmarks.gpu_peer import WholeGraph, find_wholegraph
+from benchmarks.gpu_turns import Call, seconds_per_call
+from benchmarks.measure import Result, Scale, numbered_rows, speedup
 
-CALLS = 10  # to each timing, which hides the cost of starting and of waiting
+WIDTHS = {"cuda": (16, 64, 128, 400, 512, 1024, 4096), "cpu": (128, 400, 512)}
 
 
 def run(scale: Scale) -> Iterator[Result]:
     with ws.init(device="cuda") as comm:
-        for location, widths in (("cuda", (16, 128, 400, 512, 4096)), ("cpu", (128, 512))):
+        peer = find_wholegraph(comm)
+        for location, widths in WIDTHS.items():
             for row_bytes in widths:
-                yield from compare(comm, scale, location, row_bytes)
+                yield from compare(comm, scale, peer, "continuous", location, row_bytes)
 
 
-def compare(comm: ws.Communicator, scale: Scale, location: str, row_bytes: int) -> list[Result]:
+def compare(
+    comm: ws.Communicator,
+    scale: Scale,
+    peer: WholeGraph | None,
+    memory_type: str,
+    location: str,
+    row_bytes: int,
+) -> list[Result]:
     rows, count = scale.of(2**32 // row_bytes), scale.of(2**29 // max(row_bytes, 64))
-    plain = numbered_rows(torch.empty(rows, row_bytes // 4, device=comm.device))
-    table = ws.from_tensor(comm, plain, memory_type="continuous", memory_location=location)
-    source = table.view()[:count]
-    out = torch.empty_like(source, device=comm.device)
+    width, on_host = row_bytes // 4, location == "cpu"
+    table = ws.create_tensor(comm, memory_type, location, torch.float32, [rows, width])
+    numbered_rows(table.local(), table.row_range[0])
+    out = torch.empty(count, width, device=comm.device)
+    source = torch.zeros_like(out)
+    if on_host and out.is_cuda:
+        source = source.cpu().pin_memory()
 
     def new_ids() -> torch.Tensor:
-        return torch.randint(rows, (CALLS, count), device=comm.device)
+        return torch.randint(rows, (count,), device=comm.device)
 
-    def repeated(call: Callable[[torch.Tensor], object]) -> Callable[[torch.Tensor], object]:
-        def run_all(batches: torch.Tensor) -> None:
-            for ids in batches:
-                call(ids)
-            comm.barrier()
+    with ExitStack() as stack:
+        stack.callback(table.close)
+        gathers: dict[str, Call] = {"ours": lambda ids: table.gather(ids, out=out)}
+        if comm.size == 1 and not on_host:
+            plain = numbered_rows(torch.empty(rows, width, device=comm.device))
+            gathers["index_select"] = lambda ids: torch.index_select(plain, 0, ids, out=out)
+        if peer is not None:
+            theirs = stack.enter_context(peer.embedding(memory_type, location, rows, width))
+            gathers["WholeGraph"] = theirs.gather
+        comm.barrier()
+        for name, gather in gathers.items():
+            ids = new_ids()
+            assert (ids % 2**24)[:, None].eq(gather(ids)).all(), name  # type: ignore[call-overload]
+        contenders = {**gathers, "a copy": lambda ids: out.copy_(source, non_blocking=True)}
+        seconds = seconds_per_call(comm, scale, contenders, new_ids, 2 if on_host else 10)
 
-        return run_all
-
-    ids = new_ids()[0]
-    assert table[ids].equal(plain[ids])
-    contenders = {
-        "ours": repeated(lambda ids: table.gather(ids, out=out)),
-        "index_select": repeated(lambda ids: torch.index_select(plain, 0, ids, out=out)),
-        "a copy": repeated(lambda ids: out.copy_(source, non_blocking=True)),
-    }
-    seconds = take_turns(contenders, new_ids, scale.rounds, comm.barrier)
-    work = f"{CALLS} gathers from {location}, {row_bytes}-byte rows, over"
-    peers = ("index_select", "a copy") if location == "cuda" else ("a copy",)
-    return [speedup(f"{work} {peer}", seconds, "ours", peer, None) for peer in peers]
+    aims = {"a copy": 0.85} if on_host or row_bytes == 512 else {}
+    aims |= {} if on_host else {"index_select": 1, "WholeGraph": 1}
+    work = f"{memory_type} on {location}, {row_bytes}-byte rows, over"
+    return [
+        speedup(f"{work} {name}", seconds, "ours", name, aims.get(name) if comm.size == 1 else None)
+        for name in contenders
+        if name != "ours"
+    ]
