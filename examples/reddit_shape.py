@@ -36,9 +36,10 @@ def make_features(comm: ws.Communicator, nodes: int) -> tuple[ws.WholeTensor, ws
 
 
 def held_megabytes(comm: ws.Communicator) -> float:
-    """Of all ranks together. A page that several of them map counts once."""
+    """Of all ranks together, without program code. A page that several of them map counts once."""
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
-    total = torch.tensor(next(int(line.split()[1]) for line in lines if line.startswith("Pss:")))
+    kinds = ("Pss_Anon:", "Pss_Shmem:")
+    total = torch.tensor(sum(int(line.split()[1]) for line in lines if line.startswith(kinds)))
     dist.all_reduce(total, group=comm.group)
     return int(total) * 1024 / 1e6
 

@@ -1,3 +1,4 @@
+import itertools
 import warnings
 
 import numpy as np
@@ -81,6 +82,19 @@ def test_casts_match_torch(comm, place):
             full = (30 * random_rows(20, width)).clamp(-100, 100).to(source)
             table = ws.from_tensor(comm, full, **place.options)
             assert_same(table.gather(ids, dtype=target), full.to(target)[ids])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_results_that_are_large_enough_to_be_streamed(comm, dtype):
+    cached = {"memory_type": "distributed", "cache_policy": ws.CachePolicy(rows=16)}
+    for width, options in itertools.product((64, 67), ({}, cached)):
+        full, ids = random_rows(50, width).to(dtype), random_ids(51, 20_000, comm.rank) - 1
+        table = ws.from_tensor(comm, full, **options)
+        expected = full[ids].float().masked_fill_(ids[:, None] < 0, 0)
+        for _ in range(2):
+            assert_same(table.gather(ids, dtype=torch.float32, skip_negative=True), expected)
 
 
 def test_ids_of_any_kind(comm, place):

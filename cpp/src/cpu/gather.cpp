@@ -51,6 +51,17 @@ void gather_range(Simd simd, Size row_bytes, const TableView table, const IdView
     visit_rows(row_bytes, begin, end, locate, visit);
   };
 
+  if constexpr (Mover::kToSize > Mover::kFromSize &&
+                requires { &Simd::template stream_widened<Half>; }) {
+    if (streaming && (reinterpret_cast<uintptr_t>(out) | out_bytes) % 32 == 0) {
+      for_each_row([&](int64_t i, const std::byte* row) {
+        if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
+        Simd::stream_widened(reinterpret_cast<float*>(out + i * out_bytes),
+                             reinterpret_cast<const typename Mover::Source*>(row), units);
+      });
+      return Simd::finish_streaming();
+    }
+  }
   if (!streaming) {
     for_each_row([&](int64_t i, const std::byte* row) {
       if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));

@@ -7,11 +7,16 @@
 
 namespace wholestore::cpu {
 
-// Of a wide row only the start is prefetched. The processor's own prefetcher does better after it.
+// Into the second-level cache, which can have more misses under way than the first. Past one page,
+// the processor's own prefetcher has caught up.
 inline void prefetch_row(const std::byte* row, int64_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(row);  // which may be null
-  const auto fetch = [=](int64_t at) { __builtin_prefetch(reinterpret_cast<void*>(address + at)); };
-  const int64_t fetched = bytes <= 512 ? bytes : 128;
+  // Single numbers, such as a node's neighbours, are mostly in that cache already.
+  if (bytes <= 8) return __builtin_prefetch(row);
+  const auto fetch = [=](int64_t at) {
+    __builtin_prefetch(reinterpret_cast<void*>(address + at), 0, 2);
+  };
+  const int64_t fetched = std::min<int64_t>(bytes, 4096);
   for (int64_t at = 0; at < fetched; at += kCacheLine) fetch(at);
   // Rows whose size is a power of two never straddle a cache line.
   if ((fetched & (fetched - 1)) != 0) fetch(fetched - 1);
@@ -26,7 +31,7 @@ template <class Locate, class Visit>
 void visit_rows(int64_t row_bytes, int64_t begin, int64_t end, Locate&& locate, Visit&& visit) {
   constexpr int64_t kBlock = 1024, kMostAhead = 96;
   // Single numbers, such as a node's neighbours, often share a cache line.
-  const int64_t ahead = row_bytes <= 8 ? kMostAhead : std::clamp<int64_t>(4096 / row_bytes, 2, 32);
+  const int64_t ahead = row_bytes <= 8 ? kMostAhead : std::clamp<int64_t>(6144 / row_bytes, 1, 64);
   std::byte* rows[kBlock + kMostAhead];
   for (int64_t first = begin; first < end; first += kBlock) {
     const int64_t count = std::min(kBlock, end - first);
@@ -107,6 +112,7 @@ struct ByteMover {
 
 template <class From, class To>
 struct CastMover {
+  using Source = From;
   static constexpr int64_t kFromSize = sizeof(From), kToSize = sizeof(To);
 
   template <class Simd>

@@ -63,6 +63,20 @@ struct Avx2 : Portable {
     for (; i < count; ++i) to[i] = _cvtsh_ss(from[i].bits);
   }
 
+  // `to` is aligned to 32 bytes, and `count` is a multiple of 8.
+  template <class Narrow>
+  WHOLESTORE_AVX2 static void stream_widened(float* to, const Narrow* from, int64_t count) {
+    for (int64_t i = 0; i < count; i += 8) {
+      const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
+      if constexpr (std::is_same_v<Narrow, Half>) {
+        _mm256_stream_ps(to + i, _mm256_cvtph_ps(bits));
+      } else {
+        _mm256_stream_ps(to + i,
+                         _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)));
+      }
+    }
+  }
+
   WHOLESTORE_AVX2 static void convert(Half* to, const float* from, int64_t count) {
     int64_t i = 0;
     for (; i + 8 <= count; i += 8) {

@@ -4,7 +4,6 @@ A client first gets one line of JSON, the catalog. For each line that it then se
 name in JSON, it gets one byte with that array's descriptor.
 """
 
-import ctypes
 import errno
 import fcntl
 import gc
@@ -91,8 +90,6 @@ def _return_temporaries() -> None:
     """Allocators keep freed memory for a next time, which a server never has."""
     gc.collect()
     trim_buffers()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
-        trim(0)
 
 
 class _Session(socketserver.StreamRequestHandler):
