@@ -1,4 +1,5 @@
 #include "cpu/backend.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/row_access.hpp"
 #include "cpu/tally.hpp"
 
@@ -11,9 +12,9 @@ constexpr int64_t kAhead = 12;
 
 void prefetch_place(const CacheView& cache, int64_t id) {
   const CachePlace place(cache, id);
-  __builtin_prefetch(cache.entries + place.first_slot);
-  __builtin_prefetch(cache.entries + place.first_slot + cache.ways - 1);
-  __builtin_prefetch(place.counters);
+  prefetch_line(cache.entries + place.first_slot);
+  prefetch_line(cache.entries + place.first_slot + cache.ways - 1);
+  prefetch_line(place.counters);
 }
 
 }  // namespace

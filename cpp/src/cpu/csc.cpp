@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/error.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -51,13 +52,13 @@ void place_edges(const Buckets buckets, int64_t first_node, const IdView targets
       require_unchanged(node >> buckets.shift < cursors.size());
       const int64_t place = places[k] = cursors[node >> buckets.shift]++;
       require_unchanged(place < capacity);
-      __builtin_prefetch(low_bits + place + 32);
+      prefetch_line(low_bits + place + 32);
       low_bits[place] = static_cast<uint16_t>(node & mask);
     }
     for (size_t column = 0; column < values.size(); ++column) {
       with_values(edges.columns[column], [&, from = values[column]]<class T>(T* to) {
         for (int64_t k = 0; k < count; ++k) {
-          __builtin_prefetch(to + places[k] + 16);
+          prefetch_line(to + places[k] + 16);
           to[places[k]] = static_cast<T>(from.data ? from[first + k] : first_id + first + k);
         }
       });

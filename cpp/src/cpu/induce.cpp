@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "cpu/backend.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace wholestore::cpu {
 
@@ -18,7 +19,7 @@ size_t CpuBackend::induce(const NodeSets& sets, const InducedEdges& out,
     constexpr int64_t kAhead = 4;
     for (int64_t member = begin; member < end; ++member) {
       if (member + kAhead < end && sets.sources.contains(sets.ranges[2 * (member + kAhead)])) {
-        __builtin_prefetch(sets.sources.row(sets.ranges[2 * (member + kAhead)]));
+        prefetch_line(sets.sources.row(sets.ranges[2 * (member + kAhead)]));
       }
       for (int64_t part = 0; part < sets.parts; ++part) {
         induce_item(sets, parts, marks, out, member, part);

@@ -1,4 +1,5 @@
 #include "cpu/backend.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/row_access.hpp"
 
 namespace wholestore::cpu {
@@ -78,9 +79,9 @@ void update_range(const TableView shard, const GradientGroups groups, const Upda
     prefetch_row(shard.row(coming), shard.row_bytes);
     if (has_mean(kRule)) prefetch_floats(update.mean + coming * width, width);
     if (has_squares(kRule)) prefetch_floats(update.squares + coming * width, width);
-    if (kRule == Rule::rowwise_adagrad) __builtin_prefetch(update.squares + coming);
-    if (update.row_steps != nullptr) __builtin_prefetch(update.row_steps + coming);
-    if (update.row_powers != nullptr) __builtin_prefetch(update.row_powers + 2 * coming);
+    if (kRule == Rule::rowwise_adagrad) prefetch_line(update.squares + coming);
+    if (update.row_steps != nullptr) prefetch_line(update.row_steps + coming);
+    if (update.row_powers != nullptr) prefetch_line(update.row_powers + 2 * coming);
 
     const int64_t row = update.shard_rows[group];
     Weight* weights = reinterpret_cast<Weight*>(shard.row(row));

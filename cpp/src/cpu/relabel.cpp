@@ -2,6 +2,7 @@
 
 #include "cpu/backend.hpp"
 #include "cpu/check_ids.hpp"
+#include "cpu/prefetch.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 struct DirectMap {
   int32_t* cells;
 
-  void prefetch(int64_t node) const { __builtin_prefetch(cells + node); }
+  void prefetch(int64_t node) const { prefetch_line(cells + node); }
   int32_t& cell(int64_t node) const { return cells[node]; }
 };
 
@@ -27,7 +28,7 @@ struct HashMap {
   uint64_t capacity;
 
   uint64_t home(int64_t node) const { return multiply_high(node * 0x9e3779b97f4a7c15, capacity); }
-  void prefetch(int64_t node) const { __builtin_prefetch(slots + home(node)); }
+  void prefetch(int64_t node) const { prefetch_line(slots + home(node)); }
 
   int32_t& cell(int64_t node) const {
     uint64_t index = home(node);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/views.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/simd.hpp"
 
 namespace wholestore::cpu {
@@ -12,9 +13,9 @@ namespace wholestore::cpu {
 inline void prefetch_row(const std::byte* row, int64_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(row);  // which may be null
   // Single numbers, such as a node's neighbours, are mostly in that cache already.
-  if (bytes <= 8) return __builtin_prefetch(row);
+  if (bytes <= 8) return prefetch_line(row);
   const auto fetch = [=](int64_t at) {
-    __builtin_prefetch(reinterpret_cast<void*>(address + at), 0, 2);
+    prefetch_line<CacheLevel::second>(reinterpret_cast<void*>(address + at));
   };
   const int64_t fetched = std::min<int64_t>(bytes, 4096);
   for (int64_t at = 0; at < fetched; at += kCacheLine) fetch(at);

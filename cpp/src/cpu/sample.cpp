@@ -1,5 +1,6 @@
 #include "cpu/backend.hpp"
 #include "cpu/generator.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/weighted.hpp"
 
 namespace wholestore::cpu {
@@ -11,8 +12,8 @@ namespace {
   if (!frontier.weighted() || index >= frontier.count || frontier.degree(index) == 0) return;
   const float* weights = frontier.weights_of(index);
   const int64_t count = std::min(frontier.degree(index), most);
-  for (int64_t edge = 0; edge < count; edge += 16) __builtin_prefetch(weights + edge);
-  __builtin_prefetch(weights + count - 1);
+  for (int64_t edge = 0; edge < count; edge += 16) prefetch_line(weights + edge);
+  prefetch_line(weights + count - 1);
 }
 
 void pick_weighted(const Race& race, Fanout fanout, int64_t first, int64_t count, int64_t* chosen) {
