@@ -78,7 +78,6 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
         "chunked": ws.from_local(comm, shard, memory_type="chunked").gather,
         "distributed": ws.from_local(comm, shard, memory_type="distributed").gather,
         "usual": functools.partial(usual_gather, shard),
-        "tuned": TunedGather(shard, scale.of(200_000)),
     }
     for kind in ("uniform", "Zipf"):
         new_ids = id_source(kind, 2 * rows, scale.of(200_000), comm.rank)
@@ -89,8 +88,16 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
         for name, target in (("chunked", 15), ("distributed", 5 if kind == "Zipf" else 2.5)):
             work = f"{name}, {row_bytes}-byte rows, {kind}, over gloo"
             yield speedup(work, seconds, name, "usual", target)
+
+    contenders = {"ours": contenders["distributed"]}  # which frees a table for the next one
+    dist.barrier()
+    contenders["tuned"] = TunedGather(shard, scale.of(200_000))
+    for kind in ("uniform", "Zipf"):
+        new_ids = id_source(kind, 2 * rows, scale.of(200_000), comm.rank)
+        assert contenders["ours"](ids := new_ids()).equal(contenders["tuned"](ids))
+        seconds = slowest_rank(take_turns(contenders, new_ids, scale.rounds, comm.barrier))
         work = f"distributed, {row_bytes}-byte rows, {kind}, over tuned gloo"
-        yield speedup(work, seconds, "distributed", "tuned", 1.3)
+        yield speedup(work, seconds, "ours", "tuned", 1.3)
 
 
 def _memory(comm: ws.Communicator, scale: Scale) -> Result:
