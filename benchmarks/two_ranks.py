@@ -94,7 +94,8 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
     contenders["tuned"] = TunedGather(shard, scale.of(200_000))
     for kind in ("uniform", "Zipf"):
         new_ids = id_source(kind, 2 * rows, scale.of(200_000), comm.rank)
-        assert contenders["ours"](ids := new_ids()).equal(contenders["tuned"](ids))
+        ids = new_ids()
+        assert contenders["ours"](ids).equal(contenders["tuned"](ids))
         seconds = slowest_rank(take_turns(contenders, new_ids, scale.rounds, comm.barrier))
         work = f"distributed, {row_bytes}-byte rows, {kind}, over tuned gloo"
         yield speedup(work, seconds, "ours", "tuned", 1.3)
