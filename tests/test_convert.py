@@ -55,6 +55,29 @@ def test_columns_of_labels_are_told_by_their_names(tmp_path, capsys):
     assert "the ids must be the first column" in capsys.readouterr().err
 
 
+def test_one_file_of_features_and_labels_keeps_them_apart(tmp_path, capsys):
+    (tmp_path / "e").write_text("0,1\n")
+    files = ("--features", tmp_path / "n", "--labels", tmp_path / "n")
+    for content in ("id,f,label,g\n1,7,0,8\n0,5,1,6\n", "f,g,label\n5,6,1\n7,8,0\n"):
+        (tmp_path / "n").write_text(content)
+        assert convert(tmp_path / "e", tmp_path / "out", *files) == 0
+        found = opened(tmp_path / "out")
+        assert (found["x"], found["y"]) == ([[5, 6], [7, 8]], [1, 0])
+    (tmp_path / "n").write_text("0,5,1\n1,7,0\n")
+    assert convert(tmp_path / "e", tmp_path / "out", *files) == 1
+    assert "names one column label" in capsys.readouterr().err
+
+
+def test_another_checkpoint_is_not_replaced(tmp_path, capsys):
+    (tmp_path / "e").write_text("0,1\n")
+    with ws.init(device="cpu"):
+        ws.save(tmp_path / "out", {"step": 7})
+    assert convert(tmp_path / "e", tmp_path / "out") == 1
+    assert "holds a checkpoint of ['step']" in capsys.readouterr().err
+    with ws.init(device="cpu"):
+        assert ws.load(tmp_path / "out") == {"step": 7}
+
+
 def test_rows_find_their_nodes_by_name(tmp_path, capsys):
     (tmp_path / "e").write_text("from,to\nbob,ann\ncat,bob\n")
     (tmp_path / "x").write_text("id,f,g\ncat,5,6\nzed,0,0\nann,1,2\nbob,3,4\n")

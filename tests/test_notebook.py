@@ -68,6 +68,21 @@ def test_tables_outlive_an_error_on_one_rank(cluster):
     assert cluster.run(use_everything) == [[29, 0]] * 3
 
 
+def test_a_failed_runs_gradients_are_dropped(cluster):
+    def step(comm, fails):
+        if not comm.state:
+            embedding = ws.Embedding(ws.from_tensor(comm, torch.zeros(4, 1)))
+            comm.state.update(embedding=embedding, optimizer=ws.optim.SGD(embedding, lr=1))
+        comm.state["embedding"]([3]).sum().backward()
+        assert comm.rank != fails
+        comm.state["optimizer"].step()
+        return comm.state["embedding"].gather([3]).item()
+
+    with pytest.raises(AssertionError):
+        cluster.run(step, 1)
+    assert cluster.run(step, None) == [-1] * 3
+
+
 def test_a_dead_rank_closes_the_cluster(cluster):
     processes = cluster.run(lambda comm: os.getpid())
     with pytest.raises(ws.CommunicationError, match="rank 2 ended with status 3"):

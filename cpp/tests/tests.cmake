@@ -33,7 +33,7 @@ function(plant_fault name source file correct faulty symptom)
   add_executable(${name} $<TARGET_OBJECTS:${name}_kernels> $<TARGET_OBJECTS:emulator>
     "$<FILTER:$<TARGET_OBJECTS:emulated_kernels>,EXCLUDE,/${source}>")
   target_link_libraries(${name} PRIVATE test_cases test_main)
-  add_test(NAME ${name} COMMAND sh -c "! $<TARGET_FILE:${name}> --abort-after=1 2>&1")
+  add_test(NAME ${name} COMMAND sh -c "! $<TARGET_FILE:${name}> --abort-after=1 --source-file-exclude=*test_cache* 2>&1")
   set_tests_properties(${name} PROPERTIES PASS_REGULAR_EXPRESSION "${symptom}")
 endfunction()
 

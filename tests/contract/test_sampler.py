@@ -42,6 +42,12 @@ def test_a_reverse_edge_shares_its_id(comm, place):
     assert batch.e_id.tolist() == [0, 1, 2, 1]
 
 
+def test_a_batch_moves_to_a_device(comm):
+    batch = ws.NeighborSampler(ws.Graph.from_edges(comm, [0], [1]), [1]).sample([1])
+    assert batch.to("meta") is batch
+    assert (batch.n_id.is_meta, batch.edge_index.is_meta, batch.batch_size) == (True, True, 1)
+
+
 def test_isolated_nodes(comm, place):
     graph = ws.Graph.from_edges(comm, [], [], num_nodes=3, **place.options)
     batch = ws.NeighborSampler(graph, [2, 2], replace=True).sample([1, 2])

@@ -11,10 +11,13 @@ from wholestore.cli.ranks import add_ranks_argument, at_least, run_on_ranks
 from wholestore.comm.communicator import Communicator
 from wholestore.conversion.edge_list import Request, read_edge_list
 from wholestore.conversion.ogb import read_ogb
+from wholestore.conversion.output import check_output
 from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.io.checkpoint.save import save
 from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.training.dataset import SPLITS
 
+_CONVERTED = {"graph", "x", "y", "edge_attr", "classes", *SPLITS}
 _NODE_OPTIONS = ("features", "labels", "split")
 _GRAPH_OPTIONS = ("num_nodes", "weight", "relabel", "columns", "header", "key")
 # The readers' advice names the arguments of Graph.from_file.
@@ -56,6 +59,7 @@ def run(options: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(options).items() if name != "run"}
     if convert_parts.is_wanted(given, (*_NODE_OPTIONS, *_GRAPH_OPTIONS, "undirected")):
         return convert_parts.run(given)
+    check_output(given["output"], _CONVERTED)
     try:
         summary = run_on_ranks(_convert, options.ranks, given, device="cpu")
     except WholeStoreError as error:

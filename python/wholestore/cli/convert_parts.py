@@ -10,6 +10,7 @@ import torch
 from wholestore.cli.ranks import at_least, run_on_ranks
 from wholestore.comm.communicator import Communicator
 from wholestore.conversion.from_parts import PartFiles, read_parts
+from wholestore.conversion.output import check_output
 from wholestore.conversion.to_parts import write_parts
 from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.io.checkpoint.save import save
@@ -66,6 +67,7 @@ def _read(comm: Communicator, given: dict[str, Any]) -> str:
         given["input"], dtype, given["dim"], given["part_count"], given["num_rows"], betas
     )
     objects = read_parts(comm, files, given["name"], _optimizer(given, "opt"))
+    check_output(given["output"], objects)
     save(given["output"], objects)
     (name, table), *others = objects.items()
     shape = list(getattr(table, "weight", table).shape)

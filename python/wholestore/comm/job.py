@@ -30,6 +30,10 @@ class Held(Protocol):
     def leave_to_parent(self) -> None: ...
 
 
+class Pending(Protocol):
+    def forget(self) -> None: ...
+
+
 class Job:
     def __init__(
         self,
@@ -46,6 +50,7 @@ class Job:
         self.neighbours = [r for r, peer in enumerate(peers) if peer.host == peers[self.rank].host]
         self.most_neighbours = max(Counter(peer.host for peer in peers).values())
         self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
+        self.gradients: weakref.WeakSet[Pending] = weakref.WeakSet()
         # The same on every rank, so they name things.
         self.tables_made = self.splits_made = 0
         self._splits: dict[str, tuple[Job, list[int]]] = {}
@@ -113,6 +118,8 @@ class Job:
 
         `round` is a number that no earlier call had. `regroup` also replaces aborted groups.
         """
+        for gradients in self.gradients:  # or the next step would apply those of the failed run
+            gradients.forget()
         prefetched = self.background.transport is not None
         self.background.close()
         self.channel.close()

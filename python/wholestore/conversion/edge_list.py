@@ -32,7 +32,9 @@ def read_edge_list(
     options, paths = request.graph_options, {"x": request.features, "y": request.labels}
 
     def read_files(id_kind: Kind | None) -> dict[str, NodeRows]:
-        return {name: read_rows(comm, p, id_kind, name == "y") for name, p in paths.items() if p}
+        given = {name: path for name, path in paths.items() if path}
+        shared = len(given) == 2 and given["x"].resolve() == given["y"].resolve()
+        return {name: read_rows(comm, p, id_kind, name == "y", shared) for name, p in given.items()}
 
     if options["relabel"]:
         graph = Graph.from_file(comm, request.edges, **options)

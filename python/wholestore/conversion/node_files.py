@@ -22,6 +22,7 @@ from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _ID_NAME = re.compile(r"|unnamed: 0|index|(node|vertex|user|paper|item)?[\W_]?(n?id|idx)?", re.I)
+_ID_ADVICE = "; the first column is the node's id, and strings need relabel=True"
 _LABEL_NAMES = ("label", "class", "y")
 
 
@@ -33,16 +34,19 @@ class NodeRows(NamedTuple):
 
 
 def read_rows(
-    comm: Communicator, path: Path, id_kind: Kind | None, labels: bool = False
+    comm: Communicator, path: Path, id_kind: Kind | None, labels: bool, holds_labels: bool
 ) -> NodeRows:
-    """Text starts each row with an id of `id_kind`, or without one if its header says so."""
+    """Text starts each row with an id of `id_kind`, or without one if its header says so.
+
+    It reads the `labels`, or else the features, which leave out the labels that the file holds.
+    """
     job = job_of(comm, "convert")
     with job.agree("convert"), naming(path):
         is_text = marked_format(path) is None
     if not is_text:
         return NodeRows(path, from_files(comm, path))
     with job.agree("convert") as call, naming(path):
-        ids, values = _read_text(path, id_kind, labels, comm.rank, comm.size)
+        ids, values = _read_text(path, id_kind, labels, holds_labels, comm.rank, comm.size)
         if values.dtype.kind == "S":
             names = np.char.decode(values, "utf-8", "replace")
             call.note = [name for name in np.unique(names).tolist() if not fields.is_missing(name)]
@@ -111,7 +115,7 @@ def _check_rows_are_ids(rows: int, original: WholeTensor | None, nodes: int) -> 
 
 
 def _read_text(
-    path: Path, id_kind: Kind | None, labels: bool, part: int, parts: int
+    path: Path, id_kind: Kind | None, labels: bool, holds_labels: bool, part: int, parts: int
 ) -> tuple[np.ndarray | None, np.ndarray]:
     def is_header(row: list[str]) -> bool:
         return bool(_ID_NAME.fullmatch(row[0])) or any(name.lower() in _LABEL_NAMES for name in row)
@@ -123,7 +127,10 @@ def _read_text(
     for name in () if named else (layout.names or ())[1:]:
         if name and _ID_NAME.fullmatch(name):
             raise InvalidValueError(f"the ids must be the first column, and {name!r} is not")
-    if id_kind is None and (named or (labels and width > 1)):
+    names = enumerate(layout.names or ())
+    label = next((i for i, name in names if i and name.lower() in _LABEL_NAMES), None)
+    # A label that follows several other columns, none named as an id, is in the nodes' order.
+    if id_kind is None and (named or (labels and width > 1 and (label is None or width == 2))):
         id_kind = Kind.INTEGER
     if width < 1 + (id_kind is not None):
         raise InvalidValueError(f"each row must hold {'an id and ' * (id_kind is not None)}a value")
@@ -131,13 +138,19 @@ def _read_text(
     kinds = {} if id_kind is None else {0: id_kind}
     dtype: type
     if labels:
-        names = enumerate(layout.names or ())
-        place = next((i for i, name in names if i and name.lower() in _LABEL_NAMES), width - 1)
+        place = width - 1 if label is None else label
         is_word = (not (fields.is_number(f) or fields.is_missing(f)) for f in layout.column(place))
         kinds[place] = Kind.TEXT if any(is_word) else Kind.NUMBER
         dtype = bytes if kinds[place] is Kind.TEXT else np.float64
     else:
         kinds |= dict.fromkeys(range(len(kinds), width), Kind.NUMBER)
+        if holds_labels:
+            if label is None or len(kinds) < 2 + (id_kind is not None):
+                raise InvalidValueError(
+                    "to give both features and labels, it needs a header that names one column "
+                    "label, class or y, and features beside that"
+                )
+            del kinds[label]
         dtype = np.float32
     ids, values = _collect(file, layout, kinds, dtype, part, parts, id_kind is not None)
     return ids, values[:, 0] if labels else values
@@ -152,7 +165,7 @@ def _collect(
     parts: int,
     has_ids: bool = False,
 ) -> tuple[np.ndarray | None, np.ndarray]:
-    reader = ColumnReader(layout, kinds)
+    reader = ColumnReader(layout, kinds, _ID_ADVICE)
     ids = [np.empty(0, "S1" if kinds.get(0) is Kind.TEXT else np.int64)]
     values: list[np.ndarray] = [np.empty((0, len(kinds) - has_ids), dtype)]
     for block in file.blocks(layout.skipped, part, parts):

@@ -35,6 +35,7 @@ class Embedding(torch.nn.Module):
         zero = torch.zeros(2, dtype=torch.float32, device=self._job.runtime.device)
         self.anchor = torch.nn.Parameter(zero, requires_grad=weight.dtype in TRAINABLE_DTYPES)
         self._gradients = RowGradients(self.anchor)
+        self._job.gradients.add(self._gradients)
         _by_anchor[id(self.anchor)] = self
 
     @property

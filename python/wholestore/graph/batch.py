@@ -1,6 +1,6 @@
 """A sampled subgraph, in PyG's conventions."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -22,6 +22,13 @@ class Batch:
         self.batch_size = num_sampled_nodes[0]
         self.num_sampled_nodes = num_sampled_nodes
         self.num_sampled_edges = num_sampled_edges
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """Moves its tensors in place, as PyG's does. They start on the communicator's device."""
+        for name, value in vars(self).items():
+            if isinstance(value, torch.Tensor):
+                vars(self)[name] = value.to(device, non_blocking=non_blocking)
+        return self
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the batch has no {name!r}; it has {', '.join(vars(self))}")

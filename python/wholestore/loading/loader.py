@@ -30,7 +30,7 @@ from wholestore.tracing import traced
 
 _BATCH_FIELDS = (
     *("n_id", "edge_index", "e_id", "batch_size", "num_sampled_nodes", "num_sampled_edges"),
-    *("batch", "input_id", "loss_weight", "edge_label_index", "edge_label"),
+    *("batch", "input_id", "loss_weight", "edge_label_index", "edge_label", "to"),
 )
 
 Sample = Callable[[torch.Tensor, Exclusion | None], Batch]

@@ -31,9 +31,10 @@ class Allowance(NamedTuple):
         # Page tables and the process itself need some room too, or the OOM killer comes anyway.
         spare = 64 * 2**20 + size // 100
         if size > 0 and size + spare > self.free:
+            kept = f", of which {spare // 2**20} MiB are kept spare" * (size <= self.free)
             raise OutOfMemoryError(
-                f"asked for {size_text(size)}, but {self.name} has {size_text(self.free)} free, "
-                f"of which {spare // 2**20} MiB are kept spare; free some memory, use a narrower "
+                f"asked for {size_text(size)}, but {self.name} has {size_text(self.free)} free"
+                f"{kept}; free some memory, use a narrower "
                 "dtype, or spread the data over more hosts or GPUs"
             )
 

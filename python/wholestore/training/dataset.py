@@ -9,7 +9,7 @@ import numpy as np
 
 from wholestore.checks import MAX_ROWS
 from wholestore.errors import InvalidIdError, InvalidValueError
-from wholestore.io.formats import ReadOptions, open_source
+from wholestore.io.formats import ReadOptions, marked_format, open_source
 from wholestore.io.numpy_files import npz_keys
 from wholestore.io.source import naming, read_whole
 
@@ -42,6 +42,12 @@ def planted_communities(seed: int, nodes: int = 20_000, classes: int = 8) -> Dat
 
 def read_arrays(path: Path, names: list[str]) -> tuple[dict[str, Any], int | None]:
     """The arrays, and the number of nodes. x stays in the file, for each rank to read its own."""
+    with naming(path):
+        if marked_format(path) is None:
+            raise InvalidValueError(
+                "it is not a .npy, .npz or other array file; to train on an edge list, run "
+                "`wholestore convert` first"
+            )
     arrays = {name: _read_array(path, name) for name in ("edge_index", *names) if name != "x"}
     counted = next((name for name in ("x", "y") if name in (*names, *npz_keys(path))), None)
     shape = open_source(path, ReadOptions(key=counted)).shape if counted else (None,)
