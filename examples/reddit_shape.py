@@ -4,6 +4,7 @@ torchrun --nproc-per-node 2 examples/reddit_shape.py
 """
 
 import argparse
+import ctypes
 import itertools
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def make_features(comm: ws.Communicator, nodes: int) -> tuple[ws.WholeTensor, ws
 
 def held_megabytes(comm: ws.Communicator) -> float:
     """Of all ranks together, without program code. A page that several of them map counts once."""
+    ctypes.CDLL(None).malloc_trim(0)  # or the freed edge lists would count
     lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
     kinds = ("Pss_Anon:", "Pss_Shmem:")
     total = torch.tensor(sum(int(line.split()[1]) for line in lines if line.startswith(kinds)))

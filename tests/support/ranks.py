@@ -76,13 +76,19 @@ def on_hosts(hosts):
     )
 
 
-def _run_test(test, backend, loop_back, arguments):
+def _run_test(test, backend, count, loop_back, arguments):
     hosts = arguments.get("hosts")
     torch.manual_seed(0)
     if "place" in arguments and arguments["place"].memory_type == "hierarchy" and hosts is None:
-        hosts = "abab" if int(os.environ["WORLD_SIZE"]) > 2 else "aa"
+        hosts = "abab" if count > 2 else "aa"
     try:
-        with on_hosts(hosts), ws.init(device=device_for(backend), timeout=60) as comm:
+        # WholeGraph's API sets RANK and WORLD_SIZE, which the next test must not inherit.
+        with (
+            mock.patch.dict(os.environ),
+            on_hosts(hosts),
+            ws.init(device=device_for(backend), timeout=60) as comm,
+        ):
+            assert comm.size == count
             comm._job.transport.loop_back = loop_back
             return test(comm=comm, **arguments)
     except pytest.fail.Exception as failure:  # not an Exception, so it would not travel
@@ -100,7 +106,7 @@ class RankPool:
             self._jobs[count] = ForkedRanks(count)
         try:
             return self._jobs[count].run(
-                _run_test, test, backend, self._loop_back, arguments, limit=200
+                _run_test, test, backend, count, self._loop_back, arguments, limit=200
             )
         except BaseException:
             self._jobs.pop(count).close()
