@@ -1,0 +1,114 @@
+"""What a converted folder says of its ids, target and encodings, and the copy that a run keeps."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from wholestore.comm.communicator import Communicator, job_of
+from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.original_ids import ids_of_nodes, search
+from wholestore.persist import load as checkpoint
+from wholestore.persist.manifest import NAME, Manifest
+from wholestore.persist.save import save
+from wholestore.tensor.whole_tensor import WholeTensor
+
+SPLITS = ("train_idx", "val_idx", "test_idx")
+KEPT = "conversion"  # the checkpoint in a run's folder
+
+_PLAIN = ""  # the node type of a plain graph, as it is stored
+_DESCRIBING = ("ids", "target", "classes", "recipe")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A plain graph's one node type is None.
+
+    The recipe's "form" is all that a model depends on, by names that a message can show. Its
+    "options" are those that `convert --like` repeats. Folders of earlier releases have no recipe.
+    """
+
+    ids: dict[str | None, WholeTensor] = field(default_factory=dict)
+    target: dict[str, Any] = field(default_factory=dict)
+    classes: list[str] | None = None
+    recipe: dict[str, Any] | None = None
+
+    @property
+    def kind(self) -> str:
+        """What the labels are: "classes", "numbers", or several "labels" for each node."""
+        return str(self.target.get("kind", "classes"))
+
+    @property
+    def form(self) -> dict[str, Any]:
+        return dict(self.recipe["form"]) if self.recipe else {}
+
+
+def read_conversion(comm: Communicator, folder: Path | None, graph: object = None) -> Conversion:
+    """Collective. A plain `graph` holds its ids itself."""
+    found: dict[str, Any] = {}
+    if folder is not None:
+        with job_of(comm, "convert").vote("reading the conversion"):
+            names = [name for name in _DESCRIBING if name in Manifest.read(folder).objects]
+        found = checkpoint.open(comm, folder, names=names)
+    ids = {kind or None: table for kind, table in found.pop("ids", {}).items()}
+    if isinstance(graph, Graph) and (table := csc_of(graph).original_ids) is not None:
+        ids[None] = table
+    return Conversion(ids, **found)
+
+
+def keep_conversion(comm: Communicator, conversion: Conversion, run: Path) -> None:
+    """Collective."""
+    ids = {kind or _PLAIN: table for kind, table in conversion.ids.items()}
+    save(run / KEPT, vars(conversion) | {"ids": ids}, comm=comm)
+
+
+def kept_conversion(comm: Communicator, run: Path) -> Conversion | None:
+    """Collective. None for a run of an earlier release."""
+    with job_of(comm, "convert").vote("reading the conversion") as vote:
+        kept = vote.greatest((run / KEPT / NAME).exists())
+    return read_conversion(comm, run / KEPT) if kept.value[0] else None
+
+
+def difference(trained: Conversion, now: Conversion) -> str | None:
+    """Why a model of the one would misread the other. Nodes, edges and labels may differ."""
+    if (trained.recipe is None) != (now.recipe is None):
+        if now.recipe is None:
+            return "it does not say how it was encoded; make it with `wholestore convert --like`"
+        return "the run does not say how its data was encoded; give it that data, or train again"
+    cause = first_difference(trained.form, now.form)
+    return cause and f"{cause}; make it with `wholestore convert --like`"
+
+
+def first_difference(trained: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for name in trained | now:
+        if (old := trained.get(name)) != (new := now.get(name)):
+            return f"it differs from the run's data in {name}: {_brief(new)}, not {_brief(old)}"
+    return None
+
+
+def trained_nodes(
+    trained: Conversion, now: Conversion, node_type: str | None, nodes: np.ndarray
+) -> np.ndarray:
+    """Collective. The run's node that has the original id of each of `nodes`, or -1."""
+    old, new = trained.ids.get(node_type), now.ids.get(node_type)
+    ids = np.asarray(nodes) if new is None else ids_of_nodes(new, nodes)
+    if old is not None and old.dtype == torch.uint8:
+        return search(old, ids.astype(str))
+    whole = np.ones(len(ids), bool)
+    if ids.dtype.kind == "U":  # one new id that is a word has made words of all
+        numbers = [_as_integer(text) for text in ids.tolist()]
+        whole = np.array([number is not None for number in numbers], bool)
+        ids = np.array([number or 0 for number in numbers], np.int64)
+    return np.where(whole, ids if old is None else search(old, ids), -1)
+
+
+def _as_integer(text: str) -> int | None:
+    number = int(text) if text.removeprefix("-").isdecimal() else None
+    return number if number is not None and str(number) == text and abs(number) < 2**63 else None
+
+
+def _brief(value: object) -> str:
+    text = "none" if value is None else str(value)
+    return text if len(text) <= 200 else f"{text[:197]}..."
