@@ -4,6 +4,7 @@ from wholestore import optim
 from wholestore.apps.sharing.attach import attach
 from wholestore.comm.communicator import Communicator, finalize, init
 from wholestore.comm.saver import PendingSave
+from wholestore.comm.stop_request import StopRequest
 from wholestore.device.select import use_rmm_pool
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.collection import EmbeddingCollection
@@ -45,7 +46,7 @@ from wholestore.tensor.keyed import KeyedTensor, KeyStats, create_keyed_tensor
 from wholestore.tensor.table_view import TableView, get_include
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
@@ -78,6 +79,7 @@ __all__ = [
     "PendingGather",
     "PendingSave",
     "ShadowSampler",
+    "StopRequest",
     "TableStats",
     "TableView",
     "WholeStoreError",
