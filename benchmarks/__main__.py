@@ -41,7 +41,7 @@ ON_THE_CPU = {
 }
 ON_A_GPU = {
     f"gpu_{name}": f"gpu.{name}"
-    for name in ("gather", "training", "sampling", "keyed", "recommender")
+    for name in ("gather", "writes", "small", "training", "sampling", "keyed", "recommender")
 }
 BY_NAME = {f"gpu_{name}": f"gpu.{name}" for name in ("trainer", "cards", "sweep")}
 MODULES = ON_THE_CPU | ON_A_GPU | BY_NAME
@@ -54,11 +54,14 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="tiny sizes, whose ratios mean nothing"
     )
+    parser.add_argument(
+        "--kernels", action="store_true", help="also list where a GPU spends each call's time"
+    )
     parser.add_argument("--out", type=Path, help="a folder for JSON and plots")
     options, failed = parser.parse_args(), []
     for name in options.names or (ON_A_GPU if options.gpu else ON_THE_CPU):
         # Each in a process of its own, which starts with no memory and no threads.
-        arguments = name, Scale(options.quick), options.out
+        arguments = name, Scale(options.quick, options.kernels), options.out
         process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
         process.start()
         process.join()

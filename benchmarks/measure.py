@@ -19,6 +19,7 @@ class Scale:
     """The workloads at full size, or small enough to show only that they still run."""
 
     quick: bool
+    lists_kernels: bool = False
 
     @property
     def rounds(self) -> int:

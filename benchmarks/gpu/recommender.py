@@ -8,12 +8,19 @@ import torch
 
 import wholestore as ws
 from benchmarks.embedding.pooled import BAG, RATE, TABLES, WIDTH
-from benchmarks.gpu.turns import seconds_per_call
+from benchmarks.gpu.turns import Call, seconds_per_call
 from benchmarks.measure import Result, Scale, id_source, speedup
 
 # TorchRec's benchmarks have FBGEMM's fused tables train 13 to 23 times as fast as a loop of
 # nn.EmbeddingBag, by SGD on a V100.
 OVER_A_LOOP = 13
+
+FORMS = [
+    (torch.float32, "sum", False),
+    (torch.float16, "sum", False),
+    (torch.float32, "sum", True),
+    (torch.float32, "max", False),
+]
 
 LookUp = Callable[[torch.Tensor], list[torch.Tensor]]
 
@@ -21,6 +28,8 @@ LookUp = Callable[[torch.Tensor], list[torch.Tensor]]
 def run(scale: Scale) -> Iterator[Result]:
     with ws.init(device="cuda") as comm:
         yield from _pooled(comm, scale)
+        for dtype, mode, weighted in FORMS:
+            yield from _one_table(comm, scale, dtype, mode, weighted)
         yield from _search(comm, scale)
 
 
@@ -67,6 +76,41 @@ def _pooled(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
         seconds = seconds_per_call(comm, scale, steps, batches.__next__, calls=2)
         work = f"with SGD, {kind}, over nn.EmbeddingBag"
         yield speedup(work, seconds, "ours", "loop", OVER_A_LOOP)
+
+
+def _one_table(
+    comm: ws.Communicator, scale: Scale, dtype: torch.dtype, mode: str, weighted: bool
+) -> Iterator[Result]:
+    """As many rows and bags as the 26 have, so that the kernels' time shows and not the host's."""
+    rows, bags = TABLES * scale.of(200_000), TABLES * scale.of(4096)
+    start = torch.rand(rows, WIDTH, device=comm.device).to(dtype)
+    plain = torch.nn.EmbeddingBag.from_pretrained(start, freeze=False, mode=mode)
+    ours = ws.EmbeddingBag(ws.from_tensor(comm, start, memory_location="cuda"), mode=mode)
+    weights = torch.rand(bags, BAG, device=comm.device) if weighted else None
+    gradient = torch.rand(bags, WIDTH, device=comm.device).to(dtype)
+    lookups: dict[str, Call] = {
+        "ours": functools.partial(ours, per_sample_weights=weights),
+        "torch": functools.partial(plain, per_sample_weights=weights),
+    }
+
+    def train(name: str, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> None:
+        torch.autograd.backward(lookups[name](ids), gradient)  # type: ignore[arg-type]
+        optimizer.step()
+        optimizer.zero_grad()
+
+    steps: dict[str, Call] = {
+        "ours": functools.partial(train, "ours", ws.optim.SGD(ours, RATE)),
+        "torch": functools.partial(train, "torch", torch.optim.SGD(plain.parameters(), RATE)),
+    }
+    new_ids = functools.partial(torch.randint, rows, (bags, BAG), device=comm.device)
+    form = f"{'weighted ' * weighted}{mode} of {str(dtype).removeprefix('torch.')}"
+    with torch.no_grad():
+        torch.testing.assert_close(lookups["ours"](ids := new_ids()), lookups["torch"](ids))
+        seconds = seconds_per_call(comm, scale, lookups, new_ids)
+    yield speedup(f"one table, {form}, over nn.EmbeddingBag", seconds, "ours", "torch", 1)
+    seconds = seconds_per_call(comm, scale, steps, new_ids, calls=2)
+    yield speedup("  with SGD", seconds, "ours", "torch", 1)
+    ours.weight.close()
 
 
 def _search(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:

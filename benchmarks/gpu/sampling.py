@@ -49,6 +49,9 @@ def compare(
     kinds = {
         "uniform": {"ours": ours(ws.NeighborSampler(graph, FANOUTS))},
         "weighted": {"ours": ours(ws.NeighborSampler(graph, FANOUTS, weighted=True))},
+        "weighted, with replacement": {
+            "ours": ours(ws.NeighborSampler(graph, FANOUTS, weighted=True, replace=True))
+        },
         "ShaDow 10, 5": {"ours": ours(ws.ShadowSampler(graph, FANOUTS[1:]))},
     }
     with ExitStack() as stack:
