@@ -1,8 +1,9 @@
 """Every private name of torch that wholestore uses, so that an upgrade has one file to check."""
 
+import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,33 @@ from torch.distributed import distributed_c10d
 from torch.utils import _pytree
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def with_grad_mode(
+    enabled: bool,
+    function: Callable[Arguments, Result],
+    *arguments: Arguments.args,
+    **options: Arguments.kwargs,
+) -> Result:
+    """Ctrl-C can stop `torch.no_grad()` after it has set the mode, or before it restores it."""
+    before = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(enabled)
+        return function(*arguments, **options)
+    finally:
+        torch._C._set_grad_enabled(before)  # a native call, before which no handler runs
+
+
+def without_grad(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """In place of `@torch.no_grad()`, for a function that is no generator."""
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return with_grad_mode(False, function, *arguments, **options)
+
+    return call
 
 
 def backward_pass() -> int:

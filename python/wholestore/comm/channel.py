@@ -1,7 +1,6 @@
 """One thread's connection to the other ranks: its control, and its transport for host tensors."""
 
 import os
-import threading
 from contextlib import ExitStack, closing
 from types import TracebackType
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from wholestore.bindings.mailbox import create as create_mailbox
+from wholestore.bindings.section import Section
 from wholestore.comm.control import Control, OneHost, OneRank
 from wholestore.comm.descriptors import DescriptorListener, send_descriptor
 from wholestore.comm.handshake import share_through_store
@@ -37,8 +37,7 @@ class Channel:
         self.waits = Waits(rank, timeout)
         self.control: Control = OneRank()
         self.transport: Transport = OwnCopy()
-        # Held from a vote to the end of its transfers, so that the user's threads take turns.
-        self.exclusive = threading.RLock()
+        self.section = Section()  # held from a call's first vote to its last transfer or write
         self._process: int | None = None
         self._teardown = ExitStack()
 

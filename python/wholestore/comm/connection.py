@@ -48,7 +48,7 @@ class Connection(NamedTuple):
 
         It takes two votes, or one where every rank knows its `arrivals`.
         """
-        with self.channel.exclusive:
+        with self.channel.section(operation):
             if arrivals is None:
                 with Vote(self.channel, operation) as vote:
                     announced = vote.send_counts(counts)

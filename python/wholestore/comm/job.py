@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -45,7 +45,7 @@ class Job:
         self.rank, self.size, self.hosts = channel.rank, channel.size, channel.hosts
         self.runtime, self.peers, self.groups, self.store = runtime, peers, groups, store
         self.background = Background(channel, runtime, groups, store)
-        self.saver = Saver(channel)
+        self.saver, self._callers = Saver(channel), channel
         self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
         self.gradients: weakref.WeakSet[Pending] = weakref.WeakSet()
         self.splits: dict[str, tuple[Job, list[int]]] = {}  # each with its ranks here
@@ -71,6 +71,18 @@ class Job:
     def transport(self) -> Transport:
         return self.background.here.connection.transport
 
+    def section(self, operation: str) -> AbstractContextManager[None, None]:
+        """Around a whole collective call, write or save, so that no two of them interleave.
+
+        Another thread waits its turn, and a signal handler that interrupts one is refused.
+        Prefetch takes turns only on its own channel, since the caller may be waiting for it.
+        """
+        here = self.background.here
+        channel = here.connection.channel
+        if here.inside and channel is self._callers:
+            return nullcontext()
+        return channel.section(operation)
+
     def vote(self, operation: str) -> Vote:
         return Vote(self.channel, operation)
 
@@ -90,7 +102,7 @@ class Job:
             Job.barriers += 1
 
     def barrier(self, operation: str) -> None:
-        with self.publishing(operation):
+        with self.section(operation), self.publishing(operation):
             pass
         self.raise_deferred()
 
@@ -99,3 +111,16 @@ class Job:
         if not self.background.here.inside:  # whose results may never be looked at
             with Explaining("an earlier call on the GPU"):
                 self.runtime.backend.raise_deferred()
+
+
+def sections_of(operation: str, jobs: Sequence[Job]) -> AbstractContextManager[object, None]:
+    """For a call on the tables of any number of jobs."""
+    return jobs[0].section(operation) if len(jobs) == 1 else _several_sections(operation, jobs)
+
+
+@contextmanager
+def _several_sections(operation: str, jobs: Sequence[Job]) -> Iterator[None]:
+    with ExitStack() as sections:
+        for job in sorted(jobs, key=id):  # in one order for all threads
+            sections.enter_context(job.section(operation))
+        yield

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from wholestore import errors
+from wholestore.bindings.section import refuse_handler
 from wholestore.comm.channel import Channel
 from wholestore.comm.control import Ballot
 from wholestore.comm.roll_call import ranks_text
@@ -60,6 +61,7 @@ class Vote:
         return outcome
 
     def __enter__(self) -> Self:
+        refuse_handler(self.operation)
         self._channel.check(self.operation)
         return self
 
@@ -77,7 +79,7 @@ class Vote:
         if channel.size == 1 and error is not None:
             raise errors.explained(self.operation, error).with_traceback(traceback)
         call = f"{self.operation}({self.signature})"
-        with channel.exclusive, channel.committed(self.operation):
+        with channel.section(self.operation), channel.committed(self.operation):
             unanimous = self._tally(call, error)
             if unanimous and not self._shared:
                 return

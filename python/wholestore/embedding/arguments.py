@@ -10,6 +10,7 @@ import torch
 
 from wholestore.checks import one_of
 from wholestore.comm.communicator import live_jobs
+from wholestore.comm.job import Job, sections_of
 from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, embedding_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
@@ -25,11 +26,20 @@ def listed(params: Any) -> list[Any]:
 
 def vote_among(operation: str, items: list[Any]) -> AbstractContextManager[Any]:
     """A vote of the ranks that hold these embeddings, even if this rank was given none."""
-    parts = (p for i in items for p in (i.modules() if isinstance(i, torch.nn.Module) else [i]))
-    if embedding := next(filter(None, map(embedding_of, parts)), None):
-        return table_of(embedding.weight, "weight").job.vote(operation)
+    if jobs := _jobs_among(items):
+        return jobs[0].vote(operation)
     jobs = live_jobs()
     return jobs[0].vote(operation) if len(jobs) == 1 else Explaining(operation)
+
+
+def section_among(operation: str, items: list[Any]) -> AbstractContextManager[object, None]:
+    return sections_of(operation, _jobs_among(items))
+
+
+def _jobs_among(items: list[Any]) -> list[Job]:
+    parts = (p for i in items for p in (i.modules() if isinstance(i, torch.nn.Module) else [i]))
+    embeddings = filter(None, map(embedding_of, parts))
+    return list(dict.fromkeys(table_of(each.weight, "weight").job for each in embeddings))
 
 
 def find_embeddings(items: list[Any]) -> list[Embedding]:

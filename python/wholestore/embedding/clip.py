@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from wholestore._torch import without_grad
 from wholestore.comm.job import Job
 from wholestore.embedding.arguments import listed, vote_among
 from wholestore.embedding.module import Embedding, embedding_of
@@ -17,7 +18,7 @@ from wholestore.tensor.whole_tensor import table_of
 _OPERATION = "clip_grad_norm_"
 
 
-@torch.no_grad()
+@without_grad
 def clip_grad_norm_(
     parameters: torch.nn.Module | torch.Tensor | Iterable[torch.nn.Module | torch.Tensor],
     max_norm: float,
@@ -97,16 +98,16 @@ def _dense_norm(dense: list[torch.Tensor], norm_type: float) -> torch.Tensor:
 def _row_norms(
     job: Job, embeddings: list[Embedding], norm_type: float, settings: str
 ) -> list[float]:
-    with job.channel.exclusive:
+    with job.section(_OPERATION):
         with job.vote(_OPERATION) as vote:
             vote.signature = settings
             rows = [for_reduction(each.gradients.current().scaled()) for each in embeddings]
             tables = [table_of(embedding.weight, "weight") for embedding in embeddings]
             reduction = Reduction(vote, tables, rows, _averaged(embeddings))
         reduction.deliver()
-    with job.vote(_OPERATION) as vote:
-        sums = [part for part in reduction.sums() if part.numel()]
-        norms = vote.share([float(torch.linalg.vector_norm(part, norm_type)) for part in sums])
+        with job.vote(_OPERATION) as vote:
+            sums = [part for part in reduction.sums() if part.numel()]
+            norms = vote.share([float(torch.linalg.vector_norm(part, norm_type)) for part in sums])
     return [norm for of_rank in norms.value for norm in of_rank]
 
 

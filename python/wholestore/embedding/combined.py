@@ -1,13 +1,16 @@
 """One torch optimizer over a dense one and one for rows."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from wholestore._torch import with_grad_mode
+from wholestore.comm.job import sections_of
 from wholestore.embedding.arguments import Group
 from wholestore.embedding.module import embedding_of
-from wholestore.embedding.optimizer import RowOptimizer
+from wholestore.embedding.optimizer import RowOptimizer, jobs_of
 from wholestore.embedding.saved_state import saved_groups, vote_on_loading
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.whole_tensor import table_of
@@ -90,21 +93,29 @@ class Combined(torch.optim.Optimizer):
         Args:
             closure: Computes the loss, which is returned. It is called once.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = None if closure is None else with_grad_mode(True, closure)
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self._step)()
+        else:
+            self._step()
+        return loss
+
+    def _step(self) -> None:
         # A GradScaler sets these two for the time of the call.
         scaler = {name: getattr(self, name, None) for name in ("found_inf", "grad_scale")}
-        for optimizer in self.optimizers:
-            if isinstance(optimizer, RowOptimizer):
+        with self._section("step"):  # so that no save finds only the rows moved
+            for optimizer in row_optimizers(self):
                 _step_with(optimizer, scaler)
-        if scaler["found_inf"] is None or not scaler["found_inf"]:
-            for optimizer in self.optimizers:
-                if not isinstance(optimizer, RowOptimizer):
-                    _unscale(optimizer, scaler["grad_scale"])
-                    optimizer.step()
-        return loss
+            if scaler["found_inf"] is None or not scaler["found_inf"]:
+                for optimizer in self.optimizers:
+                    if not isinstance(optimizer, RowOptimizer):
+                        _unscale(optimizer, scaler["grad_scale"])
+                        # torch's optimizers set the mode too, and Ctrl-C may leave it so.
+                        with_grad_mode(torch.is_grad_enabled(), optimizer.step)
+
+    def _section(self, operation: str) -> AbstractContextManager[object, None]:
+        jobs = {job for optimizer in row_optimizers(self) for job in jobs_of(optimizer)}
+        return sections_of(operation, list(jobs))
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout, as of one optimizer with all the groups."""
@@ -123,14 +134,15 @@ class Combined(torch.optim.Optimizer):
         Args:
             state_dict: What `state_dict()` gave.
         """
-        with vote_on_loading(self):
-            parts = list(zip(self.optimizers, self._divide(state_dict), strict=True))
+        with self._section("load_state_dict"):
+            with vote_on_loading(self):
+                parts = list(zip(self.optimizers, self._divide(state_dict), strict=True))
+                for optimizer, part in parts:
+                    if not isinstance(optimizer, RowOptimizer):
+                        optimizer.load_state_dict(part)
             for optimizer, part in parts:
-                if not isinstance(optimizer, RowOptimizer):
+                if isinstance(optimizer, RowOptimizer):
                     optimizer.load_state_dict(part)
-        for optimizer, part in parts:
-            if isinstance(optimizer, RowOptimizer):
-                optimizer.load_state_dict(part)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"defaults": self.defaults, "optimizers": self.optimizers}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from wholestore.checks import seed_bits
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.initial import fill_with_normal, zero_row
 from wholestore.embedding.module import Embedding, padding_row
@@ -14,10 +15,9 @@ from wholestore.memory.placement import choose_placement
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import build, check_shape, describe, draw_seed
 from wholestore.tensor.whole_tensor import WholeTensor
-from wholestore.tracing import traced
 
 
-@traced("create_embedding")
+@collective("create_embedding")
 def create_embedding(
     comm: Communicator,
     memory_type: str,

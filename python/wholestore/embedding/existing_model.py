@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wholestore._torch import has_module_hooks
 from wholestore.checks import whole_number
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.module import Embedding
@@ -23,6 +24,7 @@ _SETTINGS = ("padding_idx", "max_norm", "norm_type", "mode", "include_last_offse
 Plain = torch.nn.Embedding | torch.nn.EmbeddingBag
 
 
+@collective(_OPERATION)
 def shard_embeddings(
     comm: Communicator, model: torch.nn.Module, *, min_rows: int = 0, **table_options: Any
 ) -> torch.nn.Module:

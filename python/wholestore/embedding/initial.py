@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from wholestore._torch import NO_TORCH_FUNCTION
+from wholestore._torch import NO_TORCH_FUNCTION, with_grad_mode
 from wholestore.bindings.rows import fill_normal
 from wholestore.device.host import CPU, as_bytes
 from wholestore.errors import InvalidTypeError, InvalidValueError
@@ -66,9 +66,9 @@ def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
     for start in range(first - first % step, end if local.numel() else 0, step):
         shape = (min(step, len(weight) - start), *weight.shape[1:])
         block = torch.zeros(shape, dtype=dtype or torch.float32, device=CPU)
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed + start // step)
-            init(passed := _Block.of(block, len(weight)))
+            with_grad_mode(False, init, passed := _Block.of(block, len(weight)))
         if passed.numel() != block.numel():
             raise InvalidValueError("init must fill its tensor in place, element by element")
         low, high = max(start, first), min(start + step, end)

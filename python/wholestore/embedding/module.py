@@ -138,7 +138,8 @@ class Embedding(torch.nn.Module):
         Args:
             init: Another law, such as `nn.init.uniform_`. It gets a block of rows at a time.
         """
-        reset_rows(self._weight, init, self.padding_idx)
+        with self._table.job.section("reset_parameters"):
+            reset_rows(self._weight, init, self.padding_idx)
 
     def forward(self, ids: ArrayLike, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The rows of `ids`, whose gradient `backward` keeps for the optimizer.
@@ -166,7 +167,8 @@ class Embedding(torch.nn.Module):
         """
         if self.max_norm is None:
             return self._weight.gather(ids, dtype=dtype or self.lookup_dtype)
-        rows = gather_renormed(self._weight, ids, self.max_norm, self.norm_type)
+        with self._table.job.section("max_norm"):
+            rows = gather_renormed(self._weight, ids, self.max_norm, self.norm_type)
         return rows.to(dtype or self.lookup_dtype or rows.dtype)
 
     def extra_repr(self) -> str:

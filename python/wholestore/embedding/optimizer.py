@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from wholestore._torch import with_grad_mode
 from wholestore.bindings.rows import TableView
+from wholestore.comm.job import Job, sections_of
 from wholestore.embedding.arguments import (
     Group,
     check_settings,
@@ -14,6 +16,7 @@ from wholestore.embedding.arguments import (
     describe_settings,
     find_embeddings,
     listed,
+    section_among,
     vote_among,
 )
 from wholestore.embedding.rule import UpdateRule
@@ -51,6 +54,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def __init__(self, params: Embeddings, **defaults: Any) -> None:
         self._members: list[Member] = []
+        self._jobs: list[Job] = []  # of the members
         self._checked: list[str] = []  # the settings of each group, as the last step found them
         groups = listed(params)
         if not groups or not isinstance(groups[0], dict):
@@ -73,6 +77,10 @@ class RowOptimizer(torch.optim.Optimizer):
         """
         name = type(self).__name__
         items = listed(param_group.get("params") if isinstance(param_group, dict) else param_group)
+        with section_among(name, items):
+            self._add_group(name, items, param_group)
+
+    def _add_group(self, name: str, items: list[Any], param_group: Group) -> None:
         with vote_among(name, items) as vote:
             embeddings, group = find_embeddings(items), {**self.defaults, **param_group}
             check_settings(group)
@@ -91,6 +99,7 @@ class RowOptimizer(torch.optim.Optimizer):
             self.state[member.gradients.handle] = state
             member.gradients.owners.add(self)
         self._members += members
+        self._jobs = list(dict.fromkeys(member.table.job for member in self._members))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has used.
@@ -111,10 +120,7 @@ class RowOptimizer(torch.optim.Optimizer):
             MismatchError: The ranks have different settings or tables.
             InvalidValueError: A table is frozen, or a setting is out of range.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = None if closure is None else with_grad_mode(True, closure)
         if torch.compiler.is_compiling():
             torch.compiler.disable(self._step)()
         else:
@@ -142,6 +148,10 @@ class RowOptimizer(torch.optim.Optimizer):
         Raises:
             MismatchError: The ranks load different settings or step counts.
         """
+        with sections_of("load_state_dict", self._jobs):
+            self._load(state_dict)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         self._complete_all()
         with vote_on_loading(self) as vote:
             pairs = zip(self.param_groups, saved_groups(self, state_dict), strict=True)
@@ -192,10 +202,11 @@ class RowOptimizer(torch.optim.Optimizer):
 
     @traced("step")
     def _step(self) -> None:
-        self._complete_all()
         # A GradScaler sets these two for the time of the call.
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))
-        step_tables(self, self._members, self._plan, scaler)
+        with sections_of("step", self._jobs):
+            self._complete_all()
+            step_tables(self, self._members, self._plan, scaler)
 
     def _plan(self, members: list[Member]) -> Plan:
         """Inside the step's vote. It raises if a table is closed or frozen."""
@@ -215,6 +226,10 @@ class RowOptimizer(torch.optim.Optimizer):
             plan.rules.append(self._rule(group, state["step"] + 1, views))
             plan.averaged.append(group["reduce"] == "mean")
         return plan
+
+
+def jobs_of(optimizer: RowOptimizer) -> list[Job]:
+    return optimizer._jobs  # noqa: SLF001
 
 
 def complete_state(optimizer: RowOptimizer) -> None:

@@ -67,9 +67,10 @@ def look_up_together(
 
     for embedding, table, _, check in requests:
         if embedding.max_norm is not None:  # a lookup then writes, in a call of its own
-            with table.job.vote(operation):
-                ids = check().ids
-            embedding.gather(ids)
+            with table.job.section(operation):
+                with table.job.vote(operation):
+                    ids = check().ids
+                embedding.gather(ids)
     tables = [request.table for request in requests] + [table for table, _ in gathers]
     read_together(operation, tables, read)
     with Explaining(operation):

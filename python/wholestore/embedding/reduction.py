@@ -38,7 +38,7 @@ class _Stacked(NamedTuple):
 class Reduction:
     """Made inside a vote, for tables of one job. `deliver` follows, and then one more vote.
 
-    Hold the channel's `exclusive` lock throughout. Every rank's earlier reads of the tables are
+    Hold the job's section throughout. Every rank's earlier reads of the tables are
     complete once the first vote is.
     """
 

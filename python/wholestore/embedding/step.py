@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from wholestore._torch import without_grad
 from wholestore.comm.job import Job
 from wholestore.embedding.gradients import RowGradients
 from wholestore.embedding.joining import FEW_LOOKUPS, joined
@@ -48,6 +49,7 @@ class Scaler(NamedTuple):
     scale: torch.Tensor | None  # None after `unscale_`
 
 
+@without_grad
 def step_tables(
     optimizer: object, members: list[Member], plan: Callable[[list[Member]], Plan], scaler: Scaler
 ) -> bool:
@@ -57,8 +59,7 @@ def step_tables(
         by_job.setdefault(member.table.job, []).append(member)
     overflowed = scaler.found_inf is not None and bool(scaler.found_inf)
     for job, its_members in by_job.items():
-        with torch.no_grad(), job.channel.exclusive:
-            overflowed = _step(optimizer, its_members, plan, scaler, overflowed)
+        overflowed = _step(optimizer, its_members, plan, scaler, overflowed)
         job.raise_deferred()
     return overflowed
 

@@ -24,7 +24,7 @@ class OwnerEngine(Engine):
     def __enter__(self) -> Self:
         self._job = self._tables[0].offsets.job
         self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms)
-        self._exclusive = self._job.channel.exclusive
+        self._exclusive = self._job.section(self._operation)
         self._exclusive.__enter__()
         return self
 

@@ -1,7 +1,6 @@
 """Hot rows, kept nearer to a rank's processor than the table. cache.hpp has the policy."""
 
 import math
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 
 from wholestore.bindings.cache import CacheView
 from wholestore.bindings.constants import CACHE_LAST_STAMP, CACHE_SKETCH_BYTES_PER_SET, CACHE_WAYS
+from wholestore.bindings.section import Section
 from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
@@ -59,7 +59,7 @@ class Cache:
             runtime.backend, entries, sketch, self.rows.view, table_rows, bounds, counters
         )
         self._runtime, self._views, self._barriers = runtime, views, Job.barriers
-        self._lock, self._stream = threading.Lock(), None
+        self._lock, self._stream = Section(), None
         self._version = self._ids_seen = self._calls_seen = 0
         self._bypassed = False
 
@@ -118,7 +118,7 @@ class Cache:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """A loader's thread and stream use the cache beside the caller's."""
-        with self._lock:
+        with self._lock("a call on a cached table"):
             self._stream = self._runtime.order_after(self._stream)
             if self._barriers != Job.barriers:
                 self._barriers = Job.barriers

@@ -40,7 +40,7 @@ def read_together(
                 for place in places:
                     read(place, None)
             continue
-        with job.channel.exclusive:
+        with job.section(operation):
             with job.vote(operation) as vote:
                 plan = Plan(vote)
                 for place in places:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from wholestore.checks import MAX_ROW_BYTES, MAX_ROWS, whole_number
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome, Vote
@@ -18,13 +19,12 @@ from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_tensor
 from wholestore.tensor.cache_policy import CachePolicy, check_policy, set_policy
 from wholestore.tensor.whole_tensor import WholeTensor
-from wholestore.tracing import traced
 
 CHUNK_BYTES = 32 * 2**20  # bounds the temporaries of work on a whole shard
 _DIGEST_BYTES = 4 * 2**20
 
 
-@traced("create_tensor")
+@collective("create_tensor")
 def create_tensor(
     comm: Communicator,
     memory_type: str,
@@ -63,7 +63,7 @@ def create_tensor(
     return build(job, "create_tensor", placement, owners, row, None, cache_policy)
 
 
-@traced("from_tensor")
+@collective("from_tensor")
 def from_tensor(
     comm: Communicator,
     full: ArrayLike,
@@ -113,7 +113,7 @@ def from_tensor(
     )
 
 
-@traced("from_local")
+@collective("from_local")
 def from_local(
     comm: Communicator,
     shard: ArrayLike,

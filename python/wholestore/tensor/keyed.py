@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from wholestore.checks import one_of, seed_bits, whole_number
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
@@ -186,7 +187,7 @@ def _refusal(what: str, advice: str) -> InvalidTypeError:
     return InvalidTypeError(f"{what} does not apply to a keyed table; {advice}")
 
 
-@traced("create_keyed_tensor")
+@collective("create_keyed_tensor")
 def create_keyed_tensor(
     comm: Communicator,
     memory_location: str,

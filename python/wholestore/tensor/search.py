@@ -20,7 +20,7 @@ def topk(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Collective. `WholeTensor.topk` describes it."""
     job, runtime = table.job, table.runtime
-    with job.channel.exclusive:
+    with job.section("topk"):
         with job.vote("topk") as vote:
             asked = _check_queries(table, queries)
             order = order_of(table)

@@ -181,18 +181,19 @@ def load_rows(table: WholeTensor, value: Any, name: str) -> None:
     if value is table:
         return
     job = table_of(table, name).job
-    with job.vote("load_state_dict"):
-        check_rows(table, value, name)
-        job.runtime.synchronize()
-    if table_of(table, name).special_form:
-        return _require_same(table, value, name)
-    with job.publishing("load_state_dict"):
-        if not isinstance(value, ShardTensor):
-            copy_rows(table.local(), value.detach()[slice(*table.row_range)])
-        elif value.table.row_range != table.row_range:
-            read_rows(value.table, table.row_range[0], table.local())
-        elif value.table is not table:
-            copy_into(table.local(), read_local(value.table))
+    with job.section("load_state_dict"):
+        with job.vote("load_state_dict"):
+            check_rows(table, value, name)
+            job.runtime.synchronize()
+        if table_of(table, name).special_form:
+            return _require_same(table, value, name)
+        with job.publishing("load_state_dict"):
+            if not isinstance(value, ShardTensor):
+                copy_rows(table.local(), value.detach()[slice(*table.row_range)])
+            elif value.table.row_range != table.row_range:
+                read_rows(value.table, table.row_range[0], table.local())
+            elif value.table is not table:
+                copy_into(table.local(), read_local(value.table))
 
 
 def _require_same(table: WholeTensor, value: torch.Tensor, name: str) -> None:

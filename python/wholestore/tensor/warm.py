@@ -51,19 +51,18 @@ def _candidates(table: Table, caching: Caching, ids: torch.Tensor) -> torch.Tens
 
 
 def _read_past_cache(table: Table, ids: torch.Tensor) -> torch.Tensor:
-    with table.job.channel.exclusive:
-        with table.job.vote_if("warm", table.exchanges) as vote:
-            contents, plan = table.contents(), Plan(vote) if table.exchanges else None
-            rows = table.runtime.empty((len(ids), *table.stored_row.shape), table.stored_row.dtype)
-            if contents.caching.at_owner:
-                contents.shard.gather(ids, rows)
-            else:
-                uncached = replace(contents, codec=None).with_caching(
-                    table.name, not table.exchanges, Caching()
-                )
-                uncached.source.read(ids, rows, 0, plan)
-            if plan is not None:
-                plan.prepare()
+    with table.job.vote_if("warm", table.exchanges) as vote:
+        contents, plan = table.contents(), Plan(vote) if table.exchanges else None
+        rows = table.runtime.empty((len(ids), *table.stored_row.shape), table.stored_row.dtype)
+        if contents.caching.at_owner:
+            contents.shard.gather(ids, rows)
+        else:
+            uncached = replace(contents, codec=None).with_caching(
+                table.name, not table.exchanges, Caching()
+            )
+            uncached.source.read(ids, rows, 0, plan)
         if plan is not None:
-            plan.start()()
+            plan.prepare()
+    if plan is not None:
+        plan.start()()
     return rows

@@ -267,12 +267,13 @@ class WholeTensor:
     def freeze(self) -> None:
         """Collective. Refuses all later writes, so that cached rows never expire."""
         table = self._table
-        with table.job.publishing("freeze") as vote:
-            vote.signature, cache = table.name, table.contents().caching.cache
-        if cache is not None and not table.frozen:
-            cache.expire()
-            cache.frozen = True
-        table.frozen = True
+        with table.job.section("freeze"):
+            with table.job.publishing("freeze") as vote:
+                vote.signature, cache = table.name, table.contents().caching.cache
+            if cache is not None and not table.frozen:
+                cache.expire()
+                cache.frozen = True
+            table.frozen = True
         table.job.raise_deferred()
 
     @traced("quantize")
@@ -287,7 +288,8 @@ class WholeTensor:
         Raises:
             InvalidValueError: A row holds NaN, an infinity or a range that the format cannot.
         """
-        return WholeTensor(quantize(self._table, format))
+        with self._table.job.section("quantize"):
+            return WholeTensor(quantize(self._table, format))
 
     def set_cache_policy(self, policy: CachePolicy | None) -> None:
         """Collective. Replaces the table's cache with an empty one.
@@ -298,7 +300,8 @@ class WholeTensor:
         Raises:
             OutOfMemoryError: The cache does not fit.
         """
-        set_policy(self._table, "set_cache_policy", policy)
+        with self._table.job.section("set_cache_policy"):
+            set_policy(self._table, "set_cache_policy", policy)
 
     @traced("warm")
     def warm(self, ids: ArrayLike) -> None:
@@ -310,7 +313,8 @@ class WholeTensor:
         Raises:
             InvalidIdError: An id is out of range.
         """
-        warm(self._table, ids)
+        with self._table.job.section("warm"):
+            warm(self._table, ids)
 
     def stats(self, *, reset: bool = False) -> TableStats:
         """What this rank has moved since the table was made, or since the last `reset`.
@@ -328,7 +332,8 @@ class WholeTensor:
 
         That of a quantized table holds float32, and that of a table on disk lies in host memory.
         """
-        return WholeTensor(clone_table(self._table))
+        with self._table.job.section("clone"):
+            return WholeTensor(clone_table(self._table))
 
     def close(self) -> None:
         """Lets go of the table on this rank. Its memory goes when no rank or view uses it."""
@@ -411,7 +416,7 @@ class WholeTensor:
         self, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None, skip_negative: bool
     ) -> PendingGather:
         table, runtime = self._table, self._table.runtime
-        with table.job.channel.exclusive:
+        with table.job.section("gather"):
             with table.job.vote("gather") as vote:
                 contents, plan = table.contents(), Plan(vote)
                 wanted, result = self._prepare_gather(contents, ids, out, dtype)
@@ -438,17 +443,18 @@ class WholeTensor:
         broadcast: bool = False,
     ) -> None:
         table, options = self._table, (operation == "scatter_add", assume_unique, broadcast)
-        if exchanges:
-            with table.job.channel.exclusive:
+        with table.job.section(operation):
+            if exchanges:
                 with table.job.vote(operation) as vote:
                     contents, plan = table.writable(), Plan(vote)
                     write = self._prepare_write(contents, values, ids, *options)
                     contents.through_owners.write(write, plan)
                 plan.start()()
-        else:
-            with Explaining(operation):
-                contents = table.writable()
-                contents.source.write(self._prepare_write(contents, values, ids, *options), None)
+            else:
+                with Explaining(operation):
+                    contents = table.writable()
+                    write = self._prepare_write(contents, values, ids, *options)
+                    contents.source.write(write, None)
         if table.views.any_alive():
             table.await_writes_to_host()
         table.runtime.hand_back(ids, values)

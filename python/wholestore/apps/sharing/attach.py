@@ -13,6 +13,7 @@ import torch
 
 from wholestore.apps.sharing.catalog import Catalog
 from wholestore.apps.sharing.client import Client, connect
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidValueError
@@ -27,6 +28,7 @@ from wholestore.tensor.whole_tensor import WholeTensor
 _PLACEMENT = Placement("continuous", "cpu")
 
 
+@collective("attach")
 def attach(comm: Communicator, name: str, *, names: Iterable[str] | None = None) -> dict[str, Any]:
     """Collective. The objects that `wholestore serve NAME` holds, read-only and without a copy.
 

@@ -117,7 +117,7 @@ class WholeMemoryEmbedding:
         self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
         states = {name: state.table for name, state in self.optimizer_states.items()}
         job, table = self._job, self._window.stored
-        with job.channel.exclusive:
+        with job.section("step"):
             with checking(job, "step", True):
                 table.writable()
                 if self.wmb_optimizer is None:

@@ -43,27 +43,32 @@ def own_part_file(job: Job, prefix: PathLike) -> str:
 
 def read_files(job: Job, operation: str, loads: Sequence[Load]) -> None:
     """Checks all the files before it changes a row."""
-    with job.vote(operation) as vote:
-        job.runtime.synchronize()
-        for load in loads:
-            load.window.stored.writable()
-        sources = [open_parts(x.files, x.window.table.dtype, x.window.shape[1:]) for x in loads]
-        deals = [_check_rows(job, load, parts) for load, parts in zip(loads, sources, strict=True)]
-        vote.signature = f"{[count_rows(parts) for parts in sources]} rows in the files, {deals}"
-    with job.vote(operation):
-        for load, parts, deal in zip(loads, sources, deals, strict=True):
-            target, first = load.window.local(load.window.table.memory_location == "cpu")
-            if deal is None:
-                _read_run(parts, first, target)
-            else:
-                _read_dealt(parts, deal, job.rank, target)
-    job.barrier(operation)
+    with job.section(operation):
+        with job.vote(operation) as vote:
+            job.runtime.synchronize()
+            for load in loads:
+                load.window.stored.writable()
+            sources = [open_parts(x.files, x.window.table.dtype, x.window.shape[1:]) for x in loads]
+            deals = [
+                _check_rows(job, load, parts) for load, parts in zip(loads, sources, strict=True)
+            ]
+            vote.signature = (
+                f"{[count_rows(parts) for parts in sources]} rows in the files, {deals}"
+            )
+        with job.vote(operation):
+            for load, parts, deal in zip(loads, sources, deals, strict=True):
+                target, first = load.window.local(load.window.table.memory_location == "cpu")
+                if deal is None:
+                    _read_run(parts, first, target)
+                else:
+                    _read_dealt(parts, deal, job.rank, target)
+        job.barrier(operation)
 
 
 def write_files(job: Job, operation: str, files: Sequence[tuple[Window, PathLike]]) -> None:
     """Replaces no file until every rank has all of its own on the disk."""
-    job.barrier(operation)
-    with Drafts() as drafts:
+    with job.section(operation), Drafts() as drafts:
+        job.barrier(operation)
         with job.vote(operation) as vote:
             for window, file in files:
                 drafts.write(file, [window.local(window.table.memory_location == "cpu")[0]])

@@ -18,7 +18,7 @@ def ask_owners(
 ) -> torch.Tensor:
     """Collective. Whether the table held each of the keys that `check` gives inside the vote."""
     job = table.job
-    with job.channel.exclusive:
+    with job.section(operation):
         with job.vote(operation) as vote:
             vote.signature, source, keys = table.name, table.source, check()
             key_set, slots = source.key_set, source.key_set.slots

@@ -1,13 +1,14 @@
 """One rank's keys, each with a slot in any number of columns. The slots in use have no gaps."""
 
+import functools
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 
 import torch
 
 from wholestore.bindings.keys import BUCKET_BYTES, BUCKET_ENTRIES, KeyIndex
+from wholestore.bindings.section import Section
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import as_bytes
 from wholestore.errors import BackendError, InvalidValueError
@@ -51,7 +52,7 @@ class KeySlots:
 
     def __init__(self, runtime: Runtime, most: int) -> None:
         self.runtime, self.most, self.count = runtime, most, 0
-        self.lock = threading.RLock()
+        self.lock = functools.partial(Section(), "a call on a keyed table")
         self._columns: weakref.WeakSet[Column] = weakref.WeakSet()
         self._keys = self.column("device", NUMBER, torch.Tensor.copy_)
         self._order: torch.Tensor | None = None
@@ -95,7 +96,7 @@ class KeySlots:
     def reserve(self, count: int) -> None:
         if count > self.most:
             raise InvalidValueError(f"a rank holds at most {self.most} keys; use more ranks")
-        with self.lock:
+        with self.lock():
             for column in self._columns:
                 column.reserve(count)
             if count > self._indexable:
@@ -117,7 +118,7 @@ class KeySlots:
             for column in self._columns:
                 column.reset(slots, keys, zeros if column is blank else column.initial)
 
-        with self.lock:
+        with self.lock():
             if len(reused):
                 self._change(self.keys[reused], fill, count, keys, slots)
             else:
@@ -139,7 +140,7 @@ class KeySlots:
             for column in self._columns:
                 column.move(sources, gaps)
 
-        with self.lock:
+        with self.lock():
             self._change(keys[torch.cat([slots, sources])], move, count, keys[sources], gaps)
 
     def check_intact(self) -> None:

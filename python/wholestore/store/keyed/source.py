@@ -64,7 +64,7 @@ class KeyedSource:
             admit(operation, [Arrival(self.key_set, lambda: keys, written=self.column)])
 
         def write_own(keys: torch.Tensor, values: torch.Tensor) -> None:
-            with slots.lock:
+            with slots.lock():
                 by_slot = write._replace(ids=slots.find(keys), values=values)
                 MappedSource(self.column.rows).write(by_slot, None)
 
@@ -87,7 +87,7 @@ class KeyedSource:
             raise InvalidValueError("a CUDA graph cannot hold a keyed table, whose index moves")
 
     def _read_own(self, keys: torch.Tensor, out: torch.Tensor, slots: torch.Tensor) -> None:
-        with self.key_set.slots.lock:
+        with self.key_set.slots.lock():
             self.column.rows.gather(self.key_set.slots.find(keys, slots), out, NEGATIVE)
 
 

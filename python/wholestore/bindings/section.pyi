@@ -1,0 +1,6 @@
+from contextlib import AbstractContextManager
+
+class Section:
+    def __call__(self, operation: str) -> AbstractContextManager[None, None]: ...
+
+def refuse_handler(operation: str) -> None: ...

@@ -1,0 +1,178 @@
+"""Calls never interleave: another thread waits, and a signal handler is refused."""
+
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import wholestore as ws
+from wholestore.bindings.section import Section
+from wholestore.comm.communicator import job_of
+
+SIGNAL = signal.SIGUSR1
+
+
+@contextmanager
+def handling(handler):
+    before = signal.signal(SIGNAL, handler)
+    try:
+        yield
+    finally:
+        signal.signal(SIGNAL, before)
+
+
+@contextmanager
+def at_each_event(action):
+    """Calls `action` wherever Python could run a handler: as functions begin, and after calls."""
+
+    def profile(frame, event, argument):
+        if event in ("call", "c_return"):
+            action()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def handlers(call):
+    def plain(number, frame):
+        call()
+
+    def forgetful(number, frame):
+        del number, frame
+        call()
+
+    def once(*arguments):
+        signal.signal(SIGNAL, signal.SIG_IGN)
+        call()
+
+    class Callback:
+        def __call__(self, extra, number, frame):
+            del number, frame
+            call()
+
+    return [plain, forgetful, once, lambda *_: call(), functools.partial(Callback(), 1)]
+
+
+def test_any_kind_of_handler_is_refused_inside_a_section_and_may_nest_outside():
+    section, other, outcomes = Section(), Section(), []
+
+    def save():
+        try:
+            with other("save"):
+                (lambda: nested(other))()
+            outcomes.append("saved")
+        except ws.WholeStoreError as error:
+            outcomes.append(str(error))
+
+    def nested(section):
+        with section("vote"):
+            pass
+
+    for handler in handlers(save):
+        with handling(handler), section("step"):
+            signal.raise_signal(SIGNAL)
+            nested(section)  # as from a user's `state_dict`
+        with handling(handler):
+            signal.raise_signal(SIGNAL)
+        assert outcomes.pop() == "saved"
+        assert all(word in outcomes[0] for word in ("save:", "middle of step", "ws.StopRequest"))
+        outcomes.clear()
+
+
+def test_a_thread_gets_its_turn_beside_one_that_never_rests():
+    section, stop, inside = Section(), threading.Event(), []
+
+    def work():
+        while not stop.is_set():
+            with section("scatter"):
+                inside.append(1)
+                time.sleep(0)
+                inside.pop()
+
+    (thread := threading.Thread(target=work)).start()
+    try:
+        for _ in range(20):
+            with section("save"):
+                time.sleep(0)
+                assert not inside
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_process_does_not_wait_for_its_parents_threads():
+    section = Section()
+    with section("save"):
+        results = []
+
+        def fork():
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                with section("scatter"):
+                    os._exit(0)
+            results.append(os.waitpid(child, 0)[1])
+
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+    assert results == [0]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+def test_a_handler_never_sees_half_of_a_call_and_does_not_harm_it(comm):
+    table = ws.create_keyed_tensor(comm, "cpu", torch.float32, [1], capacity=4)
+    embedding, seen = ws.Embedding(table), set()
+    optimizer = ws.optim.SGD(embedding, lr=0.0)
+
+    def handler(number, frame):
+        try:
+            with job_of(comm, "test").section("save"):
+                seen.add(table.local()[:, 0].equal(table.local_keys().float()))
+        except ws.BackendError:
+            seen.add("refused")
+
+    with handling(handler), at_each_event(lambda: signal.raise_signal(SIGNAL)):
+        for keys in torch.arange(1, 7).split(3):
+            table.scatter(keys.float()[:, None], keys)
+        embedding([6]).sum().backward()
+        optimizer.step()
+        table.remove([4])
+    assert seen == {True, "refused"}
+    assert table[[4, 5, 6]].flatten().tolist() == [0, 5, 6]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+def test_ctrl_c_anywhere_in_a_step_leaves_the_grad_mode_and_frees_the_section(comm):
+    embedding = ws.create_embedding(comm, "auto", "cpu", torch.float32, [4, 2])
+    optimizer, left = ws.optim.SGD(embedding), [0]
+
+    def count_down():
+        left[0] -= 1
+        if left[0] == 0:
+            raise KeyboardInterrupt
+
+    for moment in range(1, 10_000):
+        embedding([1]).sum().backward()
+        left[0] = moment
+        try:
+            with at_each_event(count_down):
+                ws.optim.clip_grad_norm_(embedding, 1.0) if moment < 20 else optimizer.step()
+        except (KeyboardInterrupt, ws.WholeStoreError):
+            assert torch.is_grad_enabled()
+        if left[0] > 0:
+            break
+    assert moment > 50
+    (thread := threading.Thread(target=comm.barrier, daemon=True)).start()
+    thread.join(20)
+    assert not thread.is_alive()
