@@ -18,8 +18,13 @@ struct GradientTerm {
   float factor;
   int32_t position;
 
-  WHOLESTORE_HD float operator[](int64_t column) const {
-    return winners != nullptr && winners[column] != position ? 0.0f : row[column] * factor;
+  // From one column of `row`, and of `winners` if there are any.
+  WHOLESTORE_HD float of(float gradient, int32_t winner) const {
+    return winners != nullptr && winner != position ? 0.0f : gradient * factor;
+  }
+
+  float operator[](int64_t column) const {
+    return of(row[column], winners != nullptr ? winners[column] : 0);
   }
 };
 

@@ -53,7 +53,9 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
 
 uintptr_t GradientSums::alignment() const {
   uintptr_t bytes = alignment_bits(chunk_sums, 0);
-  for (const GradientArray& array : groups.arrays) bytes |= alignment_bits(array.rows, 0);
+  for (const GradientArray& array : groups.arrays) {
+    bytes |= alignment_bits(array.rows, 0) | alignment_bits(array.winners, 0);
+  }
   return bytes / sizeof(float) | groups.width;
 }
 

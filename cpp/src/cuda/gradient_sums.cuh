@@ -35,13 +35,23 @@ __device__ void add_pack(Pack<float, N>& sum, const Pack<float, N>& term) {
   for (int k = 0; k < N; ++k) sum.values[k] += term.values[k];
 }
 
-// Of the packs at address(first) to address(end - 1), in that order.
-template <int N, class Address>
-__device__ Pack<float, N> sum_packs(int32_t first, int32_t end, Address address) {
-  Pack<float, N> sum = load<float, N>(address(first));
+// Of pack(first) to pack(end - 1), in that order.
+template <int N, class PackAt>
+__device__ Pack<float, N> sum_packs(int32_t first, int32_t end, PackAt pack) {
+  Pack<float, N> sum = pack(first);
 #pragma unroll kGradientsInFlight
-  for (int32_t i = first + 1; i < end; ++i) add_pack(sum, load<float, N>(address(i)));
+  for (int32_t i = first + 1; i < end; ++i) add_pack(sum, pack(i));
   return sum;
+}
+
+template <int N>
+__device__ Pack<float, N> load_term(const GradientTerm& term, int64_t column) {
+  Pack<float, N> pack = load<float, N>(term.row + column);
+  Pack<int32_t, N> winners{};
+  if (term.winners != nullptr) winners = load<int32_t, N>(term.winners + column);
+#pragma unroll
+  for (int k = 0; k < N; ++k) pack.values[k] = term.of(pack.values[k], winners.values[k]);
+  return pack;
 }
 
 // The sum of each group, for kernels that follow `prepare`.
@@ -73,19 +83,11 @@ struct GradientSums {
 
   template <int N>
   __device__ Pack<float, N> of_places(int32_t first, int32_t end, int64_t column) const {
-    if (!rows.weighted()) {
-      return sum_packs<N>(first, end, [&](int32_t place) { return rows[place] + column; });
+    if (rows.weighted()) {
+      return sum_packs<N>(first, end,
+                          [&](int32_t i) { return load_term<N>(rows.term(i), column); });
     }
-    Pack<float, N> sum{};
-#pragma unroll 1
-    for (int32_t place = first; place < end; ++place) {
-      const GradientTerm& term = rows.term(place);
-#pragma unroll
-      for (int k = 0; k < N; ++k) {
-        sum.values[k] = place == first ? term[column + k] : sum.values[k] + term[column + k];
-      }
-    }
-    return sum;
+    return sum_packs<N>(first, end, [&](int32_t i) { return load<float, N>(rows[i] + column); });
   }
 
   template <int N>
@@ -96,8 +98,8 @@ struct GradientSums {
     if (rest < end) sum = of_places<N>(rest, end, column);
     if (chunks > 0) {
       const float* sums = chunk_sums + first / kGradientChunk * groups.width + column;
-      Pack<float, N> full =
-          sum_packs<N>(0, chunks, [&](int32_t i) { return sums + i * groups.width; });
+      Pack<float, N> full = sum_packs<N>(
+          0, chunks, [&](int32_t i) { return load<float, N>(sums + i * groups.width); });
       if (rest < end) add_pack(full, sum);
       sum = full;
     }
