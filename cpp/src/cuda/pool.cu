@@ -10,8 +10,6 @@ namespace {
 
 using Lookups = Batch<PooledLookup, 14>;
 
-constexpr int kRowsInFlight = 4;
-
 // A reader loads N numbers of a row, from a column on. Its `alignment` is that of all rows, counted
 // as if they held the numbers that it gives.
 template <class Stored>
@@ -71,11 +69,13 @@ __device__ const std::byte* row_at(const PooledLookup& lookup, int64_t position,
 }
 
 // Returns the bag's size.
-template <class Reader, int N>
+template <class Reader, int N, bool kMax>
 __device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan span,
                                 int64_t column, BadId* report) {
   using Number = typename Reader::Number;
   using Sum = SumOf<Number>;
+  constexpr int kRowsInFlight = kMax && N > 4 ? 2 : 4;  // the winners take registers too
+  const Sum* weights = kMax ? nullptr : static_cast<const Sum*>(lookup.weights);
   Sum sums[N] = {};
   int32_t winners[N], size = 0;
 #pragma unroll
@@ -95,16 +95,15 @@ __device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
       if (rows[i] == nullptr) continue;
+      const Sum weight = weights != nullptr ? weights[first + i] : 1;
 #pragma unroll
       for (int k = 0; k < N; ++k) {
         const Sum value = loaded[i][k];
-        if (lookup.weights != nullptr) {
-          sums[k] += static_cast<const Sum*>(lookup.weights)[first + i] * value;
-        } else if (size == 0 || (lookup.pooling == Pooling::max && value > sums[k])) {
+        if constexpr (!kMax) {
+          sums[k] = size == 0 && weights == nullptr ? value : sums[k] + weight * value;
+        } else if (size == 0 || value > sums[k]) {
           sums[k] = value;
           winners[k] = static_cast<int32_t>(first + i);
-        } else if (lookup.pooling != Pooling::max) {
-          sums[k] += value;
         }
       }
       ++size;
@@ -116,7 +115,7 @@ __device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan
 #pragma unroll
   for (int k = 0; k < N; ++k) {
     result.values[k] = cast<Number>(averages ? sums[k] / static_cast<Sum>(size) : sums[k]);
-    if (lookup.winners != nullptr) lookup.winners[at + k] = winners[k];
+    if (kMax && lookup.winners != nullptr) lookup.winners[at + k] = winners[k];
   }
   result.store(lookup.out + at * sizeof(Number));
   return size;
@@ -153,7 +152,9 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
     int32_t size = 0;
 #pragma unroll 1
     for (int64_t column = teams.lane() * N; column < width; column += teams.size() * N) {
-      size = pool_columns<Reader, N>(lookup, bag, span, column, report);
+      size = lookup.pooling == Pooling::max
+                 ? pool_columns<Reader, N, true>(lookup, bag, span, column, report)
+                 : pool_columns<Reader, N, false>(lookup, bag, span, column, report);
     }
     if (teams.lane() != 0) continue;
     if (lookup.sizes != nullptr) lookup.sizes[bag] = size;
@@ -204,10 +205,12 @@ void CudaBackend::pool(std::span<const PooledLookup> lookups, const Execution& e
                            bad_id_);
             });
       };
-      constexpr int kMost = sizeof(Number) == 8 ? 2 : 4;
-      if (alignment % (kMost * sizeof(Number)) != 0)
-        return launch(std::integral_constant<int, 1>{});
-      launch(std::integral_constant<int, kMost>{});
+      constexpr int kMost = 16 / sizeof(Number);
+      if (alignment % 16 == 0) return launch(std::integral_constant<int, kMost>{});
+      if constexpr (kMost > 4) {
+        if (alignment % 8 == 0) return launch(std::integral_constant<int, 4>{});
+      }
+      launch(std::integral_constant<int, 1>{});
     });
   }
   for_each_batch<Lookups>(
