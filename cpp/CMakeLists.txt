@@ -47,8 +47,8 @@ if(WHOLESTORE_CUDA)
     CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
   if(WHOLESTORE_STRICT)
     # The kernels that move rows. Other files hold CUB's kernels too, some of which spill.
-    set_source_files_properties(src/cuda/gather.cu src/cuda/scatter.cu src/cuda/optimizer.cu
-      src/cuda/gradient_sums.cu src/cuda/decode.cu src/cuda/pool.cu
+    set_source_files_properties(src/cuda/gather.cu src/cuda/scatter.cu src/cuda/scatter_add.cu
+      src/cuda/optimizer.cu src/cuda/gradient_sums.cu src/cuda/decode.cu src/cuda/pool.cu
       PROPERTIES COMPILE_OPTIONS -Xptxas=-warn-spills,-warn-lmem-usage,-Werror)
   endif()
   if(WHOLESTORE_PTX_DIR)

@@ -111,19 +111,59 @@ WHOLESTORE_HD inline void list_weighted_edges(const Race& race, int64_t count, i
   }
 }
 
-// Sums of exponential gaps are sorted uniform points, so one walk over the weights meets them all.
-WHOLESTORE_HD inline void draw_with_replacement(const Race& race, int64_t count, int64_t* chosen) {
-  double total = 0, all_gaps = 0;
-  int64_t last_edge = 0;
-  for (int64_t edge = 0; edge < race.degree; ++edge) {
-    total += race.weights[edge];
-    if (race.weights[edge] > 0) last_edge = edge;
+// A GPU gives a node with more edges a block of threads.
+inline constexpr int64_t kMostEdgesOfAThread = 256;
+
+// Every backend adds a node's weights a stretch at a time, and then those sums in order. So a GPU
+// can spread a hub over many threads and give the CPU's picks. Any other node has one stretch.
+struct Stretches {
+  static constexpr int kMost = 256, kShortest = 32;
+
+  int64_t length;
+  int count = 0;
+
+  WHOLESTORE_HD explicit Stretches(int64_t degree) : length(ceil_div(degree, kMost)) {
+    if (length < kShortest) length = degree <= kMostEdgesOfAThread ? degree : kShortest;
+    if (degree > 0) count = 1 + static_cast<uint32_t>(degree - 1) / static_cast<uint32_t>(length);
   }
+
+  WHOLESTORE_HD int64_t end(const Race& race, int stretch) const {
+    return stretch + 1 < count ? (stretch + 1) * length : race.degree;
+  }
+
+  WHOLESTORE_HD double sum(const Race& race, int stretch) const {
+    double total = 0;
+    for (int64_t edge = stretch * length, last = end(race, stretch); edge < last; ++edge) {
+      total += race.weights[edge];
+    }
+    return total;
+  }
+};
+
+// Sums of exponential gaps are sorted uniform points, so one walk over the weights meets them all.
+// `sum_of` gives the sum of a stretch, and some weight must be positive.
+template <class SumOf>
+WHOLESTORE_HD void draw_with_replacement(const Race& race, SumOf sum_of, int64_t count,
+                                         int64_t* chosen) {
+  const Stretches stretches(race.degree);
+  double total = 0, all_gaps = 0;
+  int last_stretch = 0, stretch = 0;
+  for (int i = 0; i < stretches.count; ++i) {
+    total += sum_of(i);
+    if (sum_of(i) > 0) last_stretch = i;
+  }
+  int64_t last_edge = stretches.end(race, last_stretch) - 1;
+  while (last_edge > 0 && !(race.weights[last_edge] > 0)) --last_edge;
   for (int64_t i = 0; i <= count; ++i) all_gaps += exponential(column_bits(race.key, i));
-  double gaps = 0, passed = race.weights[0];
+  double gaps = 0, before = 0, within = race.weights[0];
   for (int64_t i = 0, edge = 0; i < count; ++i) {
     gaps += exponential(column_bits(race.key, i));
-    while (edge < last_edge && passed * all_gaps <= gaps * total) passed += race.weights[++edge];
+    const auto falls_short = [&](double sum) { return (before + sum) * all_gaps <= gaps * total; };
+    while (stretch < last_stretch && falls_short(sum_of(stretch))) {
+      before += sum_of(stretch++);
+      within = race.weights[edge = stretch * stretches.length];
+    }
+    while (edge < last_edge && falls_short(within)) within += race.weights[++edge];
     chosen[i] = edge;
   }
 }

@@ -48,7 +48,7 @@ void choose(const Candidates& item, int64_t count, int64_t* chosen) {
   Generator generator(item.random.seed, item.random.subsequence);
   if (item.weights == nullptr) return choose_edges(generator, item.fanout(), item.degree, chosen);
   const Race race = Race::of(item, generator);
-  if (item.fanout().draws_independently()) return draw_with_replacement(race, count, chosen);
+  if (item.fanout().draws_independently()) return choose_with_replacement(race, count, chosen);
   if (needs_race(item.fanout(), count, race.degree)) return choose_by_race(race, count, chosen);
   list_weighted_edges(race, count, chosen);
 }

@@ -123,6 +123,13 @@ inline bool choose_by_shortlist(const Race& race, int count, int64_t* chosen) {
   return fits && shortlist.choose(cutoff, count, chosen);
 }
 
+inline void choose_with_replacement(const Race& race, int64_t count, int64_t* chosen) {
+  const Stretches stretches(race.degree);
+  double sums[Stretches::kMost];
+  for (int i = 0; i < stretches.count; ++i) sums[i] = stretches.sum(race, i);
+  draw_with_replacement(race, [&](int i) { return sums[i]; }, count, chosen);
+}
+
 // Both ways give the same picks.
 inline void choose_by_race(const Race& race, int64_t count, int64_t* chosen) {
   if (count <= Shortlist::kMost / 2 && choose_by_shortlist(race, count, chosen)) return;

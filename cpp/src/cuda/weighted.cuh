@@ -8,13 +8,11 @@
 
 namespace wholestore::gpu {
 
-inline constexpr int64_t kMostEdgesOfAThread = 256;
-
 // Enough to fill a GPU. Most nodes are no hubs, and are not worth starting a block for.
 inline constexpr int64_t kMostHubBlocks = 8192;
 
 __device__ inline bool is_for_a_block(const Candidates& item) {
-  return item.degree > kMostEdgesOfAThread && !item.fanout().draws_independently();
+  return item.degree > kMostEdgesOfAThread;
 }
 
 static __global__ void choose_weighted_kernel(Drawing drawing) {
@@ -26,7 +24,8 @@ static __global__ void choose_weighted_kernel(Drawing drawing) {
     const Race race = Race::of(item, Generator(item.random));
     int64_t* chosen = drawing.chosen + drawing.offsets[i];
     if (item.fanout().draws_independently()) {
-      draw_with_replacement(race, count, chosen);
+      const double total = Stretches(race.degree).sum(race, 0);
+      draw_with_replacement(race, [&](int) { return total; }, count, chosen);
     } else if (!needs_race(item.fanout(), count, race.degree)) {
       list_weighted_edges(race, count, chosen);
     } else {
@@ -83,6 +82,16 @@ __device__ inline void list_finishers(const Race& race, uint64_t cutoff, int64_t
   __syncthreads();  // before the next node overwrites the counts
 }
 
+__device__ inline void draw_for_hub(const Race& race, int64_t count, int64_t* chosen) {
+  __shared__ double sums[Stretches::kMost];
+  const Stretches stretches(race.degree);
+  for (int i = threadIdx.x; i < stretches.count; i += kBlockThreads)
+    sums[i] = stretches.sum(race, i);
+  __syncthreads();
+  if (threadIdx.x == 0) draw_with_replacement(race, [&](int i) { return sums[i]; }, count, chosen);
+  __syncthreads();  // before the next node overwrites the sums
+}
+
 static __global__ void choose_for_hubs_kernel(Drawing drawing) {
 #pragma unroll 1
   for (int64_t i = blockIdx.x; i < drawing.most_items; i += gridDim.x) {
@@ -90,10 +99,15 @@ static __global__ void choose_for_hubs_kernel(Drawing drawing) {
     const Candidates& item = drawing.items[i];
     if (count == 0 || item.weights == nullptr || !is_for_a_block(item)) continue;
     const Race race = Race::of(item, Generator(item.random));
+    int64_t* chosen = drawing.chosen + drawing.offsets[i];
+    if (item.fanout().draws_independently()) {
+      draw_for_hub(race, count, chosen);
+      continue;
+    }
     const uint64_t cutoff = needs_race(item.fanout(), count, race.degree)
                                 ? find_cutoff(race, static_cast<uint32_t>(count))
                                 : Race::kLast;
-    list_finishers(race, cutoff, count, drawing.chosen + drawing.offsets[i]);
+    list_finishers(race, cutoff, count, chosen);
   }
 }
 
