@@ -76,6 +76,7 @@ def test_bad_typed_graphs_are_refused(comm):
         (ValueError, "'shop'.* each of 4 nodes, not 2", EDGES, {"node_time": {"shop": [1, 2]}}),
         (ValueError, "'sells'.* each of 60 edges, not 1", EDGES, {"edge_time": {SELLS: [1]}}),
         (TypeError, "int32 or int64", EDGES, {"edge_time": {SELLS: torch.rand(60)}}),
+        (ValueError, "but not its reverse", EDGES, {"edge_time": {BUYS: shops.EDGE_TIME[BUYS]}}),
         (ValueError, "not both", EDGES, {"edge_time": shops.EDGE_TIME, "node_time": {"shop": []}}),
         (ws.MismatchError, "different calls", dict(list(EDGES.items())[comm.rank :]), {}),
     ]:

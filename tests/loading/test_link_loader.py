@@ -29,6 +29,7 @@ def test_each_edge_comes_once_with_its_label_negatives_and_features(comm, place)
             labels=given,
             negatives=2,
             global_batch_size=20,
+            seed=0,
             features={"x": x_table},
             edge_features={"w": w_table},
         )

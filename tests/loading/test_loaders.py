@@ -94,6 +94,28 @@ def test_a_resumed_loader_gives_the_very_same_batches(comm):
             other.load_state_dict(state)
 
 
+@pytest.mark.parametrize("task", ["node", "link"])
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_the_order_follows_rank_0s_torch_seed(comm, task):
+    def order(first_seed, other_seed):
+        torch.manual_seed(other_seed if comm.rank else first_seed)
+        own = [batch.input_id.tolist() for batch in make_loader(comm, task, batch_size=4)]
+        return list(itertools.chain(*itertools.chain(*gathered(comm, own))))
+
+    assert sorted(order(1, 2)) == list(range(25))
+    assert order(1, 2) == order(1, 3) != order(2, 2)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_state_from_when_the_default_seed_was_0_resumes(comm):
+    state = {"epoch": 2, "position": 16, "seed_count": 25, "shuffle": True, "seed": 0}
+    loader = make_loader(comm, "node")
+    loader.load_state_dict({**state, "seed_checksum": 3665821519})
+    assert [batch.input_id.tolist() for batch in loader] == [[23, 5, 12, 14, 21, 15, 8, 22, 1]]
+
+
 def test_the_shuffle_takes_no_memory_for_each_seed():
     schedule = Schedule(10**12, 1000, True, 0, False)
     with MemoryPeak() as peak:

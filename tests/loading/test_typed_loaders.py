@@ -54,8 +54,9 @@ def test_features_come_by_type_for_seeds_with_times(comm, place):
 @pytest.mark.ranks(2)
 def test_typed_parts_make_up_the_sample_of_the_whole(comm, memory_type, balance):
     sampler = ws.NeighborSampler(shop(comm, memory_type=memory_type), [3, 1, 1], edge_ids=True)
+    options = {"batch_size": 3, "seed": 0}
     wholes, parts = (
-        list(ws.LinkLoader(sampler, (BUYS, EDGES[BUYS][:, :12]), batch_size=3, balance=split))
+        list(ws.LinkLoader(sampler, (BUYS, EDGES[BUYS][:, :12]), balance=split, **options))
         for split in ([1, 0], balance)
     )
     for whole, part in zip(wholes, parts, strict=True):
@@ -76,6 +77,7 @@ def test_binary_negatives_are_the_same_however_the_batch_is_split(comm, memory_t
             labels=labels,
             negatives=ws.Negatives(1.5, mode="binary", filtered=True),
             exclude="reverse",
+            seed=0,
             balance=balance,
         )
         ends, own, negative = (
@@ -149,7 +151,7 @@ def test_no_seed_follows_rank_0s_generator_and_a_loaded_state(comm):
     def make(seed):
         torch.manual_seed(seed + 10 * comm.rank)
         sampler = ws.NeighborSampler(graph, [2], seed=None, edge_ids=True)
-        return sampler, ws.NodeLoader(sampler, ("item", range(50)), seed=None)
+        return sampler, ws.NodeLoader(sampler, ("item", range(50)))
 
     def draws(sampler, loader):
         edges = sampler.sample(("item", range(9))).e_id[BUYS].tolist()
@@ -190,5 +192,12 @@ def test_mistakes_are_named(comm):
     ]:
         with pytest.raises(error, match=text):
             ws.LinkLoader(sampler, edges, **options)
+    for kind in (ws.NeighborSampler, ws.ShadowSampler):
+        with pytest.raises(ValueError, match=r"the graph has times.*temporal=None"):
+            kind(graph, [1])
+    everything = ws.ShadowSampler(graph, [-1], temporal=None).sample(("item", [0]))
+    assert set(everything.n_id["user"].tolist()) == set(
+        EDGES[BUYS][0, EDGES[BUYS][1] == 0].tolist()
+    )
     with pytest.raises(ValueError, match="whole amount"):
         ws.Negatives(1.5)

@@ -61,7 +61,8 @@ class HeteroGraph:
         Raises:
             InvalidIdError: An id lies past its type's end.
             InvalidTypeError: An edge type is not three strings, or an argument is no dict.
-            InvalidValueError: A dict names an unknown type, or an array has the wrong length.
+            InvalidValueError: A dict names an unknown type, an array has the wrong length, or a
+                type has `edge_time` and its reverse has none.
         """
         operation, options = "HeteroGraph.from_edges", Options(True, memory_type, memory_location)
         read = functools.partial(_read, edges, num_nodes, weight, edge_time, node_time)
@@ -201,4 +202,11 @@ def _read(edges: Any, *others: Any) -> Given:
         known = given.node_types() if name == "node_time" else list(edges)
         if unknown := [kind for kind in getattr(given, name) if kind not in known]:
             raise InvalidValueError(f"{name} names {unknown[0]!r}, but the types are {known}")
+    for source, name, target in given.edge_time:
+        for other in {f"rev_{name}", name.removeprefix("rev_")} - {name}:
+            if (reverse := (target, other, source)) in edges and reverse not in given.edge_time:
+                raise InvalidValueError(
+                    f"edge_time has {(source, name, target)} but not its reverse {reverse}, "
+                    "through which every sample would see the future; give both their times"
+                )
     return given

@@ -112,7 +112,7 @@ def _outputs(
         for kind, count, _ in topology.nodes:
             nodes = torch.arange(count, device=CPU)
             seeds = nodes if kind is None else (kind, nodes)
-            for batch in NodeLoader(sampler, seeds, shuffle=False, **options):
+            for batch in NodeLoader(sampler, seeds, shuffle=False, seed=0, **options):
                 rows = _checked(topology, functools.partial(compute, batch, kind), batch.batch_size)
                 if rows is None:
                     continue

@@ -69,7 +69,7 @@ class LinkLoader(Loader):
         batch_size: int = 1024,
         global_batch_size: int | None = None,
         shuffle: bool = True,
-        seed: int | None = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         prefetch: int = 2,
         balance: Balance = None,

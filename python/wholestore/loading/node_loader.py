@@ -33,7 +33,8 @@ class NodeLoader(Loader):
         batch_size: Seeds for each rank.
         global_batch_size: Seeds for all ranks together, in place of `batch_size`.
         shuffle: Whether each epoch has an order of its own.
-        seed: Of the order and the samples. None takes one from rank 0's torch generator.
+        seed: Of the order and the samples. By default it is drawn from rank 0's torch generator
+            when the loader is made, so it follows `torch.manual_seed`.
         drop_last: Leaves out a short last global batch.
         prefetch: How many batches are loaded ahead, with the rows of their tables. Embeddings,
             and tables that may have changed meanwhile, are read when the batch is handed out.
@@ -67,7 +68,7 @@ class NodeLoader(Loader):
         batch_size: int = 1024,
         global_batch_size: int | None = None,
         shuffle: bool = True,
-        seed: int | None = 0,
+        seed: int | None = None,
         drop_last: bool = False,
         prefetch: int = 2,
         balance: Balance = None,

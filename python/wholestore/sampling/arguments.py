@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -36,6 +37,18 @@ def check_fanouts(topology: Topology, fanouts: Fanouts) -> tuple[tuple[int, ...]
     return tuple(zip(*(given[kind] for kind in sorted(given)), strict=True))
 
 
+def check_temporal(topology: Topology, temporal: str | EllipsisType | None) -> str | None:
+    """`...` stands for an argument that was left out."""
+    if temporal is not ...:
+        return temporal
+    if topology.timed:
+        raise InvalidValueError(
+            "the graph has times; give a NeighborSampler temporal='uniform' or 'last' to keep each "
+            "seed's future out of its sample, or pass temporal=None to ignore the times"
+        )
+    return None
+
+
 def check_plan(topology: Topology, plan: Plan) -> Plan:
     one_of("subgraph_type", plan.subgraph_type, ("directional", "bidirectional", "induced"))
     if plan.weighted and all(edges.csc.weights is None for edges in topology.edges):
@@ -52,7 +65,9 @@ def check_plan(topology: Topology, plan: Plan) -> Plan:
     if plan.temporal == "last" and (plan.weighted or plan.replace):
         raise InvalidValueError("temporal='last' draws nothing, so takes no weighted or replace")
     if plan.subgraph_type == "induced":
-        raise InvalidValueError("an induced subgraph would hold later edges; drop temporal=")
+        raise InvalidValueError(
+            "an induced subgraph would hold later edges; pass temporal=None if it may"
+        )
     return plan._replace(disjoint=True)
 
 

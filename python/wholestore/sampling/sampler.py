@@ -1,6 +1,7 @@
 """The samplers as users see them."""
 
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,11 +39,21 @@ class OneHop(NamedTuple):
 class Sampler:
     """What the samplers share."""
 
-    def __init__(self, graph: AnyGraph, fanouts: Fanouts, seed: int | None, plan: Plan) -> None:
+    def __init__(
+        self,
+        graph: AnyGraph,
+        fanouts: Fanouts,
+        seed: int | None,
+        temporal: str | EllipsisType | None,
+        plan: Plan,
+    ) -> None:
         with Explaining(type(self).__name__):
             topology = topology_of(graph)
             seed = arguments.choose_seed(topology.job, "choosing a seed", seed)
-            plan = plan._replace(fanouts=arguments.check_fanouts(topology, fanouts))
+            plan = plan._replace(
+                fanouts=arguments.check_fanouts(topology, fanouts),
+                temporal=arguments.check_temporal(topology, temporal),
+            )
             self._maker = BatchMaker(topology, arguments.check_plan(topology, plan), seed)
         self._calls = 0
 
@@ -119,13 +130,14 @@ class NeighborSampler(Sampler):
         edge_ids: Whether batches have `e_id`.
         disjoint: Gives each seed a subgraph of its own, and each node its seed in `batch.batch`.
         temporal: Takes only edges up to the seed's time, any of them ("uniform") or the latest
-            ("last"). It implies `disjoint`.
+            ("last"). It implies `disjoint`. None ignores times. A graph with times needs one of the
+            three, since ignoring them shows each seed its future.
         subgraph_type: Keeps the edges drawn ("directional"), adds their reverses ("bidirectional"),
             or takes all edges among the nodes ("induced").
 
     Raises:
-        InvalidValueError: The fanouts lack an edge type or name an unknown one, or the graph lacks
-            the weights or times that an option needs.
+        InvalidValueError: The fanouts lack an edge type or name an unknown one, the graph lacks the
+            weights or times that an option needs, or it has times and `temporal` was not given.
 
     Example:
         >>> graph = ws.Graph.from_edges(comm, [1, 2, 3], [0, 0, 1])
@@ -143,11 +155,11 @@ class NeighborSampler(Sampler):
         weighted: bool = False,
         edge_ids: bool = False,
         disjoint: bool = False,
-        temporal: str | None = None,
+        temporal: str | EllipsisType | None = ...,
         subgraph_type: str = "directional",
     ) -> None:
         flags = bool(replace), bool(weighted), bool(edge_ids), bool(disjoint)
-        super().__init__(graph, fanouts, seed, Plan((), *flags, temporal, subgraph_type))
+        super().__init__(graph, fanouts, seed, temporal, Plan((), *flags, None, subgraph_type))
 
     @traced("one_hop")
     def one_hop(
@@ -200,6 +212,7 @@ class ShadowSampler(Sampler):
         graph: The graph to sample.
         fanouts: The most neighbours of a node at each hop; -1 for all.
         seed, replace, weighted, edge_ids: As for `NeighborSampler`.
+        temporal: Must be given as None on a graph with times, which an induced subgraph ignores.
 
     Example:
         >>> graph = ws.Graph.from_edges(comm, [1, 2, 1], [0, 0, 2])
@@ -216,9 +229,10 @@ class ShadowSampler(Sampler):
         replace: bool = False,
         weighted: bool = False,
         edge_ids: bool = False,
+        temporal: EllipsisType | None = ...,
     ) -> None:
         flags = bool(replace), bool(weighted), bool(edge_ids)
-        super().__init__(graph, fanouts, seed, Plan((), *flags, True, None, "induced"))
+        super().__init__(graph, fanouts, seed, temporal, Plan((), *flags, True, None, "induced"))
 
 
 def maker_of(sampler: object, operation: str) -> BatchMaker:

@@ -102,8 +102,7 @@ class NeighborLoader(_YieldsData, NodeLoader):
         shuffle: Whether each epoch has an order of its own.
         replace: Whether an edge may be drawn twice.
         weighted: Draws by the graph's weights, or else by the feature `edge_weight`.
-        **options: PyG's other keywords, and `NodeLoader`'s. `seed` defaults to None, but to 0 for
-            the stores of a homogeneous graph.
+        **options: PyG's other keywords, and `NodeLoader`'s.
 
     Raises:
         InvalidValueError: It was given one of PyG's samplers, or an attribute that the data lacks.
@@ -138,7 +137,6 @@ class NeighborLoader(_YieldsData, NodeLoader):
         self._input_ids = options.pop("input_id", None)
         if masked and self._input_ids is None:  # PyG gives positions in the mask
             self._input_ids = seeds
-        options.setdefault("seed", 0 if isinstance(data, tuple) and not topology.typed else None)
         super().__init__(
             self._setup.sampler,
             seeds if self._kind is None else (self._kind, seeds),
@@ -177,7 +175,7 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
         neg_sampling_ratio: The amount of binary negatives, in place of `neg_sampling`.
         batch_size: Edges for each rank.
         shuffle: Whether each epoch has an order of its own.
-        **options: PyG's other keywords, and `LinkLoader`'s. `seed` defaults to None.
+        **options: PyG's other keywords, and `LinkLoader`'s.
 
     Raises:
         InvalidValueError: It was given one of PyG's samplers, or an attribute that the data lacks.
@@ -213,7 +211,6 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
             edge_label = as_tensor("edge_label", edge_label)
             edge_label = edge_label + 1 if len(edge_label) and edge_label.min() == 0 else edge_label
         self._labelled = edge_label is not None or negatives.amount > 0
-        options.setdefault("seed", None)
         super().__init__(
             self._setup.sampler,
             edges if self._kind is None else (self._kind, edges),
