@@ -44,7 +44,7 @@ def gradients(comm, task, sampler, kind, memory_type, balances):
     model = (Gnn if task == "node" else LinkGnn)(kind, 4, 3, 3).double().to(comm.device).eval()
     model, found = DistributedDataParallel(model), []
     for balance in balances:
-        options = {"global_batch_size": 8, "features": features, "balance": balance}
+        options = {"global_batch_size": 8, "features": features, "balance": balance, "seed": 0}
         if task == "node":
             loader = ws.NodeLoader(sampler, [*range(24), 3], **options)
         else:

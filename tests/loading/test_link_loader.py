@@ -58,6 +58,7 @@ def test_excluded_edges_are_missing_and_no_others(comm, place, kind):
         "self": pairs(targets),
         "reverse": pairs(targets) | pairs(targets.flip(0)),
     }
+    hidden["auto"] = hidden["reverse"]
     for exclude, gone in hidden.items():
         (batch,) = ws.LinkLoader(kind(graph, [-1, -1]), targets, negatives=0, exclude=exclude)
         expanded = set(batch.n_id[: sum(batch.num_sampled_nodes[:2])].tolist())

@@ -163,15 +163,20 @@ def test_a_table_is_read_ahead_unless_it_keeps_changing(comm, place):
     assert reads_with(comm.barrier) == (20, 0)
 
 
-@pytest.mark.backends("cpu")
-def test_a_write_to_the_labels_within_an_epoch_warns(comm):
-    edges, labels = torch.tensor([[0, 1, 2], [1, 2, 0]]), ws.from_tensor(comm, torch.ones(3))
-    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, *edges), [1])
-    next(batches := iter(ws.LinkLoader(sampler, edges, labels=labels, global_batch_size=1)))
-    labels[0] = 1
-    with pytest.warns(UserWarning, match="written during an epoch") as warned:
-        list(batches)
-    assert len(warned) == 1
+@pytest.mark.parametrize("of_labels", ["chunked", "distributed"])
+@pytest.mark.parametrize("of_graph", ["chunked", "distributed"])
+def test_a_batch_shows_a_write_to_its_labels_within_the_epoch(comm, of_graph, of_labels):
+    count = 6 * comm.size
+    edges = torch.stack([torch.arange(count), torch.arange(count).roll(1)])
+    labels = ws.from_tensor(comm, torch.zeros(count), memory_type=of_labels)
+    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, *edges, memory_type=of_graph), [1])
+    options = {"labels": labels, "negatives": 0, "batch_size": 1, "shuffle": False, "exclude": None}
+    seen = []
+    for step, batch in enumerate(ws.LinkLoader(sampler, edges, **options), 1):
+        seen += batch.edge_label.tolist()
+        ids = torch.tensor([step % 6 * comm.size] * (comm.rank == 0), dtype=torch.int64)
+        labels.scatter(torch.full((len(ids),), float(step)), ids)
+    assert seen == [step * (comm.rank == 0) for step in range(6)]
 
 
 @pytest.mark.ranks(2)

@@ -11,7 +11,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.assemble import Given, Options, assemble
 from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.topology import EdgeType, Topology, is_edge_type
+from wholestore.graph.topology import EdgeType, Topology, is_edge_type, reverse_names
 from wholestore.tensor.arguments import ArrayLike
 
 
@@ -202,11 +202,11 @@ def _read(edges: Any, *others: Any) -> Given:
         known = given.node_types() if name == "node_time" else list(edges)
         if unknown := [kind for kind in getattr(given, name) if kind not in known]:
             raise InvalidValueError(f"{name} names {unknown[0]!r}, but the types are {known}")
-    for source, name, target in given.edge_time:
-        for other in {f"rev_{name}", name.removeprefix("rev_")} - {name}:
-            if (reverse := (target, other, source)) in edges and reverse not in given.edge_time:
+    for kind in given.edge_time:
+        for reverse in reverse_names(kind):
+            if reverse in edges and reverse not in given.edge_time:
                 raise InvalidValueError(
-                    f"edge_time has {(source, name, target)} but not its reverse {reverse}, "
+                    f"edge_time has {kind} but not its reverse {reverse}, "
                     "through which every sample would see the future; give both their times"
                 )
     return given

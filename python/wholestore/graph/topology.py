@@ -79,20 +79,22 @@ class Topology(NamedTuple):
 
     def reverse_of(self, edge_type: int) -> int | None:
         """As in PyG: `rev_r` for `r` and back, else itself or the only opposite type."""
-        own = self.edges[edge_type]
-        opposite = {
-            edges.name[1]: position
-            for position, edges in enumerate(self.edges)
-            if edges.name and (edges.source, edges.target) == (own.target, own.source)
-        }
-        if own.name is None:
+        if (named := self._named_reverse(edge_type)) is not None:
+            return named
+        if edge_type in (opposite := self._opposites(edge_type)):
             return edge_type
-        for name in (f"rev_{own.name[1]}", own.name[1].removeprefix("rev_")):
-            if opposite.get(name, edge_type) != edge_type:
-                return opposite[name]
-        if own.source == own.target:
-            return edge_type
-        return next(iter(opposite.values())) if len(opposite) == 1 else None
+        return opposite[0] if len(opposite) == 1 else None
+
+    def possible_reverses(self, edge_type: int) -> list[int]:
+        """`rev_r` for `r` and back, else each opposite type that is not so named for another."""
+        if (named := self._named_reverse(edge_type)) is not None:
+            return [named]
+        return [kind for kind in self._opposites(edge_type) if self._named_reverse(kind) is None]
+
+    def has_edge_times(self, edge_type: int) -> bool:
+        """Times of their own, and not those of their sources."""
+        edges = self.edges[edge_type]
+        return edges.csc.times is not None and self.nodes[edges.source].times is None
 
     def by_node_type(self, values: Sequence[Value | None]) -> Any:
         """As users get them: a dict without the types that have none, or a plain graph's value."""
@@ -100,6 +102,23 @@ class Topology(NamedTuple):
 
     def by_edge_type(self, values: Sequence[Value | None]) -> Any:
         return _by_type(self.edges, values)
+
+    def _opposites(self, edge_type: int) -> list[int]:
+        _, source, target, _ = self.edges[edge_type]
+        return [k for k, s in enumerate(self.edges) if (s.source, s.target) == (target, source)]
+
+    def _named_reverse(self, edge_type: int) -> int | None:
+        if (own := self.edges[edge_type].name) is None:
+            return None
+        names = [edges.name for edges in self.edges]
+        return next((names.index(name) for name in reverse_names(own) if name in names), None)
+
+
+def reverse_names(name: EdgeType) -> list[EdgeType]:
+    """What PyG would call a type's reverse."""
+    source, own, target = name
+    others = f"rev_{own}", own.removeprefix("rev_")
+    return [(target, other, source) for other in others if other != own]
 
 
 def is_edge_type(name: object) -> bool:

@@ -38,13 +38,15 @@ def check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, Rows]:
 
 
 def check_exclude(topology: Topology, edge_type: int, exclude: str | None) -> list[int]:
-    """The type of the hidden edges, and that of their reverses."""
-    if not exclude or one_of("exclude", exclude, ("self", "reverse")) == "self":
+    """The type of the hidden edges, and those of their reverses."""
+    if not exclude or one_of("exclude", exclude, ("auto", "self", "reverse")) == "self":
         return [edge_type] if exclude else []
+    if exclude == "auto":
+        return [edge_type, *topology.possible_reverses(edge_type)]
     if (reverse := topology.reverse_of(edge_type)) is None:
         raise InvalidValueError(
             f"{topology.edges[edge_type].name} has no reverse type; name one rev_..., or pass "
-            "exclude='self'"
+            "exclude='auto'"
         )
     return [edge_type, reverse]
 

@@ -1,6 +1,5 @@
 """Batches for link-level tasks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,8 +37,9 @@ class LinkLoader(Loader):
         edges: An array of 2 x E, or a WholeTensor of E x 2. On a typed graph, `(edge_type, edges)`.
         labels: An array or a table with a row for each edge.
         negatives: A `Negatives`, or how many pairs of its source and a random node each edge gets.
-        exclude: "self" keeps the global batch's edges out of the sample, and "reverse" their
-            reverses too.
+        exclude: "auto" keeps the global batch's edges out of the sample, and their reverses where
+            those exist. With edge times, earlier edges between the same two nodes stay. "self"
+            drops all edges from the source to the target, "reverse" those back too, and None none.
         seed_time: For a temporal sampler, a time for each edge, which its ends and negatives take.
         batch_size, global_batch_size: Edges for each rank, or for all ranks together.
         shuffle, seed, drop_last, prefetch, balance: As for `NodeLoader`.
@@ -53,7 +53,7 @@ class LinkLoader(Loader):
     Example:
         >>> edges = torch.tensor([[1, 2, 3], [0, 0, 1]])
         >>> sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, *edges), [10])
-        >>> for batch in ws.LinkLoader(sampler, edges, negatives=2, exclude="self"):
+        >>> for batch in ws.LinkLoader(sampler, edges, negatives=2):
         ...     sources, targets = batch.n_id[batch.edge_label_index]
     """
 
@@ -64,7 +64,7 @@ class LinkLoader(Loader):
         *,
         labels: ArrayLike = None,
         negatives: int | Negatives = 1,
-        exclude: str | None = None,
+        exclude: str | None = "auto",
         seed_time: ArrayLike = None,
         batch_size: int = 1024,
         global_batch_size: int | None = None,
@@ -98,6 +98,7 @@ class LinkLoader(Loader):
             timed, self._amount = seed_time is not None, given.amount
             self._negatives = NegativeDraws(topology, self._edge_type, given, timed, self._counted)
             self._hidden_types = check_exclude(topology, self._edge_type, exclude)
+            self._hides, self._keeps_earlier = bool(exclude), timed and exclude == "auto"
             kinds = self._edge_type, given.mode, bool(given.filtered), self._counted
             return columns, f", negatives={given.amount}, exclude={exclude}, {kinds}"
 
@@ -107,15 +108,16 @@ class LinkLoader(Loader):
         super().__init__("LinkLoader", sampler, options, check_inputs, fields)
         self._negatives.read_times()
 
-    def _hidden(self, everyones: Callable[[], torch.Tensor]) -> dict[int, torch.Tensor]:
+    def _hidden(self, whole: Part) -> dict[int, torch.Tensor]:
         """The whole global batch's, so that a sample does not depend on how that is split."""
-        if not self._hidden_types:
-            return {}
-        edges = self._columns["edges"][everyones()].cpu().T.long()
-        own, *reverse = self._hidden_types
-        if reverse == [own]:
-            return {own: torch.cat([edges, edges.flip(0)], 1)}
-        return {own: edges} | {kind: edges.flip(0) for kind in reverse}
+        hidden: dict[int, torch.Tensor] = {}
+        for place, kind in enumerate(self._hidden_types):
+            rows = whole.rows["edges"].T.long()
+            rows = rows.flip(0) if place else rows
+            if self._keeps_earlier and self._maker.topology.has_edge_times(kind):
+                rows = torch.cat([rows, whole.rows["seed_time"][None]])
+            hidden[kind] = torch.cat([hidden[kind], rows], 1) if kind in hidden else rows
+        return hidden
 
     def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         _, source, target, _ = self._maker.topology.edges[self._edge_type]

@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import secrets
 import struct
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -26,10 +25,9 @@ from wholestore.loading.prefetch import can_prefetch, prefetched
 from wholestore.loading.schedule import Schedule
 from wholestore.loading.stopwatch import WatchedWeight
 from wholestore.sampling.arguments import choose_seed
-from wholestore.sampling.batch import Batch
+from wholestore.sampling.batch import Batch, tensors_of
 from wholestore.sampling.batches import Seeds
 from wholestore.sampling.engine import Engine
-from wholestore.sampling.exclusion import hide
 from wholestore.sampling.plan import RandomState
 from wholestore.sampling.sampler import Sampler, maker_of
 from wholestore.sampling.work import estimate_work
@@ -39,11 +37,6 @@ from wholestore.tracing import traced
 
 Rows = torch.Tensor | WholeTensor
 
-_WRITTEN_INPUTS = (
-    "the table of its edges or labels was written during an epoch, and the batches that were "
-    "loaded ahead may hold old or torn rows of it; write it between epochs, or pass prefetch=0"
-)
-
 
 class Part(NamedTuple):
     """Consecutive inputs of a global batch. They stay on the host, which spares a GPU waits."""
@@ -52,6 +45,16 @@ class Part(NamedTuple):
     first: int  # among the global batch's
     positions: torch.Tensor  # in the input
     rows: dict[str, torch.Tensor]  # of each column
+
+    def narrowed(self, first: int, count: int) -> "Part":
+        span = slice(first - self.first, first - self.first + count)
+        rows = {name: column[span] for name, column in self.rows.items()}
+        return Part(self.epoch, first, self.positions[span], rows)
+
+
+class _Loaded(NamedTuple):
+    batch: Batch
+    inputs: Part  # all that it depends on
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class _Progress:
 
 
 class Loader:
+    _hides = False  # whether a batch depends on the other ranks' inputs, through `_hidden`
+
     def __init__(
         self,
         operation: str,
@@ -198,8 +203,8 @@ class Loader:
         """The nodes that the inputs start from: their type, their ids, and the input of each."""
         raise NotImplementedError
 
-    def _hidden(self, everyones: Callable[[], torch.Tensor]) -> dict[int, torch.Tensor]:
-        """The edges to keep out of a global batch with those inputs, as 2 x E by edge type."""
+    def _hidden(self, whole: Part) -> dict[int, torch.Tensor]:
+        """The edges to keep out of that global batch, as `exclusion.hiding` takes them."""
         return {}
 
     def _order(self) -> dict[str, int]:
@@ -215,15 +220,19 @@ class Loader:
         schedule, balancer = self._schedule, self._balancer
         starts = schedule.starts(progress.position)
         steady = self._features.steady() if self._prefetch else itertools.repeat({})
-        to_load, to_use = itertools.tee((start, balancer.split(), next(steady)) for start in starts)
-        loads = (functools.partial(self._load, progress.epoch, *step) for step in to_load)
-        ahead = prefetched(self._job, self._operation, loads, self._prefetch, self._collective)
-        writes = self._writes_to_inputs()
+        to_load, to_use = itertools.tee(
+            (start, balancer.split(), next(steady), self._input_versions()) for start in starts
+        )
+        loads = (functools.partial(self._load, progress.epoch, *step[:3]) for step in to_load)
+        ahead = prefetched(
+            self._job, self._operation, loads, _tensors_of, self._prefetch, self._collective
+        )
         balancer.stopwatch.start()
         with closing(ahead):
-            for batch, (start, split, versions) in zip(ahead, to_use, strict=True):
-                if self._prefetch and writes != (writes := self._writes_to_inputs()):
-                    warnings.warn(f"{self._operation}: {_WRITTEN_INPUTS}", stacklevel=2)
+            for loaded, (start, split, versions, of_inputs) in zip(ahead, to_use, strict=True):
+                batch = loaded.batch
+                if self._prefetch and self._outdated(loaded.inputs, of_inputs):
+                    batch = self._load(progress.epoch, start, split, versions).batch
                 self._features.complete(batch, versions)
                 progress.position = schedule.whole(start).stop
                 yield batch
@@ -234,23 +243,40 @@ class Loader:
         if self._latest is progress:
             self._latest = self._next
 
-    def _writes_to_inputs(self) -> int:
-        return sum(table.writes for table in self._input_tables)
+    def _input_versions(self) -> list[int]:
+        return [table.version for table in self._input_tables]
+
+    def _outdated(self, read: Part, versions: list[int]) -> bool:
+        """Whether inputs that were read ahead from tables of these versions have changed since."""
+        changed = False
+        if versions != self._input_versions():
+            now = self._part(read.epoch, read.first, read.positions).rows
+            changed = not all(_same_bytes(now[name], rows) for name, rows in read.rows.items())
+        if not (self._collective and self._input_tables):
+            return changed
+        with self._job.vote(self._operation) as vote:  # then all ranks must load again
+            anywhere = vote.greatest(changed)
+        return anywhere.value[0] > 0
 
     @traced("load_batch")
-    def _load(self, epoch: int, start: int, split: Split, versions: Versions) -> Batch:
+    def _load(self, epoch: int, start: int, split: Split, versions: Versions) -> _Loaded:
         job, schedule, maker = self._job, self._schedule, self._maker
         state = RandomState(maker.seed, self._key(epoch, start // schedule.global_batch_size))
-        places, everyones = self._own_places(epoch, start, split, state)
-        part = self._part(epoch, places.start - start, schedule.inputs(epoch, places))
-        hidden = self._hidden(lambda: schedule.inputs(epoch, schedule.whole(start)))
-        batch = self._sample(part, state, hidden, everyones)
-        weight = len(places) * job.size / len(schedule.whole(start))
+        whole, places = schedule.whole(start), schedule.share(start, job.rank, job.size)
+        balanced, everyones = self._balance is not None and job.size > 1, None
+        needed = whole if balanced or self._hides else places
+        inputs = self._part(epoch, needed.start - start, schedule.inputs(epoch, needed))
+        if balanced:
+            own, everyones = self._own_share(inputs, split, state)
+            places = whole[own]
+        part = inputs.narrowed(places.start - start, len(places))
+        batch = self._sample(part, state, self._hidden(inputs), everyones)
+        weight = len(places) * job.size / len(whole)
         if self._balancer.dynamic:
             weight = WatchedWeight(weight, self._balancer.stopwatch)
         batch["loss_weight"] = weight
         self._features.read_ahead(batch, versions)
-        return batch
+        return _Loaded(batch, inputs)
 
     def _batch_of(self, index: ArrayLike) -> Batch:
         """A new sample for these positions in the input, outside the epochs."""
@@ -261,9 +287,8 @@ class Loader:
         self._extra_batches += 1
         epoch = 2**64 - self._extra_batches  # which no run reaches
         state = RandomState(self._maker.seed, self._key(epoch, 0))
-        batch = self._sample(
-            self._part(epoch, 0, positions), state, self._hidden(lambda: positions)
-        )
+        part = self._part(epoch, 0, positions)
+        batch = self._sample(part, state, self._hidden(part))
         batch["loss_weight"] = 1.0
         self._features.complete(batch, {})
         return batch
@@ -280,7 +305,6 @@ class Loader:
             seeds, fields = self._seeds(engine, part)
             upload = engine.runtime.upload
             seeds = {kind: given.on(engine.runtime) for kind, given in seeds.items()}
-            hidden = {kind: upload(hide(edges)) for kind, edges in hidden.items()}
             batch = maker.sample(engine, seeds, state, hidden, everyones)
             for name, value in {**fields, "input_id": part.positions}.items():
                 batch[name] = upload(value)
@@ -290,31 +314,37 @@ class Loader:
         rows = {name: column[positions].cpu() for name, column in self._columns.items()}
         return Part(epoch, first, positions, rows)
 
-    def _own_places(
-        self, epoch: int, start: int, split: Split, state: RandomState
-    ) -> tuple[range, dict[int, Seeds] | None]:
-        """This rank's part of the epoch's order and, with `balance`, the global batch's seeds."""
-        job, maker, whole = self._job, self._maker, self._schedule.whole(start)
-        if self._balance is None or job.size == 1:
-            return self._schedule.share(start, job.rank, job.size), None
-        part = self._part(epoch, 0, self._schedule.inputs(epoch, whole))
+    def _own_share(
+        self, whole: Part, split: Split, state: RandomState
+    ) -> tuple[slice, dict[int, Seeds]]:
+        """With `balance`: this rank's part of a global batch, and the seeds of all of it."""
+        job, maker, count = self._job, self._maker, len(whole.positions)
         with maker.engine() as engine:
             upload = engine.runtime.upload
-            ends = [(kind, upload(ids), upload(of)) for kind, ids, of in self._ends(engine, part)]
+            ends = [(kind, upload(ids), upload(of)) for kind, ids, of in self._ends(engine, whole)]
             everyones = {
                 kind: Seeds(torch.cat([ids for its, ids, _ in ends if its == kind]))
                 for kind, _, _ in ends
             }
         if not self._balancer.dynamic:
-            return whole[split.by_count(len(whole), job.rank)], everyones
-        work = ends[0][1].new_zeros(len(whole))
+            return split.by_count(count, job.rank), everyones
+        work = ends[0][1].new_zeros(count)
         for kind, ids, inputs in ends:
             work.index_add_(0, inputs, estimate_work(maker.topology, maker.plan, kind, ids, state))
-        return whole[split.by_work(work.cpu().numpy(), job.rank)], everyones
+        return split.by_work(work.cpu().numpy(), job.rank), everyones
 
     def _key(self, *numbers: int) -> int:
         packed = struct.pack(f"<{1 + len(numbers)}Q", self._schedule.seed, *numbers)
         return int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+
+
+def _tensors_of(loaded: _Loaded) -> list[object]:
+    return tensors_of(loaded.batch)
+
+
+def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Unlike `equal`, it takes NaN for itself."""
+    return torch.equal(*(rows.flatten().view(torch.uint8) for rows in (one, other)))
 
 
 def _checksum(seeds: torch.Tensor | WholeTensor) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 
 from wholestore.comm.job import Job
-from wholestore.sampling.batch import Batch, tensors_of
+from wholestore.comm.work_thread import Result
 from wholestore.store.table import Table
 
 
@@ -16,17 +16,22 @@ def can_prefetch(job: Job, table: Table) -> bool:
 
 
 def prefetched(
-    job: Job, operation: str, loads: Iterable[Callable[[], Batch]], depth: int, collective: bool
-) -> Generator[Batch, None, None]:
+    job: Job,
+    operation: str,
+    loads: Iterable[Callable[[], Result]],
+    tensors_of: Callable[[Result], list[object]],
+    depth: int,
+    collective: bool,
+) -> Generator[Result, None, None]:
     """The results of `loads`, of which `depth` are under way while the caller has one."""
     if depth == 0:
         yield from (load() for load in loads)
         return
     background, prefetcher = job.background, job.runtime.prefetcher()
     series = background.new_series() if collective else None
-    pending: deque[Future[Callable[[], Batch]]] = deque()
+    pending: deque[Future[Callable[[], Result]]] = deque()
 
-    def run(load: Callable[[], Batch]) -> Callable[[], Batch]:
+    def run(load: Callable[[], Result]) -> Callable[[], Result]:
         return prefetcher(load, tensors_of)
 
     try:

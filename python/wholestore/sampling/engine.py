@@ -10,9 +10,10 @@ import torch
 from wholestore.bindings import sampling as native
 from wholestore.checks import MAX_IDS
 from wholestore.graph.topology import Topology
+from wholestore.sampling.exclusion import among
 from wholestore.sampling.growth import Growth
 from wholestore.sampling.picks import draw
-from wholestore.sampling.plan import Ask, Call, Columns, Edges, Induced, Nodes, Sets
+from wholestore.sampling.plan import Ask, Call, Columns, Edges, Induced, Nodes, RandomState, Sets
 from wholestore.sampling.tables import EdgeTables
 
 
@@ -81,6 +82,51 @@ class Engine(ABC):
         offsets, rows, centres = draw(self.runtime, frontier, fanout, 1 + call.plan.edge_ids)
         ids = rows[:, 1].contiguous() if call.plan.edge_ids else None
         return offsets, rows[:, 0].contiguous(), centres.long(), ids
+
+    def _draw(
+        self, frontier: Callable[[bool], native.Frontier], fanout: int, ids: bool, times: bool
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """As `draw`. A row has the source, then the id and the time if they are wanted.
+
+        `frontier(times_as_ids)` is what to draw from. The core gives only two columns, but it picks
+        the same edges each time.
+        """
+        offsets, rows, items = draw(
+            self.runtime, frontier(times and not ids), fanout, 1 + (ids or times)
+        )
+        if ids and times:
+            rows = torch.cat([rows, draw(self.runtime, frontier(True), fanout, 2)[1][:, 1:]], 1)
+        return offsets, rows, items
+
+    def _without_events(
+        self,
+        nodes: Sequence[Nodes],
+        ask: Ask,
+        call: Call,
+        rows: torch.Tensor,
+        centres: torch.Tensor,
+    ) -> tuple[native.Frontier, int]:
+        """One of `_frontiers`, from the ask's picks with their times, and who drew each."""
+        ids, groups, _ = nodes[self.topology.edges[ask.edge_type].target]
+        assert groups is not None
+        assert call.times is not None
+        assert ask.positions is not None
+        assert ask.kept is not None
+        times = rows[:, -1]
+        now = (times == call.times[groups[centres]]).nonzero()[:, 0]
+        found = rows[now, 0], ids[centres[now]], times[now]
+        visible = torch.ones_like(times, dtype=torch.bool)
+        visible[now] = ~among(found, call.events[ask.edge_type].rows)
+        left = visible.nonzero()[:, 0]
+        centres, fanout = centres[left], ask.kept
+        starts, ends = (torch.searchsorted(centres, ask.positions, right=r) for r in (False, True))
+        if call.plan.temporal == "last" and fanout >= 0:
+            starts = starts.maximum(ends - fanout)
+        answers = native.Relation.of_answers(rows[left, :-1].contiguous())
+        frontier = self._frontier(answers, nodes, ask).within(torch.stack([starts, ends], 1))
+        # A uniform choice within a uniform choice is uniform, if its random numbers are others.
+        state = RandomState(call.state.seed ^ 1, call.state.subsequence)
+        return frontier.choosing(ask.edge_type, fanout, state), len(left)
 
     def _count(self, nodes: Sequence[Nodes], ask: Ask) -> int:
         if ask.positions is not None:

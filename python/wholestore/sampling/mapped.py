@@ -44,9 +44,14 @@ class MappedEngine(Engine):
     def _frontiers(
         self, nodes: Sequence[Nodes], asks: Sequence[Ask], call: Call
     ) -> list[tuple[native.Frontier, int]]:
-        found = []
-        for ask in asks:
-            relation = self._tables[ask.edge_type].whole()
-            frontier = choosing(self._frontier(relation, nodes, ask), *ask[:2], call)
-            found.append((frontier, most_edges(len(frontier), ask.fanout)))
-        return found
+        return [self._of_ask(nodes, ask, call) for ask in asks]
+
+    def _of_ask(self, nodes: Sequence[Nodes], ask: Ask, call: Call) -> tuple[native.Frontier, int]:
+        def frontier(times_as_ids: bool) -> native.Frontier:
+            relation = self._tables[ask.edge_type].whole(times_as_ids)
+            return choosing(self._frontier(relation, nodes, ask), *ask[:2], call)
+
+        if ask.kept is None:
+            return frontier(False), most_edges(self._count(nodes, ask), ask.fanout)
+        _, rows, centres = self._draw(frontier, ask.fanout, call.plan.edge_ids, times=True)
+        return self._without_events(nodes, ask, call, rows, centres.long())

@@ -13,7 +13,7 @@ from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
 from wholestore.sampling.engine import Engine, choosing, most_edges
 from wholestore.sampling.growth import check_seeds
-from wholestore.sampling.picks import MOST_UNCOUNTED, draw, edges_within
+from wholestore.sampling.picks import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
 from wholestore.sampling.plan import Ask, Call, Columns, Induced, Nodes, Sets
 from wholestore.sampling.rounds import Parcel, Rounds
 
@@ -23,6 +23,7 @@ class OwnerEngine(Engine):
 
     def __enter__(self) -> Self:
         self._job = self._tables[0].offsets.job
+        self._uploaded: dict[bool, tuple[torch.Tensor, list[native.Relation]]] = {}
         self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms)
         self._exclusive = self._job.section(self._operation)
         self._exclusive.__enter__()
@@ -67,11 +68,14 @@ class OwnerEngine(Engine):
         runtime, transfer, with_ids = self.runtime, self._rounds.transfer, call.plan.edge_ids
         requests, sent, slots = self._address(nodes, asks, call)
         most = max([most_edges(1, ask.fanout) for ask in asks], default=0)
-        signature = f"{self._signature}, edge_ids={with_ids}"
+        with_times = bool(call.events)
+        signature = f"{self._signature}, edge_ids={with_ids}, times={with_times}"
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
-        frontier = native.Frontier().of_requests(asked, self._relations)
-        offsets, picks, _ = draw(runtime, frontier, most, 1 + with_ids)
+        def requested(times_as_ids: bool) -> native.Frontier:
+            return native.Frontier().of_requests(asked, self._relations(times_as_ids))
+
+        offsets, picks, _ = self._draw(requested, most, with_ids, with_times)
         answering = _differences(offsets.index_select(0, self._bounds(asking)).tolist())
         bounds = [most_edges(self._count(nodes, ask), ask.fanout) for ask in asks]
         ((counts, _), (rows, _)), _ = transfer(
@@ -83,11 +87,19 @@ class OwnerEngine(Engine):
         # The answers are a small graph, with a node for each request. All its edges are taken.
         ranges = counts.new_zeros(len(counts) + 1)
         torch.cumsum(counts, 0, out=ranges[1:])
-        answers, found, first_slot = native.Relation.of_answers(rows), [], 0
+        answers = native.Relation.of_answers(rows[:, :-1].contiguous() if with_times else rows)
+        found, first_slot = [], 0
         for ask, bound in zip(asks, bounds, strict=True):
-            frontier = self._frontier(answers, nodes, ask).within(ranges, slots, first_slot)
-            found.append((frontier, min(bound, rows.shape[0])))
-            first_slot += len(frontier)
+            count = self._count(nodes, ask)
+            if ask.kept is None or ask.positions is None:
+                frontier = self._frontier(answers, nodes, ask).within(ranges, slots, first_slot)
+                found.append((frontier, min(bound, rows.shape[0])))
+            else:
+                own = slots[first_slot : first_slot + count]
+                _, places, items = pick_in(runtime, own, ranges_of(ranges, own))
+                centres = ask.positions[items]
+                found.append(self._without_events(nodes, ask, call, rows[places], centres))
+            first_slot += count
         return found
 
     def _address(
@@ -147,11 +159,12 @@ class OwnerEngine(Engine):
     def _signature(self) -> str:
         return self._tables[0].offsets.name
 
-    @functools.cached_property
-    def _relations(self) -> torch.Tensor:
-        self._shards = [tables.own() for tables in self._tables]
-        raw = bytearray().join(map(bytes, self._shards))
-        return self.runtime.upload(torch.frombuffer(raw, dtype=torch.int64))
+    def _relations(self, times_as_ids: bool) -> torch.Tensor:
+        if times_as_ids not in self._uploaded:
+            shards = [tables.own(times_as_ids) for tables in self._tables]  # they keep the memory
+            raw = torch.frombuffer(bytearray().join(map(bytes, shards)), dtype=torch.int64)
+            self._uploaded[times_as_ids] = self.runtime.upload(raw), shards
+        return self._uploaded[times_as_ids][0]
 
 
 def _differences(bounds: list[int]) -> list[int]:

@@ -34,7 +34,7 @@ class Picks(NamedTuple):
 def draw(
     runtime: Runtime, frontier: native.Frontier, fanout: int, width: int
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The items' offsets, a row of `width` for each pick, and each pick's item as int32.
+    """The items' offsets, a row of `width` for each pick, and its node's position as int32.
 
     No item has more picks than `fanout`, unless that is -1.
     """

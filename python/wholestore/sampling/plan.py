@@ -23,6 +23,14 @@ class Plan(NamedTuple):
     subgraph_type: str = "directional"
 
 
+class Events(NamedTuple):
+    """Edges of one type, each of which is hidden from the subgraphs of its own time."""
+
+    rows: torch.Tensor  # 3 x E: sources, targets and times
+    keys: torch.Tensor  # one for each target and time, sorted
+    most_into_a_node: int  # at one time
+
+
 class Call(NamedTuple):
     """All that one sample depends on, but for its seeds."""
 
@@ -30,7 +38,8 @@ class Call(NamedTuple):
     state: RandomState
     groups: int = 1  # each of which has a subgraph of its own
     times: torch.Tensor | None = None  # of each group
-    hidden: Mapping[int, torch.Tensor] = {}  # by edge type, from `exclusion.hide`
+    hidden: Mapping[int, torch.Tensor] = {}  # by edge type, from `exclusion.hiding`
+    events: Mapping[int, Events] = {}  # likewise
 
 
 class Nodes(NamedTuple):
@@ -61,6 +70,7 @@ class Ask(NamedTuple):
     edge_type: int
     fanout: int
     positions: torch.Tensor | None = None
+    kept: int | None = None  # if set, hidden events are dropped, and the rest cut to this fanout
 
 
 class Sets(NamedTuple):

@@ -11,12 +11,17 @@ class EdgeTables:
         names = [name for name in ("offsets", *EDGE_TABLES) if getattr(csc, name) is not None]
         self._tables = {name: csc.stored(name) for name in names}
         self.offsets = self._tables["offsets"]
+        times = self._tables.get("times", self._tables["edge_ids"])
+        self._with_times_as_ids = {**self._tables, "edge_ids": times}
 
-    def whole(self) -> Relation:
-        views = {name: table.contents().mapped.view for name, table in self._tables.items()}
+    def whole(self, times_as_ids: bool = False) -> Relation:
+        """With `times_as_ids`, a draw gives each edge's time, if it has one, in place of its id."""
+        tables = self._with_times_as_ids if times_as_ids else self._tables
+        views = {name: table.contents().mapped.view for name, table in tables.items()}
         return Relation(**views, first_node=0, first_edge=0)
 
-    def own(self) -> Relation:
-        views = {name: table.contents().shard.view for name, table in self._tables.items()}
+    def own(self, times_as_ids: bool = False) -> Relation:
+        tables = self._with_times_as_ids if times_as_ids else self._tables
+        views = {name: table.contents().shard.view for name, table in tables.items()}
         first_node, first_edge = self.offsets.row_range[0], self._tables["sources"].row_range[0]
         return Relation(**views, first_node=first_node, first_edge=first_edge)

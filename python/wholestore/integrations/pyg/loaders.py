@@ -175,7 +175,8 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
         neg_sampling_ratio: The amount of binary negatives, in place of `neg_sampling`.
         batch_size: Edges for each rank.
         shuffle: Whether each epoch has an order of its own.
-        **options: PyG's other keywords, and `LinkLoader`'s.
+        **options: PyG's other keywords, and `LinkLoader`'s. As in PyG, the edges to predict stay
+            in the sample unless `exclude` is given.
 
     Raises:
         InvalidValueError: It was given one of PyG's samplers, or an attribute that the data lacks.
@@ -211,6 +212,7 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
             edge_label = as_tensor("edge_label", edge_label)
             edge_label = edge_label + 1 if len(edge_label) and edge_label.min() == 0 else edge_label
         self._labelled = edge_label is not None or negatives.amount > 0
+        options.setdefault("exclude", None)
         super().__init__(
             self._setup.sampler,
             edges if self._kind is None else (self._kind, edges),

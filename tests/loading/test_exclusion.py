@@ -1,0 +1,149 @@
+"""What a `LinkLoader` keeps out of its samples by default."""
+
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+import wholestore as ws
+from support.values import generator
+from wholestore.sampling import exclusion
+
+both_engines = pytest.mark.parametrize("memory_type", ["chunked", "distributed"])
+BUYS, BOUGHT = ("user", "buys", "item"), ("item", "rev_buys", "user")
+
+# Few nodes and times, so that pairs meet again and again. No event comes twice.
+_CODES = torch.randperm(6 * 7 * 8, generator=generator(0))[:150]
+USERS, ITEMS, TIMES = _CODES % 6, _CODES // 6 % 7, _CODES // 42 - 3
+
+
+def sampled_pairs(batch, kind):
+    sources, targets = batch.edge_index[kind]
+    ends = batch.n_id[kind[0]][sources].tolist(), batch.n_id[kind[2]][targets].tolist()
+    return set(zip(*ends, strict=True))
+
+
+@pytest.mark.parametrize("undirected", [False, True])
+@pytest.mark.ranks(1)
+def test_an_edge_goes_with_its_repeats_and_its_reverse(comm, undirected):
+    graph = ws.Graph.from_edges(comm, [0, 0, 1, 2], [1, 1, 0, 1], undirected=undirected)
+    sampler = ws.NeighborSampler(graph, [-1, -1], edge_ids=True)
+    (batch,) = ws.LinkLoader(sampler, [[0], [1]], negatives=0)
+    assert set(batch.e_id.tolist()) == {3}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize(
+    ("target", "hiding", "others"),
+    [
+        ("item", [], []),
+        ("item", ["rev_buys"], ["suits"]),
+        ("item", ["bought_by", "owned_by"], ["rev_views"]),
+        ("user", ["bought_by"], []),
+    ],
+)
+def test_reverses_go_from_every_type_that_may_hold_them(comm, target, hiding, others):
+    own, ends = ("user", "buys", target), torch.tensor([[0, 2], [1, 1]])
+    edges = {own: ends, ("user", "views", target): ends}
+    edges |= {(target, name, "user"): ends.flip(0) for name in hiding + others}
+    sampler = ws.NeighborSampler(ws.HeteroGraph.from_edges(comm, edges), [-1, -1])
+    (batch,) = ws.LinkLoader(sampler, (own, [[0], [1]]), negatives=0)
+    for kind, its in edges.items():
+        gone = {(0, 1)} if kind == own else {(1, 0)} if kind[1] in hiding else set()
+        assert sampled_pairs(batch, kind) == set(map(tuple, its.T.tolist())) - gone
+
+
+def history(targets, node, time, hidden):
+    """The ids of the edges that a subgraph of that time may take into the node, in time's order."""
+    ids = [e for e in (targets == node).nonzero()[:, 0].tolist() if TIMES[e] <= time]
+    ids = [e for e in ids if not (e in hidden and TIMES[e] == time)]
+    return sorted(ids, key=lambda e: int(TIMES[e]))
+
+
+@both_engines
+@pytest.mark.parametrize(("temporal", "fanout"), [("uniform", -1), ("uniform", 3), ("last", 3)])
+def test_earlier_edges_stay_and_others_replace_the_predicted(comm, memory_type, temporal, fanout):
+    edges = {BUYS: (USERS, ITEMS), BOUGHT: (ITEMS, USERS)}
+    times = dict.fromkeys(edges, TIMES)
+    graph = ws.HeteroGraph.from_edges(comm, edges, edge_time=times, memory_type=memory_type)
+    options = {"seed_time": TIMES[:24], "global_batch_size": 12, "shuffle": False, "seed": 0}
+    with_ids, without = (
+        ws.LinkLoader(
+            ws.NeighborSampler(graph, [fanout, 2], temporal=temporal, edge_ids=edge_ids),
+            (BUYS, (USERS[:24], ITEMS[:24])),
+            **options,
+        )
+        for edge_ids in (True, False)
+    )
+    for step, (batch, twin) in enumerate(zip(list(with_ids), list(without), strict=True)):
+        batch, hidden = batch.cpu(), range(12 * step, 12 * step + 12)
+        for kind, (sources, targets) in edges.items():
+            (neighbours, centres), e_id = batch.edge_index[kind], batch.e_id[kind]
+            assert twin.edge_index[kind].cpu().equal(batch.edge_index[kind])
+            assert batch.n_id[kind[0]][neighbours].equal(sources[e_id])
+            seeds, found, _ = batch.num_sampled_nodes[kind[2]]
+            for centre in range(seeds + found):
+                node, time = (field[kind[2]][centre] for field in (batch.n_id, batch.batch))
+                allowed = history(targets, node, batch.seed_time[time], hidden)
+                most = 2 if centre >= seeds else len(allowed) if fanout < 0 else fanout
+                chosen = e_id[centres == centre].tolist()
+                assert len(set(chosen)) == len(chosen) == min(most, len(allowed))
+                assert set(chosen) <= set(allowed[-most:] if temporal == "last" else allowed)
+
+
+@both_engines
+@pytest.mark.parametrize(
+    "options", [{"replace": True}, {"weighted": True}, {"subgraph_type": "bidirectional"}], ids=str
+)
+def test_no_kind_of_temporal_sample_holds_its_edge(comm, memory_type, options):
+    values = {"edge_time": [1, 2, 3], "weight": [1.0] * 3, "memory_type": memory_type}
+    graph = ws.Graph.from_edges(comm, [0] * 3, [1] * 3, undirected=True, **values)
+    sampler = ws.NeighborSampler(graph, [9, 9], temporal="uniform", edge_ids=True, **options)
+    (batch,) = ws.LinkLoader(sampler, [[0], [1]], seed_time=[2], negatives=0)
+    assert set(batch.e_id.tolist()) == ({0} if comm.rank == 0 else set())
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_the_edges_that_are_left_are_drawn_uniformly(comm):
+    count = 1500  # stars of five leaves, of which the last is to be predicted
+    leaves, centres = torch.arange(5).repeat(count), torch.arange(count).repeat_interleave(5) + 5
+    graph = ws.Graph.from_edges(comm, leaves, centres, edge_time=leaves)
+    sampler, edges = (
+        ws.NeighborSampler(graph, [2], temporal="uniform"),
+        (leaves[4::5], centres[4::5]),
+    )
+    (batch,) = ws.LinkLoader(sampler, edges, seed_time=[4] * count, negatives=0, batch_size=count)
+    drawn = batch.n_id[batch.edge_index[0]].view(count, 2).sort(1).values
+    counts = Counter(map(tuple, drawn.tolist()))
+    assert (len(counts), int(drawn.max())) == (6, 3)
+    assert chisquare(list(counts.values())).pvalue > 1e-3
+
+
+@pytest.mark.ranks(1)
+def test_with_node_times_the_edge_goes_however_old_its_source_is(comm):
+    graph = ws.Graph.from_edges(comm, [0, 2], [1, 1], undirected=True, node_time=[0, 1, 2])
+    sampler = ws.NeighborSampler(graph, [-1, -1], temporal="last", edge_ids=True)
+    (batch,) = ws.LinkLoader(sampler, [[0], [1]], seed_time=[9], negatives=0)
+    assert set(batch.e_id.tolist()) == {1}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_the_adapter_leaves_the_edge_in_as_pyg_does(comm):
+    from torch_geometric.data import Data
+
+    from wholestore.integrations.pyg import LinkNeighborLoader
+
+    data = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=2)
+    batches = (*LinkNeighborLoader(data, [-1]), *LinkNeighborLoader(data, [-1], exclude="auto"))
+    assert [batch.num_edges for batch in batches] == [1, 0]
+
+
+@pytest.mark.parametrize("scale", [1, 2**44])
+def test_hidden_edges_are_sorted_however_large_their_ids(scale):
+    edges = torch.stack([USERS, ITEMS]) * scale
+    found = exclusion._by_target(edges).T.tolist()
+    assert found == sorted(edges.T.tolist(), key=lambda edge: edge[::-1])
