@@ -91,3 +91,62 @@ def test_a_batch_has_the_habits_of_pygs_data(comm):
     assert (batch.n_id.is_meta, batch.x.is_meta, batch.edge_index.is_meta) == (True, True, False)
     typed = ws.NeighborSampler(shop(comm), [1]).sample(("user", [0]))
     assert typed.to("meta").edge_index[BUYS].is_meta
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("replace", [False, True])
+def test_adj_t_counts_repeated_edges_as_edge_index_does(comm, replace):
+    """It has more entries than cells, which cuSPARSE refuses outright."""
+    from torch_geometric.nn import GATConv
+    from torch_geometric.utils import scatter, spmm
+
+    sources, targets = [1, 2, 1, 1, 0, *[3] * 30, 2], [0, 0, 0, 0, 0, *[1] * 30, 1]
+    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, sources, targets), [40], replace=replace)
+    (block,) = sampler.sample([0, 1, 2]).blocks()
+    adj_t, (neighbours, centres) = block.adj_t, block.edge_index
+    assert len(neighbours) > adj_t.shape.numel()
+    x = random_rows(4, 5).to(comm.device).requires_grad_()
+    upstream = random_rows(3, 5).to(comm.device)
+    sums, means = (scatter(x[neighbours], centres, dim_size=3, reduce=r) for r in ("sum", "mean"))
+    attention = GATConv(5, 5, add_self_loops=False).to(comm.device)
+    for found, expected in [
+        (torch.sparse.mm(adj_t, x), sums),
+        (adj_t @ x, sums),
+        (spmm(adj_t, x, "sum"), sums),
+        (spmm(adj_t, x, "mean"), means),
+        (spmm(adj_t.double(), x.double(), "mean").float(), means),
+        (spmm(pickle.loads(pickle.dumps(adj_t)), x, "mean"), means),
+        (torch.sparse.mm(adj_t.t().t(), x), sums),
+        (attention((x, x[:3]), adj_t), attention((x, x[:3]), block.edge_index)),
+    ]:
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        gradients = (
+            torch.autograd.grad(y, x, upstream, retain_graph=True) for y in (found, expected)
+        )
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cuda")
+def test_a_gpus_products_get_sorted_and_distinct_columns(comm):
+    """The simulated GPU multiplies with the CPU's kernels, which would not mind repeats."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch_geometric.utils import spmm
+
+    operands = []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "mm" in function.__name__:
+                operands.extend(a for a in args if getattr(a, "layout", None) == torch.sparse_csr)
+            return function(*args, **(kwargs or {}))
+
+    graph = ws.Graph.from_edges(comm, [2, 1, 2, 0, 2], [0, 0, 0, 0, 1])
+    (block,) = ws.NeighborSampler(graph, [-1]).sample([0, 1]).blocks()
+    adj_t, x = block.adj_t, torch.ones(3, 2, device=comm.device)
+    with Recording():
+        spmm(adj_t, x, "mean"), adj_t @ x, torch.mm(adj_t, x), (adj_t * 1).matmul(x)
+    assert len(operands) >= 4
+    for matrix in operands:
+        parts = matrix.crow_indices(), matrix.col_indices(), matrix.values()
+        assert [part.tolist() for part in parts] == [[0, 3, 4], [0, 1, 2, 2], [1, 1, 2, 1]]

@@ -4,12 +4,12 @@ A batch's edges lie in order of hop and of target, so a layer's edges are a pref
 its targets and sources are prefixes of the nodes.
 """
 
-import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from wholestore.sampling.adjacency import as_csr as as_csr
 
 
 class _Prefix(NamedTuple):
@@ -52,7 +52,7 @@ class Block:
         """The edges as a CSR tensor of ones, with a row for each target.
 
         A row's columns are not sorted. They repeat where the graph repeats an edge, or with
-        `replace`. cuSPARSE promises nothing for repeats, so on a GPU use `edge_index` for those.
+        `replace`. On a GPU its products use a merged copy, since cuSPARSE takes no repeats.
         """
         if self._adj_t is None:
             self._adj_t = self._each(self._as_csr)
@@ -69,14 +69,6 @@ class Block:
         columns, rows = prefix.edge_index
         starts = torch.searchsorted(rows, torch.arange(prefix.targets + 1, device=rows.device))
         return as_csr(starts, columns, torch.ones_like(columns, dtype=self._dtype), prefix.sources)
-
-
-def as_csr(
-    starts: torch.Tensor, columns: torch.Tensor, values: torch.Tensor, width: int
-) -> torch.Tensor:
-    _spend_beta_warning()
-    size = len(starts) - 1, width
-    return torch.sparse_csr_tensor(starts, columns, values, size, check_invariants=False)
 
 
 def blocks_of(
@@ -121,10 +113,3 @@ def _by_type(field: Any) -> dict[Any, Any]:
 
 def _as_given(by_type: dict[Any, Any]) -> Any:
     return by_type.get(None, by_type)
-
-
-@functools.cache
-def _spend_beta_warning() -> None:
-    """torch warns at a process's first CSR tensor, which our users could do nothing about."""
-    with warnings.catch_warnings(action="ignore"):
-        torch.zeros(1, 1).to_sparse_csr()
