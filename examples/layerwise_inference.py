@@ -58,11 +58,11 @@ def main(comm: ws.Communicator, memory_type: str = "auto") -> None:
             (loss * batch.loss_weight).backward()
             optimizer.step()
 
-    scores = ws.infer_layerwise(graph, features, model.eval().convs, activation=torch.relu)
+    scores = ws.infer_layerwise(graph, features, model.convs, activation=torch.relu)
     ours = accuracy(comm, scores, test_labels)
 
     # This graph is small enough to check against PyG on the whole of it.
-    whole = model(x.to(comm.device), edge_index.to(comm.device)).detach()
+    whole = model.eval()(x.to(comm.device), edge_index.to(comm.device)).detach()
     torch.testing.assert_close(scores[:], whole, atol=1e-4, rtol=1e-4)
     pygs = (whole.argmax(1).cpu() == held_out)[held_out != UNLABELLED].double().mean()
     if comm.rank == 0:

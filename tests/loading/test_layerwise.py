@@ -69,3 +69,41 @@ def test_times_and_a_bad_layer_are_refused_on_every_rank(comm):
         ws.infer_layerwise(graph, x, [lambda pair, _: pair[1 - comm.rank]])
     with pytest.raises(ws.WholeStoreError, match="rank 0: division by zero"):
         ws.infer_layerwise(graph, x, [lambda pair, _: pair[1] * (1 / comm.rank)])
+
+
+class Noisy(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.frozen = torch.nn.BatchNorm1d(4), torch.nn.Dropout().eval()
+
+    def forward(self, pair, edge_index):
+        return self.norm(torch.nn.functional.dropout(pair[1], 0.5, self.training))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_layers_run_in_eval_mode_and_get_their_own_modes_back(comm):
+    graph, x, layer = (
+        ws.Graph.from_edges(comm, *EDGES, num_nodes=70),
+        ws.from_tensor(comm, X),
+        Noisy(),
+    )
+    listed = [layer]
+
+    def interrupted(*arguments):
+        layer(*arguments)
+        raise KeyboardInterrupt
+
+    for given in (
+        layer,
+        layer.forward,
+        functools.partial(Noisy.forward, layer),
+        lambda *arguments: listed[0].forward(*arguments),
+    ):
+        out = ws.infer_layerwise(graph, x, [given] * 2, activation=torch.nn.Dropout())
+        torch.testing.assert_close(out[:], X / (1 + layer.norm.eps))
+        assert [module.training for module in layer.modules()] == [True, True, False]
+    with pytest.raises(KeyboardInterrupt):
+        ws.infer_layerwise(graph, x, [interrupted])
+    assert [module.training for module in layer.modules()] == [True, True, False]
+    assert (torch.is_grad_enabled(), layer.norm.num_batches_tracked) == (True, 0)

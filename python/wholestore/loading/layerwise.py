@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from wholestore._torch import without_grad
 from wholestore.device.host import CPU
 from wholestore.embedding.module import Embedding
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.hetero import AnyGraph, topology_of
 from wholestore.graph.topology import Topology
+from wholestore.loading.eval_mode import evaluating
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.memory.partition import Partition
 from wholestore.memory.row_format import RowFormat
@@ -25,7 +27,7 @@ OPERATION = "infer_layerwise"
 Layer = Callable[..., Any]
 
 
-@torch.no_grad()
+@without_grad
 def infer_layerwise(
     graph: AnyGraph,
     x: Any,
@@ -37,7 +39,8 @@ def infer_layerwise(
 ) -> Any:
     """Each node's exact output, from all of its neighbours, one layer at a time.
 
-    Collective. Put the layers in `eval()` mode first.
+    Collective. The layers run without gradients and in `eval()` mode, and get their own modes
+    back. Where a layer is a function or a method, that goes for the modules that it refers to.
 
     Args:
         graph: A `Graph` or a `HeteroGraph`.
@@ -89,7 +92,7 @@ def infer_layerwise(
                 activation(out) if activation and out is not None and depth < len(layers) else out
             )
 
-        with ExitStack() as spent:
+        with ExitStack() as spent, evaluating([*layers, activation]):
             for table in tables.values() if depth > 1 else ():
                 spent.callback(table.close)
             tables = _outputs(topology, sampler, tables, compute, batch_size)
