@@ -1,14 +1,15 @@
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import wholestore as ws
 from support import typed_graphs as shops
-from support.graphs import edges_of, skewed_edges
+from support.graphs import edges_of, skewed_edges, weights_of
 from support.ranks import gathered
 from support.typed_graphs import BUYS, COUNTS, EDGES, SELLS, shop
-from wholestore.graph import edge_values
+from wholestore.graph import build, edge_list, edge_values
 
 
 def all_edges(comm, graph):
@@ -54,14 +55,24 @@ def test_a_reverse_edge_has_its_originals_time_or_its_own_sources(comm):
 
 
 @pytest.mark.ranks(1, 2)
-def test_a_self_loop_can_stay_single(comm):
+def test_a_self_loop_is_stored_once_however_the_graph_is_made(comm, tmp_path):
     src, dst = skewed_edges(6, 40)
-    twice, once = (
-        edges_of(ws.Graph.from_edges(comm, src, dst, undirected=True, reverse_loops=again))
-        for again in (True, False)
-    )
-    assert once == list(dict.fromkeys(twice))
+    twice = edges_of(ws.Graph.from_edges(comm, src, dst, undirected=True, reverse_loops=True))
+    assert len(twice) == 80
+    once, weight = list(dict.fromkeys(twice)), torch.arange(40)
     assert len(once) == 80 - (src == dst).sum() < len(twice)
+    if comm.rank == 0:
+        np.savetxt(tmp_path / "edges.txt", torch.stack([src, dst, weight], 1), "%d")
+    comm.barrier()
+    own = [column.tensor_split(comm.size)[comm.rank] for column in (src, dst, weight)]
+    with mock.patch.object(build, "CHUNK_EDGES", 8), mock.patch.object(edge_list, "CHUNK_EDGES", 8):
+        for graph in (
+            ws.Graph.from_edges(comm, src, dst, weight=weight, undirected=True),
+            ws.Graph.from_local_edges(comm, *own[:2], weight=own[2], undirected=True),
+            ws.Graph.from_file(comm, tmp_path / "edges.txt", weight=2, undirected=True),
+        ):
+            assert edges_of(graph) == once
+            assert weights_of(graph) == dict(enumerate(weight.tolist()))
 
 
 @pytest.mark.ranks(2)

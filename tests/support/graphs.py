@@ -67,7 +67,9 @@ def edges_of(graph):
 def sorted_edges(src, dst, undirected=False):
     """What `edges_of` must give."""
     edges = [(int(s), int(d), i) for i, (s, d) in enumerate(zip(src, dst, strict=True))]
-    return sorted(edges + [(d, s, i) for s, d, i in edges if undirected], key=lambda edge: edge[1])
+    return sorted(
+        edges + [(d, s, i) for s, d, i in edges if undirected and s != d], key=lambda edge: edge[1]
+    )
 
 
 def weights_of(graph):

@@ -39,11 +39,16 @@ class Options(NamedTuple):
     memory_type: str
     memory_location: str
     undirected: bool = False
-    reverse_loops: bool = True
+    reverse_loops: bool = False
 
 
 def assemble(job: Job, operation: str, read: Callable[[], Given], options: Options) -> Topology:
     """Collective. `read()` gives the arguments as a `Given`, and may raise."""
+    with job.section(operation):
+        return _assemble(job, operation, read, options)
+
+
+def _assemble(job: Job, operation: str, read: Callable[[], Given], options: Options) -> Topology:
     with job.vote(operation) as vote:
         given = read()
         if given.edge_time and given.node_time:

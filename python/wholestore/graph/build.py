@@ -34,7 +34,7 @@ def build_csc(
     num_nodes: int | None,
     undirected: bool,
     num_sources: int | None = None,
-    reverse_loops: bool = True,
+    reverse_loops: bool = False,
     spent: Callable[[int], None] | None = None,
 ) -> Csc:
     """Collective. The ranks' lists, in rank order, are the input.
@@ -80,7 +80,7 @@ def build_csc(
             rounds = _deliver(job, operation, part, max(lengths), owners, dtypes)
             for done, arrivals in enumerate(rounds, 1):
                 with job.vote(operation):
-                    for (sources, targets, weights, ids, first_id), ends in zip(
+                    for (sources, targets, weights, ids, first_id, _), ends in zip(
                         arrivals, its_cursors, strict=True
                     ):
                         sorter.place(targets, [sources, ids, weights], first_id, ends)
@@ -144,7 +144,8 @@ def _lay_out(
     with job.vote(operation):
         counts = torch.zeros(len(lists), job.size, buckets.per_rank, dtype=torch.int64, device=CPU)
         for part, its_counts in zip(lists, counts, strict=True):
-            buckets.count(part.targets, its_counts)
+            for first in range(0, len(part.targets), CHUNK_EDGES):
+                buckets.count(part.chunk(first).targets, its_counts)
     one_each = [1] * job.size
     counts, _ = job.connection.on_host().all_to_all(
         operation, counts.transpose(0, 1).contiguous(), one_each
@@ -167,20 +168,19 @@ def _deliver(
 ) -> Iterator[list[EdgeList]]:
     """In each round, what each rank sends of its next chunk: the edges into this rank's nodes."""
     for first in range(0, longest, CHUNK_EDGES):
-        span = slice(first, first + CHUNK_EDGES)
-        chunk = [column[span] for column in edges[:3] if column is not None]
-        ids = None if edges.ids is None else edges.ids[span]
         if job.size == 1:
-            yield [EdgeList(*chunk)._replace(ids=ids, first_id=first)]  # type: ignore[arg-type]
+            yield [edges.chunk(first)]
             continue
         with job.vote(operation):
+            own = edges.chunk(first)
+            chunk = [column for column in own[:3] if column is not None]
             # NumPy sorts such narrow keys by radix.
             ranks = (chunk[1].numpy() // np.int64(owners.even_share)).astype(np.uint16)
             order = torch.from_numpy(ranks.argsort(kind="stable"))
             counts = np.bincount(ranks, minlength=job.size).tolist()
             chunk[:2] = (ends.to(dtypes[0]) for ends in chunk[:2])
             sent = [column.index_select(0, order) for column in chunk]
-            sent_ids = order.add_(edges.first_id + first) if ids is None else ids[order]
+            sent_ids = order.add_(own.first_id) if own.ids is None else own.ids[order]
             sent.append(sent_ids.to(dtypes[1]))
         received, arrivals = [], None
         for column in sent:

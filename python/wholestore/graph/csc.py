@@ -1,5 +1,6 @@
 """The tables of a graph, and what a rank can read from its own shards of them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -50,6 +51,10 @@ class Csc(NamedTuple):
     def tables(self) -> dict[str, WholeTensor]:
         return {name: table for name, table in self._asdict().items() if table is not None}
 
+    def section(self, operation: str) -> AbstractContextManager[None, None]:
+        """Reads of a collective graph take turns with the job's other calls."""
+        return self.job.section(operation) if self.offsets.collective else nullcontext()
+
     def ranges(self, nodes: torch.Tensor) -> torch.Tensor:
         """Each node's first edge, and the end of its edges. Collective if the graph is."""
         with self.job.vote_if("sample", self.offsets.collective):
@@ -60,10 +65,11 @@ class Csc(NamedTuple):
 
     def in_degrees(self, nodes: ArrayLike, count: int) -> torch.Tensor:
         """Of ids below `count`, in any shape. Collective if the graph is."""
-        with self.job.vote_if("in_degree", self.offsets.collective):
-            ids = as_ids(nodes, self.runtime, "nodes")
-            check_nodes("nodes", ids, count)
-        return self.ranges(ids.flatten().long()).diff().view(ids.shape)
+        with self.section("in_degree"):
+            with self.job.vote_if("in_degree", self.offsets.collective):
+                ids = as_ids(nodes, self.runtime, "nodes")
+                check_nodes("nodes", ids, count)
+            return self.ranges(ids.flatten().long()).diff().view(ids.shape)
 
     def local_degrees(self) -> torch.Tensor:
         """The in-degrees of this rank's nodes, on the host."""

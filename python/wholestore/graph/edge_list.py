@@ -20,13 +20,25 @@ class EdgeList(NamedTuple):
     weights: torch.Tensor | None = None  # float32
     ids: torch.Tensor | None = None
     first_id: int = 0  # without `ids`, they count up from this
+    skips_loops: bool = False  # in `chunk`, so that the whole list needs no copy
 
     def reversed(self, with_loops: bool) -> "EdgeList":
-        if with_loops:
-            return self._replace(sources=self.targets, targets=self.sources)
-        kept = (self.sources != self.targets).nonzero()[:, 0]
-        weights = None if self.weights is None else self.weights[kept]
-        return EdgeList(self.targets[kept], self.sources[kept], weights, kept + self.first_id)
+        return self._replace(sources=self.targets, targets=self.sources, skips_loops=not with_loops)
+
+    def chunk(self, first: int) -> "EdgeList":
+        """Of the next `CHUNK_EDGES` from `first` on, those that count."""
+        span = slice(first, first + CHUNK_EDGES)
+        sources, targets = self.sources[span], self.targets[span]
+        weights, ids = (None if c is None else c[span] for c in (self.weights, self.ids))
+        if not self.skips_loops or (wanted := sources.numpy() != targets.numpy()).all():
+            return EdgeList(sources, targets, weights, ids, self.first_id + first)
+        kept = torch.from_numpy(wanted.nonzero()[0])
+        return EdgeList(
+            sources.index_select(0, kept),
+            targets.index_select(0, kept),
+            None if weights is None else weights.index_select(0, kept),
+            kept + (self.first_id + first) if ids is None else ids.index_select(0, kept),
+        )
 
 
 def check_columns(src: ArrayLike, dst: ArrayLike, weight: ArrayLike) -> dict[str, torch.Tensor]:

@@ -45,7 +45,7 @@ class Graph:
         num_nodes: int | None = None,
         weight: ArrayLike = None,
         undirected: bool = False,
-        reverse_loops: bool = True,
+        reverse_loops: bool = False,
         edge_time: ArrayLike = None,
         node_time: ArrayLike = None,
         memory_type: str = "auto",
@@ -62,7 +62,7 @@ class Graph:
             num_nodes: By default the largest id plus one.
             weight: A number for each edge, 0 or positive. It is stored as float32.
             undirected: Adds each edge's reverse, which shares its id, weight and time.
-            reverse_loops: Whether `undirected` stores a self loop twice.
+            reverse_loops: Makes `undirected` store a self loop twice, though it is its own reverse.
             edge_time: An integer for each edge, for temporal sampling.
             node_time: An integer for each node, in place of `edge_time`.
             memory_type: As for a table. With "distributed" or "hierarchy", sampling is collective.
@@ -87,7 +87,7 @@ class Graph:
         num_nodes: int | None = None,
         weight: ArrayLike = None,
         undirected: bool = False,
-        reverse_loops: bool = True,
+        reverse_loops: bool = False,
         edge_time: ArrayLike = None,
         node_time: ArrayLike = None,
         memory_type: str = "auto",
@@ -139,8 +139,9 @@ class Graph:
             InvalidValueError: The offsets fall, or do not span the sources.
         """
         job = job_of(comm, "Graph.from_csc")
-        placement = choose_placement(job, "Graph.from_csc", memory_type, memory_location)
-        return cls(copy_csc(job, placement, offsets, sources, weight))
+        with job.section("Graph.from_csc"):
+            placement = choose_placement(job, "Graph.from_csc", memory_type, memory_location)
+            return cls(copy_csc(job, placement, offsets, sources, weight))
 
     @classmethod
     def from_file(
@@ -169,7 +170,7 @@ class Graph:
             path: A file, or a glob or folder of text or Parquet parts.
             num_nodes: By default the largest id plus one.
             weight: The column of the weights, by name or position.
-            undirected: Adds each edge's reverse.
+            undirected: Adds each edge's reverse, but for self loops.
             relabel: Numbers string or sparse ids in rising order. "text" takes numbers as strings
                 too.
             columns: Those of the source and the target, by name or position.
@@ -183,11 +184,12 @@ class Graph:
             WholeStoreError: The file is missing or damaged, or the options leave its reading open.
         """
         job = job_of(comm, "Graph.from_file")
-        placement = choose_placement(job, "Graph.from_file", memory_type, memory_location)
-        options = EdgeOptions(columns, weight, header, key, relabel, num_nodes, layout)
-        edges = read_edges(job, placement, path, options)
-        edges.warn()
-        return cls(edges.build(bool(undirected)))
+        with job.section("Graph.from_file"):
+            placement = choose_placement(job, "Graph.from_file", memory_type, memory_location)
+            options = EdgeOptions(columns, weight, header, key, relabel, num_nodes, layout)
+            edges = read_edges(job, placement, path, options)
+            edges.warn()
+            return cls(edges.build(bool(undirected)))
 
     @property
     def num_nodes(self) -> int:
@@ -196,7 +198,7 @@ class Graph:
 
     @property
     def num_edges(self) -> int:
-        """The directed edges stored, which for an undirected graph is twice the input's."""
+        """The directed edges stored, with the reverses that `undirected` has added."""
         return len(self._csc.sources)
 
     @property
@@ -266,7 +268,8 @@ class Graph:
             InvalidIdError: The file had no such id.
             InvalidValueError: The graph was made without `relabel`.
         """
-        return nodes_of_ids(self._original_ids("find_nodes"), original_ids)
+        with self._csc.section("find_nodes"):
+            return nodes_of_ids(self._original_ids("find_nodes"), original_ids)
 
     def close(self) -> None:
         """Closes the graph's tables on this rank. Sampling it then raises `ClosedError`."""

@@ -139,9 +139,10 @@ class HeteroGraph:
             InvalidValueError: The graph has no such type.
         """
         topology = self._topology
-        with topology.job.vote_if("in_degree", topology.collective):
-            edges = topology.edges[topology.edge_type(edge_type)]
-        return edges.csc.in_degrees(nodes, topology.nodes[edges.target].size)
+        with topology.edges[0].csc.section("in_degree"):
+            with topology.job.vote_if("in_degree", topology.collective):
+                edges = topology.edges[topology.edge_type(edge_type)]
+            return edges.csc.in_degrees(nodes, topology.nodes[edges.target].size)
 
     def local_edges(self, edge_type: EdgeType) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The edges of one type that this rank holds.
