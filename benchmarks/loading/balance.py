@@ -80,6 +80,7 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale, size: int) -> list[Result
                 sampler(graph, FANOUTS),
                 torch.arange(nodes),
                 global_batch_size=seeds,
+                seed=0,
                 balance=balance,
                 prefetch=0,
                 **tables,  # type: ignore[arg-type]

@@ -88,7 +88,8 @@ def test_the_gradient_is_that_of_the_unsplit_batch(pool, task, sampler, kind, me
 @pytest.mark.parametrize("fanouts", [[5, 2], [2, 5, 5], [-1, 2, 2, 1]], ids=str)
 def test_the_parts_make_up_the_sample_of_the_whole(comm, fanouts):
     graph = ws.Graph.from_edges(comm, *skewed_edges(400, 4000), num_nodes=400)
-    sampler, options = ws.NeighborSampler(graph, fanouts, edge_ids=True), {"global_batch_size": 30}
+    sampler = ws.NeighborSampler(graph, fanouts, edge_ids=True)
+    options = {"global_batch_size": 30, "seed": 0}
     wholes = ws.NodeLoader(sampler, range(90), balance=[1, 0, 0], **options)
     parts = ws.NodeLoader(sampler, range(90), balance=[3, 2, 1], **options)
     assert parts.shares == pytest.approx([1 / 2, 1 / 3, 1 / 6])

@@ -17,7 +17,7 @@ def make_loader(comm, place, seeds=40, source=None, **options):
     graph = ws.Graph.from_edges(comm, *skewed_edges(400, 3000), num_nodes=400, **place.options)
     x = source or ws.from_tensor(comm, torch.arange(400.0), **place.options)
     options = {"global_batch_size": 2, "features": {"x": x}, **options}
-    return ws.NodeLoader(ws.NeighborSampler(graph, [3]), range(seeds), **options), x
+    return ws.NodeLoader(ws.NeighborSampler(graph, [3]), range(seeds), seed=0, **options), x
 
 
 def on_each_gather(table, action):

@@ -19,13 +19,29 @@ def test_h_hops_take_2h_plus_1_votes_for_any_number_of_edge_types(comm):
     for graph, fanouts, seeds, options in [
         (plain, [5, -1, 2], range(8 * comm.rank), {}),
         (plain, [], [0], {}),
-        (typed, [3, 3, 3], ("item", [comm.rank]), {"weighted": True, "edge_ids": True}),
+        (
+            typed,
+            [3, 3, 3],
+            ("item", [comm.rank]),
+            {"weighted": True, "edge_ids": True, "temporal": None},
+        ),
         (typed, [2, 2], ("user", [comm.rank]), {"temporal": "last"}),
     ]:
         votes.clear()
-        times = [5] if "temporal" in options else None
+        times = [5] if options.get("temporal") else None
         ws.NeighborSampler(graph, fanouts, **options).sample(seeds, seed_time=times)
         assert len(votes) == 2 * len(fanouts) + 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_hiding_events_takes_no_more_votes(comm):
+    graph = shop(comm, edge_time=shops.EDGE_TIME, memory_type="distributed")
+    sampler = ws.NeighborSampler(graph, [2, 2], temporal="last", edge_ids=True)
+    edges, times = (BUYS, shops.EDGES[BUYS][:, :9]), shops.EDGE_TIME[BUYS][:9]
+    loader, votes = ws.LinkLoader(sampler, edges, seed_time=times, prefetch=0), record_votes(comm)
+    list(loader)
+    assert len(votes) == 2 * 2 + 1
 
 
 @pytest.mark.backends("cpu")

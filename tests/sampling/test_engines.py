@@ -10,6 +10,7 @@ from scipy.stats import chisquare
 import wholestore as ws
 from support import typed_graphs as shops
 from support.graphs import skewed_edges
+from support.ranks import gathered
 from support.typed_graphs import BOUGHT, BUYS, EDGES, FOLLOWS, SELLS, check_search, lists, shop
 from wholestore.device.select import cpu_runtime
 from wholestore.sampling import growth
@@ -64,11 +65,17 @@ def typed_samples(comm, memory_type):
     graph = shop(comm, edge_time=shops.EDGE_TIME, weight=shops.WEIGHT, memory_type=memory_type)
     found = []
     for options in ({}, {"weighted": True}, {"subgraph_type": "induced"}, {"temporal": "uniform"}):
-        sampler = ws.NeighborSampler(graph, FANOUTS, seed=7, edge_ids=True, **options)
+        sampler = ws.NeighborSampler(
+            graph, FANOUTS, seed=7, edge_ids=True, **{"temporal": None} | options
+        )
         batch = sampler.sample(
             ("item", [0, 1]), seed_time=[9, 20] if "temporal" in options else None
         )
         found.append([lists(batch[name]) for name in ("n_id", "edge_index", "e_id")])
+    edges, times = (BUYS, EDGES[BUYS][:, :20]), shops.EDGE_TIME[BUYS][:20]
+    (batch,) = ws.LinkLoader(sampler, edges, seed_time=times, seed=0)
+    ids = gathered(comm, batch.e_id[BUYS].tolist())
+    found.append(sorted(edge for own in ids for edge in own))
     return found
 
 
@@ -218,7 +225,7 @@ def test_the_engines_agree_on_a_graph_that_outgrows_the_cache(comm):
     for options in ({}, {"replace": True}, {"temporal": "uniform"}, {"temporal": "last"}):
         times = seeds % 97 if "temporal" in options else None
         *mapped, owners = (
-            ws.NeighborSampler(graph, [4, 3], edge_ids=True, **options).sample(
+            ws.NeighborSampler(graph, [4, 3], edge_ids=True, **{"temporal": None} | options).sample(
                 seeds, seed_time=times
             )
             for graph in graphs

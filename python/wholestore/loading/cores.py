@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 
 _GPU_RANK_CORES = 2  # one launches kernels, and one prefetches
@@ -16,6 +17,7 @@ _GPU_RANK_CORES = 2  # one launches kernels, and one prefetches
 _log = logging.getLogger("wholestore")
 
 
+@collective("pin_cores")
 def pin_cores(comm: Communicator) -> list[int]:
     """Confines each rank to CPUs of its own, with a torch thread for each core.
 

@@ -106,6 +106,8 @@ class LinkLoader(Loader):
         options = Options(*order, features, seed_features, edge_features)
         fields = _TRIPLET_FIELDS if self._triplets else _PAIR_FIELDS
         super().__init__("LinkLoader", sampler, options, check_inputs, fields)
+
+    def _read_times(self) -> None:
         self._negatives.read_times()
 
     def _hidden(self, whole: Part) -> dict[int, torch.Tensor]:

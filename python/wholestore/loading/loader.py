@@ -7,7 +7,7 @@ import secrets
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -94,11 +94,20 @@ class Loader:
         """
         self._operation, self._maker = operation, maker_of(sampler, operation)
         self._job, self._adopts_seed = self._maker.topology.job, options.seed is None
-        seed = (
-            choose_seed(self._job, "choosing a seed", None) if self._adopts_seed else options.seed
-        )
         self._next = self._latest = _Progress(0)
         self._extra_batches = 0
+        with self._job.section(operation):
+            self._set_up(options, check_inputs, fields)
+            self._read_times()
+
+    def _set_up(
+        self,
+        options: Options,
+        check_inputs: Callable[[], tuple[dict[str, Rows], str]],
+        fields: tuple[str, ...],
+    ) -> None:
+        operation = self._operation
+        seed = choose_seed(self._job, operation, None) if self._adopts_seed else options.seed
         with self._job.vote(operation) as vote:
             self._columns, signature = check_inputs()
             inputs = list(self._columns.values())
@@ -195,6 +204,10 @@ class Loader:
             self._next.position = position
             self._schedule = replace(self._schedule, seed=seed_bits(state["seed"]))
 
+    def _read_times(self) -> None:
+        """Collective if the graph is. Reads the node times that every batch will need."""
+        raise NotImplementedError
+
     def _seeds(self, engine: Engine, part: Part) -> tuple[dict[int, Seeds], dict[str, Any]]:
         """By node type, and further fields for the batch."""
         raise NotImplementedError
@@ -231,8 +244,10 @@ class Loader:
         with closing(ahead):
             for loaded, (start, split, versions, of_inputs) in zip(ahead, to_use, strict=True):
                 batch = loaded.batch
-                if self._prefetch and self._outdated(loaded.inputs, of_inputs):
-                    batch = self._load(progress.epoch, start, split, versions).batch
+                if self._prefetch and self._input_tables:
+                    with self._section():
+                        if self._outdated(loaded.inputs, of_inputs):
+                            batch = self._load(progress.epoch, start, split, versions).batch
                 self._features.complete(batch, versions)
                 progress.position = schedule.whole(start).stop
                 yield batch
@@ -252,14 +267,22 @@ class Loader:
         if versions != self._input_versions():
             now = self._part(read.epoch, read.first, read.positions).rows
             changed = not all(_same_bytes(now[name], rows) for name, rows in read.rows.items())
-        if not (self._collective and self._input_tables):
+        if not self._collective:
             return changed
         with self._job.vote(self._operation) as vote:  # then all ranks must load again
             anywhere = vote.greatest(changed)
         return anywhere.value[0] > 0
 
+    def _section(self) -> AbstractContextManager[None, None]:
+        """Around the loader's own collectives, but not embeddings, which may run users' hooks."""
+        return self._job.section(self._operation) if self._collective else nullcontext()
+
     @traced("load_batch")
     def _load(self, epoch: int, start: int, split: Split, versions: Versions) -> _Loaded:
+        with self._section():
+            return self._read_batch(epoch, start, split, versions)
+
+    def _read_batch(self, epoch: int, start: int, split: Split, versions: Versions) -> _Loaded:
         job, schedule, maker = self._job, self._schedule, self._maker
         state = RandomState(maker.seed, self._key(epoch, start // schedule.global_batch_size))
         whole, places = schedule.whole(start), schedule.share(start, job.rank, job.size)
@@ -280,15 +303,16 @@ class Loader:
 
     def _batch_of(self, index: ArrayLike) -> Batch:
         """A new sample for these positions in the input, outside the epochs."""
-        with self._job.vote_if(self._operation, self._collective):
-            positions = check_ids(index, "index").to(CPU, torch.int64, copy=True)
-            check_vector("index", positions.shape)
-            check_nodes("index", positions, self._schedule.count)
-        self._extra_batches += 1
-        epoch = 2**64 - self._extra_batches  # which no run reaches
-        state = RandomState(self._maker.seed, self._key(epoch, 0))
-        part = self._part(epoch, 0, positions)
-        batch = self._sample(part, state, self._hidden(part))
+        with self._section():
+            with self._job.vote_if(self._operation, self._collective):
+                positions = check_ids(index, "index").to(CPU, torch.int64, copy=True)
+                check_vector("index", positions.shape)
+                check_nodes("index", positions, self._schedule.count)
+            self._extra_batches += 1
+            epoch = 2**64 - self._extra_batches  # which no run reaches
+            state = RandomState(self._maker.seed, self._key(epoch, 0))
+            part = self._part(epoch, 0, positions)
+            batch = self._sample(part, state, self._hidden(part))
         batch["loss_weight"] = 1.0
         self._features.complete(batch, {})
         return batch

@@ -94,7 +94,9 @@ class NodeLoader(Loader):
         order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch, balance
         options = Options(*order, features, seed_features, edge_features)
         super().__init__("NodeLoader", sampler, options, check_inputs)
-        if self._maker.plan.temporal and seed_time is None:
+
+    def _read_times(self) -> None:
+        if self._maker.plan.temporal and "seed_time" not in self._columns:
             times = own_times(self._maker.topology, self._node_type)
             self._columns["seed_time"] = times.gather(self._columns["seeds"]).cpu()
 

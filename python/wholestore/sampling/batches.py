@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -38,12 +39,16 @@ class BatchMaker:
     def __init__(self, topology: Topology, plan: Plan, seed: int) -> None:
         self.topology, self.plan, self.seed = topology, plan, seed
         self._tables = [EdgeTables(edges.csc) for edges in topology.edges]
-        self._growth = Growth(topology)
+        self._growth, self._collective = Growth(topology), topology.collective
         exchanged = any(tables.offsets.exchanges for tables in self._tables)
         self._engine: type[Engine] = OwnerEngine if exchanged else MappedEngine
 
+    def section(self, operation: str = "sample") -> AbstractContextManager[None, None]:
+        """Samples of a collective graph take turns with the job's other calls."""
+        return self.topology.job.section(operation) if self._collective else nullcontext()
+
     def engine(self, operation: str = "sample") -> Engine:
-        """For one `with` block, which is collective if the graph is."""
+        """For one `with` block, which is collective if the graph is, and lies in a `section`."""
         return self._engine(self.topology, self._tables, self._growth, operation)
 
     def has_edge_ids(self, edge_type: int) -> bool:

@@ -25,17 +25,12 @@ class OwnerEngine(Engine):
         self._job = self._tables[0].offsets.job
         self._uploaded: dict[bool, tuple[torch.Tensor, list[native.Relation]]] = {}
         self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms)
-        self._exclusive = self._job.section(self._operation)
-        self._exclusive.__enter__()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        try:
-            self._rounds.close(kind, error, traceback)
-        finally:
-            self._exclusive.__exit__(None, None, None)
+        self._rounds.close(kind, error, traceback)
 
     def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
         check_seeds(self.topology, seeds)

@@ -76,11 +76,12 @@ class Sampler:
             InvalidValueError: A type is unknown, or the times are missing or of the wrong length.
         """
         maker = self._maker
-        if maker.plan.temporal and seed_time is None:
-            seed_time = self._node_times(seeds)
-        with maker.engine() as engine:
-            batch = maker.sample(engine, self._check_seeds(seeds, seed_time), self._state())
-        self._calls += 1
+        with maker.section():
+            if maker.plan.temporal and seed_time is None:
+                seed_time = self._node_times(seeds)
+            with maker.engine() as engine:
+                batch = maker.sample(engine, self._check_seeds(seeds, seed_time), self._state())
+            self._calls += 1
         return batch
 
     def _state(self) -> RandomState:
@@ -188,7 +189,7 @@ class NeighborSampler(Sampler):
             InvalidValueError: The fanout, the edge type or the times are missing.
         """
         topology, plan = self._maker.topology, self._maker.plan
-        with self._maker.engine() as engine:
+        with self._maker.section(), self._maker.engine() as engine:
             kind = topology.edge_type(edge_type)
             if fanout is None and not plan.fanouts:
                 raise InvalidValueError("the sampler has no fanouts; pass fanout=")
@@ -198,7 +199,7 @@ class NeighborSampler(Sampler):
             ids, times, _ = self._as_seeds(nodes, seed_time, "nodes")
             check_nodes("nodes", ids, topology.nodes[topology.edges[kind].target].size)
             hop = OneHop(*engine.one_hop(kind, ids, fanout, Call(plan, self._state(), times=times)))
-        self._calls += 1
+            self._calls += 1
         return hop
 
 

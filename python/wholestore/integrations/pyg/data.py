@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch_geometric.data as pyg
 
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, init
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
@@ -24,6 +25,7 @@ from wholestore.sampling.batch import Batch
 _TABLE = "table:"
 
 
+@collective("from_data")
 def from_data(
     comm: Communicator, data: Any, *, memory_type: str = "auto", memory_location: str = "cpu"
 ) -> tuple[FeatureStore, GraphStore]:

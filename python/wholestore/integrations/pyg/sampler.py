@@ -139,7 +139,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         # Each epoch's workers start from a copy of the same call count.
         if worker := torch.utils.data.get_worker_info():
             state = state._replace(seed=state.seed ^ worker.seed % 2**64)
-        with maker.engine() as engine:
+        with maker.section(), maker.engine() as engine:
             for kind, given in seeds.items():
                 if given.times is not None:
                     check_seed_times(maker.plan, given.times, len(given.ids))

@@ -51,14 +51,16 @@ def make_sampler(
     if edge_type is not None or None in stored:
         stores[1].graph(edge_type)
         stored = {edge_type: stored[edge_type]}
-    topology = _topology(operation, features if edge_type is None else None, stored)
-    weight_attr = options.weight_attr
-    if options.weighted and all(edges.csc.weights is None for edges in topology.edges):
-        weight_attr = weight_attr or "edge_weight"
-    if weight_attr is not None:
-        topology = _weighted(operation, topology, features, weight_attr)
-    if options.time_attr is not None:
-        topology = _timed(operation, topology, features, options.time_attr)
+    job = csc_of(next(iter(stored.values())).graph).job
+    with job.section(operation):
+        topology = _topology(operation, features if edge_type is None else None, stored)
+        weight_attr = options.weight_attr
+        if options.weighted and all(edges.csc.weights is None for edges in topology.edges):
+            weight_attr = weight_attr or "edge_weight"
+        if weight_attr is not None:
+            topology = _weighted(operation, topology, features, weight_attr)
+        if options.time_attr is not None:
+            topology = _timed(operation, topology, features, options.time_attr)
     subgraph_type = getattr(options.subgraph_type, "value", options.subgraph_type)
     return NeighborSampler(
         HeteroGraph(topology),  # with no names, it stands for a plain graph
