@@ -8,7 +8,7 @@ import torch
 from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.bindings.constants import ABSENT_ID, GRADIENT_CHUNK, Element, Rule
-from wholestore.bindings.optimizer import GradientGroups
+from wholestore.bindings.optimizer import GradientGroups, apply_updates
 from wholestore.embedding.rule import UpdateRule
 
 pytestmark = pytest.mark.ranks(1)
@@ -22,6 +22,10 @@ def runtime_of(comm):
 
 def partition(comm, starts, even_share=0):
     return native.PartitionView(torch.tensor(starts, device=comm.device), even_share)
+
+
+def update(comm, groups, shard_rows, tables):
+    apply_updates(runtime_of(comm).backend, [groups.prepare_update(shard_rows, tables)])
 
 
 def grouped(comm, ids, table_rows, gradients, scale=1.0):
@@ -58,7 +62,7 @@ def in_order(rows):
 def descend(comm, ids, weights):
     """One step of SGD on gradients of one. It raises what a GPU defers."""
     groups, shard_rows = grouped(comm, ids, len(weights), [torch.ones(len(ids), 2)])
-    groups.update(shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
+    update(comm, groups, shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
     runtime_of(comm).synchronize()
     runtime_of(comm).backend.raise_deferred()
 
@@ -125,7 +129,7 @@ def test_gradients_are_summed_in_chunks_and_then_the_chunks(comm, width, arrays)
     assert shard_rows.tolist() == [*range(8), *[ABSENT_ID] * (len(ids) - 8)]
 
     weights = torch.zeros_like(sums)
-    groups.update(shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
+    update(comm, groups, shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
     assert torch.equal(weights, -sums)
 
 
@@ -159,8 +163,8 @@ def test_one_update_gives_each_table_its_own_rule(comm):
             tables.append((view_of(weights), firsts[index], 0, 1, rule, None))
         checks.append((weights, expected))
     groups, shard_rows = grouped(comm, ids, firsts[-1], gradients.split(20))
-    groups.update(shard_rows, tables)
+    update(comm, groups, shard_rows, tables)
     for weights, expected in checks:
         torch.testing.assert_close(weights.cpu().float(), expected, atol=1e-4, rtol=1e-5)
     with pytest.raises(ValueError, match="must follow one another"):
-        groups.update(shard_rows, tables[::-1])
+        update(comm, groups, shard_rows, tables[::-1])

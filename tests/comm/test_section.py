@@ -163,6 +163,7 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_grad_mode_and_frees_the_section(co
             raise KeyboardInterrupt
 
     for moment in range(1, 10_000):
+        optimizer.zero_grad()
         embedding([1]).sum().backward()
         left[0] = moment
         try:

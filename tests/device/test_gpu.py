@@ -25,6 +25,7 @@ def test_the_barrier_waits_for_the_current_stream(comm, place):
 
 @pytest.mark.parametrize("memory_type", ["continuous", "chunked"])
 @pytest.mark.parametrize("location", ["cpu", "cuda"])
+@pytest.mark.ranks(1, 2)
 def test_mapped_calls_can_be_captured(comm, memory_type, location):
     table = ws.create_tensor(comm, memory_type, location, torch.float32, [100 * comm.size, 32])
     ids = torch.arange(100).cuda() + 100 * comm.rank
@@ -32,7 +33,7 @@ def test_mapped_calls_can_be_captured(comm, memory_type, location):
 
     def work():
         table.scatter(values, ids)
-        table.scatter_add(values, ids)
+        table.scatter_add(values, ids) if comm.size == 1 else table.scatter(2 * values, ids)
         return table[ids.flip(0)]
 
     work()

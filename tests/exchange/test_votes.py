@@ -79,14 +79,16 @@ def test_a_step_of_many_tables_takes_three_votes_and_counts_each_tables_rows(com
         [random_ids(s[0], 20, 9 * r + n) for r in range(comm.size)]
         for n, s in enumerate(shapes[:4])
     ]
-    operations = record_votes(comm)
+    operations, first = record_votes(comm), True
     for _ in range(2):
         sum(e(ids[comm.rank]).sum() for e, ids in zip(embeddings, asked, strict=False)).backward()
         for embedding in embeddings:
             embedding.weight.stats(reset=True)
         operations.clear()
         optimizer.step()
-        assert len(operations) <= 3 * max(hops(place), 1)
+        # Counts, an inbox that grows, and that all can update. Readers of mapped rows then wait.
+        assert len(operations) <= 3 * max(hops(place), 1) + (place.mapped and first)
+        first = False
 
     for embedding, ids in zip(embeddings, asked, strict=False):
         stats, (first, end) = embedding.weight.stats(), embedding.weight.row_range

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import wholestore as ws
+from support.ranks import on_gpu
 from support.values import assert_same, everything, random_bits, random_ids, random_rows
 
 
@@ -96,7 +97,8 @@ def test_scatter_add_matches_index_add(comm, place):
             for batch in ids:
                 expected.index_add_(0, batch, values)
             table = ws.create_tensor(comm, *place, dtype, expected.shape)
-            one_rank_at_a_time(comm, table, table.scatter_add, ids[comm.rank], values)
+            table.scatter_add(values, ids[comm.rank], collective=on_gpu(comm))
+            comm.barrier()
             assert everything(table).equal(expected), dtype
 
 

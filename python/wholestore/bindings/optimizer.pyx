@@ -55,24 +55,52 @@ cdef class GradientGroups:
             with nogil:
                 call.needed = self.backend.native.sum_gradients(groups, sums, call.execution)
 
-    def update(self, shard_rows, tables):
-        """`shard_rows` gives each group's row of the stacked shard, and ascends.
+    def prepare_update(self, shard_rows, tables):
+        """Allocates all that the update needs, and changes nothing.
 
+        `shard_rows` gives each group's row of the stacked shard, and ascends.
         Each table is (shard, first_stacked_row, first_row, noise_key, rule, cached), in stacked
         order. `rule` is an UpdateRule. `cached` is None, or a cache's rows and each group's slot.
         """
-        cdef vector[core.TableUpdate] updates
+        cdef PreparedUpdate update = PreparedUpdate.__new__(PreparedUpdate)
+        update.gradients, update.call = self, begin(self.backend)
+        update.rows = <int64_t*>address(shard_rows)
+        # With neither tables nor workspace, the call only measures the latter.
+        cdef Call probe = begin(self.backend)
+        probe.execution.threads = 1
+        cdef size_t needed = self.backend.native.update_rows(
+            update.tables, self.groups, update.rows, probe.execution
+        )
+        if needed:
+            update.call.lend(needed)
         tables = tuple(tables)
+        update.keep = shard_rows, tables
         for table in tables:
-            updates.push_back(table_update(table))
-        cdef int64_t* rows = <int64_t*>address(shard_rows)
-        cdef Call call
-        with self.backend.writing():
-            call = begin(self.backend)
+            update.tables.push_back(table_update(table))
+        return update
+
+
+cdef class PreparedUpdate:
+    cdef GradientGroups gradients
+    cdef vector[core.TableUpdate] tables
+    cdef int64_t* rows
+    cdef Call call
+    cdef object keep
+
+
+def apply_updates(Backend backend, updates):
+    """No Python runs between them, so Ctrl-C comes before all of them or after."""
+    cdef PreparedUpdate update
+    cdef Call call, now
+    with backend.writing():
+        now = begin(backend)
+        for update in updates:
+            call = update.call
+            call.execution.stream = now.execution.stream
             while call.pending():
                 with nogil:
-                    call.needed = self.backend.native.update_rows(
-                        updates, self.groups, rows, call.execution
+                    call.needed = backend.native.update_rows(
+                        update.tables, update.gradients.groups, update.rows, call.execution
                     )
 
 

@@ -39,6 +39,9 @@ def gather_decoded(
     out: Tensor,
     skip_negative: bool,
 ) -> None: ...
+def write_workspace(
+    backend: Backend, table: TableView, ids: Tensor, adds: bool
+) -> Tensor | None: ...
 def scatter(
     backend: Backend,
     table: TableView,
@@ -46,8 +49,11 @@ def scatter(
     values: Tensor,
     element: int,
     assume_unique: bool,
+    workspace: Tensor | None = None,
 ) -> None: ...
-def scatter_add(backend: Backend, table: TableView, ids: Tensor, values: Tensor) -> None: ...
+def scatter_add(
+    backend: Backend, table: TableView, ids: Tensor, values: Tensor, workspace: Tensor | None = None
+) -> None: ...
 def route(
     backend: Backend,
     partition: PartitionView,

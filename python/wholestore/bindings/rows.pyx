@@ -114,12 +114,38 @@ def gather_decoded(
         backend.native.gather_decoded(coded, wanted, numbers, skip_negative, call.execution)
 
 
-def scatter(Backend backend, TableView table, ids, values, int32_t element, bint assume_unique):
+def write_workspace(Backend backend, TableView table, ids, bint adds):
+    """What `scatter` or `scatter_add` would allocate for so many ids, if anything."""
+    cdef core.IdView targets = id_view(ids)
+    cdef core.DenseRows rows
+    if backend.current_stream is None or targets.count == 0 or table.view.row_bytes == 0:
+        return None
+    # A GPU always needs some, and so only measures it here.
+    cdef Call call = begin_on(backend, table)
+    if adds:
+        return backend.allocate(
+            backend.native.scatter_add(table.view, targets, NULL, call.execution)
+        )
+    return backend.allocate(
+        backend.native.scatter(table.view, targets, rows, False, call.execution)
+    )
+
+
+def scatter(
+    Backend backend,
+    TableView table,
+    ids,
+    values,
+    int32_t element,
+    bint assume_unique,
+    workspace=None,
+):
     cdef core.IdView targets = id_view(ids)
     cdef core.DenseRows rows = dense_rows(values, element)
     cdef Call call
     with backend.writing():
         call = begin_on(backend, table)
+        borrow(call, workspace)
         while call.pending():
             with nogil:
                 call.needed = backend.native.scatter(
@@ -127,15 +153,22 @@ def scatter(Backend backend, TableView table, ids, values, int32_t element, bint
                 )
 
 
-def scatter_add(Backend backend, TableView table, ids, values):
+def scatter_add(Backend backend, TableView table, ids, values, workspace=None):
     cdef core.IdView targets = id_view(ids)
     cdef core.byte* rows = <core.byte*>address(values)
     cdef Call call
     with backend.writing():
         call = begin_on(backend, table)
+        borrow(call, workspace)
         while call.pending():
             with nogil:
                 call.needed = backend.native.scatter_add(table.view, targets, rows, call.execution)
+
+
+cdef borrow(Call call, workspace):
+    if workspace is not None:
+        call.execution.workspace = <core.byte*>address(workspace)
+        call.execution.workspace_bytes = workspace.numel()
 
 
 def route(

@@ -101,6 +101,16 @@ class Job:
         finally:
             Job.barriers += 1
 
+    def publish(self, operation: str, waits: bool) -> None:
+        """Follows writes that all ranks have agreed on. With `waits`, until all have made them."""
+        if waits:
+            with self.publishing(operation):
+                return
+        Job.barriers += 1
+        with Explaining(operation):
+            self.runtime.synchronize()
+            self.runtime.release_dropped()
+
     def barrier(self, operation: str) -> None:
         with self.section(operation), self.publishing(operation):
             pass

@@ -3,14 +3,16 @@
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.optimizer import PreparedUpdate, apply_updates
 from wholestore.comm.vote import Vote
 from wholestore.embedding.rule import UpdateRule
+from wholestore.errors import Explaining
 from wholestore.exchange.keys import KeyExchange, KeyStack
 from wholestore.exchange.push import (
     GradientRows,
@@ -36,7 +38,7 @@ class _Stacked(NamedTuple):
 
 
 class Reduction:
-    """Made inside a vote, for tables of one job. `deliver` follows, and then one more vote.
+    """Made inside a vote, for tables of one job. `deliver` follows, and then `update` or `sums`.
 
     Hold the job's section throughout. Every rank's earlier reads of the tables are
     complete once the first vote is.
@@ -75,22 +77,47 @@ class Reduction:
         read_counts([grouped.route for grouped in arrived])
         return [grouped.sums() for grouped in arrived]
 
-    def update(self, steps: Sequence[int], rules: Sequence[UpdateRule]) -> None:
-        """Gives each touched row one update. Call it inside `publishing`, which expires caches."""
-        pairs = zip(self._pushes, self._stacks, strict=True)
-        for grouped, stacked in [(push.arrived(stacked.scale), stacked) for push, stacked in pairs]:
+    def update(
+        self, steps: Sequence[int], rules: Sequence[UpdateRule], once_certain: Callable[[], None]
+    ) -> None:
+        """Collective. Gives each touched row one update, or if any rank fails, none on any rank.
+
+        All ranks then see the new rows. `once_certain` is called when nothing can fail any more.
+        """
+        job, operation = self._tables[0].job, self._operation
+        with ExitStack() as caches:
+            if job.size == 1:  # which has nobody to wait for in between
+                with job.publishing(operation):
+                    updates = self._prepare(steps, rules, caches)
+                    once_certain()
+                    apply_updates(job.runtime.backend, updates)
+                return
+            with job.vote(operation):
+                updates = self._prepare(steps, rules, caches)
+            with job.channel.committed(operation), Explaining(operation):
+                once_certain()
+                apply_updates(job.runtime.backend, updates)
+        # Other ranks reach the rows of an exchanged table only in a later collective call.
+        job.publish(operation, waits=any(not table.exchanges for table in self._tables))
+
+    def _prepare(
+        self, steps: Sequence[int], rules: Sequence[UpdateRule], caches: ExitStack
+    ) -> list[PreparedUpdate]:
+        prepared = []
+        for push, stacked in zip(self._pushes, self._stacks, strict=True):
+            grouped = push.arrived(stacked.scale)
             shard_rows, updates = grouped.route.shard_rows, []
-            with ExitStack() as writing:
-                for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
-                    table, contents, cached = self._tables[place], self._contents[place], None
-                    _, at_owner, cache = contents.caching
-                    # No other rank writes these rows, so the barrier does not expire them.
-                    if cache is not None and (at_owner or table.job.size == 1):
-                        slots = writing.enter_context(cache.writing(shard_rows - first))
-                        cached = cache.rows.view, slots
-                    shard, first_id = contents.shard.view, table.row_range[0]
-                    updates.append((shard, first, first_id, steps[place], rules[place], cached))
-                grouped.groups.update(shard_rows, updates)
+            for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
+                table, contents, cached = self._tables[place], self._contents[place], None
+                _, at_owner, cache = contents.caching
+                # No other rank writes these rows, so the barrier does not expire them.
+                if cache is not None and (at_owner or table.job.size == 1):
+                    slots = caches.enter_context(cache.writing(shard_rows - first))
+                    cached = cache.rows.view, slots
+                shard, first_id = contents.shard.view, table.row_range[0]
+                updates.append((shard, first, first_id, steps[place], rules[place], cached))
+            prepared.append(grouped.groups.prepare_update(shard_rows, updates))
+        return prepared
 
 
 # By the first table, since a stack costs uploads and remembers how much arrived.

@@ -80,15 +80,21 @@ def _step(
         reduction = Reduction(vote, [member.table for member in members], rows, plan.averaged)
         overflows = vote.greatest(overflowed)
     overflowed = bool(overflows.value[0])
-    if not overflowed:
-        reduction.deliver()
-    with job.publishing("step"):
-        for member, state, used in zip(members, plan.states, reduction.used, strict=True):
+    steps = [state["step"] + used for state, used in zip(plan.states, reduction.used, strict=True)]
+
+    def use_up() -> None:
+        for member, state, step in zip(members, plan.states, steps, strict=True):
             member.gradients.use_up(optimizer)
             member.table.end_step()
-            state["step"] += used and not overflowed
-        if not overflowed:
-            reduction.update([state["step"] for state in plan.states], plan.rules)
+            if not overflowed:
+                state["step"] = step
+
+    if overflowed:
+        with job.publishing("step"):
+            use_up()
+    else:
+        reduction.deliver()
+        reduction.update(steps, plan.rules, use_up)
     return overflowed
 
 

@@ -1,7 +1,6 @@
 """Scatter through the rows' owners, always straight, so that they write in rank order."""
 
 import zlib
-from collections.abc import Callable
 
 import torch
 
@@ -37,15 +36,10 @@ class WriteExchange:
         self._stored, self._dtypes = stored, vote.greatest(dtype, -dtype)
         self._inbox = Inbox(vote, route, RowFormat(self._rows.dtype, stored.shape))
 
-    def run(
-        self,
-        operation: str,
-        write: Callable[[torch.Tensor, torch.Tensor], None],
-        on_arrival: Callable[[torch.Tensor, torch.Tensor], None] = lambda others, own: None,
-    ) -> None:
-        """After the vote. `write` takes rows of this rank's shard, and their values.
+    def deliver(self, operation: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """After the vote. Rows of this rank's shard and their values, in the order of the ranks.
 
-        `on_arrival` gets all those rows first, and may vote.
+        Written in that order, the result does not depend on who owns a row.
         """
         inbox, route, job = self._inbox, self._inbox.route, self._inbox.route.owners.job
         if sum(self._dtypes.value) != 0:  # the ranks' values differ in dtype
@@ -57,11 +51,10 @@ class WriteExchange:
             open_inboxes(operation, [inbox])
         with job.channel.committed(operation):
             job.transport.start(operation, [inbox.id_payload(), inbox.row_payload(self._rows)])()
-        on_arrival(inbox.ids, route.own_rows)
+        route.owners.meter.count(route, inbox.formats[0].size, to_relays=False)
         before = sum(inbox.received[: job.rank])
-        with job.vote(operation):
-            route.owners.meter.count(route, inbox.formats[0].size, to_relays=False)
-            # In rank order, so that the result does not depend on who owns a row.
-            write(inbox.ids[:before], inbox.rows[:before])
-            write(route.own_rows, self._rows[route.remote :])
-            write(inbox.ids[before:], inbox.rows[before:])
+        return [
+            (inbox.ids[:before], inbox.rows[:before]),
+            (route.own_rows, self._rows[route.remote :]),
+            (inbox.ids[before:], inbox.rows[before:]),
+        ]

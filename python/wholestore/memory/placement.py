@@ -1,6 +1,6 @@
 """Which memory types a job can use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from wholestore.checks import one_of
 from wholestore.comm.job import Job
@@ -18,6 +18,7 @@ class Placement:
     location: str
     gpu_granule: int | None = None
     for_workers: bool = True  # which costs an open file for each mapped table in host memory
+    automatic: bool = field(default=False, compare=False)  # if "auto" chose the type
 
     @property
     def mapped(self) -> bool:
@@ -56,11 +57,11 @@ def choose_placement(job: Job, operation: str, memory_type: str, location: str) 
             assert isinstance(job.runtime, CudaRuntime)
             granule = job.runtime.backend.granularity()
         obstacles, granules = vote.share(obstacle), vote.greatest(granule)
-    if memory_type == "auto":
+    if automatic := memory_type == "auto":
         shared = "chunked" if hosts == 1 else "hierarchy"
         memory_type = "distributed" if any(obstacles.value) else shared
     granule = 0 if memory_type == "distributed" else granules.value[0]
-    return Placement(memory_type, location, granule or None)
+    return Placement(memory_type, location, granule or None, automatic=automatic)
 
 
 def is_supported(job: Job, memory_type: str, location: str) -> bool:

@@ -1,5 +1,7 @@
 """Rows that this rank's processor reads and writes directly."""
 
+import functools
+from collections.abc import Callable
 from typing import Self
 
 import torch
@@ -57,3 +59,16 @@ class Rows:
     def add(self, ids: torch.Tensor, values: torch.Tensor) -> None:
         values = self.runtime.upload(values, self.row.dtype)
         native.scatter_add(self.runtime.backend, self.view, ids, values)
+
+    def prepare_write(
+        self, ids: torch.Tensor, values: torch.Tensor, adds: bool
+    ) -> Callable[[], None]:
+        """`scatter` or `add`, as a call that allocates nothing and reads `ids` only then."""
+        backend, view = self.runtime.backend, self.view
+        if adds or not is_fused(values.dtype, self.row.dtype):
+            values = self.runtime.upload(values, self.row.dtype)
+        workspace = native.write_workspace(backend, view, ids, adds)
+        if adds:
+            return functools.partial(native.scatter_add, backend, view, ids, values, workspace)
+        element = element_of(values.dtype)
+        return lambda: native.scatter(backend, view, ids, values, element, False, workspace)

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, export, make_room
 from wholestore.errors import OutOfMemoryError
+from wholestore.memory.additions import TableLock
 from wholestore.memory.budget import require_memory
 from wholestore.memory.descriptors import share_descriptors
 from wholestore.memory.layout import Layout, Segment, plan_layout
@@ -62,6 +63,7 @@ class Storage:
     file: SegmentFile | None = None  # this rank's segment of a mapped host table
     segments: Segments | None = None  # of a mapped host table
     read_only: bool = False  # a write to it would end the process
+    lock: TableLock | None = None  # for additions to a mapped table
 
     def overlaps(self, tensor: torch.Tensor) -> bool:
         return any(block.overlaps(tensor) for block in self.blocks)
@@ -77,6 +79,7 @@ def allocate(
     for_workers = placement.for_workers and placement.mapped and allocation.on_host
     # What RMM can give depends on its pool, so there the attempt is the check.
     require_memory(job, operation, placement.location, 0 if allocation.from_rmm else own.size)
+    lock = TableLock.create(job, operation) if placement.mapped else None
     with ExitStack() as cleanup:
         cleanup.callback(job.runtime.release_dropped)
         cleanup.callback(allocation.hand_over)
@@ -90,7 +93,7 @@ def allocate(
             share_descriptors(job, operation, descriptor, allocation.map_peer)
         segments = Segments(layout, paths, False) if for_workers else None
         with job.vote(operation):
-            return allocation.describe(partition, row_bytes, segments)
+            return replace(allocation.describe(partition, row_bytes, segments), lock=lock)
 
 
 def map_sealed(
@@ -109,7 +112,12 @@ def map_sealed(
 
 
 def map_in_worker(
-    job: Job, placement: Placement, partition: Partition, row_bytes: int, segments: Segments
+    job: Job,
+    placement: Placement,
+    partition: Partition,
+    row_bytes: int,
+    segments: Segments,
+    lock: TableLock | None,
 ) -> Storage:
     allocation = _Allocation(job, placement, segments.layout, segments.read_only)
     for rank, path in enumerate(segments.paths):
@@ -119,7 +127,7 @@ def map_in_worker(
                 allocation.map_peer(rank, descriptor)
             finally:
                 os.close(descriptor)
-    return allocation.describe(partition, row_bytes, segments)
+    return replace(allocation.describe(partition, row_bytes, segments), lock=lock)
 
 
 class _Allocation:

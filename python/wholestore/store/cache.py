@@ -103,9 +103,12 @@ class Cache:
     def writing(self, ids: torch.Tensor) -> Iterator[torch.Tensor]:
         """The slots of distinct ids, to which the block writes their new rows too."""
         with self._turn():
-            slots, _ = self._probe(ids, for_write=True)
             self._version += 1
-            yield slots
+            try:
+                yield self._probe(ids, for_write=True)[0]
+            except BaseException:  # the probe has marked rows as current that never came
+                self._expire()
+                raise
 
     def expire(self) -> None:
         """Follows a write. The ids stay, and each row is read again when it is next used."""

@@ -10,6 +10,7 @@ from wholestore.comm.job import Job
 from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.ways import Exchange, FlatExchange, RelayedExchange
+from wholestore.memory.additions import Additions
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import ON_DISK, Placement
 from wholestore.memory.row_format import RowFormat, element_of
@@ -43,6 +44,7 @@ class Contents:
     source: RowSource
     through_owners: RowSource  # for a collective call, whatever the memory type
     caching: Caching
+    additions: Additions
     codec: Codec | None = None  # of quantized rows, which only `source` and `take_own` decode
     disk: DiskSource | None = None  # with which `shard` and `mapped` have no rows
 
@@ -73,8 +75,9 @@ class Contents:
         mapped.view.count_in(storage.counters, first, end)
         relayed = not direct and placement.shared and job.hosts.most_ranks > 1
         exchange = (RelayedExchange if relayed else FlatExchange)(owners)
-        sources = _sources(name, direct, exchange, mapped, shard, Caching())
-        return cls(storage, shard, mapped, exchange, meter, *sources, Caching())
+        additions = Additions(job, placement, storage.lock)
+        sources = _sources(name, direct, exchange, mapped, shard, Caching(), additions)
+        return cls(storage, shard, mapped, exchange, meter, *sources, Caching(), additions)
 
     @property
     def plain(self) -> bool:
@@ -82,7 +85,9 @@ class Contents:
         return self.codec is None and self.disk is None
 
     def with_caching(self, name: str, direct: bool, caching: Caching) -> Self:
-        source, exchanged = _sources(name, direct, self.exchange, self.mapped, self.shard, caching)
+        source, exchanged = _sources(
+            name, direct, self.exchange, self.mapped, self.shard, caching, self.additions
+        )
         if self.disk is not None:
             source = self.disk if caching.cache is None else CachedSource(self.disk, caching.cache)
         if self.codec is not None and direct and caching.cache is None and self.disk is None:
@@ -109,13 +114,19 @@ class Contents:
 
 
 def _sources(
-    name: str, direct: bool, exchange: Exchange, mapped: Rows, shard: Rows, caching: Caching
+    name: str,
+    direct: bool,
+    exchange: Exchange,
+    mapped: Rows,
+    shard: Rows,
+    caching: Caching,
+    additions: Additions,
 ) -> tuple[RowSource, RowSource]:
     def cached(source: RowSource, wanted: bool) -> RowSource:
         cache = caching.cache
         return CachedSource(source, cache) if wanted and cache is not None else source
 
-    own = cached(MappedSource(shard), caching.at_owner)
+    own = cached(MappedSource(shard, additions), caching.at_owner)
     exchanged: RowSource = ExchangedSource(name, exchange, mapped, shard, own, caching.rows > 0)
     exchanged = cached(exchanged, not caching.at_owner)
-    return cached(MappedSource(mapped), True) if direct else exchanged, exchanged
+    return cached(MappedSource(mapped, additions), True) if direct else exchanged, exchanged

@@ -2,7 +2,7 @@
 
 import torch
 
-from wholestore.errors import OutOfMemoryError, class_for
+from wholestore.errors import Explaining, OutOfMemoryError, class_for
 from wholestore.exchange.fetch import Served
 from wholestore.exchange.route import Route
 from wholestore.exchange.ways import Exchange
@@ -46,10 +46,16 @@ class ExchangedSource:
         route, operation = Route(self._exchange.owners, write.ids), plan.vote.operation
         exchange = WriteExchange(plan.vote, route, self._shard.row, write.values, write.adds)
 
-        def write_own(ids: torch.Tensor, rows: torch.Tensor) -> None:
-            self._own.write(Write(ids, rows, write.adds), None)
+        def write_at_owners() -> None:
+            job, parts = route.owners.job, exchange.deliver(operation)
+            with job.vote(operation) as vote:  # so that no rank writes unless all can
+                prepared = Plan(vote)
+                for ids, rows in parts:
+                    self._own.write(Write(ids, rows, write.adds), prepared)
+            with job.channel.committed(operation), Explaining(operation):
+                prepared.start()()
 
-        plan.writes.append(lambda: exchange.run(operation, write_own))
+        plan.writes.append(write_at_owners)
 
     def _read_own(self, ids: torch.Tensor, out: torch.Tensor) -> None:
         try:

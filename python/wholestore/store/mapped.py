@@ -1,23 +1,30 @@
 """Rows that the rank's processor reaches by itself."""
 
-import threading
+import functools
 
 import torch
 
+from wholestore.memory.additions import Additions
 from wholestore.memory.rows import Rows
 from wholestore.store.source import Plan, Write
 
 
 class MappedSource:
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
-        self._adding = threading.Lock()  # two threads would lose each other's additions
+    """With a plan, a write only allocates what it needs, and takes place as the plan starts."""
+
+    def __init__(self, rows: Rows, additions: Additions) -> None:
+        self._rows, self._additions = rows, additions
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
         self._rows.gather(ids, out, skips)
 
     def write(self, write: Write, plan: Plan | None) -> None:
-        if not write.adds:
-            return self._rows.scatter(write.ids, write.values, write.assume_unique)
-        with self._adding:
-            self._rows.add(write.ids, write.values)
+        ids, values, adds, assume_unique = write
+        if plan is not None:
+            prepared = self._rows.prepare_write(ids, values, adds)
+            in_turn = functools.partial(self._additions.in_turn, prepared)
+            plan.writes.append(in_turn if adds else prepared)
+        elif adds:
+            self._additions.in_turn(functools.partial(self._rows.add, ids, values))
+        else:
+            self._rows.scatter(ids, values, assume_unique)

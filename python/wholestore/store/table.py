@@ -12,6 +12,7 @@ from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import export, typed
 from wholestore.errors import ClosedError, InvalidTypeError, InvalidValueError
+from wholestore.memory.additions import LockPath, TableLock
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import ON_DISK, Placement
 from wholestore.memory.row_format import RowFormat
@@ -160,8 +161,12 @@ class Table:
     def __reduce__(self) -> tuple[Any, ...]:
         """For a worker that is being spawned."""
         job, segments = self.job, self._segments(self.contents())
-        layout = self.placement, self.partition, self.stored_row
-        return _in_worker, (job.rank, job.peers, *layout, segments, self.frozen, self.codec)
+        layout, lock = (
+            (self.placement, self.partition, self.stored_row),
+            self.contents().storage.lock,
+        )
+        shared = segments, lock and lock.for_worker()
+        return _in_worker, (job.rank, job.peers, *layout, *shared, self.frozen, self.codec)
 
     def _expose(self, block: Block, rows: int, on_device: bool) -> torch.Tensor:
         if self.special_form:
@@ -191,7 +196,8 @@ class Table:
             cause = "its communicator was finalized" if self.job.channel.closed else "it was closed"
             raise ClosedError(f"the table cannot be used, because {cause}; create it again")
         layout = self.placement, self.partition, self.stored_row.size
-        self._contents = self._over(map_in_worker(self.job, *layout, self._segments(self._parents)))
+        shared = self._segments(self._parents), self._parents.storage.lock
+        self._contents = self._over(map_in_worker(self.job, *layout, *shared))
         return self._contents
 
     def _segments(self, contents: Contents) -> Segments:
@@ -216,11 +222,14 @@ def _in_worker(
     partition: Partition,
     row: RowFormat,
     segments: Segments,
+    lock: LockPath | None,
     frozen: bool,
     codec: Codec | None,
 ) -> Table:
     job = Job.for_worker(rank, peers)
-    storage = map_in_worker(job, placement, partition, row.size, segments)
+    storage = map_in_worker(
+        job, placement, partition, row.size, segments, lock and TableLock.open(lock)
+    )
     table = Table(job, "worker", placement, partition, row, storage)
     table.frozen = frozen
     if codec is not None:

@@ -218,8 +218,8 @@ class WholeTensor:
     def scatter_add(self, values: ArrayLike, ids: ArrayLike, *, collective: bool = False) -> None:
         """Adds one row for each id.
 
-        Collective if the table is `collective`. On any other, two ranks that add to one row need a
-        barrier between them, or `collective=True`.
+        Collective if the table is `collective`, or is an `auto` table of ranks on several GPUs.
+        Otherwise ranks and workers take turns under a lock, so that no addition is lost.
 
         Args:
             values: The rows to add.
@@ -228,9 +228,19 @@ class WholeTensor:
 
         Raises:
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
-            InvalidValueError: The values have the wrong shape, or the table is frozen.
+            InvalidValueError: The values have the wrong shape, or the table is frozen, or it is
+                `chunked` or `continuous` among several GPUs and the call is not `collective`.
         """
-        exchanges = self._table.exchanges or (collective and self._table.job.size > 1)
+        table = self._table
+        exchanges = table.exchanges or (bool(collective) and table.job.size > 1)
+        if not exchanges and not table.frozen:
+            with Explaining("scatter_add"):
+                exchanges = not table.contents().additions.one_sided
+                if exchanges and not table.placement.automatic:
+                    raise InvalidValueError(
+                        "ranks on different GPUs would lose each other's additions to a "
+                        f"{self.memory_type} table; pass collective=True on every rank"
+                    )
         self._write("scatter_add", values, ids, exchanges)
 
     @traced("topk")
@@ -450,6 +460,8 @@ class WholeTensor:
                     write = self._prepare_write(contents, values, ids, *options)
                     contents.through_owners.write(write, plan)
                 plan.start()()
+                if not table.exchanges and table.job.size > 1:  # or it would miss its own writes
+                    table.job.barrier(operation)
             else:
                 with Explaining(operation):
                     contents = table.writable()

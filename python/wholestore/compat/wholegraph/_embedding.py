@@ -114,22 +114,31 @@ class WholeMemoryEmbedding:
             InvalidValueError: It has no optimizer.
         """
         queued = list(zip(self.sparse_indices, self.sparse_grads, strict=True))
-        self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
         states = {name: state.table for name, state in self.optimizer_states.items()}
         job, table = self._job, self._window.stored
+
+        def count_step() -> None:
+            self._steps += 1
+
         with job.section("step"):
-            with checking(job, "step", True):
-                table.writable()
-                if self.wmb_optimizer is None:
-                    raise ws.InvalidValueError("the embedding has no optimizer; create one first")
-                rule = self.wmb_optimizer.for_step(states, check_number("lr", lr))
-                gradients = [self._checked(*pair) for pair in queued]
-            with job.vote("step") as vote:
-                reduction = Reduction(vote, [table], [gradients], averaged=[False])
-            reduction.deliver()
-            with job.publishing("step"):
-                self._steps += 1
-                reduction.update([self._steps], [rule])
+            self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
+            try:
+                with checking(job, "step", True):
+                    table.writable()
+                    if self.wmb_optimizer is None:
+                        raise ws.InvalidValueError(
+                            "the embedding has no optimizer; create one first"
+                        )
+                    rule = self.wmb_optimizer.for_step(states, check_number("lr", lr))
+                    gradients = [self._checked(*pair) for pair in queued]
+                with job.vote("step") as vote:
+                    reduction = Reduction(vote, [table], [gradients], averaged=[False])
+                reduction.deliver()
+                reduction.update([self._steps + 1], [rule], count_step)
+            except ws.OutOfMemoryError:  # no row has moved, so the step may be tried again
+                for pair in queued:
+                    self.add_gradients(*pair)
+                raise
         job.raise_deferred()
 
     def set_adjust_cache(self, adjust_cache: bool) -> None:

@@ -15,7 +15,6 @@ from wholestore.memory.rows import NEGATIVE
 from wholestore.store.keyed.admission import Arrival, admit
 from wholestore.store.keyed.key_set import KeySet
 from wholestore.store.keyed.slots import Column
-from wholestore.store.mapped import MappedSource
 from wholestore.store.source import Plan, Write, afterwards
 
 
@@ -65,8 +64,7 @@ class KeyedSource:
 
         def write_own(keys: torch.Tensor, values: torch.Tensor) -> None:
             with slots.lock():
-                by_slot = write._replace(ids=slots.find(keys), values=values)
-                MappedSource(self.column.rows).write(by_slot, None)
+                self.column.rows.prepare_write(slots.find(keys), values, write.adds)()
 
         def write_alone() -> None:
             insert(write.ids)
@@ -78,8 +76,15 @@ class KeyedSource:
             return plan.writes.append(write_alone)
         route = KeyRoute(self.exchange.owners, write.ids)
         exchange = WriteExchange(plan.vote, route, self.column.row, write.values, write.adds)
-        write = write._replace(assume_unique=False)
-        plan.writes.append(lambda: exchange.run(operation, write_own, insert))
+
+        def write_at_owners() -> None:
+            parts = exchange.deliver(operation)
+            insert(*(keys for keys, _ in parts))
+            with self.key_set.job.vote(operation):
+                for part in parts:
+                    write_own(*part)
+
+        plan.writes.append(write_at_owners)
 
     def _check_usable(self) -> None:
         self.key_set.slots.check_intact()

@@ -11,6 +11,7 @@ from wholestore.bindings.rows import fill_normal
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidTypeError
 from wholestore.exchange.meter import Meter
+from wholestore.memory.additions import Additions
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import BYTES, RowFormat, element_of
 from wholestore.memory.rows import Rows
@@ -101,7 +102,17 @@ class KeyedTable(Table):
         shard.view.on_host = self.placement.location == "cpu"
         shard.view.row_ids = source.key_set.slots.keys
         exchange = source.exchange
-        return Contents(storage, shard, shard, exchange, self._meter, source, source, Caching())
+        return Contents(
+            storage,
+            shard,
+            shard,
+            exchange,
+            self._meter,
+            source,
+            source,
+            Caching(),
+            Additions(self.job, self.placement, None),
+        )
 
 
 def normal_rows(key_set: KeySet, row: RowFormat) -> Initial:

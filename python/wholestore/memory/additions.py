@@ -1,0 +1,152 @@
+"""Taking turns to add to rows that several processes map, so that no addition is lost."""
+
+import fcntl
+import os
+import time
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from wholestore.bindings.section import Section
+from wholestore.comm.job import Job
+from wholestore.device.cuda import CudaRuntime
+from wholestore.errors import DeadlineError, InvalidValueError
+from wholestore.memory.descriptors import share_descriptors
+from wholestore.memory.placement import Placement
+from wholestore.memory.segment_file import SegmentFile, SegmentPath
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
+
+
+class LockFile(SegmentFile):
+    """An empty file with a POSIX lock for each table, which the kernel frees if its holder dies.
+
+    Such a lock belongs to a process and ends as any of its descriptors of the file is closed. So a
+    process has one of these objects for a file, and its threads take turns at it.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor)
+        self.threads = Section()
+        _by_inode[self.path.inode] = self
+
+
+_by_inode: "weakref.WeakValueDictionary[int, LockFile]" = weakref.WeakValueDictionary()
+_by_job: "weakref.WeakKeyDictionary[Job, weakref.ref[LockFile]]" = weakref.WeakKeyDictionary()
+
+
+class LockPath(NamedTuple):
+    """What a worker needs to open a table's lock."""
+
+    file: SegmentPath
+    byte: int
+    timeout: float
+
+
+class TableLock:
+    def __init__(self, file: LockFile, byte: int, timeout: float) -> None:
+        self._file, self._path = file, LockPath(file.path, byte, timeout)
+        self._forks_before, self._was_passed_on = _forks, False
+
+    @classmethod
+    def create(cls, job: Job, operation: str) -> "TableLock":
+        """Collective, on one host. A job's tables share one file, since open files are few."""
+        known = _by_job.get(job)
+        with job.vote(operation) as vote:
+            file = known and known()
+            lacking = vote.greatest(file is None)
+            made = [_adopt(os.memfd_create("locks"))] if job.rank == 0 else []
+        if lacking.value[0]:
+            own = made[0].fileno() if made else None
+            if job.size > 1:
+                share_descriptors(job, operation, own, lambda _, sent: made.append(LockFile(sent)))
+            file = made[0]
+            _by_job[job] = weakref.ref(file)
+        assert file is not None
+        return cls(file, job.tables_made, job.channel.timeout)
+
+    @classmethod
+    def open(cls, path: LockPath) -> "TableLock":
+        file = _by_inode.get(path.file.inode) or _adopt(path.file.open())
+        return cls(file, path.byte, path.timeout)
+
+    @property
+    def may_have_workers(self) -> bool:
+        return self._was_passed_on or _forks != self._forks_before
+
+    def for_worker(self) -> LockPath:
+        self._was_passed_on = True
+        return self._path
+
+    def run(self, work: Callable[[], None]) -> None:
+        _, byte, timeout = self._path
+        with self._file.threads("scatter_add"):
+            try:
+                pause, deadline = _FIRST_PAUSE, time.monotonic() + timeout
+                while not self._take(byte):
+                    if time.monotonic() > deadline:
+                        raise DeadlineError(
+                            f"another process has been adding to the table for {timeout:g} s; "
+                            "it may be suspended"
+                        )
+                    time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                work()
+            finally:
+                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN, 1, byte)
+
+    def _take(self, byte: int) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+
+class Additions:
+    """One table's. `lock` is None where no other process reaches its rows."""
+
+    def __init__(self, job: Job, placement: Placement, lock: TableLock | None) -> None:
+        self._runtime = job.runtime
+        self._stream: object = None
+        self._on_host = placement.location == "cpu"
+        # A GPU would have to be waited for, with all others standing by.
+        self.one_sided = len({peer.gpu for peer in job.peers} - {None}) <= 1
+        self._lock = lock if self.one_sided else None
+        self._has_company = job.size > 1 or job.channel.in_worker
+
+    def in_turn(self, add: Callable[[], None]) -> None:
+        runtime, lock = self._runtime, self._lock
+        if lock and not self._has_company and not (self._on_host and lock.may_have_workers):
+            lock = None
+        if not isinstance(runtime, CudaRuntime):
+            return add() if lock is None else lock.run(add)
+        if runtime.capturing():
+            if lock is not None and self._has_company:
+                raise InvalidValueError(
+                    "a CUDA graph cannot hold the lock under which ranks take turns to add; call "
+                    "it outside the graph"
+                )
+            return add()
+        self._stream = runtime.order_after(self._stream)  # which may be another thread's
+
+        def add_and_wait() -> None:
+            add()
+            runtime.synchronize()
+
+        return add() if lock is None else lock.run(add_and_wait)
+
+
+def _adopt(descriptor: int) -> LockFile:
+    try:
+        return LockFile(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+_forks = 0
+os.register_at_fork(before=_count_fork)
