@@ -134,6 +134,10 @@ cpdef refuse_handler(str operation):
         frame = frame.f_back
 
 
+def main_thread_is_inside():
+    return innermost is not None
+
+
 cdef object current_frame():
     cdef void* frame = PyEval_GetFrame()
     return None if frame == NULL else <object>frame
