@@ -15,7 +15,8 @@ ends_by() {
 }
 
 # run_until SECOND COMMAND...: fails with 124 if it has to stop the command. On SIGINT pytest and
-# Python say how far they came. SIGABRT is for a process that waits where it sees no interrupt.
+# Python say how far they came. SIGABRT is for a process that waits where it sees no interrupt, or
+# that missed it: Python does not wake for one that comes just before it goes to sleep.
 run_until() {
   local end=$1 job
   set -m # gives the job a process group, in which SIGINT is not ignored

@@ -15,18 +15,22 @@ GPU_BENCHMARKS = [name for name in MODULES if name.startswith("gpu_")]
 
 # One fails, the next never ends, and the step after them must still get its time.
 HANGING_TESTS = """
-import time, pytest
+import os, signal, time, pytest
 @pytest.mark.parametrize("case", range(12))
 def test_fails(case):
     assert "this side" == "that side"
 def test_hangs():
+    if os.environ["INTERRUPT"] == "missed":  # like one that comes just before Python sleeps
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     open("hangs", "w").close()
     time.sleep(600)
 """
 STEPS = """
 SCRATCH=$PWD report=$PWD/trial part=trial machine=trial slowness=1
 source "$0"
+eval "really_$(declare -f ends_by)"
 ends_by() {  # time runs out when the last test hangs, however slow the machine is
+  if (($1 < 0)); then really_ends_by "$1" $((SECONDS + 2)); return; fi  # the wait after a signal
   while kill -0 "$1" 2>/dev/null; do rm hangs 2>/dev/null && return 1; sleep 0.1; done
 }
 step 20 Tests "$1" -m pytest -q --no-summary -p support.early_failures --early-failures
@@ -43,7 +47,9 @@ def test_the_steps_of_a_part_fit_in_ten_minutes(part):
     assert sum(seconds) <= 570
 
 
-def test_a_step_that_is_stopped_keeps_every_failure(tmp_path, monkeypatch):
+@pytest.mark.parametrize("interrupt", ["seen", "missed"])
+def test_a_step_that_is_stopped_keeps_every_failure(tmp_path, monkeypatch, interrupt):
+    monkeypatch.setenv("INTERRUPT", interrupt)
     (tmp_path / "test_trial.py").write_text(HANGING_TESTS)
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
