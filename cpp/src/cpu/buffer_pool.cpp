@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cstdint>
 #include <mutex>
 #include <vector>
 
@@ -16,7 +18,8 @@ namespace wholestore::cpu {
 namespace {
 
 constexpr size_t kMostIdleBuffers = 512;  // a step over many tables takes three for each
-constexpr size_t kMostIdleBytes = size_t{4} << 30;
+
+std::atomic<size_t> most_idle_bytes = SIZE_MAX;  // outside the pool, so that a fork keeps it
 
 struct Buffer {
   std::byte* data;
@@ -38,15 +41,16 @@ class BufferPool {
   }
 
   void put(Buffer buffer) {
-    {
+    const size_t most_bytes = most_idle_bytes;
+    if (buffer.capacity <= most_bytes) {  // a larger one would only push all others out
       const std::lock_guard lock(mutex_);
       idle_.push_back(buffer);
       idle_bytes_ += buffer.capacity;
-      if (idle_.size() <= kMostIdleBuffers && idle_bytes_ <= kMostIdleBytes) return;
+      if (idle_.size() <= kMostIdleBuffers && idle_bytes_ <= most_bytes) return;
       buffer = remove(0);
     }
     munmap(buffer.data, buffer.capacity);
-    shrink_to(kMostIdleBytes);
+    shrink_to(most_bytes);
   }
 
   void shrink_to(size_t bytes) {
@@ -87,6 +91,11 @@ std::shared_ptr<void> new_buffer(size_t bytes) {
   const Buffer buffer{map_aligned(capacity, PROT_READ | PROT_WRITE), capacity};
   madvise(buffer.data, capacity, MADV_HUGEPAGE);
   return lend(buffer);
+}
+
+void limit_idle_buffers(size_t bytes) {
+  most_idle_bytes = bytes;
+  fork_local<BufferPool>().shrink_to(bytes);
 }
 
 void trim_buffers() {

@@ -13,6 +13,9 @@ std::shared_ptr<void> reuse_buffer(size_t bytes);
 
 std::shared_ptr<void> new_buffer(size_t bytes);
 
+// From now on the oldest idle buffers go back to the system when all together are larger.
+void limit_idle_buffers(size_t bytes);
+
 // Gives every idle buffer back to the system.
 void trim_buffers();
 

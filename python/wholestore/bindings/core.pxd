@@ -278,6 +278,7 @@ cdef extern from "cpu/memory.hpp" namespace "wholestore::cpu" nogil:
 cdef extern from "cpu/buffer_pool.hpp" namespace "wholestore::cpu" nogil:
     shared_ptr[void] reuse_buffer(size_t) except +raise_error
     shared_ptr[void] new_buffer(size_t) except +raise_error
+    void limit_idle_buffers(size_t bytes)
     void trim_buffers()
 
 

@@ -100,6 +100,11 @@ def new_buffer(size_t size):
     return wrap(core.new_buffer(size))
 
 
+def limit_idle_buffers(size_t size):
+    with nogil:
+        core.limit_idle_buffers(size)
+
+
 def trim_buffers():
     with nogil:
         core.trim_buffers()

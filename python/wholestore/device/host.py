@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import torch
 
 from wholestore.bindings import memory
-from wholestore.device.limits import require_host_memory
+from wholestore.device.limits import host_memory_size, require_host_memory
 from wholestore.errors import OutOfMemoryError
 
 CPU = torch.device("cpu")
 
 _SMALLEST_POOLED = 128 * 2**10  # malloc recycles smaller blocks itself
 _SMALLEST_CHECKED = 32 * 2**20
+_MOST_IDLE = 4 * 2**30  # for one rank
+_IDLE_SHARE = 1 / 8  # of a host's memory, for all its ranks
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -26,6 +28,16 @@ def host_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
             make_room(size)
         buffer = memory.new_buffer(size)
     return typed(export(buffer, 0, size, CPU), shape, dtype)
+
+
+def share_idle_buffers(ranks: int) -> None:
+    """Keeps this process to its share, since a rank that runs short can free only its own."""
+    size = host_memory_size()
+    share = _MOST_IDLE if size is None else int(size * _IDLE_SHARE / ranks)
+    memory.limit_idle_buffers(min(share, _MOST_IDLE))
+
+
+share_idle_buffers(1)  # until `init` knows better, and for a worker process that never calls it
 
 
 def make_room(size: int) -> None:

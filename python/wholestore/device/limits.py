@@ -3,6 +3,7 @@
 import functools
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,6 +68,16 @@ def host_allowances(proc: Path = PROC) -> list[Allowance]:
             name = f"the cgroup {folder}, limited to {size_text(limit)},"
             found.append(Allowance(key, name, max(0, limit - usage + cache)))
     return sorted(found, key=lambda allowance: allowance.free)
+
+
+def host_memory_size(proc: Path = PROC) -> int | None:
+    """The bytes of the host, or of the tightest cgroup above this process, if either is known."""
+    total = _numbers(proc / "meminfo").get("MemTotal:")
+    sizes = [] if total is None else [total * 1024]
+    for kind, folder in _memory_cgroups(proc):
+        with suppress(OSError, ValueError):
+            sizes.append(int((folder / _CGROUP_FILES[kind][0]).read_text()))
+    return min(sizes, default=None)
 
 
 def require_host_memory(size: int) -> None:
