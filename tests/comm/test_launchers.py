@@ -1,9 +1,11 @@
 """Starting under mpiexec, srun and Dask."""
 
+import fcntl
 import os
 import socket
 import subprocess
 import sys
+import termios
 import types
 from pathlib import Path
 from unittest import mock
@@ -64,10 +66,38 @@ def test_from_the_variables_of_srun_and_of_open_mpi():
     open_mpi = {"OMPI_COMM_WORLD_RANK": "{rank}", "OMPI_COMM_WORLD_SIZE": "2"}
     master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ForkedRanks(2) as ranks:
-        for variables in (srun, srun | two_hosts | pmi, open_mpi | master):
+        ranks.run(os.setsid)  # a task has no terminal
+        for variables in (
+            srun,
+            srun | {"SLURM_PTY_PORT": "1"},
+            srun | two_hosts | pmi,
+            open_mpi | master,
+        ):
             assert ranks.run(with_variables, variables, limit=60) == [[0, 1]] * 2
-        for alone in (step, srun | {"SLURM_PTY_PORT": "1"}):  # a batch script, and a shell
-            assert ranks.run(with_variables, alone, limit=60) == [[0], [1]]
+        assert ranks.run(with_variables, step, limit=60) == [[0], [1]]  # a batch script
+
+
+def job_sizes_in_and_from_slurms_shell():
+    def size(**variables):
+        step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0"}
+        with mock.patch.dict(os.environ, step | {"SLURM_PTY_PORT": "1"} | variables, clear=True):
+            return launcher.size if (launcher := find_launcher()) else 1
+
+    os.setsid()
+    sizes = {"task": size(), "salloc's shell": size(SLURM_STEP_ID="4294967290")}
+    _, terminal = os.openpty()
+    os.dup2(terminal, 1)
+    sizes["task of srun --unbuffered"] = size()
+    fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+    sizes["shell of srun --pty"] = size(SLURM_TASK_PID=str(os.getppid()))
+    sizes["task of srun --pty"] = size(SLURM_TASK_PID=str(os.getpid()))
+    return sizes
+
+
+def test_sruns_tasks_form_a_job_and_what_is_typed_into_its_shell_is_alone():
+    with ForkedRanks(1) as ranks:
+        [sizes] = ranks.run(job_sizes_in_and_from_slurms_shell, limit=60)
+    assert sizes == {name: 4 if name.startswith("task") else 1 for name in sizes}
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,8 @@ class Background:
     """Work runs in the order of its submission, so collectives meet as the callers' would.
 
     It has a thread and a channel of its own. But NCCL calls keep their order beside DDP's only if
-    they come from the caller's thread, so those stay there, with an NCCL communicator of their own.
+    they come from the caller's thread, so those stay there, with an NCCL communicator of their own
+    where NCCL allows it.
     """
 
     def __init__(
@@ -48,8 +49,8 @@ class Background:
         if self.connection is not None:
             return
         channel, store = self._callers, dist.PrefixStore("background", self._store)
+        group = self._groups.another_for_device(operation, self._runtime, store)
         with Vote(self._callers, operation):
-            group = self._groups.another_for_device(store)
             if group is None:
                 channel = Channel(channel.rank, channel.hosts, channel.timeout)
                 channel.connect(store, spins=False)  # the caller's thread needs the core

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from wholestore.checks import MAX_RANKS, whole_number
 from wholestore.comm.channel import Channel
-from wholestore.comm.groups import Groups
+from wholestore.comm.groups import Groups, order_nccl_launches
 from wholestore.comm.handshake import fresh_store, share_through_store
 from wholestore.comm.job import Job
 from wholestore.comm.launchers import Meeting, find_launcher, launchers_meeting
@@ -17,6 +17,7 @@ from wholestore.comm.topology import Hosts, Peer, host_identity
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
+from wholestore.device.host import share_idle_buffers
 from wholestore.device.select import Device, select_runtime
 from wholestore.errors import CommunicationError, Explaining, InvalidTypeError, WholeStoreError
 
@@ -38,12 +39,17 @@ def start_job(
                 device = group.bound_device_id
             runtime = select_runtime(device, channel.hosts.place)
             runtime.activate()
+            share_idle_buffers(len(channel.hosts.neighbours))
             gpus = vote.share(runtime.backend.uuid() if isinstance(runtime, CudaRuntime) else None)
         peers = list(map(Peer, channel.hosts.names, gpus.value))
-        groups = Groups(channel, _device_backend(runtime, peers), group)
+        backend = _device_backend(runtime, peers)
+        if backend == "nccl":
+            order_nccl_launches()
+        groups = Groups(channel, backend, group, local=_local_libraries(channel, group, meeting))
         undo.callback(groups.close)
         with Explaining("init"):
             groups.open(store)
+        groups.connect("init", runtime, groups.device)
         # No rank may leave, and perhaps exit with the store, while another is still connecting.
         with Vote(channel, "init"):
             job = Job(channel, runtime, peers, groups, store)
@@ -75,6 +81,7 @@ def split_job(parent: Job, operation: str, color: int | None, key: int) -> Job |
                 groups = Groups(channel, backend, world_ranks=[world_ranks[r] for r in members])
                 undo.callback(groups.close)
                 groups.open(store)
+                groups.connect(operation, parent.runtime, groups.device)
                 job = Job(channel, parent.runtime, peers, groups, store)
         undo.pop_all()
     if job is not None:
@@ -92,7 +99,7 @@ def _connect(
         if place := meeting or find_launcher():
             whole_number("init: the number of ranks", place.size, 1, MAX_RANKS)
         meeting = meeting or launchers_meeting(timedelta(seconds=timeout))
-        store, (_, rank, size) = fresh_store(meeting, timeout), meeting
+        store, rank, size = fresh_store(meeting, timeout), meeting.rank, meeting.size
         hosts = share_through_store(store, rank, size, host_identity(), timeout)
         channel = Channel(rank, Hosts(hosts, rank), timeout)
         channel.connect(dist.PrefixStore("channel", store))
@@ -104,6 +111,16 @@ def _connect(
             f"init: could not reach the other ranks: {error}. Every rank must call init(). Check "
             "MASTER_ADDR and MASTER_PORT, and on several hosts GLOO_SOCKET_IFNAME"
         ) from error
+
+
+def _local_libraries(
+    channel: Channel, group: dist.ProcessGroup | None, meeting: Meeting | None
+) -> tuple[str, ...]:
+    """Those through which this process has no other host to reach."""
+    if len(channel.hosts.ranks_of) > 1 or (group is not None and group is not dist.group.WORLD):
+        return ()
+    # NCCL chooses its interface once for the life of a process.
+    return ("gloo",) if meeting is not None and meeting.more_hosts else ("gloo", "nccl")
 
 
 def _device_backend(runtime: Runtime, peers: list[Peer]) -> str | None:

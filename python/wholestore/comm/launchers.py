@@ -4,6 +4,7 @@ import os
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -18,12 +19,15 @@ _MPI_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
 )
 _SLURM_PORTS = range(20000, 30000)  # below the ports that Linux hands out by itself
+_SLURM_INTERACTIVE_STEP = str(0xFFFFFFFA)  # the shell of salloc
+_LOCAL_SIZE_VARIABLES = "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
 
 
 class Meeting(NamedTuple):
     store: dist.Store
     rank: int
     size: int
+    more_hosts: bool = False  # whether a later job of these processes may include others
 
 
 class Launcher(NamedTuple):
@@ -36,10 +40,8 @@ def find_launcher() -> Launcher | None:
     """torchrun's variables come first, since it may itself run under one of the others."""
     if torchrun := _place("RANK", "WORLD_SIZE"):
         return Launcher(*torchrun, _torchrun_store)
-    # A batch script has SLURM_PROCID too, but no step. Of an interactive step, only one task runs.
-    slurm = _place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    if "SLURM_PTY_PORT" in os.environ:
-        slurm = None
+    # A batch script has SLURM_PROCID too, but no step.
+    slurm = None if _in_slurms_shell() else _place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
     for names in _MPI_VARIABLES:
         # srun may set MPI's variables, and mpiexec may start its helpers through srun.
         if (mpi := _place(*names)) and mpi != slurm:
@@ -67,9 +69,15 @@ def serve_store(host: str, port: int = 0) -> dist.TCPStore:
     if host != LOOPBACK:
         return dist.TCPStore(host, port, None, True, wait_for_workers=False)
     listener = socket.create_server((host, port), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
+    tenant, port = port != 0, listener.getsockname()[1]
+    # As a tenant, torch's own `init_process_group` can use the port later.
     return dist.TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=tenant,
+        master_listen_fd=listener.detach(),
     )
 
 
@@ -87,7 +95,40 @@ def _place(rank: str, size: str) -> tuple[int, int] | None:
     return int(given[0]), int(given[1])
 
 
+def _in_slurms_shell() -> bool:
+    """Whether this process was typed into the shell of `salloc` or `srun --pty`, and is no task.
+
+    Tasks that srun starts from that shell inherit SLURM_PTY_PORT, but have no terminal.
+    """
+    variable = os.environ.get
+    if variable("SLURM_STEP_ID") == _SLURM_INTERACTIVE_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in os.environ or variable("SLURM_PROCID") != "0":
+        return False
+    if variable("SLURM_TASK_PID") == str(os.getpid()):  # srun --pty python
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))  # which redirections and nohup leave alone
+    except OSError:
+        return os.isatty(0)
+    return True
+
+
+def _master_host(size: int) -> str:
+    """MASTER_ADDR, or loopback where the launcher says that all ranks are on this host."""
+    here = next((os.environ[name] for name in _LOCAL_SIZE_VARIABLES if name in os.environ), None)
+    host = os.environ["MASTER_ADDR"]
+    return LOOPBACK if here == str(size) or (here is None and host == "localhost") else host
+
+
 def _torchrun_store(rank: int, size: int, limit: timedelta) -> dist.Store:
+    variable = os.environ.get
+    served_by_rank_0 = variable("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if served_by_rank_0 and variable("MASTER_ADDR") and variable("MASTER_PORT"):
+        one_host = int(variable("LOCAL_WORLD_SIZE", size)) == size
+        if one_host and _master_host(size) == LOOPBACK:
+            with suppress(OSError):  # an earlier store of torch's has the port, and can share it
+                return _store_at(LOOPBACK, int(os.environ["MASTER_PORT"]), rank, limit)
     store: dist.Store = next(dist.rendezvous("env://", timeout=limit))[0]
     return store
 
@@ -98,16 +139,17 @@ def _store_at(host: str, port: int, rank: int, limit: timedelta) -> dist.Store:
 
 def _slurm_store(rank: int, size: int, limit: timedelta) -> dist.Store:
     variable = os.environ.get
-    alone = variable("SLURM_STEP_NUM_NODES") == "1"
-    host = LOOPBACK if alone else first_host(os.environ["SLURM_STEP_NODELIST"])
+    host = LOOPBACK
+    if variable("SLURM_STEP_NUM_NODES") != "1":
+        host = variable("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
     step = 97 * int(variable("SLURM_JOB_ID", "0")) + int(variable("SLURM_STEP_ID", "0"))
     port = int(variable("MASTER_PORT", _SLURM_PORTS[step % len(_SLURM_PORTS)]))
-    return _store_at(variable("MASTER_ADDR", host), port, rank, limit)
+    return _store_at(host, port, rank, limit)
 
 
 def _mpi_store(rank: int, size: int, limit: timedelta) -> dist.Store:
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        return _store_at(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), rank, limit)
+        return _store_at(_master_host(size), int(os.environ["MASTER_PORT"]), rank, limit)
     try:
         from mpi4py.MPI import COMM_WORLD
     except (ImportError, RuntimeError) as error:
@@ -120,7 +162,7 @@ def _mpi_store(rank: int, size: int, limit: timedelta) -> dist.Store:
             "for another MPI. Install one that fits, or set MASTER_ADDR and MASTER_PORT"
         )
     hosts = COMM_WORLD.allgather(socket.gethostname())
-    host = os.environ.get("MASTER_ADDR", LOOPBACK if len(set(hosts)) == 1 else hosts[0])
+    host = LOOPBACK if len(set(hosts)) == 1 else os.environ.get("MASTER_ADDR", hosts[0])
     server = serve_store(host) if rank == 0 else None
     port = COMM_WORLD.bcast(server and server.port)
     return server or dist.TCPStore(host, port, timeout=limit)

@@ -44,6 +44,7 @@ def reconnect(job: Job, attempt: int, regroup: bool) -> None:
     if regroup:
         job.groups.close()
         job.groups.open(store)
+        job.groups.connect("reconnect", job.runtime, job.groups.device)
     job.background = Background(channel, job.runtime, job.groups, store)
     forget_closed_splits(job)
     with job.publishing("reconnect") as vote:

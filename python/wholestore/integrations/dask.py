@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
 from wholestore.checks import seconds
 from wholestore.comm.communicator import init_at
-from wholestore.comm.launchers import Meeting, serve_store
+from wholestore.comm.launchers import LOOPBACK, Meeting, serve_store
 from wholestore.comm.topology import host_identity
 from wholestore.device.select import Device, why_no_cuda
 from wholestore.errors import CommunicationError, Explaining, InvalidValueError
@@ -67,9 +68,11 @@ def run(
             raise InvalidValueError("each rank needs a process; start workers with processes=True")
         # dask-cuda gives each worker its own order of the GPUs, with the worker's own one first.
         own_first = len({gpus for _, gpus in found.values()}) > 1
-        host, port = client.run(_serve, workers=addresses[:1])[addresses[0]]
+        one_host = len({identity for (identity, _), _ in found.values()}) == 1
+        more_hosts = len({urlsplit(address).hostname for address in client.nthreads()}) > 1
+        host, port = client.run(_serve, one_host, workers=addresses[:1])[addresses[0]]
     try:
-        options = host, port, device, own_first, timeout
+        options = host, port, device, own_first, more_hosts, timeout
         outcomes = client.run(
             _run_rank, fn, args, addresses, options, workers=addresses, on_error="return"
         )
@@ -107,10 +110,11 @@ def _describe() -> tuple[tuple[str, int], str | None]:
     return (host_identity(), os.getpid()), os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def _serve(dask_worker: Any) -> tuple[str, int]:
-    server = serve_store(dask_worker.ip)
+def _serve(one_host: bool, dask_worker: Any) -> tuple[str, int]:
+    host = LOOPBACK if one_host else dask_worker.ip
+    server = serve_store(host)
     _servers[server.port] = server
-    return dask_worker.ip, server.port
+    return host, server.port
 
 
 def _stop_serving(port: int) -> None:
@@ -121,16 +125,17 @@ async def _run_rank(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     addresses: list[str],
-    options: tuple[str, int, Device, bool, float],
+    options: tuple[str, int, Device, bool, bool, float],
     dask_worker: Any,
 ) -> tuple[Any, Exception | None, str]:
     """The result, or the error and its traceback."""
-    host, port, device, own_first, timeout = options
+    host, port, device, own_first, more_hosts, timeout = options
 
     def work() -> tuple[Any, Exception | None, str]:
         try:
             store = dist.TCPStore(host, port, timeout=timedelta(seconds=timeout))
-            meeting = Meeting(store, addresses.index(dask_worker.address), len(addresses))
+            rank = addresses.index(dask_worker.address)
+            meeting = Meeting(store, rank, len(addresses), more_hosts)
             own_gpu = device in (None, "cuda") and own_first and not why_no_cuda()
             with init_at(meeting, "cuda:0" if own_gpu else device, timeout) as comm:
                 return fn(comm, *args), None, ""
