@@ -8,6 +8,7 @@ from typing import Any, Self, overload
 import torch
 import torch.distributed as dist
 
+from wholestore.bindings.section import refuse_handler
 from wholestore.checks import seconds
 from wholestore.comm import lifecycle
 from wholestore.comm.bootstrap import split_job, start_job
@@ -77,10 +78,11 @@ class Communicator:
             DeadlineError: A rank did not come in time.
             InvalidIdError: An earlier call on the GPU had an id out of range.
         """
-        self._job.users_barriers += 1
-        with self._job.publishing("barrier") as vote:
-            vote.timeout = None if timeout is None else seconds("timeout", timeout)
-            self._job.background.finish_reads()  # since a write through a view may follow
+        with self._job.section("barrier"):
+            self._job.users_barriers += 1
+            with self._job.publishing("barrier") as vote:
+                vote.timeout = None if timeout is None else seconds("timeout", timeout)
+                self._job.background.finish_reads()  # since a write through a view may follow
         self._job.raise_deferred()
 
     @overload
@@ -102,7 +104,8 @@ class Communicator:
         Example:
             >>> pair = comm.split(comm.rank // 2)
         """
-        job = split_job(self._job, "split", color, key)
+        with self._job.section("split"):
+            job = split_job(self._job, "split", color, key)
         return None if job is None else Communicator(job)
 
     def node(self) -> "Communicator":
@@ -110,10 +113,12 @@ class Communicator:
 
         Collective. A repeat returns the same one.
         """
-        with self._job.vote("node") as vote:
-            lacking = vote.share(self._node is None or job_of(self._node, "node").channel.closed)
-        if any(lacking.value):
-            self._node = self.split(self._job.hosts.neighbours[0])
+        with self._job.section("node"):
+            with self._job.vote("node") as vote:
+                node = self._node
+                lacking = vote.share(node is None or job_of(node, "node").channel.closed)
+            if any(lacking.value):
+                self._node = self.split(self._job.hosts.neighbours[0])
         assert self._node is not None
         return self._node
 
@@ -190,6 +195,7 @@ def finalize() -> None:
         WholeStoreError: That save failed, or a call on the GPU had an id out of range, and nothing
             has raised it yet. All is closed nevertheless.
     """
+    refuse_handler("finalize")  # the call that it has interrupted would go on with closed tables
     _finalize(after_error=sys.exception() is not None)
 
 

@@ -51,7 +51,8 @@ class StopRequest:
         Raises:
             ClosedError: The request was closed.
         """
-        with self._job.vote("StopRequest.received") as vote:
+        operation = "StopRequest.received"
+        with self._job.section(operation), self._job.vote(operation) as vote:
             if self not in _open:
                 raise ClosedError("the request was closed, and sees no signals; make another")
             anyone = vote.greatest(self._signalled)
