@@ -152,8 +152,11 @@ def test_in_a_jupyter_kernel(kernel):
     assert kernel.run("cluster.run(work)").endswith("[(3, None), (3, None)]")
 
     kernel.run("def hang(comm): time.sleep(99) if comm.rank else (print('waits'), comm.barrier())")
-    for cell in ("cluster.run(hang)", "ws.launch(hang, 2, device='cpu')"):
-        assert "KeyboardInterrupt" in kernel.run(cell, interrupt_at="waits")
-        assert kernel.children() == []
+    assert "KeyboardInterrupt" in kernel.run("cluster.run(hang)", interrupt_at="waits")
+    assert kernel.run("cluster.run(work)").endswith("[(3, None), (3, None)]")
+    kernel.run("cluster.close()")
+    cell = "ws.launch(hang, 2, device='cpu')"
+    assert "KeyboardInterrupt" in kernel.run(cell, interrupt_at="waits")
+    assert kernel.children() == []
     shown = kernel.run("ws.launch(lambda comm: print('again') or comm.size, 1, device='cpu')")
     assert shown == "again\n[1]"

@@ -12,6 +12,7 @@ from wholestore.comm.communicator import init, job_of, live_jobs
 from wholestore.device.select import Device
 from wholestore.errors import ClosedError, Explaining, InvalidTypeError
 from wholestore.launching.ranks import Ranks
+from wholestore.launching.worker import interruptible
 
 Result = TypeVar("Result")
 
@@ -24,6 +25,8 @@ def launch(
     timeout: float = 300.0,
 ) -> list[Result]:
     """Runs a function on the ranks of a new job. If one fails, all are ended.
+
+    SIGTERM goes on to ranks that catch it, as with a `StopRequest`, and they have time to return.
 
     Args:
         fn: Is called as `fn(comm, *args)`. It may be a closure, or come from a notebook's cell.
@@ -83,7 +86,7 @@ class Cluster:
         self._runs = 0
         self._in_step = True
         try:
-            self.run(lambda comm: None)
+            self._ranks.run(_run_and_stay, lambda comm: None, (), device, self._timeout, None)
         except BaseException:
             self.close()
             raise
@@ -91,8 +94,9 @@ class Cluster:
     def run(self, fn: Callable[..., Result], *args: Any) -> list[Result]:
         """Runs a function on every rank.
 
-        If it raises on one, the others are stopped, and the cluster can be used again. A rank's
-        death, or an interrupt here, closes the cluster.
+        If it raises on one, or is interrupted here, all are stopped, and the cluster can be used
+        again with its tables. A second interrupt, or a rank's death, closes the cluster. SIGTERM
+        goes on to the ranks, as in `launch`.
 
         Args:
             fn: Is called as `fn(comm, *args)`. It may be a closure, or come from a notebook's cell.
@@ -117,7 +121,7 @@ class Cluster:
             )
         except BaseException as error:
             self._in_step = False
-            if not self._ranks.ready or not isinstance(error, Exception):
+            if not self._ranks.ready:
                 self.close()
                 error.add_note("The cluster is closed.")
             raise
@@ -162,7 +166,8 @@ def _run_and_stay(
     # Never left, so that a `with init()` in the function does not end the cluster's tables.
     comm = init(device=device, timeout=timeout).__enter__()
     try:
-        result = fn(comm, *args)
+        with interruptible():
+            result = fn(comm, *args)
         for job in live_jobs():  # or closing the cluster might cut a background save short
             job.saver.settle()
     except BaseException as error:

@@ -13,7 +13,7 @@ import sys
 import time
 import types
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
 
@@ -23,6 +23,7 @@ import torch.distributed as dist
 from wholestore.comm.launchers import LOOPBACK, serve_store
 from wholestore.errors import CommunicationError, DeadlineError, Explaining, explained
 from wholestore.launching.output import Output
+from wholestore.launching.signals import HeldInterrupt, forwarding_stops
 
 INTERRUPT = b"interrupt"
 
@@ -62,22 +63,26 @@ class Ranks:
     ) -> list[Any]:
         """The results by rank. `limit` is the most seconds that they may take.
 
-        With `patience`, ranks that go on after another has failed are interrupted, and have that
-        many seconds to stop.
+        With `patience`, ranks that go on after another has failed, or after Ctrl-C here, are
+        interrupted, and have that many seconds to stop. A second Ctrl-C does not wait for them.
         """
         with Explaining("could not pickle the function or its arguments"):
             task = _pickled((_cell_sources(), function, arguments))
-        self._busy = True
-        self._send(task)
         results: list[Any] = [None] * len(self._pipes)
-        running = set(range(len(self._pipes)))
-        failures = self._collect(running, results, limit, _GRACE_SECONDS)
-        died = any(isinstance(failure, _RankDiedError) for failure in failures)
-        if failures and running and patience is not None and not died:
-            self.interrupted = True
-            self._send(INTERRUPT)
-            self._collect(running, results, patience, None)
-        self._busy = bool(running)
+        running, interrupt = set(range(len(self._pipes))), HeldInterrupt()
+        holding = nullcontext() if patience is None else interrupt.holding()
+        with forwarding_stops(self.processes), holding:
+            self._busy = True
+            self._send(task)
+            failures = self._collect(running, results, limit, _GRACE_SECONDS, interrupt)
+            died = any(isinstance(failure, _RankDiedError) for failure in failures)
+            if (failures or interrupt.error) and running and patience is not None and not died:
+                self.interrupted = True
+                self._send(INTERRUPT)
+                self._collect(running, results, patience)
+            self._busy = bool(running)
+        if interrupt.error is not None:
+            raise interrupt.error.with_traceback(None)
         if failures:
             raise min(failures, key=is_consequence)
         if running:
@@ -114,12 +119,18 @@ class Ranks:
                 pipe.send_bytes(message)
 
     def _collect(
-        self, running: set[int], results: list[Any], limit: float | None, grace: float | None
+        self,
+        running: set[int],
+        results: list[Any],
+        limit: float | None,
+        grace: float | None = None,
+        interrupt: HeldInterrupt | None = None,
     ) -> list[Exception]:
-        """Takes ranks out of `running` for `limit` seconds, or until `grace` after a failure."""
+        """Takes ranks out of `running` for `limit` seconds, until `grace` after a failure, or
+        until the interrupt comes."""
         failures = []
         deadline = time.monotonic() + (math.inf if limit is None else limit)
-        while running and time.monotonic() < deadline:
+        while running and time.monotonic() < deadline and not (interrupt and interrupt.error):
             ready = wait([*(self._pipes[rank] for rank in running), *self._output.sources], 0.2)
             self._output.forward()
             for rank in sorted(running):
