@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import os
+import subprocess
+import sys
 import threading
 import time
 from unittest import mock
@@ -17,7 +19,7 @@ from support.values import assert_same, everything, random_rows
 from wholestore.comm.communicator import job_of
 from wholestore.device.limits import Allowance
 from wholestore.launching.launch import _run_and_stay
-from wholestore.persist import parts, shards
+from wholestore.persist import data_files, parts, shards
 
 FULL = random_rows(40, 3)
 
@@ -25,8 +27,8 @@ FULL = random_rows(40, 3)
 @contextlib.contextmanager
 def held_up():
     """No file is written until the block ends."""
-    go, real = threading.Event(), parts.save_file
-    with mock.patch.object(parts, "save_file", lambda *a: (go.wait(50), real(*a))):
+    go, real = threading.Event(), parts.write_data_file
+    with mock.patch.object(parts, "write_data_file", lambda *a: (go.wait(50), real(*a))[1]):
         try:
             yield
         finally:
@@ -36,9 +38,17 @@ def held_up():
 @contextlib.contextmanager
 def full_disk_on_the_last_rank(comm):
     error = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(parts, "describe_file", wraps=parts.describe_file) as describe:
-        describe.side_effect = error if comm.rank == comm.size - 1 else None
+    with mock.patch.object(data_files, "make_durable") as sync:
+        sync.side_effect = error if comm.rank == comm.size - 1 else None
         yield
+
+
+def fail_to_save(comm, path, things):
+    with full_disk_on_the_last_rank(comm):
+        saving = ws.save(path, things, comm=comm, wait=False)
+        while not saving.done():
+            time.sleep(0.002)
+    return saving
 
 
 def test_the_state_at_the_call_is_saved_while_training_goes_on(comm, place, tmp_path):
@@ -102,20 +112,102 @@ def test_finalize_finishes_a_save_also_after_an_error_and_a_change_of_folder(com
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.backends("cpu")
-@pytest.mark.parametrize("at", ["wait", "save", "finalize"])
+@pytest.mark.parametrize("at", ["wait", "load", "open", "save", "finalize"])
 def test_an_error_surfaces_once_and_the_old_checkpoint_stays(comm, tmp_path, at):
-    things = {"table": ws.from_tensor(comm, FULL)}
-    ws.save(tmp_path, things | {"step": 1})
-    with full_disk_on_the_last_rank(comm):
-        saving = ws.save(tmp_path, things | {"step": 2}, wait=False)
-        assert ws.load(tmp_path)["step"] == 1
-    calls = {"wait": saving.wait, "save": lambda: ws.save(tmp_path, {}), "finalize": ws.finalize}
+    things, path = {"table": ws.from_tensor(comm, FULL)}, tmp_path / "run"
+    ws.save(path, things | {"step": 1})
+    saving = fail_to_save(comm, path, things | {"step": 2})
+    calls = {
+        "wait": saving.wait,
+        "load": lambda: ws.load(path),
+        "open": lambda: ws.open(comm.split(0), path),
+        "save": lambda: ws.save(tmp_path / "other", {}),
+        "finalize": ws.finalize,
+    }
     with pytest.raises(ws.FileError, match="No space left"):
         calls[at]()
-    assert len(os.listdir(tmp_path)) == 2
+    assert len(os.listdir(path)) == 2
     if at != "finalize":
-        ws.save(tmp_path, things | {"step": 3}, wait=False).wait()
-        assert ws.load(tmp_path)["step"] == 3
+        assert ws.load(path)["step"] == 1
+        ws.save(path, things | {"step": 3}, wait=False).wait()
+        assert ws.load(path)["step"] == 3
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_later_save_is_written_before_it_reports_the_error(comm, tmp_path, wait):
+    things = {"table": ws.from_tensor(comm, FULL)}
+    saving = fail_to_save(comm, tmp_path, things | {"step": 1})
+    if comm.rank == 0:
+        with pytest.raises(ws.FileError):
+            saving.wait()
+    with pytest.raises(ws.FileError, match=r"rank 1.*No space left.*This save.*was written"):
+        ws.save(tmp_path, things | {"step": 2}, wait=wait)
+    assert ws.load(tmp_path, things) == {"step": 2}
+
+
+@pytest.mark.backends("cpu")
+def test_an_error_that_was_only_logged_is_still_raised_by_a_load(comm, tmp_path):
+    ws.save(tmp_path, {"step": 1})
+    with contextlib.suppress(KeyError), comm.split(0) as own:
+        fail_to_save(own, tmp_path, {"table": ws.from_tensor(own, FULL)})
+        raise KeyError
+    with pytest.raises(ws.FileError, match="background save"):
+        ws.load(tmp_path)
+    assert ws.load(tmp_path) == {"step": 1}
+
+
+ENDINGS = """
+import atexit, contextlib, multiprocessing, os, resource, sys, torch
+atexit.register(print, "cleaned up")
+import wholestore as ws
+
+def save(comm):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    return ws.save(sys.argv[1], {"rows": torch.ones(100_000)}, wait=False)
+
+def falls_off_the_end():
+    save(ws.init(device="cpu"))
+
+def leaves_the_block():
+    with ws.init(device="cpu") as comm:
+        save(comm)
+
+def exits_inside_the_block():
+    with ws.init(device="cpu") as comm:
+        save(comm)
+        sys.exit(0)
+
+def is_a_forked_child():
+    child = multiprocessing.get_context("fork").Process(target=falls_off_the_end)
+    child.start()
+    child.join()
+    sys.exit(child.exitcode)
+
+def handles_the_error():
+    with contextlib.suppress(ws.FileError):
+        save(ws.init(device="cpu")).wait()
+
+for name in sys.argv[2:]:
+    if (child := os.fork()) == 0:
+        sys.exit(globals()[name]())
+    print(name, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_failed_last_save_fails_the_program_however_that_ends(tmp_path):
+    failing = [
+        "falls_off_the_end",
+        "leaves_the_block",
+        "exits_inside_the_block",
+        "is_a_forked_child",
+    ]
+    command = [sys.executable, "-c", ENDINGS, tmp_path, *failing, "handles_the_error"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    expected = "".join(f"cleaned up\n{name} 1\n" for name in failing)
+    assert done.stdout == f"{expected}cleaned up\nhandles_the_error 0\n", done.stderr
+    assert done.stderr.count("wholestore: the background save to") == 3
 
 
 @pytest.mark.backends("cpu")

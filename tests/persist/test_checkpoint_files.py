@@ -1,17 +1,22 @@
 """Checkpoints across jobs, on damaged disks, and in other programs' hands."""
 
 import json
+import math
 import os
 import shutil
+import stat
 import sys
+from collections import Counter, OrderedDict, defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from torch.torch_version import TorchVersion
 
 import wholestore as ws
+from support.chains import save_uncompacted
 from support.process import MemoryPeak, in_small_file_system
 from support.training import train
 from support.values import assert_same, everything, random_rows
@@ -91,7 +96,7 @@ def replace_text(path, old, new):
         ("manifest.json", lambda path: replace_text(path, '"float32"', '"int32"'), "checksum"),
         (
             "manifest.json",
-            lambda path: replace_text(path, '"version": 1', '"version": 3'),
+            lambda path: replace_text(path, '"version": 3', '"version": 4'),
             "upgrade",
         ),
     ],
@@ -248,3 +253,72 @@ def test_a_checkpoint_of_format_version_2_opens_whole(comm):
     assert (len(keyed), keyed.capacity) == (32, 100)
     embedding(torch.tensor([1000, 1001][: 2 * (comm.rank == 0)], dtype=torch.int64))
     assert keyed.contains([1000, 1001]).tolist() == [True, False]  # 1000 had come once before
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_a_checkpoint_of_format_version_3_opens_whole(comm):
+    """Never made again either. Two ranks saved it twice."""
+    path, rows = FIXTURE.with_name("checkpoint-v3"), torch.arange(4096.0).view(128, 32)
+    rows[[5, 100]] = -1
+    for location in ("cpu", "disk"):
+        opened = ws.open(comm, path, names=["table", "int8"], memory_location=location)
+        assert_same(everything(opened["table"]), rows)
+        assert everything(opened["int8"]).tolist() == [[0, 51, 255], [-17, 68, 238]]
+    keyed = ws.open(comm, path, names="keyed")["keyed"]
+    assert keyed[[-(2**63), 7]].tolist() == [[1, 2], [3, 4]]
+
+    values = ws.load(path, {"model": (model := torch.nn.BatchNorm1d(2))})
+    assert model.running_mean.tolist() == [0.5, 1.5]
+    scalars = [2**80, -math.inf, 1 - 2j, "\ud83d\ude00", b"a", bytearray(b"b"), np.float16(0.5)]
+    scalars += [np.str_("c"), np.bytes_(b"d"), TorchVersion("2.13.0")]
+    containers = [(1,), {2}, frozenset({3}), torch.Size([4]), Counter(a=5), OrderedDict(b=6)]
+    containers += [defaultdict(list, c=[7])]
+    arrays = [np.array(["2020-02"], "M8[M]"), torch.nn.Parameter(torch.ones(1))]
+    arrays += [torch.ones(1, requires_grad=True)]
+    assert ascii(values["plain"]) == ascii([scalars, containers, arrays])
+    if comm.size == 2:
+        assert (values["own"]["at"], values["own"]["rng"].tolist()) == (comm.rank, [comm.rank] * 3)
+    else:
+        with pytest.raises(KeyError, match="2 ranks"):
+            values["own"]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("version", [1, 2])
+def test_incremental_saves_on_top_of_an_older_format(comm, tmp_path, version):
+    path, name = tmp_path / "run", {1: "ids", 2: "table"}[version]
+    if comm.rank == 0:
+        shutil.copytree(FIXTURE.with_name(f"checkpoint-v{version}"), path)
+    comm.barrier()
+    things = ws.open(comm, path)
+    for step in range(2):
+        if comm.rank == 0:
+            things[name][[0]] = step
+        save_uncompacted(path, things)
+        for location in ("cpu", "disk"):
+            opened = ws.open(comm, path, names=name, memory_location=location)
+            assert_same(everything(opened[name]), everything(things[name]))
+        comm.barrier()
+    assert ws.open(comm, path).keys() == things.keys()
+    files = json.loads((path / "manifest.json").read_text())["files"]
+    assert all("checksums" in entry for entry in files.values())
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize(("of_files", "of_folder"), [(0o600, 0o700), (0o444, 0o2775)])
+def test_a_save_and_an_export_keep_permissions(comm, tmp_path, of_files, of_folder):
+    def modes():
+        return {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}
+
+    save_full(comm, tmp_path)
+    comm.barrier()
+    if comm.rank == 0:
+        (tmp_path / "out.npy").touch()
+        for path in tmp_path.rglob("*"):
+            path.chmod(of_folder if path.is_dir() else of_files)
+    save_full(comm, tmp_path, 2)
+    if comm.rank == 0:
+        assert main(["export", str(tmp_path), "table", str(tmp_path / "out.npy")]) == 0
+        assert_same(torch.from_numpy(np.load(tmp_path / "out.npy")), 2 * FULL)
+        assert modes() == {(False, of_files), (True, of_folder)}

@@ -24,7 +24,7 @@ KINDS = {
     "incremental": {"incremental": True},
     "compacting in the background": {"incremental": True, "wait": False},
 }
-WRITES = [(parts, "save_file"), (os, "fsync"), (os, "replace"), (Path, "write_text")]
+WRITES = [(parts, "write_data_file"), (os, "fsync"), (os, "replace"), (Path, "touch")]
 REMOVALS = [(Path, "unlink"), (Path, "rmdir")]
 
 

@@ -25,6 +25,11 @@ def manifest_of(path):
     return json.loads((path / "manifest.json").read_text())
 
 
+def saves_in(path):
+    """The length of the chain."""
+    return len({file.partition("/")[0] for file in manifest_of(path)["files"]})
+
+
 def files_in(path):
     return {file: file.stat().st_size for file in path.glob("*/*")}
 
@@ -69,10 +74,10 @@ def test_a_step_on_one_percent_of_the_rows_writes_under_three(comm, tmp_path, wa
 
     step(0)
     whole = bytes_written(comm, tmp_path, things)
-    assert manifest_of(tmp_path)["version"] == 1
+    assert saves_in(tmp_path) == 1
     expected = [everything(table) for table in step(1)]
     assert bytes_written(comm, tmp_path, things, incremental=True, wait=wait) < 0.03 * whole
-    assert manifest_of(tmp_path)["version"] == 2
+    assert saves_in(tmp_path) == 2
     tables = step(2)
     ws.load(tmp_path, things)
     for table, rows in zip(tables, expected, strict=True):
@@ -84,7 +89,7 @@ def test_writes_through_a_view_are_found_without_reading_the_files(comm, tmp_pat
     table = ws.from_tensor(comm, random_rows(1000, 8))
     view = table.local().numpy()
     ws.save(tmp_path, {"table": table}, incremental=True)
-    assert manifest_of(tmp_path)["version"] == 1
+    assert saves_in(tmp_path) == 1
     view[[3, 77], 5] = -0.0
     with (
         mock.patch.object(increments, "read_stored", side_effect=AssertionError),
@@ -148,15 +153,15 @@ def test_rows_that_only_move_along_are_not_written_again(comm, tmp_path):
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("share", [0.001, 0.1])
 def test_the_chain_is_compacted_and_leaves_no_file_behind(comm, tmp_path, share):
-    table, versions = ws.from_tensor(comm, random_rows(4000, 512)), []
+    table, lengths = ws.from_tensor(comm, random_rows(4000, 512)), []
     for step in range(14):
         table[random_ids(4000, int(4000 * share), step)] = step
         ws.save(tmp_path, {"table": table, "bias": torch.full((9,), step)}, incremental=True)
         manifest = manifest_of(tmp_path)
         assert {tmp_path / file for file in manifest["files"]} == files_in(tmp_path).keys()
         assert sum(files_in(tmp_path).values()) < 1.4 * 4000 * 2048
-        versions.append(manifest["version"])
-    assert 2 <= versions.count(1) <= 5
+        lengths.append(saves_in(tmp_path))
+    assert 2 <= lengths.count(1) <= 5
     assert_same(saved_rows(comm, tmp_path), everything(table))
 
 

@@ -105,7 +105,7 @@ def test_an_increment_holds_little_more_than_the_changed_keys(comm, tmp_path):
 
 def test_an_empty_table_empties_another(comm, tmp_path):
     ws.save(tmp_path, {"t": keyed(comm)})
-    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 2
+    assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 3
     (table := keyed(comm, capacity=5, admit_after=2)).scatter(torch.ones(5, 4), KEYS[:5])
     ws.load(tmp_path, {"t": table})
     assert gathered(comm, (len(table), len(table.local_keys()))) == [(0, 0)] * comm.size

@@ -23,7 +23,7 @@ def test_a_quantized_table_is_saved_small_and_opens_anywhere(comm, tmp_path, nam
     small = ws.from_tensor(comm, FULL, memory_location=location).quantize(name)
     ws.save(tmp_path, {"x": small}, wait=False).wait()
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["version"] == 2
+    assert manifest["version"] == 3
     assert sum(file["bytes"] for file in manifest["files"].values()) < 0.3 * FULL.nbytes
     for kind, where in [("distributed", location), ("continuous", "cpu"), ("auto", "disk")]:
         (opened,) = ws.open(comm, tmp_path, memory_type=kind, memory_location=where).values()

@@ -1,10 +1,15 @@
 """Several jobs at one checkpoint's folder."""
 
+import contextlib
 import errno
 import fcntl
+import functools
+import itertools
 import os
 import signal
+import stat
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -86,10 +91,63 @@ def test_a_lock_dies_with_its_holder_though_a_forked_worker_lives_on(comm, tmp_p
     assert len(os.listdir(tmp_path)) == 2
 
 
+def without_locks(code=errno.ENOLCK):
+    return mock.patch.object(fcntl, "flock", side_effect=OSError(code, "refused"))
+
+
 @pytest.mark.ranks(1)
-def test_a_file_system_without_locks(comm, tmp_path):
-    with mock.patch.object(fcntl, "flock", side_effect=OSError(errno.ENOLCK, "No locks")):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, 524])
+def test_a_file_system_that_neither_locks_nor_syncs_folders(comm, tmp_path, code):
+    def sync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, "refused")
+        real(descriptor)
+
+    with without_locks(code), mock.patch.object(os, "fsync", sync):
         for value in (1, 2):
-            save(comm, tmp_path, value)
-            assert load(comm, tmp_path) == value
-    assert len(os.listdir(tmp_path)) == 2
+            save(comm, tmp_path / "new/run", value)
+            assert load(comm, tmp_path / "new/run") == value
+    assert len(os.listdir(tmp_path / "new/run")) == 2
+
+
+@pytest.mark.ranks(1)
+def test_without_locks_a_save_in_the_middle_of_another_leaves_a_whole_checkpoint(comm, tmp_path):
+    other = comm.split(0)
+    for stage in itertools.count():
+        steps = itertools.count()
+
+        def step(real, *arguments, stage=stage, steps=steps):
+            if next(steps) == stage:
+                save(other, tmp_path, 3)
+            return real(*arguments)
+
+        with without_locks(), pytest.MonkeyPatch.context() as patch:
+            save(comm, tmp_path, 1)
+            for name in ("fsync", "replace", "listdir", "unlink", "rmdir"):
+                patch.setattr(os, name, functools.partial(step, getattr(os, name)))
+            with contextlib.suppress(ws.FileError):
+                save(comm, tmp_path, 2)
+        if next(steps) <= stage:
+            break
+        assert load(comm, tmp_path) in (2, 3)
+    assert stage > 10
+
+
+def test_a_folder_that_an_nfs_client_remembers_as_missing(comm, tmp_path):
+    missing, real_stat, real_scandir = set(), os.stat, os.scandir
+
+    def remembering(path, **options):
+        if not missing.isdisjoint([Path(path), *Path(path).parents]):
+            raise FileNotFoundError(errno.ENOENT, "remembered", str(path))
+        return real_stat(path, **options)
+
+    def forgetting(path):
+        missing.difference_update([name for name in missing if name.parent == path])
+        return real_scandir(path)
+
+    run = tmp_path / "runs/1"
+    with mock.patch.multiple(os, stat=remembering, scandir=forgetting):
+        missing.update([run.parent, run] * comm.rank)
+        save(comm, run, 1)
+        missing.add(run / "manifest.json")
+        assert load(comm, run) == 1

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "common/views.hpp"
+#include "cpu/checksums.hpp"
 #include "cpu/read_ring.hpp"
 
 namespace wholestore::cpu {
@@ -28,6 +29,16 @@ struct Read {
   int64_t first, end;         // among the ids
 
   int64_t bytes() const { return round_up(needed_end - start, file->block); }
+
+  bool is_intact(const std::byte* buffer, InstructionSet instructions) const {
+    if (file->checksums == nullptr) return true;
+    for (int64_t at = start; at < needed_end; at += kCheckedBlock) {
+      const int64_t size = std::min(kCheckedBlock, needed_end - at);
+      const uint32_t found = crc32c(buffer + (at - start), size, instructions);
+      if (found != file->checksums[at / kCheckedBlock]) return false;
+    }
+    return true;
+  }
 };
 
 // Room for each read that is under way.
@@ -57,14 +68,19 @@ class Reader {
     const FileRows* file = files.data();
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
       while (ids[i] >= file->end_row) ++file;
-      const int64_t at = offset_of(*file, i), start = at / file->block * file->block;
+      const int64_t at = offset_of(*file, i);
+      int64_t start = at / file->block * file->block, end = at + row_bytes;
+      if (file->checksums != nullptr) {
+        start = at / kCheckedBlock * kCheckedBlock;
+        end = std::min(round_up(end, kCheckedBlock), file->checked_bytes);
+      }
       Read* last = reads_.empty() ? nullptr : &reads_.back();
       if (last != nullptr && last->file == file && start <= last->start + last->bytes() &&
-          at + row_bytes - last->start <= kMostMergedBytes) {
-        last->needed_end = at + row_bytes;
+          end - last->start <= kMostMergedBytes) {
+        last->needed_end = end;
         last->end = i + 1;
       } else {
-        reads_.push_back({file, start, at + row_bytes, i, i + 1});
+        reads_.push_back({file, start, end, i, i + 1});
       }
       longest_ = std::max(longest_, reads_.back().bytes());
     }
@@ -135,6 +151,7 @@ class Reader {
       if (from + bytes <= done) return fail(read, bytes < 0 ? errno : 0);
       done = from + bytes;
     }
+    if (!read.is_intact(buffer, instructions_)) return fail(read, EBADMSG);
     for (int64_t i = read.first; i < read.end; ++i) {
       memcpy(out_ + i * row_bytes_, buffer + (offset_of(*read.file, i) - read.start), row_bytes_);
     }
@@ -150,6 +167,7 @@ class Reader {
   int64_t row_bytes_, longest_ = 0;
   std::span<const int64_t> ids_;
   std::byte* out_;
+  InstructionSet instructions_ = best_instruction_set();
   std::vector<Read> reads_;
   std::atomic<bool> failed_ = false;
   DiskOutcome outcome_;

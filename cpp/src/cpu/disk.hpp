@@ -12,12 +12,15 @@ struct FileRows {
   int64_t block = 512;  // what reads must be aligned to, up to a page
   int64_t offset = 0;
   int64_t first_row = 0, end_row = 0;
+  // Of each kCheckedBlock of the file's first `checked_bytes`, which hold the rows. Or null.
+  const uint32_t* checksums = nullptr;
+  int64_t checked_bytes = 0;
 };
 
 struct DiskOutcome {
   int64_t reads = 0;
   int64_t failed_file = -1;
-  int error = 0;  // errno, or 0 if that file ended early
+  int error = 0;  // errno, EBADMSG for a wrong checksum, or 0 if that file ended early
 };
 
 // Copies the rows of ascending, distinct ids to `out`. The files cover them, and are in row order.

@@ -1,6 +1,6 @@
-"""Reading rows from files. disk.hpp describes it."""
+"""Reading rows from files, and checking them. disk.hpp and checksums.hpp describe it."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 from libcpp cimport bool
 from libcpp.span cimport span
 from libcpp.vector cimport vector
@@ -13,10 +13,16 @@ cdef extern from "cpu/read_ring.hpp" namespace "wholestore::cpu" nogil:
     bool ring_works "wholestore::cpu::ReadRing(1).works"()
 
 
+cdef extern from "cpu/checksums.hpp" namespace "wholestore::cpu" nogil:
+    const int64_t kCheckedBlock
+    void native_checksum_blocks "wholestore::cpu::checksum_blocks"(byte*, int64_t, uint32_t*)
+
+
 cdef extern from "cpu/disk.hpp" namespace "wholestore::cpu" nogil:
     cdef cppclass FileRows:
         int descriptor
-        int64_t block, offset, first_row, end_row
+        int64_t block, offset, first_row, end_row, checked_bytes
+        const uint32_t* checksums
 
     cdef cppclass DiskOutcome:
         int64_t reads, failed_file
@@ -25,6 +31,19 @@ cdef extern from "cpu/disk.hpp" namespace "wholestore::cpu" nogil:
     DiskOutcome read_rows(
         vector[FileRows]&, int64_t, span[int64_t], byte*, bool
     ) except +raise_error
+
+
+CHECKED_BLOCK = kCheckedBlock
+
+
+def checksum_blocks(const unsigned char[::1] data):
+    """Four bytes for each block of the data."""
+    checksums = bytearray(-(-len(data) // CHECKED_BLOCK) * 4)
+    cdef char* out = checksums
+    cdef const unsigned char* first = &data[0] if len(data) else NULL
+    with nogil:
+        native_checksum_blocks(<byte*>first, data.shape[0], <uint32_t*>out)
+    return checksums
 
 
 def has_io_uring():
@@ -42,6 +61,11 @@ cdef class Files:
         self.row_bytes = row_bytes
         for file.descriptor, file.block, file.offset, file.first_row, file.end_row in files:
             self.files.push_back(file)
+
+    def check_with(self, size_t index, checksums, int64_t checked_bytes):
+        """The caller keeps the tensor alive, and fills it before that file is read."""
+        self.files[index].checksums = <uint32_t*>address(checksums)
+        self.files[index].checked_bytes = checked_bytes
 
     def read(self, ids, out, bint use_ring):
         """For host tensors. Gives the reads made, and a file that failed, or -1, with its errno."""

@@ -1,10 +1,9 @@
 """The .npy and .npz formats. Only headers go through NumPy, which would read whole arrays."""
 
-import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -13,14 +12,15 @@ import torch
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.source import ByteSource, ReadAt, choose_key, naming
+from wholestore.formats.zip_members import StoredMember
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of what follows it
 _INFLATE_STEP = 4 * 2**20
 
 
 @dataclass
 class CompressedSource(ByteSource):
     member: str = ""
+    verified: set[str] = field(default_factory=set)  # shared with its copies
 
     sequential = True
 
@@ -36,6 +36,10 @@ class CompressedSource(ByteSource):
                         raise InvalidValueError(f"{self.member} is cut short")
 
             yield read_at
+            # zipfile compares the checksum only at the end.
+            while self.member not in self.verified and stream.read(_INFLATE_STEP):
+                pass
+            self.verified.add(self.member)
 
 
 def open_npy(path: Path) -> ByteSource:
@@ -67,14 +71,10 @@ def open_npz(path: Path, key: str | None) -> ByteSource:
     source.check_size(member.file_size)
     if member.compress_type != zipfile.ZIP_STORED:
         return CompressedSource(**vars(source), member=member.filename)
-    with path.open("rb") as file:
-        file.seek(member.header_offset)
-        start = (
-            file.tell()
-            + _LOCAL_HEADER.size
-            + sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-        )
-    return replace(source, offset=start + source.offset)
+    stored = StoredMember.of(path, member)
+    if source.offset + source.shape[0] * source.row_bytes < stored.size:
+        stored.verify()  # a damaged shape may have no rows, and so lead to no read
+    return replace(source, offset=stored.offset + source.offset, members=[stored])
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from wholestore.device.host import as_bytes, copy_into, host_empty
 from wholestore.errors import FileError, InvalidValueError, WholeStoreError
+from wholestore.formats.zip_members import StoredMember
 from wholestore.tensor.create import CHUNK_BYTES, rows_per_chunk
 
 # Told of each piece read, by its number of elements.
@@ -23,6 +24,8 @@ class Source:
     path: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
+    # Those of a zip file that hold it. A read verifies them, unless that has been done.
+    members: Sequence[StoredMember] = field(default=(), kw_only=True)
 
     @property
     def row_bytes(self) -> int:
@@ -35,6 +38,10 @@ class Source:
     def read(self, first: int, target: torch.Tensor, progress: Progress) -> None:
         """Fills `target`, of any dtype and device, with the rows from `first` on."""
         raise NotImplementedError
+
+    def verify(self) -> None:
+        for member in self.members:
+            member.verify()
 
     def pieces(self, first: int, target: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """`target` in parts that are small enough to stage, each with its first row."""
@@ -85,6 +92,7 @@ class ByteSource(Source):
             yield read_at
 
     def read(self, first: int, target: torch.Tensor, progress: Progress) -> None:
+        self.verify()
         with self.opened() as read_at:
             if self.fortran_order and target.dim() > 1:
                 return self._read_columns(read_at, first, target, progress)

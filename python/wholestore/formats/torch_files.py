@@ -3,7 +3,7 @@
 import json
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from safetensors import safe_open
 from wholestore.device.host import copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.source import ByteSource, Progress, Source, choose_key
+from wholestore.formats.zip_members import StoredMember
 from wholestore.tensor.arguments import as_tensor
 
 # Pieces of a .pt file are read through one mapping, whose pages count as the process's memory.
@@ -55,6 +56,7 @@ class PickledSource(Source):
     key: str | None = None
 
     def read(self, first: int, target: torch.Tensor, progress: Progress) -> None:
+        self.verify()
         whole, mapped = None, zipfile.is_zipfile(self.path)
         for index, (row, piece) in enumerate(self.pieces(first, target)):
             if whole is None or (mapped and index % _PIECES_PER_MAPPING == 0):
@@ -65,10 +67,24 @@ class PickledSource(Source):
 
 def open_pt(path: Path, key: str | None) -> Source:
     tensor = _load(path, key)
-    return PickledSource(path, tensor.dtype, tuple(tensor.shape), key)
+    # torch does not say which member holds a tensor, so it is taken to be any of that size.
+    size = tensor.untyped_storage().nbytes()
+    members = _members(path, lambda info: info.file_size == size)
+    return PickledSource(path, tensor.dtype, tuple(tensor.shape), key, members=members)
+
+
+def _members(path: Path, chosen: Callable[[zipfile.ZipInfo], bool]) -> list[StoredMember]:
+    """Those with a checksum, which torch writes unless it is told not to, and never reads."""
+    if not zipfile.is_zipfile(path):
+        return []
+    with zipfile.ZipFile(path) as archive:
+        stored = [i for i in archive.infolist() if i.CRC and i.compress_type == zipfile.ZIP_STORED]
+    return [StoredMember.of(path, info) for info in stored if chosen(info)]
 
 
 def _unpickle(path: Path) -> Any:
+    for member in _members(path, lambda info: info.filename.endswith("/data.pkl")):
+        member.verify()
     try:
         return torch.load(
             path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)

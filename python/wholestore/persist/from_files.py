@@ -1,13 +1,16 @@
 """Making a table from array files."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import reduce
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.job import Job
 from wholestore.device.host import host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike, ReadOptions, find_files
@@ -22,12 +25,11 @@ from wholestore.tensor.create import build, check_shape, describe, rows_per_chun
 from wholestore.tensor.on_disk import build_on_disk
 from wholestore.tensor.quantize import build_quantized
 from wholestore.tensor.whole_tensor import WholeTensor
-from wholestore.tracing import traced
 
 _MOST_READS = 16
 
 
-@traced("from_files")
+@collective("from_files")
 def from_files(
     comm: Communicator,
     paths: PathLike | Iterable[PathLike],
@@ -91,11 +93,15 @@ def from_files(
                     f"rows on disk stay {model.dtype}; leave out dtype and quantize, and pass "
                     "dtype to gather(), or call quantize() on the table"
                 )
+            extents = _extents(sources)
 
     if on_disk:
-        extents = partial(_extents, sources)
-        return build_on_disk(job, "from_files", memory_type, owners, row, extents, cache_policy)
+        _verify_together(job, sources)
+        return build_on_disk(
+            job, "from_files", memory_type, owners, row, lambda: (extents, []), cache_policy
+        )
     placement = choose_placement(job, "from_files", memory_type, memory_location)
+    _verify_together(job, sources)
     first, end = owners.range_of(job.rank)
     title, size = f"reading {model.path.name}", (end - first) * row.size
     hidden = not progress or job.rank > 0
@@ -115,7 +121,22 @@ def from_files(
         )
 
 
-def _extents(sources: Sequence[Source]) -> tuple[list[Extent], list[torch.Tensor]]:
+def _verify_together(job: Job, sources: Sequence[Source]) -> None:
+    """Collective. The ranks share the reading of zip files, which each would else read whole."""
+    members, parts = [member for source in sources for member in source.members], []
+    with job.vote("from_files") as vote:
+        vote.signature = f"{len(members)} checksums"
+        for member in members:
+            with naming(member.path):
+                parts.append(member.partial_checksum(job.rank, job.size))
+        everyones = vote.share(parts)
+    with job.vote("from_files"):
+        for member, checksums in zip(members, zip(*everyones.value, strict=True), strict=True):
+            with naming(member.path):
+                member.accept(reduce(operator.xor, checksums))
+
+
+def _extents(sources: Sequence[Source]) -> list[Extent]:
     extents = []
     for source in sources:
         if not isinstance(source, ByteSource) or not source.readable_in_place:
@@ -124,7 +145,7 @@ def _extents(sources: Sequence[Source]) -> tuple[list[Extent], list[torch.Tensor
                 ".npy or uncompressed .npz file, in C order and this machine's byte order"
             )
         extents.append(Extent(source.path, source.offset, source.shape[0]))
-    return extents, []
+    return extents
 
 
 def _in_parts(

@@ -8,6 +8,7 @@ import torch
 
 from wholestore._torch import tree_leaves
 from wholestore.comm.communicator import Communicator, job_of, live_job
+from wholestore.comm.job import Job
 from wholestore.device.host import CPU, make_room
 from wholestore.errors import InvalidTypeError
 from wholestore.persist.objects import check_table, unwrapped
@@ -38,6 +39,11 @@ def full_state_dict(model: Any, *, comm: Communicator | None = None) -> dict[str
         ...     torch.save(state, "model.pt")
     """
     job = live_job(_OPERATION) if comm is None else job_of(comm, _OPERATION)
+    with job.section(_OPERATION):
+        return _full_state_dict(job, model)
+
+
+def _full_state_dict(job: Job, model: Any) -> dict[str, Any]:
     with job.publishing(_OPERATION) as vote:
         if not callable(getattr(model, "state_dict", None)):
             raise InvalidTypeError(f"it takes a model or an optimizer, not {type(model).__name__}")

@@ -86,7 +86,9 @@ class Increment:
             del self._remembered[folder]
 
     def _differences(self, old: Manifest, shards: dict[str, Shard]) -> dict[str, Difference] | None:
-        """None if the old checkpoint is damaged, and so nothing to build on."""
+        """None if the old checkpoint is nothing to build on: damaged, or of an older format."""
+        if not all("checksums" in entry for entry in old.files.values()):
+            return None
         alike = [name for name, shard in shards.items() if _is_alike(old.arrays.get(name), shard)]
         try:
             for file in self._own(old.files):

@@ -26,9 +26,9 @@ from wholestore.tensor.keyed import KeyedTensor, build_keyed
 from wholestore.tensor.whole_tensor import table_of
 
 
-def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> set[str]:
-    """Adds the arrays of keyed tables, once for those that share keys. Returns their names."""
-    given, described = set(shards), dict[KeySet, dict[str, Any]]()
+def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
+    """Adds the arrays of keyed tables, once for those that share keys."""
+    described: dict[KeySet, dict[str, Any]] = {}
 
     def add(name: str, numbers: torch.Tensor, partition: Partition, rank: int) -> str:
         while name in shards:
@@ -66,7 +66,6 @@ def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> set[str]:
         shards[name] = replace(
             shards[name], layout=shards[name].layout | {"keyed": described[keys]}
         )
-    return shards.keys() - given
 
 
 def check_keyed(manifest: Manifest, array: str, target: object) -> bool:

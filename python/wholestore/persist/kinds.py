@@ -15,11 +15,9 @@ from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import HeteroGraph, topology_of
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
-from wholestore.persist.tree import arrays_in, decode
+from wholestore.persist.tree import Fetch, arrays_in, decode
 from wholestore.persist.well_formed import check_graph, require
 from wholestore.tensor.whole_tensor import WholeTensor
-
-Fetch = Callable[[str, str], Any]  # gives an array, by its tag and its name
 
 
 class StoredArrays(Protocol):
@@ -29,10 +27,11 @@ class StoredArrays(Protocol):
 
 
 class Kind:
-    """A plain value, unless a subclass says otherwise. A `node` is a state as `encode` gives it."""
+    """A plain value, unless a subclass says otherwise. A `node` is an encoded state."""
 
     name = "value"
     opens = True
+    exact = True  # whether its state must come back with the same types
     stays_on_disk = True  # whether its tables can, if `open` is asked for that
     in_place: tuple[str, ...] = ("table", "tensor")  # the tags of the arrays that `load` fills
     alike: tuple[str, ...] = ()  # kinds whose arrays fill this one's, in order and by any name
@@ -43,6 +42,10 @@ class Kind:
     def state(self, thing: Any) -> Any:
         """What to save."""
         return thing
+
+    def by_rank(self, thing: Any) -> bool:
+        """Whether each rank's state is kept if they differ. Otherwise it is rank 0's."""
+        return self is VALUE
 
     def prepare(self, thing: Any) -> None:
         """Collective. Comes before `load` asks for the state."""
@@ -79,7 +82,7 @@ class TableKind(Kind):
 
 
 class EmbeddingKind(Kind):
-    name, alike = "embedding", ("table", "embedding")
+    name, alike, exact = "embedding", ("table", "embedding"), False
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, Embedding)
@@ -121,7 +124,7 @@ class GraphKind(Kind):
 
 
 class HeteroGraphKind(Kind):
-    name, stays_on_disk = "hetero_graph", False
+    name, stays_on_disk, exact = "hetero_graph", False, False
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, HeteroGraph)
@@ -172,7 +175,7 @@ class ModuleKind(Kind):
         return 1
 
     def open(self, name: str, node: Any, fetch: Fetch) -> dict[str, Any]:
-        return {array: fetch(tag, array) for tag, array in arrays_in(node) if tag == "table"}
+        return tables_in(node, fetch)
 
 
 class StateKind(Kind):
@@ -184,6 +187,10 @@ class StateKind(Kind):
 
     def state(self, thing: Any) -> Any:
         return thing.state_dict()
+
+    def by_rank(self, thing: Any) -> bool:
+        """An optimizer belongs with its module, which is rank 0's."""
+        return not (isinstance(thing, torch.optim.Optimizer) or row_optimizers(thing))
 
     def prepare(self, thing: Any) -> None:
         for optimizer in row_optimizers(thing):
@@ -219,6 +226,11 @@ def saved_kind(entry: Mapping[str, Any]) -> Kind:
     if entry["kind"] not in KINDS:
         raise InvalidValueError(f"this release knows no {entry['kind']}; upgrade wholestore")
     return KINDS[entry["kind"]]
+
+
+def tables_in(node: Any, fetch: Fetch) -> dict[str, Any]:
+    """By their dotted names."""
+    return {array: fetch(tag, array) for tag, array in arrays_in(node) if tag == "table"}
 
 
 def with_names(node: Any) -> Any:

@@ -1,18 +1,22 @@
 """Reading a checkpoint into objects, or into new tables. All is checked before anything changes."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of, live_job
+from wholestore.comm.job import Job
 from wholestore.embedding.saved_state import loading_inside_vote
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
+from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out
 from wholestore.persist.keyed import load_keyed, open_keyed
-from wholestore.persist.kinds import VALUE, kind_of, saved_kind
-from wholestore.persist.matching import is_plain, match_arrays
+from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
+from wholestore.persist.matching import has_own_state, is_plain, match_arrays
 from wholestore.persist.objects import check_objects, check_table
 from wholestore.persist.parts import extents_of
 from wholestore.persist.reading import Reading, reading
@@ -39,17 +43,20 @@ def load(
         comm: The tables' communicator, if that is a split one.
 
     Returns:
-        The plain values that were saved, by name.
+        The plain values that were saved, by name. One that differed by rank is this rank's. On
+        another number of ranks it is left out, and asking for it raises a `KeyError` that says so.
 
     Raises:
-        FileError: There is no checkpoint, or a file cannot be read.
+        FileError: There is no checkpoint, a file cannot be read, or this process's background save
+            to the folder has failed and nothing has raised that yet.
         InvalidValueError: A file is damaged, or an object does not fit. No table has changed.
+        KeyError: An object to fill differed by rank, and the number of ranks has changed.
 
     Example:
         >>> step = ws.load("run", {"model": model})["step"]
     """
     job = live_job("load") if comm is None else job_of(comm, "load")
-    with reading(job, "load", path) as checkpoint:
+    with job.section("load"), reading(job, "load", path) as checkpoint:
         with job.vote("load") as vote:
             given = check_objects({} if objects is None else objects)
             vote.signature = str(list(given))
@@ -57,8 +64,11 @@ def load(
 
 
 def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
-    job, entries = checkpoint.job, checkpoint.manifest.objects
+    job, saved = checkpoint.job, checkpoint.manifest.objects
+    entries = {name: checkpoint.entry(name) for name in saved}
     kinds = {name: kind_of(thing) for name, thing in given.items()}
+    gaps = left_out(saved, saved, job.size)
+    _refuse_to_fill(job, given, gaps)
     for name, kind in kinds.items():
         kind.prepare(given[name])
     with job.vote("load"):
@@ -72,9 +82,11 @@ def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
     plain = [
         name
         for name, entry in entries.items()
-        if is_plain(entry) or (entry["kind"] == VALUE.name and name in given)
+        if name not in gaps and (is_plain(entry) or (entry["kind"] == VALUE.name and name in given))
     ]
-    checkpoint.verify([*given, *plain])
+    # The same on every rank, since they share the reading.
+    returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
+    checkpoint.verify([*given, *returned])
     for array, rows in checkpoint.partitions(given).items():
         if table_of(tables[array], array).partition != rows:
             raise InvalidValueError(
@@ -104,10 +116,19 @@ def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
         for array, table in tables.items():
             checkpoint.fill(array, table)
     job.raise_deferred()
-    return values
+    return explaining_gaps(values, gaps)
 
 
-@traced("open")
+def _refuse_to_fill(job: Job, given: dict[str, Any], gaps: dict[str, str]) -> None:
+    """Collective. An object that stayed as it was would pass for a loaded one."""
+    if names := [name for name in given if name in gaps]:
+        with job.vote("load") as vote:
+            unfilled = vote.greatest(*(has_own_state(name, given[name]) for name in names))
+        for name in itertools.compress(names, unfilled.value):
+            raise LeftOutError(f"load: {gaps[name]}")
+
+
+@collective("open")
 def open(
     comm: Communicator,
     path: PathLike,
@@ -130,7 +151,7 @@ def open(
 
     Returns:
         Those objects and the plain values, by name. A table inside a saved model comes under its
-        dotted name, such as "model.users.weight".
+        dotted name, such as "model.users.weight". Values that differed by rank are as for `load`.
 
     Raises:
         FileError: There is no checkpoint, or a file cannot be read.
@@ -144,7 +165,9 @@ def open(
         with job.vote("open") as vote:
             wanted = checkpoint.manifest.objects if names is None else names
             chosen = [wanted] if isinstance(wanted, str) else list(wanted)
-            chosen = [name for name in chosen if saved_kind(checkpoint.entry(name)).opens]
+            for name in chosen:
+                checkpoint.entry(name)
+            chosen = [n for n in chosen if saved_kind(checkpoint.manifest.objects[n]).opens]
             vote.signature = str(chosen)
         return _open(checkpoint, chosen, memory_type, memory_location)
 
@@ -182,7 +205,11 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         return tables[array] if tag == "table" else checkpoint.dense(tag, array)
 
     opened: dict[str, Any] = {}
+    gaps = left_out(checkpoint.manifest.objects, names, job.size)
     with job.vote("open"):
         for name, entry in entries.items():
-            opened |= saved_kind(entry).open(name, entry["value"], fetch)
-    return opened
+            if name in gaps:
+                opened |= tables_in(entry["value"], fetch)
+            else:
+                opened |= saved_kind(entry).open(name, entry["value"], fetch)
+    return explaining_gaps(opened, gaps)

@@ -1,6 +1,5 @@
 """Locks that keep jobs apart in a checkpoint's folder. The kernel drops them with their holder."""
 
-import errno
 import fcntl
 import os
 import time
@@ -14,27 +13,25 @@ from wholestore.errors import FileError
 
 SAVING = "wholestore.lock"
 
-_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 _POLL_SECONDS = 0.01
 _READER_TRIES = 200
 
 _held: weakref.WeakSet[FileIO] = weakref.WeakSet()
 
 
-def try_lock(path: Path, mode: str) -> FileIO | None:
-    """The open file, locked until it is closed, or None if it is taken. Mode "r" is shared.
+def try_lock(path: Path, mode: str, shared: bool = False) -> FileIO | None:
+    """The open file, locked until it is closed, or None if it is taken.
 
     Where the file system has no locks, it is never taken.
     """
     file = FileIO(path, mode)
     try:
-        fcntl.flock(file, (fcntl.LOCK_SH if mode == "r" else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            file.close()
-            if isinstance(error, BlockingIOError):
-                return None
-            raise
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    except OSError:
+        pass  # each file system refuses with an errno of its own
     _held.add(file)
     return file
 
@@ -42,7 +39,7 @@ def try_lock(path: Path, mode: str) -> FileIO | None:
 def reader_lock(path: Path) -> FileIO | None:
     """A save that looks for readers holds each file for a moment, also those that it keeps."""
     for _ in range(_READER_TRIES):
-        if (file := try_lock(path, "r")) is not None:
+        if (file := try_lock(path, "r", shared=True)) is not None:
             return file
         time.sleep(_POLL_SECONDS)
     return None

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from wholestore.errors import FileError, InvalidValueError
+from wholestore.filesystem import exists_now
 from wholestore.formats.source import naming
 from wholestore.memory.row_format import RowFormat
 from wholestore.persist.locks import reader_lock
@@ -22,7 +23,7 @@ from wholestore.store.codec import Codec
 
 NAME = "manifest.json"
 FORMAT = "wholestore"
-VERSION = 2  # the newest. A checkpoint has the lowest that can describe it
+VERSION = 3  # the one that is written; all earlier ones are read
 
 _READ_STEP = 4 * 2**20
 
@@ -30,9 +31,9 @@ _READ_STEP = 4 * 2**20
 @dataclass
 class Manifest:
     folder: Path
-    objects: dict[str, Any]  # name -> {"kind", "value"}
+    objects: dict[str, Any]  # name -> {"kind", "value"}, and "other_ranks"
     arrays: dict[str, Any]  # name -> {"dtype", "shape", "parts"}, and "changes", "codec", "keyed"
-    files: dict[str, Any]  # relative path -> {"bytes", "crc32"}
+    files: dict[str, Any]  # relative path -> {"bytes", "crc32"}, and "header_crc32", "checksums"
     headers: dict[str, Any] = field(default_factory=dict)  # of the files that have been read
     _locks: list[FileIO] = field(default_factory=list)
 
@@ -40,7 +41,7 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         """Saves leave its files alone until its `with` block ends, or it is dropped."""
         path = folder / NAME
-        if not path.exists():
+        if not exists_now(path):
             raise FileError(
                 f"there is no checkpoint at {folder}, since {path} does not exist. All ranks must "
                 "see one file system"
@@ -48,7 +49,7 @@ class Manifest:
         with naming(path):
             text = path.read_bytes()
         while True:
-            manifest = cls._parse(folder, text)
+            manifest = cls.parse(folder, text)
             cls._hold_files(manifest)
             # A save removes files only after it has replaced their manifest.
             with naming(path):
@@ -73,10 +74,10 @@ class Manifest:
 
     def is_in_its_folder(self) -> bool:
         data = set(map(data_folder, self.files))
-        return all((self.folder / name).exists() for name in (NAME, *data))
+        return all(exists_now(self.folder / name) for name in (NAME, *data))
 
     @classmethod
-    def _parse(cls, folder: Path, text: bytes) -> Self:
+    def parse(cls, folder: Path, text: bytes) -> Self:
         with naming(folder / NAME):
             document = json.loads(text)
             if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -100,17 +101,8 @@ class Manifest:
         return manifest
 
     def text(self) -> str:
-        header = {"format": FORMAT, "version": self.version(), "crc32": self.checksum()}
+        header = {"format": FORMAT, "version": VERSION, "crc32": self.checksum()}
         return json.dumps({**header, **self.contents()}, indent=1, allow_nan=False) + "\n"
-
-    def version(self) -> int:
-        arrays = self.arrays.values()
-        newer = (
-            len(set(map(data_folder, self.files))) > 1
-            or any(entry.keys() - {"dtype", "shape", "parts"} for entry in arrays)
-            or any("origin" in part for entry in arrays for part in entry["parts"])
-        )
-        return 2 if newer else 1
 
     def checksum(self) -> int:
         return zlib.crc32(
@@ -160,7 +152,7 @@ class Manifest:
     def verify(self, file: str) -> None:
         self.check_size(file)
         with naming(self.folder / file):
-            if describe_file(self.folder / file) != self.files[file]:
+            if _crc32_of(self.folder / file) != self.files[file]["crc32"]:
                 raise InvalidValueError("it is damaged: its checksum does not match")
 
     def contents(self) -> dict[str, Any]:
@@ -171,10 +163,9 @@ def data_folder(file: str) -> str:
     return file.partition("/")[0]
 
 
-def describe_file(path: Path) -> dict[str, int]:
-    """A file's entry in the manifest."""
-    size, checksum, buffer = 0, 0, np.empty(_READ_STEP, np.uint8).data
+def _crc32_of(path: Path) -> int:
+    checksum, buffer = 0, np.empty(_READ_STEP, np.uint8).data
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
-            size, checksum = size + count, zlib.crc32(buffer[:count], checksum)
-    return {"bytes": size, "crc32": checksum}
+            checksum = zlib.crc32(buffer[:count], checksum)
+    return checksum

@@ -1,5 +1,6 @@
 """The objects that a caller passes to `save` and `load`."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,20 +11,26 @@ from wholestore._torch import compiled_module
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.persist.kinds import kind_of
-from wholestore.persist.tree import Array, encode
+from wholestore.persist.tree import Array, Encoder
 from wholestore.store.table import Table
 
 
 def check_objects(objects: object) -> dict[str, Any]:
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
         raise InvalidTypeError("pass the objects in a dict, by name, such as {'model': model}")
+    for name in objects:
+        if json.loads(json.dumps(name)) != name:
+            raise InvalidValueError(f"the name {name!r} has a pair of surrogates; choose another")
     return {name: unwrapped(thing) for name, thing in objects.items()}
 
 
-def entry_for(name: str, thing: Any, arrays: dict[str, Array]) -> dict[str, Any]:
+def entry_for(
+    name: str, thing: Any, arrays: dict[str, Array], exact: bool = True
+) -> dict[str, Any]:
     """As a manifest lists the object. Adds its arrays to `arrays`."""
     kind = kind_of(thing)
-    return {"kind": kind.name, "value": encode(kind.state(thing), name, arrays)}
+    encoder = Encoder(arrays, exact and kind.exact)
+    return {"kind": kind.name, "value": encoder.encode(kind.state(thing), name)}
 
 
 def unwrapped(thing: Any) -> Any:

@@ -1,48 +1,42 @@
 """Arrays as runs of rows, and changes to those, in safetensors files."""
 
 import json
-import os
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 
-from wholestore.device.host import CPU, as_bytes, copy_into, host_empty
+from wholestore.device.host import CPU, host_empty
 from wholestore.device.select import cpu_runtime
-from wholestore.errors import FileError, InvalidValueError
+from wholestore.errors import InvalidValueError
 from wholestore.formats.source import ByteSource, naming, read_whole
 from wholestore.memory.rows import Rows
-from wholestore.persist.manifest import Manifest, describe_file
+from wholestore.persist.data_files import (
+    PORTABLE_DTYPES,
+    RESERVED_KEYS,
+    portable,
+    write_data_file,
+)
+from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard, with_rows
-from wholestore.store.disk_files import Extent
+from wholestore.store.disk_files import Checksums, Extent
 from wholestore.tensor.create import rows_per_chunk
 
 FILE_BYTES = 96 * 2**20  # at most, unless one row is larger; it bounds the memory that a save takes
 
-# Those that every release of safetensors has. Others are stored as bytes, in one more dimension.
-_PORTABLE_DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-}
+_MOST_TENSORS, _LONGEST_KEY = 10_000, 200  # in a file, since safetensors limits its header
 
 
 class PartWriter:
     """Writes one rank's rows, and packs small arrays into shared files."""
 
-    def __init__(self, folder: Path, prefix: str) -> None:
-        self.folder, self._prefix = folder, prefix
+    def __init__(self, folder: Path, prefix: str, like: str) -> None:
+        """The files get the permissions of the file `like`, if the folder has it."""
+        self.folder, self._prefix, self._like = folder, prefix, folder / like
         self.files: dict[str, Any] = {}
         self.parts: defaultdict[str, list[Any]] = defaultdict(list)
         self.changes: defaultdict[str, list[Any]] = defaultdict(list)
@@ -60,22 +54,21 @@ class PartWriter:
         for low in range(start, shard.count if shard.row_bytes else 0, step):
             high = min(low + step, shard.count)
             file = self._file_with_room((high - low) * shard.row_bytes)
-            piece = shard.span(low, high)
-            # safetensors refuses tensors that share memory, so only a file's first is not copied.
-            if self._waiting:
-                piece = copy_into(torch.empty(piece.shape, dtype=piece.dtype, device=CPU), piece)
+            key = self._put(array, shard.span(low, high))
             rows = [shard.first + low, shard.first + high]
-            self.parts[array].append({"file": file, "key": self._put(array, piece), "rows": rows})
+            self.parts[array].append({"file": file, "key": key, "rows": rows})
 
     def add_changes(self, array: str, shard: Shard, ids: torch.Tensor) -> None:
         """For ascending ids, which count from the shard's first row."""
         id_dtype = torch.int32 if shard.count < 2**31 else torch.int64
         size = shard.row_bytes + id_dtype.itemsize
         for some in ids.split(rows_per_chunk(size, FILE_BYTES)) if len(ids) else ():
+            stored_ids = some.to(id_dtype)
             change = {
                 "file": self._file_with_room(len(some) * size),
                 "key": self._put(array, shard.take(some)),
-                "ids": self._put(f"{array}.ids", some.to(id_dtype, copy=True)),
+                "ids": self._put(f"{array}.ids", stored_ids),
+                "ids_crc32": zlib.crc32(stored_ids.numpy().data),
                 "count": len(some),
                 "origin": shard.first,
                 "rows": [shard.first + int(some[0]), shard.first + int(some[-1]) + 1],
@@ -85,32 +78,24 @@ class PartWriter:
     def flush(self) -> None:
         if not self._waiting:
             return
-        path = self.folder / self._file()
-        with naming(path):
-            try:
-                save_file(self._waiting, path)
-            except SafetensorError as error:
-                raise FileError(str(error)) from error
-            # The library writes through a temporary file, which only its owner may read.
-            path.chmod(path.parent.stat().st_mode & 0o666)
-            entry = describe_file(path)
-            make_durable(path)
-        self.files[self._file()] = entry
+        with naming(path := self.folder / self._file()):
+            self.files[self._file()] = write_data_file(path, self._waiting, self._like)
         self._waiting, self._waiting_bytes = {}, 0
 
     def _file(self) -> str:
         return f"{self._prefix}-{len(self.files):05d}.safetensors"
 
     def _file_with_room(self, size: int) -> str:
-        if self._waiting_bytes + size > FILE_BYTES:
+        if self._waiting_bytes + size > FILE_BYTES or len(self._waiting) >= _MOST_TENSORS:
             self.flush()
         self._waiting_bytes += size
         return self._file()
 
     def _put(self, key: str, tensor: torch.Tensor) -> str:
-        while key in self._waiting:
-            key += "~"
-        self._waiting[key] = _portable(tensor)
+        key = key[:_LONGEST_KEY]
+        while key in self._waiting or key in RESERVED_KEYS:
+            key += f"~{len(self._waiting)}"
+        self._waiting[key] = portable(tensor)
         return key
 
 
@@ -136,7 +121,7 @@ def read_array(manifest: Manifest, array: str, first: int, target: torch.Tensor)
 
 def read_stored(manifest: Manifest, array: str, first: int, target: torch.Tensor) -> None:
     """`read_array`, but quantized rows stay the bytes that they are."""
-    stored, entry = _portable(with_rows(target)), manifest.arrays[array]
+    stored, entry = portable(with_rows(target)), manifest.arrays[array]
     for piece in (*entry["parts"], *entry.get("changes", ())):
         start, end = piece["rows"]
         low, high = max(start, first), min(end, first + len(stored))
@@ -155,7 +140,7 @@ def read_stored(manifest: Manifest, array: str, first: int, target: torch.Tensor
 def extents_of(manifest: Manifest, array: str) -> tuple[list[Extent], list[torch.Tensor]]:
     """Where a table's parts lie, in their order, and then its changes, with the ids of each."""
     row, entry, extents, ids = manifest.stored_row(array), manifest.arrays[array], [], []
-    like = _portable(torch.empty((0, *row.shape), dtype=row.dtype, device=CPU))
+    like = portable(torch.empty((0, *row.shape), dtype=row.dtype, device=CPU))
     for piece in (*sorted(entry["parts"], key=lambda p: p["rows"]), *entry.get("changes", ())):
         start, end = piece["rows"]
         with naming(manifest.folder / piece["file"]):
@@ -165,7 +150,9 @@ def extents_of(manifest: Manifest, array: str) -> tuple[list[Extent], list[torch
                 skipped, changed = _changed_ids(manifest, piece, start, end)
                 count = len(changed)
                 ids.append(changed + start)
-        extents.append(Extent(source.path, source.offset + skipped * row.size, count))
+        stored = manifest.files[piece["file"]].get("checksums")
+        checksums = None if stored is None else Checksums(stored["offset"], stored["crc32"])
+        extents.append(Extent(source.path, source.offset + skipped * row.size, count, checksums))
     return extents, ids
 
 
@@ -179,6 +166,7 @@ def _changed_ids(
     ids = np.fromfile(
         manifest.folder / change["file"], dtype, change["count"], offset=data + offset
     )
+    _check(ids.data, change.get("ids_crc32"))
     places = ids.astype(np.int64) + (change["origin"] - low)
     if len(places) != change["count"] or (places[1:] <= places[:-1]).any():
         raise InvalidValueError(f"its {change['ids']} is not what the manifest describes")
@@ -202,7 +190,7 @@ def _source_of(manifest: Manifest, piece: dict[str, Any], like: torch.Tensor) ->
     if "origin" in piece and "ids" not in piece:  # not all of the tensor's rows are used
         rows = max(end - piece["origin"], found["shape"][0])
     shape = rows, *like.shape[1:]
-    if (found["dtype"], *found["shape"]) != (_PORTABLE_DTYPES[like.dtype], *shape):
+    if (found["dtype"], *found["shape"]) != (PORTABLE_DTYPES[like.dtype], *shape):
         raise InvalidValueError(f"its {piece['key']} is not what the manifest describes")
     offset = data + found["data_offsets"][0]
     return ByteSource(manifest.folder / piece["file"], like.dtype, shape, offset)
@@ -212,21 +200,14 @@ def _header(manifest: Manifest, file: str) -> Any:
     """Where the data starts, and the tensors by key. It is read once, as there may be thousands."""
     if file not in manifest.headers:
         with safe_open(path := manifest.folder / file, "pt"), path.open("rb") as raw:  # a check
-            header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
-            manifest.headers[file] = raw.tell(), header
+            length = raw.read(8)
+            text = raw.read(int.from_bytes(length, "little"))
+            _check(length + text, manifest.files[file].get("header_crc32"))
+            manifest.headers[file] = raw.tell(), json.loads(text)
     return manifest.headers[file]
 
 
-def make_durable(path: Path) -> None:
-    """For a file's contents, or a folder's entries."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _portable(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype in _PORTABLE_DTYPES:
-        return tensor
-    return as_bytes(tensor).view(*tensor.shape, tensor.itemsize)
+def _check(data: bytes | memoryview, crc32: int | None) -> None:
+    """For what a table on disk reads as it opens. Format versions 1 and 2 have no such checksum."""
+    if crc32 is not None and zlib.crc32(data) != crc32:
+        raise InvalidValueError("it is damaged: a checksum does not match")

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from wholestore.comm.job import Job
-from wholestore.comm.saver import await_save
+from wholestore.comm.saver import raise_failed_save
 from wholestore.device.host import CPU, as_bytes, host_empty
 from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.memory.partition import Partition
+from wholestore.persist.by_rank import copies, copy_for
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array, read_stored
@@ -26,7 +27,7 @@ def reading(job: Job, operation: str, path: PathLike) -> Iterator["Reading"]:
     """Collective. Rank 0 chooses the checkpoint, and keeps saves from removing it meanwhile."""
     with ExitStack() as holding:
         with job.vote(operation) as vote:
-            await_save(folder := as_path(path))
+            raise_failed_save(folder := as_path(path))
             held = holding.enter_context(Manifest.read(folder)) if job.rank == 0 else None
             contents = vote.share(held.contents() if held and job.size > 1 else None)
         yield Reading(job, operation, held or Manifest(folder, **contents.value[0]))  # type: ignore[arg-type]
@@ -37,12 +38,13 @@ class Reading:
         self.job, self.operation, self.manifest = job, operation, manifest
 
     def entry(self, name: str) -> Any:
+        """This rank's, of an object that differed by rank."""
         objects = self.manifest.objects
         if name not in objects:
             raise InvalidValueError(
                 f"{self.manifest.folder} has no {name!r}; it holds {list(objects)}"
             )
-        return objects[name]
+        return copy_for(objects[name], self.job)
 
     def verify(self, names: Iterable[str], unread: Container[str] = ()) -> None:
         """Collective. The ranks share the reading of the objects' files, and all must see all.
@@ -56,7 +58,7 @@ class Reading:
                     f"{manifest.folder} does not hold the checkpoint that rank 0 reads. All ranks "
                     "must pass one folder, and see one file system"
                 )
-            nodes = [manifest.objects[name]["value"] for name in names]
+            nodes = [copy["value"] for name in names for copy in copies(manifest.objects[name])]
             arrays = [array for _, array in arrays_in(nodes)]
             for file in manifest.files_of(arrays):
                 manifest.check_size(file)
@@ -91,7 +93,7 @@ class Reading:
 
     def require_same(self, array: str, table: WholeTensor) -> None:
         """For a table that cannot be filled, as in a model of which the rest is being resumed."""
-        shard, own = Shard.of(table, self.job.rank), table_of(table, array)
+        shard, own = Shard.of(table), table_of(table, array)
 
         def differs(start: int) -> bool:
             rows = shard.span(start, start + step)

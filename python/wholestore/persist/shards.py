@@ -21,10 +21,10 @@ class Shard:
     disk: DiskSource | None = None
 
     @classmethod
-    def of(cls, array: Array, rank: int) -> Self:
-        """Rank 0 has all of what is no table."""
+    def of(cls, array: Array) -> Self:
+        """This rank's rows of a table, or all of a tensor."""
         if not isinstance(array, WholeTensor):
-            rows = with_rows(array)[: None if rank == 0 else 0]
+            rows = with_rows(array)
             return cls(_layout(array.dtype, array.shape), 0, len(rows), rows)
         table = table_of(array, "table")
         row, (first, end), disk = table.stored_row, table.row_range, table.contents().disk

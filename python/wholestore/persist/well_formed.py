@@ -14,7 +14,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology
 from wholestore.memory.row_format import check_dtype
-from wholestore.persist.tree import decode
+from wholestore.persist.tree import ARRAY_TAGS, decode
 from wholestore.store.keyed.usage import MOST_USES, POLICIES
 from wholestore.tensor.whole_tensor import read_local
 
@@ -44,18 +44,24 @@ def checked_size(array: str, dtype: str, shape: Sequence[int]) -> int:
 
 def check_objects(objects: Mapping[str, Any], shape_of: Callable[[str], Sequence[int]]) -> None:
     def fetch(tag: str, array: str) -> object:
-        require(tag in ("table", "tensor", "ndarray"), f"{tag!r} is no tag")
+        require(tag in ARRAY_TAGS, f"{tag!r} is no tag")
         require(shape_of(array) or tag != "table", f"the table {array} has no rows")
         return object()
 
     for name, entry in objects.items():
-        require(isinstance(entry["kind"], str), f"{name} has no kind")
-        decode(entry["value"], fetch)
+        for copy in (entry, *entry.get("other_ranks", ())):
+            require(isinstance(copy["kind"], str), f"{name} has no kind")
+            decode(copy["value"], fetch)
 
 
 def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     """Every row must lie in one part, or it would be read as whatever the memory held."""
     sizes = {file: whole_number("a file's size", entry["bytes"]) for file, entry in files.items()}
+    for file, entry in files.items():
+        if "checksums" in entry:
+            whole_number(
+                f"the place of {file}'s checksums", entry["checksums"]["offset"], 1, sizes[file]
+            )
     for array, entry in arrays.items():
         size, rows = checked_size(array, entry["dtype"], entry["shape"]), [*entry["shape"], 1][0]
         parts, changes = entry["parts"], entry.get("changes", [])

@@ -6,6 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +16,18 @@ import torch
 from wholestore.bindings import disk as native
 from wholestore.device.host import CPU, host_empty
 from wholestore.device.select import cpu_runtime
-from wholestore.errors import FileError
+from wholestore.errors import FileError, InvalidValueError
 from wholestore.memory.rows import Rows
 
 USES_IO_URING = native.has_io_uring()
 _BLOCKS = (512, 4096)
+
+
+class Checksums(NamedTuple):
+    """The end of a file, with a checksum of each block that comes before it."""
+
+    offset: int
+    crc32: int  # of those checksums
 
 
 class Extent(NamedTuple):
@@ -28,11 +36,14 @@ class Extent(NamedTuple):
     path: Path
     offset: int
     rows: int
+    checksums: Checksums | None = None
 
 
 class OpenFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, stored: Checksums | None) -> None:
+        self.path, self._unread = path, stored
+        blocks = -(-stored.offset // native.CHECKED_BLOCK) if stored else 0
+        self.checksums = torch.empty(4 * blocks, dtype=torch.uint8, device=CPU)
         try:
             direct = _open_direct(path)
             self.descriptor, self.block = direct or (os.open(path, os.O_RDONLY), _BLOCKS[0])
@@ -42,6 +53,25 @@ class OpenFile:
         weakref.finalize(self, os.close, self.descriptor)
         self._version = self._current_version()
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def read_checksums(self) -> None:
+        """Before its first rows, so that a table opens at once. Threads may both do it."""
+        if (stored := self._unread) is None:
+            return
+        landing, row = torch.empty_like(self.checksums), torch.tensor([0], device=CPU)
+        end = native.Files([(self.descriptor, self.block, stored.offset, 0, 1)], len(landing))
+        _, failed, code = end.read(row, landing, False)
+        self.check_unchanged()
+        if failed >= 0 or zlib.crc32(landing.numpy().data) != stored.crc32:
+            raise self.failure(code if failed >= 0 else errno.EBADMSG)
+        self.checksums.copy_(landing)
+        self._unread = None
+
+    def failure(self, code: int) -> Exception:
+        if code == errno.EBADMSG:
+            return InvalidValueError(f"{self.path}: it is damaged: a checksum does not match")
+        cause = f"a read failed: {os.strerror(code)}" if code else "it is cut short"
+        return FileError(f"{self.path}: {cause}")
 
     def check_unchanged(self) -> None:
         if self._current_version() != self._version:
@@ -64,7 +94,8 @@ class DiskFiles:
     def __init__(
         self, extents: Sequence[Extent], row_bytes: int, replaced: Sequence[torch.Tensor] = ()
     ) -> None:
-        opened = {path: OpenFile(path) for path in dict.fromkeys(e.path for e in extents)}
+        checksums = {extent.path: extent.checksums for extent in extents}
+        opened = {path: OpenFile(path, stored) for path, stored in checksums.items()}
         self._files = [opened[extent.path] for extent in extents]
         starts = [0, *itertools.accumulate(extent.rows for extent in extents)]
         self.rows, self._starts = starts[-1 - len(replaced)], torch.tensor(starts, device=CPU)
@@ -79,6 +110,11 @@ class DiskFiles:
             ],
             row_bytes,
         )
+        for index, (path, offset, rows, stored) in enumerate(extents):
+            if stored is not None:
+                if offset + rows * row_bytes > stored.offset:
+                    raise InvalidValueError(f"{path}: its checksums do not cover its rows")
+                self._native.check_with(index, opened[path].checksums, stored.offset)
 
     def read(self, ids: torch.Tensor, out: torch.Tensor) -> int:
         """For ascending, distinct int64 ids in range, on the host. Returns the number of reads."""
@@ -92,12 +128,14 @@ class DiskFiles:
         return reads
 
     def _read(self, ids: torch.Tensor, out: torch.Tensor) -> int:
+        touched = torch.searchsorted(ids, self._starts).diff().nonzero()[:, 0].tolist()
+        for index in touched:
+            self._files[index].read_checksums()
         reads, failed, code = self._native.read(ids, out, USES_IO_URING)
-        for index in torch.searchsorted(ids, self._starts).diff().nonzero()[:, 0].tolist():
+        for index in touched:
             self._files[index].check_unchanged()
         if failed >= 0:
-            cause = f"a read failed: {os.strerror(code)}" if code else "it is cut short"
-            raise FileError(f"{self._files[failed].path}: {cause}")
+            raise self._files[failed].failure(code)
         return reads
 
 

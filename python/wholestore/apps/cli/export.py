@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,10 @@ from tqdm import tqdm
 
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import make_durable, read_array
+from wholestore.persist.parts import read_array
 from wholestore.tensor.create import rows_per_chunk
 
 
@@ -38,14 +38,8 @@ def run(options: argparse.Namespace) -> None:
     dtype, shape = manifest.layout(array)
     written = _numpy_dtype(dtype)
 
-    draft = out.with_name(f".{out.name}.{os.getpid()}")
-    try:
-        with naming(out):
-            _write(manifest, array, written, draft)
-            make_durable(draft)
-            draft.replace(out)
-    finally:
-        draft.unlink(missing_ok=True)
+    with naming(out), replacing(out) as draft:
+        _write(manifest, array, written, draft)
     widened = "" if written == dtype else f", since NumPy has no {dtype}"
     print(f"Wrote {array} to {out} as {list(shape)} of {written}{widened}.")
 

@@ -1,10 +1,13 @@
 """List what a checkpoint holds, and verify every file of it."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from wholestore.checks import size_text
 from wholestore.errors import InvalidValueError, WholeStoreError
+from wholestore.persist.by_rank import copies
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.tree import arrays_in, decode
 
@@ -16,12 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     manifest = Manifest.read(options.path)
     for name, entry in manifest.objects.items():
-        arrays = list(arrays_in(entry["value"]))
-        is_plain = entry["kind"] == "value" and not arrays
-        shown = f" = {decode(entry['value'], lambda tag, array: array)!r:.80}" if is_plain else ""
-        print(f"{name}: {entry['kind']}{shown}")
-        for tag, array in arrays:
-            print(f"  {array}: {tag} of {_describe(manifest, array)}")
+        by_rank = copies(entry)
+        for rank, copy in enumerate(by_rank):
+            _list(manifest, f"{name} of rank {rank}" if len(by_rank) > 1 else name, copy)
 
     damage = []
     for file in manifest.files:
@@ -35,6 +35,16 @@ def run(options: argparse.Namespace) -> None:
         )
     size = sum(entry["bytes"] for entry in manifest.files.values())
     print(f"All checksums match: {size_text(size)} in {len(manifest.files)} files.")
+
+
+def _list(manifest: Manifest, title: str, entry: dict[str, Any]) -> None:
+    arrays, shown = list(arrays_in(entry["value"])), ""
+    if entry["kind"] == "value" and not arrays:
+        with suppress(ValueError):  # Python prints no int of thousands of digits
+            shown = f" = {decode(entry['value'], lambda tag, array: array)!r:.80}"
+    print(f"{title}: {entry['kind']}{shown}".encode(errors="backslashreplace").decode())
+    for tag, array in arrays:
+        print(f"  {array}: {tag} of {_describe(manifest, array)}")
 
 
 def _describe(manifest: Manifest, array: str) -> str:

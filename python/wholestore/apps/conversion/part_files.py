@@ -10,9 +10,9 @@ import torch
 from wholestore.checks import whole_number
 from wholestore.device.host import CPU, as_bytes
 from wholestore.errors import FileError, InvalidValueError
+from wholestore.filesystem import make_durable
 from wholestore.formats.open import PathLike, ReadOptions, as_path, open_source
 from wholestore.formats.source import Source, naming
-from wholestore.persist.parts import make_durable
 from wholestore.tensor.create import rows_per_chunk
 
 MAX_PARTS = 65535

@@ -1,0 +1,78 @@
+"""A save or a load never sees half of a write, nor a write half of a load."""
+
+import signal
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import wholestore as ws
+from wholestore.persist import parts
+from wholestore.persist.reading import Reading
+from wholestore.store.keyed.slots import KeySlots
+
+pytestmark = [pytest.mark.backends("cpu"), pytest.mark.ranks(1)]
+
+
+def put(table, first):
+    """Each row holds its key."""
+    keys = torch.arange(first, first + 50)
+    table.scatter(keys.float()[:, None], keys)
+
+
+def full_table(comm):
+    put(table := ws.create_keyed_tensor(comm, "cpu", torch.float32, [1], capacity=50), 0)
+    return table
+
+
+def before(owner, name, action):
+    real = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *a, **k: (action(), real(*a, **k))[1])
+
+
+@pytest.mark.parametrize("call", ["save", "load", "open"])
+def test_a_thread_that_writes_waits_its_turn(comm, tmp_path, call):
+    ws.save(tmp_path, things := {"table": full_table(comm)})
+    writer = threading.Thread(target=put, args=(things["table"], 100))
+
+    def write_meanwhile():
+        writer.start()
+        writer.join(0.1)
+        assert writer.is_alive()
+
+    middle = (parts, "write_data_file") if call == "save" else (Reading, "verify")
+    with before(*middle, write_meanwhile):
+        getattr(ws, call)(*((comm, tmp_path) if call == "open" else (tmp_path, things)))
+    writer.join()
+    for table, first in ((ws.open(comm, tmp_path)["table"], 0), (things["table"], 100)):
+        assert table[torch.arange(first, first + 50)][:, 0].tolist() == [*range(first, first + 50)]
+
+
+@pytest.mark.parametrize("interrupted", ["write", "save"])
+def test_a_signal_handler_in_the_middle_of_a_call_is_refused(comm, tmp_path, interrupted):
+    ws.save(tmp_path, things := {"table": full_table(comm), "step": 1})
+    refused = []
+
+    def handler(*_):
+        for call in (
+            lambda: ws.save(tmp_path, {"step": 2}),
+            lambda: ws.load(tmp_path, things),
+            lambda: ws.open(comm, tmp_path),
+            lambda: ws.from_files(comm, "x.npy"),
+            lambda: ws.full_state_dict(torch.nn.Identity()),
+        ):
+            with pytest.raises(ws.WholeStoreError, match=r"ws\.StopRequest"):
+                call()
+            refused.append(call)
+
+    middle = (KeySlots, "replace") if interrupted == "write" else (parts, "write_data_file")
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        with before(*middle, lambda: signal.raise_signal(signal.SIGTERM)):
+            put(things["table"], 100) if interrupted == "write" else ws.save(tmp_path, things)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert len(refused) >= 5
+    assert things["table"].local()[:, 0].equal(things["table"].local_keys().float())
+    assert ws.load(tmp_path)["step"] == 1
