@@ -106,7 +106,7 @@ class Groups:
         if self._backend != "nccl":
             return self.device
         with Vote(self._channel, operation) as vote:
-            supported = nccl.version() >= _ORDER_VERSION  # type: ignore[no-untyped-call]
+            supported = nccl.version() >= _ORDER_VERSION
             unordered = vote.greatest(not supported or os.environ.get(_ORDER_VARIABLE) != "1")
         if unordered.value[0]:
             return self.device
