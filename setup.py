@@ -16,6 +16,7 @@ REQUIREMENTS = [
     "torch>=2.11,<2.15",
     "numpy>=1.26",
     "beautifulsoup4>=4.12",
+    "clevercsv>=0.8.2",
     "cloudpickle>=3",
     "pyarrow>=16",
     "safetensors>=0.5",

@@ -15,6 +15,7 @@ dependencies:
   - setuptools>=77
   # The package and its extras
   - beautifulsoup4>=4.12
+  - clevercsv>=0.8.2
   - cloudpickle>=3
   - distributed
   - matplotlib-base>=3.7

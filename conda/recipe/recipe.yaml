@@ -52,6 +52,7 @@ requirements:
         - librmm ${{ rapids }}
   run:
     - beautifulsoup4 >=4.12
+    - clevercsv >=0.8.2
     - cloudpickle >=3
     - numpy >=1.26
     - pyarrow >=16

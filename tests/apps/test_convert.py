@@ -21,6 +21,7 @@ def opened(path):
     with ws.init(device="cpu") as comm:
         objects = ws.open(comm, path)
         objects["graph"] = edges_of(objects["graph"])
+        del objects["recipe"]
         return {
             k: v[:].tolist() if isinstance(v, ws.WholeTensor | torch.Tensor) else v
             for k, v in objects.items()
@@ -35,7 +36,7 @@ def test_a_converted_folder_trains(tmp_path, capsys):
     files = ("--features", tmp_path / "x.npy", "--labels", tmp_path / "y.txt")
     assert convert(tmp_path / "edges.csv", tmp_path / "out", *files, "--relabel", "--ranks=2") == 0
     assert (
-        "8,000 nodes, 128,000 edges, x [8000, 64], y [8000], train_idx [3200]"
+        "24,000 nodes, 128,000 edges, x [24000, 64], y [24000], train_idx [3200]"
         in capsys.readouterr().out
     )
     for options, least in (
@@ -86,10 +87,10 @@ def test_rows_find_their_nodes_by_name(tmp_path, capsys):
     (tmp_path / "y").write_text("id,name,label\ncat,C,no\nann,A,yes\nbob,B,\n")
     files = ("--features", tmp_path / "x", "--labels", tmp_path / "y", "--split=0.5,0.5,0")
     assert convert(tmp_path / "e", tmp_path / "out", "--relabel", *files) == 0
-    assert "1 rows are of no node" in capsys.readouterr().err
+    assert "4 nodes, of which 1 have no edge" in capsys.readouterr().out
     found = opened(tmp_path / "out")
-    assert (found["x"], found["y"]) == ([[1, 2], [3, 4], [5, 6]], [1, -1, 0])
-    assert found["classes"] == ["no", "yes"]
+    assert (found["x"], found["y"]) == ([[1, 2], [3, 4], [5, 6], [0, 0]], [1, -1, 0, -1])
+    assert (found["graph"], found["classes"]) == (sorted_edges([1, 2], [0, 1]), ["no", "yes"])
     assert sorted(found["train_idx"] + found["val_idx"]) == [0, 2]
 
 
@@ -101,7 +102,7 @@ def test_an_ogb_folder(tmp_path, binary):
             np.savetxt(file, rows, "%g", ",")
 
     edges, x, y = (
-        np.array([[0, 1], [2, 0], [1, 2]]),
+        np.array([[0, 1], [2, 0], [1, 2], [3, 3]]),
         np.arange(8).reshape(4, 2) / 2,
         [1, np.nan, 0, 2],
     )
@@ -114,6 +115,7 @@ def test_an_ogb_folder(tmp_path, binary):
     else:
         for name, rows in {
             "edge": edges,
+            "edge-feat": x,
             "node-feat": x,
             "node-label": y,
             "num-node-list": [4],
@@ -123,10 +125,12 @@ def test_an_ogb_folder(tmp_path, binary):
     assert opened(tmp_path / "out") == {
         "graph": sorted_edges(*edges.T, undirected=not binary),
         "x": x.tolist(),
+        **({} if binary else {"edge_attr": x.tolist()}),
         "y": [1, -1, 0, 2],
         "train_idx": [0],
         "val_idx": [2],
         "test_idx": [3],
+        "target": {"kind": "classes"},
     }
 
 
@@ -156,5 +160,6 @@ def test_train_says_what_a_folder_lacks(tmp_path, capsys):
 
 
 def test_the_libraries_for_files_are_imported_on_first_use():
-    code = "import sys, wholestore.apps.cli.main; print({'pyarrow', 'bs4'} & sys.modules.keys())"
+    lazy = {"pyarrow", "bs4", "clevercsv"}
+    code = f"import sys, wholestore.apps.cli.main; print({lazy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -45,7 +45,7 @@ def convert(comm, folder, arguments, edges="0,1\n1,2\n2,0", **files):
     with contextlib.chdir(folder):
         objects = read_edge_list(comm, as_request(given), report := Report())
     nodes = objects.pop("graph").num_nodes
-    found = {k: v if k == "classes" else v[:].tolist() for k, v in objects.items()}
+    found = {k: v if isinstance(v, list | dict) else v[:].tolist() for k, v in objects.items()}
     return found | {"nodes": nodes, "said": "\n".join(report.warnings)}
 
 
@@ -96,7 +96,7 @@ def test_labels(comm, tmp_path):
         ("label,node\n1,2\n0,1\n1,0", [1, 0, 1], None),
         (parquet(id=[2, 0, 1], label=[1, 0, 0]), [0, 0, 1], None),
         (parquet("id", label=["b", None, "a"], id=[2, 0, 1]), [-1, 0, 1], ["a", "b"]),
-        (parquet(a=[1, 0, 1], b=[0, 0, 1]), [[1, 0], [0, 0], [1, 1]], None),
+        (parquet(a=[1, 0, 1], b=[0, 0, 1]), [[1, 0], [0, 0], [1, 1]], ["a", "b"]),
         *(
             (f"id,label\n0,cat\n1,{mark}\n2,dog", [0, -1, 1], ["cat", "dog"])
             for mark in ("-1", "-1.0", "?", "-", "NA", "")
@@ -116,18 +116,23 @@ BOTH = saved(np.savez, x=X, y=[1, 0, 1])
 GEPHI = "Id,Label,modularity_class\n0,Ann,1\n1,Bob,0\n2,Cy,1"
 # The option, the file, whether it is refused, what is said, and what following that gives.
 MESSAGES = [
-    ("labels", "0\n1\n1\n0", False, "--y-header", "", {"y": [1, 1, 0]}),
-    ("features", "gene,f\n2,.25\n0,.5\n1,.75", False, "--x-id gene", "", {"x": X}),
-    ("features", "2,.25\n0,.5\n1,.75", False, "--x-id 0", "", {"x": X}),
+    ("labels", "0\n1\n1\n0", True, "--y-header", "", {"y": [1, 1, 0]}),
+    ("labels", "0\n1\n1\n0", True, "--no-y-header", "", {"y": [0, 1, 1, 0]}),
+    ("features", "gene,f\n2,.25\n0,.5\n1,.75", True, "--x-id gene", "", {"x": X}),
+    ("features", "2,.25\n0,.5\n1,.75", True, "--x-id 0", "", {"x": X}),
+    ("features", "2,5\n0,6\n1,7", True, "--x-id none", "", {"x": [[2, 5], [0, 6], [1, 7]]}),
+    ("features", "by,Al\nf,g\n.5,1.5\n2.5,3.5\n4.5,5.5", True, "--x-skip-rows 1", "", {"x": WIDE}),
     ("labels", GEPHI, True, "--y-column modularity_class", "", {"y": [1, 0, 1]}),
-    ("labels", "id,a,b\n0,1,5\n1,0,5\n2,1,6", False, "--y-column b", "", {"y": [5, 5, 6]}),
-    ("labels", "id,label\n0,1\n1,-1\n2,1", False, "--no-label=''", "", {"y": [1, 0, 1]}),
-    ("labels", saved(np.save, [1.0, -1, 1]), False, "--no-label=''", "", {"classes": ["-1", "1"]}),
-    ("labels", "0,1\n1,unknown\n2,2", False, "--no-label=unknown", "", {"y": [0, -1, 1]}),
+    ("labels", "id,a,b\n0,1,5\n1,0,5\n2,1,6", True, "--y-column b", "", {"y": [5, 5, 6]}),
+    ("labels", "id,label\n0,1\n1,-1\n2,1", True, "--no-label=''", "", {"y": [1, 0, 1]}),
+    ("labels", "id,label\n0,1\n1,-1\n2,1", True, "--no-label=-1", "", {"y": [0, -1, 0]}),
+    ("labels", saved(np.save, [1.0, -1, 1]), True, "--no-label=''", "", {"classes": ["-1", "1"]}),
+    ("labels", "0,1\n1,unknown\n2,2", True, "--no-label=unknown", "", {"y": [0, -1, 1]}),
+    ("labels", "0,1\n1,unknown\n2,2", True, "--no-label=''", "", {"y": [0, 2, 1]}),
     ("features", "id,a\n0,1\n1,\n2,5", False, "--fill 0", "", {"x": [[1], [0], [5]]}),
     ("features", "id,a\n0,1\n1,2\n5,5", True, "--fill 0", "", {"nodes": 6}),
     ("features", "id,who,f\n0,A,.5\n1,B,.75\n2,C,.25", True, "--x-columns", "f", {"x": X}),
-    ("features", "label,f\n1,.5\n0,.75\n1,.25", False, "--x-columns", "f", {"x": X}),
+    ("features", "label,f\n1,.5\n0,.75\n1,.25", True, "--x-columns", "f", {"x": X}),
     ("features", BOTH, True, "--x-key", "x", {"x": X}),
     ("labels", BOTH, True, "--y-key", "y", {"y": [1, 0, 1]}),
     ("features", MIXED, True, "--x-columns", "f", {"x": X}),
@@ -172,12 +177,13 @@ def test_the_users_own_split(comm, tmp_path):
 
     table = "name,f,label,split\ncy,1,a,test\nann,2,b,train\nbob,3,a,val\ndan,4,a,train"
     found = convert(comm, tmp_path, "--relabel --features n --labels n --split n", WORDS, n=table)
-    assert has(found, x=[[2], [3], [1]], train_idx=[0], val_idx=[1], test_idx=[2])
-    assert "1 of the nodes for training have no label or no edge" in found["said"]
-    lists = {"a": "ann\nbob\n", "b": "id\nbob\n", "c": "cy\n"}
+    assert has(found, x=[[2], [3], [1], [4]], train_idx=[0, 3], val_idx=[1], test_idx=[2])
+    lists = {"a": "ann\ndan\n", "b": "id\nbob\n", "c": "cy\n"}
     found = convert(comm, tmp_path, "--relabel --split a,b,c", WORDS, **lists)
-    assert has(found, train_idx=[0, 1], val_idx=[1], test_idx=[2])
-    assert "such as 'bob', are for both training and validation" in found["said"]
+    assert has(found, train_idx=[0], val_idx=[1], test_idx=[2])
+    assert "1 of the nodes for training have no label or are not in the graph" in found["said"]
+    with pytest.raises(ValueError, match="such as 'bob', are for both training and validation"):
+        convert(comm, tmp_path, "--relabel --split a,b,c", WORDS, a="ann\nbob\n")
     for content, message in (("0,train\n9,train", "the id 9"), ("0,train\n1,tset", "'tset'")):
         with pytest.raises(ValueError, match=message):
             convert(comm, tmp_path, "--split a", a=content)

@@ -3,6 +3,8 @@ import contextlib
 import csv
 import gzip
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +35,7 @@ SHOP = {
         [target]
         table = "orders"
         column = "state"
-        known = ["price"]
+        known = ["price", "user", "item"]
     """,
 }
 
@@ -101,10 +103,10 @@ def test_related_tables(comm, tmp_path):
     assert "items" not in found["x"]
     assert (found["y"][:].tolist(), found["classes"]) == ([0, 1, 1, -1], ["lost", "ok"])
     assert [found[f"{use}_idx"].tolist() for use in ("train", "val", "test")] == [[1], [2], [0]]
-    assert found["target"]["known"] == [True, False, False]
+    assert found["x"]["orders"][:].tolist() == [[-2], [0], [2], [4]]
     grouped = {"orders.csv": SHOP["orders.csv"].replace(",2,", ',"1,400.5",')}
     said = convert(comm, tmp_path, "shop.toml", SHOP | grouped)[1].warnings
-    assert "'price' has values such as '1,400.5', which count as words" in said[1]
+    assert "'price' has values such as '1,400.5', which count as words" in said[-1]
 
 
 @pytest.mark.ranks(1)
@@ -129,10 +131,10 @@ def test_mistakes_are_named(comm, tmp_path):
         ("shop.toml", 'key = "id"', 'key = "plan"', "only 2 different values in 3 rows"),
         ("shop.toml", 'key = "id"', 'key = "name"', "are no key of users, and no other is"),
         ("shop.toml", '"day"', '"date"', "'date' must name one of the columns"),
-        ("shop.toml", '["price"]', '["state"]', "known has 'state', the target"),
-        ("shop.toml", 'known = ["price"]', 'yes = ["late"]', "none of the values"),
+        ("shop.toml", '["price",', '["state",', "known has 'state', the target"),
+        ("shop.toml", "known =", 'yes = ["late"]\nknown =', "none of the values"),
         ("shop.toml", "[tables.users]", "[tables.people]", "0 files in"),
-        ("orders.csv", "2020-01-04", "", "line 5: the time ''"),
+        ("orders.csv", "2020-01-04", "", "line 5: the row has no time"),
         ("users.csv", "bob,", ",", "line 4: the column 'id' is empty"),
     ]:
         with pytest.raises(ws.WholeStoreError, match=message):
@@ -145,15 +147,17 @@ def test_real_tables_convert_as_they_are(comm, tmp_path):
         with gzip.open(shared_file(name), "rt", encoding="utf-8") as file:
             return list(csv.reader(file, **options))
 
-    schema = (Path(__file__).parents[2] / "examples/f1db.toml").read_text()
-    files = {"f.toml": f"folder = '{shared_file('f1db')}'\n{schema}"}
-    found, report = convert(comm, tmp_path, "f.toml", files)
-    results = rows("f1db/results.csv.gz")[1:]
-    assert (sum(found["graph"].num_nodes.values()), report.warnings) == (88_888, [])
+    script, folder = Path(__file__).parents[2] / "examples/f1db_top3.py", tmp_path / str(comm.rank)
+    subprocess.run([sys.executable, script, shared_file("f1db"), folder], check=True)
+    found, report = convert(comm, tmp_path, "f1db.toml")
+    results, counts = rows("f1db/results.csv.gz")[1:], found["graph"].num_nodes
+    assert (sum(counts.values()) - 2 * counts["questions"], report.warnings) == (88_888, [])
     drivers = edges_by_id(comm, found, ("results", "driver_id", "drivers"))
     assert drivers == [(i, row[2]) for i, row in enumerate(results)]
-    assert found["y"][:].tolist() == [int(row[5] == "DNF") if row[5] else -1 for row in results]
-    assert min(results[i][1] for i in found["test_idx"]) > "2010" > results[found["val_idx"][-1]][1]
+    questions = ids_of_nodes(found["ids"]["questions"], range(counts["questions"]))
+    answers = dict(zip(questions, found["y"][:].tolist(), strict=True))
+    assert (answers["1950-06-01 juan-manuel-fangio"], answers["1950-06-01 louis-rosier"]) == (1, 0)
+    assert min(questions[found["test_idx"]]) > "2010" > max(questions[found["val_idx"]])
 
     found, _ = convert(comm, tmp_path, str(shared_file("codex_s")))
     graph = found["graph"]

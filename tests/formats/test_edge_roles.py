@@ -1,8 +1,8 @@
-"""Files that could be read in another way: each gives the right edges, or says what it took."""
+"""Files that could be read in another way: each gives the right edges, or names an option."""
 
 import bz2
 import io
-import logging
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -66,6 +66,29 @@ CLEAR = {
     "start and end": ("road,end,start\n9,1,0\n8,2,1", {}, PATH),
     "ids of two kinds, apart": ("user,item\n0,2\n1,3", {}, [(0, 2), (1, 3)]),
     "colons in names": ("a::b a::c\na::c a::b", RELABEL, [("a::b", "a::c"), ("a::c", "a::b")]),
+    "ratings": (
+        "1::190::5::978300760\n" * 2 + "1::11::3::978300761",
+        {},
+        [(1, 190)] * 2 + [(1, 11)],
+    ),
+    "two roles of one kind": ("sender,receiver\n0,1\n1,2", {}, PATH),
+    "fewer names than fields": ("dst,src,rest\n1,0,.5,.5\n2,1,.5,.5", {}, PATH),
+    "units under a few": ("dst,src,w,on\n,,$,\n1,0,.5,x\n2,1,.5,x", {}, PATH),
+    "a last column that is mostly empty": ("from,to,c\na,b,\n", RELABEL, [("a", "b")]),
+    "a mark inside ids": (
+        "from,to\na,b?q=1;r=2\nc,b?q=2;r=2\n",
+        RELABEL,
+        [("a", "b?q=1;r=2"), ("c", "b?q=2;r=2")],
+    ),
+    "a space before quotes": ('from, to\n"a, b", "c, d"\n', RELABEL, [("a, b", "c, d")]),
+    "tabs and spaces": ("0\t1\n1 2\n2\t0\n", {}, [*PATH, (2, 0)]),
+    "another separator": ("0~1\n1~2", {"separator": "~"}, PATH),
+    "numbers in a title": ("3 2\n0 1\n1 2", {"skip_rows": 1}, PATH),
+    "two very long rows": (
+        saved(np.savetxt, np.ones((2, 40_000)), "%d"),
+        {"layout": "columns"},
+        [(1, 1)] * 40_000,
+    ),
     "two colons": ("0::1::0.5\n1::2::0.5\n", {}, PATH),
     "a cell of two lines": ('src,dst,note\n0,1,"a\n7,7,b"\n1,2,c\n', {}, PATH),
     "inches": ('src,dst,note\n0,1,5" pipe\n1,2,c\n', {}, PATH),
@@ -89,33 +112,43 @@ CLEAR = {
 @pytest.mark.parametrize("name", CLEAR)
 def test_clear_files_are_read_without_a_word(tmp_path, name):
     content, options, edges = CLEAR[name]
-    found, file = read(tmp_path / "edges", content, **options)
-    assert (found, file.doubts) == (edges, [])
+    assert read(tmp_path / "edges", content, **options)[0] == edges
 
 
+LATE = ("from,to\n" + "ann,bob\n" * 140_000 + "ann,José\n").encode("cp1252")
 DOUBTFUL = [
-    ("0,5,6\n2,6,7\n3,7,5", {}, [(0, 5), (2, 6), (3, 7)], {"columns": (0, 1)}),
-    ("5\t0\t6\n6\t1\t7\n7\t0\t5", {}, [(5, 0), (6, 1), (7, 0)], {"columns": (0, 1)}),
-    ("1::10::5::978300760\n1::11::3::978300761", {}, [(1, 10), (1, 11)], {"columns": (0, 1)}),
-    ("0 1 2 3\n1 2 3 0", {}, PATH, {"layout": "columns"}),
-    ("0 2 3\n2 0 1\n3 1 0", {}, [(0, 2), (2, 0), (3, 1)], {"layout": "matrix"}),
-    ("gene1,gene2\ngene7,gene8", RELABEL, [("gene7", "gene8")], {"header": True}),
-    ("item,user\n0,1\n2,3", {}, [(0, 1), (2, 3)], {"columns": ("item", "user")}),
-    ("user,item\n0,0\n0,1", {}, [(0, 0), (0, 1)], {"columns": ("user", "item")}),
-    ("author,paper\n0,1\n1,2", {}, PATH, {"columns": ("author", "paper")}),
-    ("a,b,from,to\n7,8,0,1\n8,9,1,2", {}, PATH, {"columns": ("a", "b")}),
-    ("name\nBob Ray\nBob Lee", RELABEL, [("Bob", "Ray"), ("Bob", "Lee")], {"header": False}),
-    ("target node source node\n0 1\n1 2", {}, PATH, {"header": False}),
+    ("0,5,6\n2,6,7\n3,7,5", {}, {"columns": (0, 1)}, [(0, 5), (2, 6), (3, 7)]),
+    ("5\t0\t6\n6\t1\t7\n7\t0\t5", {}, {"columns": (0, 1)}, [(5, 0), (6, 1), (7, 0)]),
+    ("0 1 2 3\n1 2 3 0", {}, {"layout": "columns"}, [*PATH, (2, 3), (3, 0)]),
+    ("0 2 0\n0 0 3\n0 0 0", {}, {"layout": "matrix"}, PATH),
+    ("gene1,gene2\ngene7,gene8", RELABEL, {"header": True}, [("gene7", "gene8")]),
+    ("item,user\n0,1\n2,3", {}, {"columns": ("user", "item")}, [(1, 0), (3, 2)]),
+    ("user,item\n0,0\n0,1", {}, {"columns": ("user", "item")}, [(0, 0), (0, 1)]),
+    ("author,paper\n0,1\n1,2", {}, {"columns": ("author", "paper")}, PATH),
+    ("a,b,from,to\n7,8,0,1\n8,9,1,2", {}, {"columns": ("a", "b")}, [(7, 8), (8, 9)]),
+    ("day,a_id,b_id,price\n1,0,1,.5\n1,1,2,.5", {}, {"columns": ("a_id", "b_id")}, PATH),
+    ("name\nAl Ray\nAl Lee", RELABEL, {"header": False}, [("Al", "Ray"), ("Al", "Lee")]),
+    ("target node source node\n0 1\n1 2", {}, {"header": False}, PATH),
+    ("by,Ann\na,b\n0,1\n1,2", {}, {"skip_rows": 1}, PATH),
+    ("a|x,b\nb,a|x\n", RELABEL, {"separator": ","}, [("a|x", "b"), ("b", "a|x")]),
+    (LATE, RELABEL, {"encoding": "windows-1252"}, [("ann", "bob")] * 140_000 + [("ann", "José")]),
+    ("0,1\n1,2".encode("utf-16-le"), {}, {"encoding": "utf-16-le"}, PATH),
+    (
+        saved(scipy.sparse.save_npz, scipy.sparse.eye_array(2, 3, k=1)),
+        {},
+        {"layout": "matrix"},
+        PATH,
+    ),
 ]
 
 
-@pytest.mark.parametrize(("content", "options", "edges", "advice"), DOUBTFUL, ids=range(12))
-def test_a_doubt_names_an_option_that_settles_it(tmp_path, content, options, edges, advice):
-    found, file = read(tmp_path / "edges", content, parts=1, **options)
+@pytest.mark.parametrize("case", range(len(DOUBTFUL)))
+def test_two_readings_are_refused_with_an_option_that_works(tmp_path, case):
+    content, options, advice, edges = DOUBTFUL[case]
     ((name, value),) = advice.items()
-    assert found == edges
-    assert f"{name}={value!r}" in "".join(file.doubts)
-    assert read(tmp_path / "edges", parts=1, **options, **advice)[1].doubts == []
+    with pytest.raises(ValueError, match=re.escape(f"{name}={value!r}")):
+        read(tmp_path / "edges", content, parts=1, **options)
+    assert read(tmp_path / "edges", **options, **advice)[0] == edges
 
 
 @pytest.mark.parametrize(
@@ -127,8 +160,9 @@ def test_a_doubt_names_an_option_that_settles_it(tmp_path, content, options, edg
         ("author,paper,start,end\n0,1,2001,2004\n1,2,2002,2005", r"times.*\('author', 'paper'\)"),
         ('src,dst,c\n0,1,"x\n1,2,"y\n2,3,z\n', "line 2.*quote"),
         ("0,1\n0x1,2\n", "line 2: '0x1' is not an integer"),
+        (("1," * 2**15 + "1\n") * 2, "line 1: it has 32,769 columns, and the limit is 32,768"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_surely_no_such_list_is_refused(tmp_path, content, message):
     with pytest.raises(ws.WholeStoreError, match=message):
@@ -180,12 +214,8 @@ def test_matrices_tell_their_number_of_nodes(comm, tmp_path):
 
 
 @pytest.mark.backends("cpu")
-def test_one_rank_logs_a_doubt(comm, tmp_path):
-    (path := tmp_path / str(comm.rank)).write_text("0,5,6\n2,6,7\n3,7,5")
-    logger, handler = logging.getLogger("wholestore"), logging.StreamHandler(log := io.StringIO())
-    logger.addHandler(handler)
-    try:
-        ws.Graph.from_file(comm, path)
-    finally:
-        logger.removeHandler(handler)
-    assert ("columns=(0, 1)" in log.getvalue()) == (comm.rank == 0)
+def test_from_file_takes_the_options_of_text(comm, tmp_path):
+    (path := tmp_path / str(comm.rank)).write_bytes("1~2~3\n東~西\n西~東".encode("shift-jis"))
+    options = {"separator": "~", "encoding": "shift-jis", "skip_rows": 1}
+    graph = ws.Graph.from_file(comm, path, relabel=True, **options)
+    assert (graph.num_edges, graph.original_ids([0, 1]).tolist()) == (2, ["東", "西"])

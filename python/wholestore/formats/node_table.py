@@ -21,7 +21,7 @@ class NodeTable(NamedTuple):
 
 def open_node_table(paths: Sequence[Path], options: NodeOptions, words: bool) -> NodeTable:
     """With `words`, the ids are words."""
-    table, may_be_header = open_table(paths, options.header, is_header, words), False
+    table, may_be_header = open_table(paths, options.text, is_header, words), False
     if options.key is not None:
         raise InvalidValueError(f"it is a {table.format} file, which takes no key=")
     if table.format == "text" and table.names is None and table.sample:
@@ -29,10 +29,10 @@ def open_node_table(paths: Sequence[Path], options: NodeOptions, words: bool) ->
         if _is_word2vec(table, first):
             table.skip_first_row()
             options = replace(options, id=0 if options.id is None else options.id)
-        elif options.header is None and _numbers_columns(first):
+        elif options.text.header is None and _numbers_columns(first):
             may_be_header = all(map(is_number, first))
             if not may_be_header or _all_have_points(table.sample[1:]):
-                table = open_table(paths, True, is_header, words)
+                table = open_table(paths, replace(options.text, header=True), is_header, words)
     if not table.width or (table.complete and not table.sample):
         raise InvalidValueError("it holds no row")
     return NodeTable(table, node_roles(table, options), may_be_header)

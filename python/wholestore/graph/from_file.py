@@ -1,6 +1,5 @@
 """A graph from an edge list in a file. Each rank reads one part of it."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,8 +21,6 @@ from wholestore.tensor.whole_tensor import WholeTensor
 
 OPERATION = "Graph.from_file"
 
-_log = logging.getLogger("wholestore")
-
 
 @dataclass
 class ReadEdges:
@@ -38,11 +35,6 @@ class ReadEdges:
     least_nodes: int  # the largest id plus one
     count: int
     summary: str
-    doubts: list[str]
-
-    def warn(self) -> None:
-        for doubt in self.doubts if self.job.rank == 0 else ():
-            _log.warning("%s", doubt)
 
     def build(self, undirected: bool) -> Csc:
         """Collective. It uses up the edges."""
@@ -80,8 +72,8 @@ def read_edges(job: Job, placement: Placement, path: PathLike, options: EdgeOpti
                 targets.add(block.ends[1])
             weights.add(block.weights)
             count += block.ends.shape[1]
-        found = vote.share((count, least_nodes, file.doubts))
-    counts, leasts, doubts = zip(*found.value, strict=True)
+        found = vote.share((count, least_nodes))
+    counts, leasts = zip(*found.value, strict=True)
     num_nodes = file.num_nodes if options.num_nodes is None else options.num_nodes
     if num_nodes is None and not any(counts):
         raise InvalidValueError(
@@ -101,8 +93,7 @@ def read_edges(job: Job, placement: Placement, path: PathLike, options: EdgeOpti
         own = EdgeList(sources.joined(dtype), targets.joined(dtype))
         if options.weight is not None:
             own = own._replace(weights=weights.joined(weights.dtype))
-    told = [f"{path}: {doubt}" for doubt in max(doubts, key=len)]
-    facts = max(leasts), sum(counts), file.summary, told
+    facts = max(leasts), sum(counts), file.summary
     return ReadEdges(
         job, placement, own, [sources, targets, weights], original_ids, num_nodes, *facts
     )

@@ -155,6 +155,9 @@ class Graph:
         relabel: bool | str = False,
         columns: Sequence[str | int] | None = None,
         header: bool | None = None,
+        separator: str | None = None,
+        encoding: str | None = None,
+        skip_rows: int | None = None,
         key: str | None = None,
         layout: str | None = None,
         memory_type: str = "auto",
@@ -162,8 +165,8 @@ class Graph:
     ) -> Self:
         """The graph of a file of edges.
 
-        Collective. Where another reading of the file would fit, it raises, or rank 0 logs a
-        warning.
+        Collective. Where another reading of the file would fit, it raises, and names the option
+        that settles it.
 
         Args:
             comm: The ranks that hold the graph.
@@ -175,6 +178,9 @@ class Graph:
                 too.
             columns: Those of the source and the target, by name or position.
             header: Whether text has one.
+            separator: Of text: a character, "::", or " " for any run of spaces and tabs.
+            encoding: Of text, by its name in Python.
+            skip_rows: The lines of text above the header, or above the first row.
             key: One of the file's arrays.
             layout: Edges are "rows" or "columns", or the file is an adjacency "matrix".
             memory_type: As for `from_edges`.
@@ -186,9 +192,9 @@ class Graph:
         job = job_of(comm, "Graph.from_file")
         with job.section("Graph.from_file"):
             placement = choose_placement(job, "Graph.from_file", memory_type, memory_location)
-            options = EdgeOptions(columns, weight, header, key, relabel, num_nodes, layout)
+            text = separator, encoding, skip_rows
+            options = EdgeOptions(columns, weight, header, key, relabel, num_nodes, layout, *text)
             edges = read_edges(job, placement, path, options)
-            edges.warn()
             return cls(edges.build(bool(undirected)))
 
     @property

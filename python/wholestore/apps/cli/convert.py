@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wholestore.apps.cli import convert_options, convert_parts, convert_typed
+from wholestore.apps.cli import convert_like, convert_options, convert_parts, convert_typed
 from wholestore.apps.cli.ranks import add_ranks_argument, run_on_ranks
 from wholestore.apps.conversion.edge_list import read_edge_list
+from wholestore.apps.conversion.folder import SPLITS
 from wholestore.apps.conversion.ogb import is_ogb, read_ogb
 from wholestore.apps.conversion.output import check_output
 from wholestore.apps.conversion.report import Report, with_flags
-from wholestore.apps.training.dataset import SPLITS
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.persist.save import save
@@ -20,7 +20,7 @@ from wholestore.store.codec import FORMATS
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _CONVERTED = {"graph", "x", "y", "edge_attr", "classes", *SPLITS}
-_CONVERTED |= {"ids", "target", "val_edges", "test_edges"}
+_CONVERTED |= {"ids", "target", "recipe", "val_edges", "test_edges"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("input", type=Path, help="a file of edges, a glob or folder, or a TOML file of tables")
     add("output", type=Path, help="the folder to write")
     add_ranks_argument(parser, default="torchrun's, else 1")
+    add("--like", type=Path, metavar="RUN", help="encode new data as this run's was, to predict it")
     add("--quantize", choices=FORMATS, help="store x in fewer bytes")
     convert_options.add_arguments(parser)
     convert_parts.add_arguments(parser)
@@ -35,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(options).items() if name != "run"}
-    if convert_parts.is_wanted(given, (*convert_options.OF_EDGE_LISTS, "undirected", "quantize")):
+    others = (*convert_options.OF_EDGE_LISTS, "undirected", "quantize", "like")
+    if convert_parts.is_wanted(given, others):
         return convert_parts.run(given)
     check_output(given["output"], _CONVERTED)
     if report := run_on_ranks(_convert, options.ranks, given, device="cpu"):
@@ -46,14 +48,17 @@ def run(options: argparse.Namespace) -> None:
 
 def _convert(comm: Communicator, given: dict[str, Any]) -> Report:
     report, path = Report(), given["input"]
+    like = given["like"] and convert_like.open_run(comm, given["like"])
+    given = convert_like.with_options_of(like, given) if like else given
     if is_ogb(path):
         convert_options.refuse(given, convert_options.OF_EDGE_LISTS, "an OGB folder")
         with with_flags():
             objects = read_ogb(comm, path, given["undirected"])
     elif convert_typed.is_wanted(given):
-        objects = convert_typed.read(comm, given, report)
+        objects = convert_typed.read(comm, given, report, like)
     else:
-        objects = read_edge_list(comm, convert_options.as_request(given), report)
+        objects = read_edge_list(comm, convert_options.as_request(given, like), report, like)
+    convert_like.complete(objects, given, like)
     if given["quantize"] is not None:
         objects["x"] = _quantized(objects.get("x"), given["quantize"])
         report.lines.append(f"x is quantized to {given['quantize']}.")

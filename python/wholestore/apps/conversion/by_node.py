@@ -1,5 +1,6 @@
 """Putting a file's rows into the order of the graph's nodes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ from wholestore.apps.conversion.report import from_all
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
-from wholestore.graph.original_ids import ids_of_nodes, search
+from wholestore.formats.tables.table import Kind
+from wholestore.graph.from_file import ReadEdges
+from wholestore.graph.original_ids import Renumbering, ids_of_nodes, search
 from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -36,6 +39,44 @@ class Nodes:
     def have_words(self) -> bool:
         return self.original_ids is not None and self.original_ids.dtype == torch.uint8
 
+    @property
+    def id_kind(self) -> Kind:
+        """How to read another file's ids."""
+        if self.original_ids is None:
+            return Kind.INTEGER
+        return Kind.TEXT if self.have_words else Kind.NAME
+
+
+def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows]) -> int:
+    """Collective. Numbers relabelled nodes anew, with those that only these files name.
+
+    Returns how many those are.
+    """
+    job, old = job_of(comm, "convert"), edges.original_ids
+    assert old is not None
+    nodes, renumbering, more = Nodes(len(old), old), Renumbering(), 0
+    own = old.local().numpy()
+    renumbering.add(own.view(f"S{own.shape[1]}")[:, 0] if nodes.have_words else own)
+    for rows in files:
+        ids = rows.ids
+        if ids is None:
+            with job.vote("convert"), naming(rows.path):
+                _check_rows_are_ids(rows, nodes)
+            ids = np.arange(*(rows.count * r // comm.size for r in (comm.rank, comm.rank + 1)))
+        new = ids[nodes.find(ids) < 0]
+        count = sum(from_all(comm, len(new)))
+        if count < rows.count:  # otherwise these are no ids, as `by_node` will say
+            renumbering.add(new)
+            more += count
+    if not more:
+        return 0
+    (moved, *_), edges.original_ids = renumbering.finish(job, "convert", edges.placement)
+    table = from_local(comm, moved)
+    sources, targets = (table.gather(ends) for ends in edges.own[:2])
+    edges.own = edges.own._replace(sources=sources, targets=targets)
+    edges.num_nodes = len(edges.original_ids)
+    return edges.num_nodes - nodes.count
+
 
 class Ordered(NamedTuple):
     table: WholeTensor
@@ -50,7 +91,7 @@ def by_node(
     job = job_of(comm, "convert")
     if rows.ids is None:
         with job.vote("convert"), naming(rows.path):
-            _check_rows_are_ids(rows, len(table), nodes)
+            _check_rows_are_ids(rows, nodes)
         if nodes.original_ids is None:
             return Ordered(table)
         ordered = from_local(comm, table.gather(nodes.original_ids.local()))
@@ -91,8 +132,8 @@ def by_node(
     return Ordered(ordered, unused, without)
 
 
-def _check_rows_are_ids(rows: NodeRows, count: int, nodes: Nodes) -> None:
-    original = nodes.original_ids
+def _check_rows_are_ids(rows: NodeRows, nodes: Nodes) -> None:
+    original, count = nodes.original_ids, rows.count
     if original is None:
         if count != nodes.count:
             one_more = count == nodes.count + 1 and rows.has_header is False

@@ -16,6 +16,7 @@ from wholestore.persist.save import save
 from wholestore.tensor.whole_tensor import WholeTensor
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
+KINDS = ("classes", "numbers", "labels")  # of targets
 KEPT = "conversion"  # the checkpoint in a run's folder
 
 _PLAIN = ""  # the node type of a plain graph, as it is stored
@@ -43,6 +44,12 @@ class Conversion:
     @property
     def form(self) -> dict[str, Any]:
         return dict(self.recipe["form"]) if self.recipe else {}
+
+
+def has_label(labels: torch.Tensor) -> torch.Tensor:
+    """A row without one is -1 among classes, and NaN among numbers."""
+    rows = labels.reshape(len(labels), labels.shape[1:].numel())
+    return (rows[:, 0] >= 0) if labels.dtype == torch.int64 else rows.isnan().any(1).logical_not()
 
 
 def read_conversion(comm: Communicator, folder: Path | None, graph: object = None) -> Conversion:

@@ -1,116 +1,232 @@
-"""Labels as classes."""
+"""Columns of labels as classes, numbers, or several labels for each row."""
 
 import re
+import shlex
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
+import pyarrow as pa
 
-from wholestore.apps.conversion.by_node import Nodes, by_node
-from wholestore.apps.conversion.node_files import NodeRows
-from wholestore.apps.conversion.report import Report, from_all
+from wholestore.apps.conversion.folder import Conversion
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.fields import as_number, is_missing, is_number
-from wholestore.tensor.create import from_local
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.formats.roles.names import may_be_label, names_a_class
+from wholestore.formats.source import naming
+from wholestore.formats.tables.fields import is_code, is_missing, is_number, shown
+from wholestore.formats.tables.table import Column
+from wholestore.formats.tables.values import Cells, as_array, doubtful_mark, texts
 
+_MOST_VALUES = 2**16  # that are compared to tell what a column holds
+_FEW_CLASSES, _NUMBERED_CLASSES = 20, 256
 _MAY_MEAN_NONE = re.compile(r"unk(nown)?|un(label+ed|assigned|defined|classified)|missing", re.I)
+_DASH = re.compile(r"-\d+(\.0*)?|[-.\u2013\u2014]+")
+_CHOOSE = "pass kind='numbers' or kind='classes'"
 
 
-def labels_by_node(
-    comm: Communicator, rows: NodeRows, nodes: Nodes, marks: Sequence[str] | None, report: Report
-) -> tuple[WholeTensor, list[str] | None]:
-    """Collective. With the classes' names, unless they are their numbers.
+@dataclass(frozen=True)
+class LabelOptions:
+    kind: str | None = None  # by default the values tell
+    marks: Sequence[str] | None = None  # for no label, in place of the usual ones
+    yes: Sequence[str] | None = None  # the values that make one class, against all others
+    own_numbers: bool = False  # whether integers from 0 need no names, with -1 for no label
+    integers_are_classes: bool = False
+    like_run: bool = False
+    classes: Sequence[str] | None = None  # that run's
 
-    `marks` are the values that stand for no label, in place of the usual ones.
-    """
-    classes, doubts, words, table = None, list[str](), rows.words, rows.table
-    if table is not None:
-        if marks is not None and table.shape[1:].numel() == 1:
-            values = table.local().double().flatten().numpy()
-            words = np.char.mod(b"%.17g", values).astype("S")
-            words[np.isnan(values)] = b""
-        else:
-            doubts = _doubts_of_minus_one(comm, table)
-            table = as_classes(comm, table)
-    if words is not None:
-        table, classes = number_words(comm, words, marks)
-        doubts = [] if marks is not None else _doubts_of_names(classes)
-    assert table is not None
-    y, unused, _ = by_node(
-        comm, rows, table, nodes, -1 if table.dtype == torch.int64 else torch.nan
-    )
-
-    labelled = sum(from_all(comm, int(has_label(y.local()).sum())))
-    if nodes.count and not labelled:
-        raise InvalidValueError(f"{rows.path}: it gives no node a label")
-    named = f", {len(classes):,} classes" if classes else ""
-    report.count(f"{len(table):,} rows{named}; {nodes.count - labelled:,} nodes without a label")
-    report.warn(f"{rows.path}: {doubt}" for doubt in doubts)
-    report.warn_of_unused(rows.path, unused)
-    return y, classes
+    def like(self, run: Conversion | None) -> "LabelOptions":
+        if run is None or "kind" not in run.target:
+            return self
+        if self.kind not in (None, run.kind):
+            raise InvalidValueError(f"the run predicts {run.kind}, not {self.kind}")
+        return replace(self, kind=run.kind, like_run=True, classes=run.classes)
 
 
-def as_classes(comm: Communicator, labels: WholeTensor) -> WholeTensor:
-    """One int64 a node, with -1 for NaN. Fractions, and several labels a node, stay as they are."""
-    with job_of(comm, "convert").vote("convert"):
-        own = labels.local().double().nan_to_num(-1, 0.5, 0.5)
-    stay = any(from_all(comm, labels.shape[1:].numel() != 1 or not own.equal(own.round())))
-    return labels if stay else from_local(comm, own.flatten().long())
+class Labels(NamedTuple):
+    rows: np.ndarray  # this rank's: int64 with -1 for no label, or float32 with NaN
+    kind: str
+    classes: list[str] | None = None
+    strangers: Sequence[str] = ()  # classes that the run does not know, which give no label
 
 
-def has_label(labels: torch.Tensor) -> torch.Tensor:
-    rows = labels.reshape(len(labels), labels.shape[1:].numel())
-    return (rows[:, 0] >= 0) if labels.dtype == torch.int64 else rows.isnan().any(1).logical_not()
+def make_labels(
+    comm: Communicator, columns: dict[Column, Cells], options: LabelOptions, source: object
+) -> Labels:
+    """Collective. `columns` are by their titles, and `source` begins a message."""
+    job = job_of(comm, "convert")
+    if len(columns) > 1 or options.kind == "labels":
+        with job.vote("convert"), naming(source):
+            return _several(columns, options)
+    ((title, cells),) = columns.items()
+    with job.vote("convert") as vote, naming(source):
+        coded = cells.values.dictionary_encode(null_encoding="encode")
+        most = None if options.kind == "classes" or options.yes else _MOST_VALUES
+        own = (
+            [] if options.kind == "numbers" else texts(Cells(coded.dictionary[:most], str).words())
+        )
+        found = vote.share([own, len(cells) > 0 and cells.three_decimals])
+    with job.vote("convert"), naming(source):
+        values = sorted({value for its, _ in found.value for value in its})
+        spelled = _spellings(values, any(three for _, three in found.value))
+        names = _without_marks(spelled, options)
+        if options.yes is not None:
+            numbers = _yes_or_no(spelled, names, options)
+            return Labels(_numbered(own, coded, numbers), "classes", ["no", "yes"])
+        if (options.kind or _kind_of(title, set(names.values()), options)) == "numbers":
+            return Labels(_numbers(cells, options), "numbers")
+        if len(own) < len(coded.dictionary):
+            raise InvalidValueError(f"the labels have over {_MOST_VALUES:,} values; {_CHOOSE}")
+        numbers, classes = _classes(names, options)
+        strangers = sorted(names.keys() - numbers.keys())
+        return Labels(_numbered(own, coded, numbers), "classes", classes, strangers)
 
 
-def number_words(
-    comm: Communicator, words: np.ndarray, marks: Sequence[str] | None
-) -> tuple[WholeTensor, list[str]]:
-    with job_of(comm, "convert").vote("convert"):
-        distinct, places = np.unique(words, return_inverse=True)
-        own = [word.decode("utf-8", "replace") for word in distinct.tolist()]
-    classes = class_names({name for names in from_all(comm, own) for name in names}, marks)
-    numbers = {name: number for number, name in enumerate(classes)}
-    table = np.array([numbers.get(name, -1) for name in own], np.int64)[places]
-    return from_local(comm, table), classes
+def describe(labels: Labels) -> str:
+    if labels.kind == "classes":
+        return f"{len(labels.classes):,} classes" if labels.classes else "classes by their numbers"
+    return f"{len(labels.classes):,} labels for each" if labels.classes else "numbers"
 
 
-def class_names(values: set[str], marks: Sequence[str] | None) -> list[str]:
-    """In their order, without the marks for no label."""
-    if marks is not None:
-        names = values - {"", *marks}
-        return sorted(names, key=as_number) if all(map(is_number, names)) else sorted(names)
-    names = {name for name in values if not is_missing(name)}
-    # Among words, -1 or a dash stands for none.
-    others = {name for name in names if not re.fullmatch(r"-\d+(\.0*)?|[-.\u2013\u2014]+", name)}
-    in_words = others and all(re.search(r"[^\W\d]", name) for name in others)
-    return sorted(others if in_words else names)
+def _several(columns: dict[Column, Cells], options: LabelOptions) -> Labels:
+    if options.kind not in (None, "labels") or options.yes is not None:
+        raise InvalidValueError("several columns are labels of 0 and 1; other targets take one")
+    rows = np.stack([_numbers(cells, options) for cells in columns.values()], 1)
+    gaps = np.isnan(rows)
+    partial = ~gaps.all(1)
+    for index, (title, cells) in enumerate(columns.items()):
+        cells.refuse(
+            partial & ~np.isin(rows[:, index], (0, 1)),
+            lambda text: f"the label {title!r} must be 0 or 1, not {shown(text)}",  # noqa: B023
+        )
+    names = list(map(str, columns))
+    if options.like_run and names != options.classes:
+        raise InvalidValueError(f"its labels are {names}, and the run's {options.classes}")
+    return Labels(rows, "labels", names)
 
 
-def _doubts_of_names(classes: list[str]) -> list[str]:
-    doubts = [
-        f"{name!r} was taken for a class; if it marks nodes without one, pass --no-label={name}"
-        for name in filter(_MAY_MEAN_NONE.fullmatch, classes)
-    ]
+def _numbers(cells: Cells, options: LabelOptions) -> np.ndarray:
+    given = np.flatnonzero(~cells.missing(options.marks))
+    numbers = np.full(len(cells), np.nan, np.float32)
+    with np.errstate(over="ignore"):
+        numbers[given] = cells.take(given).numbers()
+    cells.refuse(np.isinf(numbers), lambda text: f"{text} is beyond the range of float32")
+    return numbers
+
+
+def _numbered(values: list[str], coded: pa.DictionaryArray, numbers: dict[str, int]) -> np.ndarray:
+    return np.array([numbers.get(v, -1) for v in values], np.int64)[as_array(coded.indices)]
+
+
+def _spellings(values: list[str], three_decimals: bool) -> dict[str, str]:
+    """Each value's name. 3.0 is 3, unless it stands beside fractions or codes such as 03."""
+    numbers = [value for value in values if is_number(value)]
+    integers, whole = Cells(pa.array(numbers, pa.string()), str, True, three_decimals).whole()
+    plain = dict(zip(numbers, map(str, integers), strict=True)) if whole.all() else {}
+    return {value: plain.get(value, value) for value in values}
+
+
+def _without_marks(spelled: dict[str, str], options: LabelOptions) -> dict[str, str]:
+    if options.marks is not None:
+        marks = {"", *options.marks}
+        return {value: name for value, name in spelled.items() if not {value, name} & marks}
+    names = {value: name for value, name in spelled.items() if not is_missing(value)}
+    others = {value: name for value, name in names.items() if not _DASH.fullmatch(name)}
+    if not (options.like_run or options.kind == "numbers"):
+        wanted = {value.lower() for value in options.yes or ()}
+        _refuse_doubtful_marks([value for value in spelled if value.lower() not in wanted])
+    if others and all(re.search(r"[^\W\d]", name) and not is_number(name) for name in others):
+        return others  # among words, -1 or a dash stands for none
+    if others and all(map(is_number, others)):
+        return {value: name for value, name in names.items() if is_number(value)}
+    return names
+
+
+def _refuse_doubtful_marks(values: list[str]) -> None:
+    if mark := doubtful_mark(values) or next(filter(_MAY_MEAN_NONE.fullmatch, values), None):
+        raise InvalidValueError(
+            f"{mark!r} may be a class, or mark the rows without one; for a mark, pass "
+            f"--no-label={mark}, and for a class, --no-label=''"
+        )
+
+
+def _kind_of(title: Column, names: set[str], options: LabelOptions) -> str:
+    numbers = {name for name in names if is_number(name) and not is_code(name)}
+    words = sorted(name for name in names if not is_number(name))
+    chosen = options.marks is not None and len(numbers) <= _FEW_CLASSES
+    if 0 < len(words) < len(numbers) and not chosen:
+        raise InvalidValueError(
+            f"{shown(words[0])} stands among numbers; if it marks the rows without a label, pass "
+            f"--no-label={shlex.quote(words[0])}, and if it is a class, kind='classes'"
+        )
+    if numbers != names:
+        _refuse_two_spellings(names)
+        return "classes"
+    name = "label" if isinstance(title, int) else title
+    is_class = names_a_class(name)
+    if not all(re.fullmatch(r"-?\d+", number) for number in numbers):
+        if is_class:
+            raise InvalidValueError(f"{title!r} is named as classes, but has fractions; {_CHOOSE}")
+        return "numbers"
+    integers = sorted(set(map(int, numbers)) - ({-1} if options.own_numbers else set()))
+    count = len(integers)
+    numbered = count <= _NUMBERED_CLASSES and max(integers, default=0) < 2 * count
+    likely = count <= _FEW_CLASSES or (numbered and name.lower() in ("label", "labels"))
+    is_class = is_class or options.integers_are_classes
+    if not (count <= 2 or is_class or (may_be_label(name) and likely)):
+        raise InvalidValueError(
+            f"the labels are {count:,} different integers from {integers[0]} to {integers[-1]}, "
+            f"which may be counts or classes; {_CHOOSE}"
+        )
+    return "classes"
+
+
+def _refuse_two_spellings(names: set[str]) -> None:
     spellings: dict[str, str] = {}
-    for name in classes:
+    for name in sorted(names):
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := spellings.setdefault(plain, name)) != name:
-            return [*doubts, f"{other!r} and {name!r} were taken for two classes"]
-    return doubts
+            raise InvalidValueError(
+                f"{other!r} and {name!r} may be one class; spell them alike, or if they are two, "
+                "pass kind='classes'"
+            )
 
 
-def _doubts_of_minus_one(comm: Communicator, labels: WholeTensor) -> list[str]:
-    own = labels.local().double() if labels.shape[1:].numel() == 1 else torch.empty(0)
-    classes = own[own >= 0]
-    bounds = [classes.min().item(), classes.max().item()] if len(classes) else []
-    found = from_all(comm, [bool((own == -1).any()), bounds])
-    if not any(marked for marked, _ in found) or len({v for _, its in found for v in its}) != 1:
-        return []
-    return [
-        "-1 was taken for no label, which leaves one class. If -1 is the second class, pass "
-        "--no-label=''"
-    ]
+def _classes(
+    names: dict[str, str], options: LabelOptions
+) -> tuple[dict[str, int], list[str] | None]:
+    """Each value's number, and the classes' names unless they are those numbers."""
+    found = set(names.values())
+    counting = {v: int(n) for v, n in names.items() if re.fullmatch(r"-1|0|[1-9]\d{0,17}", n)}
+    if options.like_run and options.classes is None:
+        return counting, None
+    if not options.like_run and options.own_numbers and options.marks is None:
+        if "-1" in found and (len(found) == 2 or len(counting) < len(names)):
+            raise InvalidValueError(
+                "-1 may be a class, or mark the rows without one; for a mark, pass --no-label=-1, "
+                "and for a class, --no-label=''"
+            )
+        if len(counting) == len(names):
+            return counting, None
+    classes = sorted(found)
+    if all(is_number(name) and not is_code(name) for name in found):
+        classes.sort(key=lambda name: float(name.replace(",", ".")))
+    classes = list(options.classes or classes)
+    places = {name: place for place, name in enumerate(classes)}
+    known = {value: places.get(value, places.get(name)) for value, name in names.items()}
+    return {value: place for value, place in known.items() if place is not None}, classes
+
+
+def _yes_or_no(
+    spelled: dict[str, str], names: dict[str, str], options: LabelOptions
+) -> dict[str, int]:
+    def plain(value: str) -> object:
+        is_plain = is_number(value) and not is_code(value)
+        return float(value.replace(",", ".")) if is_plain else value.lower()
+
+    wanted = set(map(plain, options.yes or ()))
+    chosen = [value for value in spelled if plain(value) in wanted]
+    if not chosen and not options.like_run:
+        raise InvalidValueError(f"it holds none of the values {', '.join(options.yes or ())}")
+    return dict.fromkeys(names, 0) | dict.fromkeys(chosen, 1)

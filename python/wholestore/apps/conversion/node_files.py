@@ -1,8 +1,9 @@
-"""Features and labels from array files, text or Parquet, as tables in the files' order."""
+"""Features and labels from array files, text or Parquet, in the files' order."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,15 +14,15 @@ from wholestore.formats.node_table import NodeTable, open_node_table
 from wholestore.formats.open import find_files
 from wholestore.formats.roles.nodes import NodeOptions
 from wholestore.formats.source import naming
-from wholestore.formats.tables.fields import is_word
 from wholestore.formats.tables.open import format_of_parts, open_table
 from wholestore.formats.tables.summary import summarize
-from wholestore.formats.tables.table import Kind, Table
+from wholestore.formats.tables.table import Column, Kind, Table, TextOptions
 from wholestore.persist.from_files import from_files
 from wholestore.tensor.create import from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
-ID_ADVICE = "; that column is the node's id, and strings need relabel=True"
+if TYPE_CHECKING:
+    from wholestore.formats.tables.values import Cells
 
 
 @dataclass(frozen=True)
@@ -33,19 +34,23 @@ class NodeFile:
 @dataclass
 class NodeRows:
     path: Path
-    table: WholeTensor | None  # None while labels are words
     summary: str
+    count: int = 0  # on all ranks
+    table: WholeTensor | None = None
+    labels: dict[Column, "Cells"] = field(default_factory=dict)  # this rank's, in its place
+    titles: list[Column] = field(default_factory=list)  # of the columns, unless it is an array
     ids: np.ndarray | None = None  # of this rank's rows, where the file gives them
-    words: np.ndarray | None = None  # this rank's labels, as bytes
-    doubts: list[str] = field(default_factory=list)
     first_gap: str | None = None  # where this rank's first missing value is
     has_header: bool | None = None  # None unless it is text
     may_be_header: bool = False  # whether its first row fits both readings
 
 
-def read_rows(
-    comm: Communicator, file: NodeFile, labels: bool, id_kind: Kind, as_words: bool = False
-) -> NodeRows:
+def id_advice(kind: Kind) -> str:
+    relabel = "'text'" if kind is Kind.NAME else "True"
+    return f"; that column is the node's id, and strings need relabel={relabel}"
+
+
+def read_rows(comm: Communicator, file: NodeFile, labels: bool, id_kind: Kind) -> NodeRows:
     """Collective. The file's `labels`, or else its features."""
     job, options = job_of(comm, "convert"), file.options
     with job.vote("convert"):
@@ -55,95 +60,87 @@ def read_rows(
             opened = open_node_table(paths, options, words=id_kind is Kind.TEXT)
         else:
             _refuse_table_options(options, str(kind))
-    if kind not in (None, "Parquet"):
-        values = from_files(comm, paths, key=options.key)
-        return NodeRows(
-            file.path, values, f"{kind}\n{options.key or 'its array'}: {list(values.shape)}"
-        )
-    return _read_table(comm, file, opened, labels, id_kind, as_words)
+    if kind in (None, "Parquet"):
+        return _read_table(comm, file, opened, labels, id_kind)
+    values = from_files(comm, paths, key=options.key)
+    summary = f"{kind}\n{options.key or 'its array'}: {list(values.shape)}"
+    return NodeRows(file.path, summary, len(values), values)
 
 
 def read_plain(comm: Communicator, path: Path, dtype: type) -> WholeTensor:
-    """Text that holds only numbers, one row a line."""
+    """Text that holds only numbers and commas, one row a line."""
     with job_of(comm, "convert").vote("convert"), naming(path):
-        table = open_table([path], header=False)
-        columns = range(max(table.width, 1))
-        _, values, _ = _collect(comm, table, None, columns, Kind.NUMBER, dtype)
+        table = open_table([path], TextOptions(header=False, separator=","))
+        _, values, _ = _collect(comm, table, {}, range(max(table.width, 1)), dtype)
     return from_local(comm, values)
 
 
 def _refuse_table_options(options: NodeOptions, kind: str) -> None:
-    for name in ("header", "id", "columns", "label"):
-        if getattr(options, name) is not None:
+    options.text.refuse(kind)
+    for name, value in {
+        "id": options.id,
+        "columns": options.columns,
+        "label": options.labels,
+    }.items():
+        if value is not None:
             raise InvalidValueError(f"it is a {kind} file, which takes no {name}=")
 
 
 def _read_table(
-    comm: Communicator, file: NodeFile, opened: NodeTable, labels: bool, id_kind: Kind, words: bool
+    comm: Communicator, file: NodeFile, opened: NodeTable, labels: bool, id_kind: Kind
 ) -> NodeRows:
-    table, roles, may_be_header = opened
-    columns = roles.features if not labels else [] if roles.label is None else [roles.label]
-    taken = {"id": [] if roles.id is None else [roles.id]}
-    taken["label" if labels else "features"] = columns or range(table.width)  # type: ignore[assignment]
-    rows = NodeRows(file.path, None, summarize(table, taken), may_be_header=may_be_header)
-    rows.doubts = [f"{file.path}: {doubt}" for doubt in (*table.doubts, *roles.doubts)]
-    id_column = None if roles.id is None else (roles.id, id_kind)
+    (table, roles, may_be_header), job = opened, job_of(comm, "convert")
+    columns = roles.labels if labels else roles.features
+    taken = {
+        "id": [] if roles.id is None else [roles.id],
+        "label" if labels else "features": columns,
+    }
+    rows = NodeRows(file.path, summarize(table, taken), may_be_header=may_be_header)
+    rows.titles = [table.title(index) for index in columns]
+    rows.has_header = table.names is not None if table.format == "text" else None
+    id_column = dict.fromkeys(taken["id"], id_kind)
 
+    if labels and not any(map(table.holds_lists, columns)):
+        with job.vote("convert"), naming(file.path):
+            found = table.read_whole(columns, comm.rank, comm.size)
+            rows.labels = dict(zip(rows.titles, found, strict=True))
+            if len(rows.labels) < len(columns):
+                raise InvalidValueError("two of its labels have the same name")
+            rows.ids = _collect(comm, table, id_column, [], float)[0] if id_column else None
+        return replace(rows, count=sum(from_all(comm, len(found[0]))))
     if table.format == "text":
-        rows.has_header = table.names is not None
-        words = labels and (words or any(map(is_word, table.column(columns[0]))))
-    elif not (words := labels and bool(columns) and table.holds_strings(columns[0])) and (
-        not labels or not columns or table.holds_lists(columns[0])
-    ):
-        return _read_parquet(comm, rows, table, id_column, columns, file.options)
-    with job_of(comm, "convert").vote("convert"), naming(file.path):
-        kind, dtype = (
-            (Kind.TEXT, bytes) if words else (Kind.NUMBER, float if labels else np.float32)
-        )
-        rows.ids, values, rows.first_gap = _collect(comm, table, id_column, columns, kind, dtype)
-    if words:
-        return replace(rows, words=values[:, 0])
-    return replace(rows, table=from_local(comm, values[:, 0] if labels else values))
-
-
-def _read_parquet(
-    comm: Communicator,
-    rows: NodeRows,
-    table: Table,
-    id_column: tuple[int, Kind] | None,
-    columns: Sequence[int],
-    options: NodeOptions,
-) -> NodeRows:
-    """Straight into the table, and in the columns' own dtype."""
-    every = len(columns) in (0, table.width) and options.columns is None and id_column is None
-    names = None if every else [str(table.title(index)) for index in columns]
-    counts = None
-    if id_column is not None:
-        with job_of(comm, "convert").vote("convert"), naming(rows.path):
-            rows.ids, values, _ = _collect(comm, table, id_column, [], Kind.NUMBER, float)
-        counts = from_all(comm, len(values))
-    return replace(rows, table=from_files(comm, table.paths, columns=names, partition=counts))
+        with job.vote("convert"), naming(file.path):
+            rows.ids, values, rows.first_gap = _collect(comm, table, id_column, columns, np.float32)
+        rows.table = from_local(comm, values)
+    else:  # straight into the table, and in the columns' own dtype
+        counts = None
+        if id_column:
+            with job.vote("convert"), naming(file.path):
+                rows.ids, values, _ = _collect(comm, table, id_column, [], float)
+            counts = from_all(comm, len(values))
+        every = len(columns) == table.width and file.options.columns is None and not id_column
+        names = None if every else list(map(str, rows.titles))
+        rows.table = from_files(comm, table.paths, columns=names, partition=counts)
+    return replace(rows, count=len(rows.table))
 
 
 def _collect(
     comm: Communicator,
     table: Table,
-    id_column: tuple[int, Kind] | None,
+    id_column: dict[int, Kind],
     columns: Sequence[int],
-    kind: Kind,
     dtype: type,
 ) -> tuple[np.ndarray | None, np.ndarray, str | None]:
-    """This rank's ids and values, and where the first value is missing."""
-    kinds = dict.fromkeys(columns, kind) | dict([id_column] if id_column else [])
-    ids = [np.empty(0, "S1" if id_column and id_column[1] is Kind.TEXT else np.int64)]
+    """This rank's ids and numbers, and where the first number is missing."""
+    kinds, id_kind = dict.fromkeys(columns, Kind.NUMBER), next(iter(id_column.values()), Kind.NAME)
+    ids = [np.empty(0, "S1" if id_kind is Kind.TEXT else np.int64)]
     values: list[np.ndarray] = [np.empty((0, len(columns)), dtype)]
     gap = None
-    for found, where in table.read(kinds, comm.rank, comm.size, ID_ADVICE) if table.width else ():
-        if id_column is not None:
-            ids.append(found[id_column[0]])
+    for found, where in table.read(kinds | id_column, comm.rank, comm.size, id_advice(id_kind)):
+        ids += [found[index] for index in id_column]
         block: list[np.ndarray] = [found[index].astype(dtype) for index in columns]
         values.append(np.stack(block, 1) if block else np.empty((len(ids[-1]), 0), dtype))
-        if gap is None and kind is Kind.NUMBER and (missing := np.isnan(values[-1])).any():
+        if gap is None and (missing := np.isnan(values[-1])).any():
             row, column = divmod(int(missing.argmax()), len(columns))
             gap = f"{where(row)}, column {table.title(columns[column])!r}"
     return np.concatenate(ids) if id_column else None, np.concatenate(values), gap

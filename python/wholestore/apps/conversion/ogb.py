@@ -6,15 +6,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from wholestore.apps.conversion.labels import as_classes
-from wholestore.apps.conversion.node_files import read_plain
-from wholestore.apps.training.dataset import SPLITS
+from wholestore.apps.conversion.by_node import Nodes
+from wholestore.apps.conversion.edge_list import plain_recipe
+from wholestore.apps.conversion.folder import SPLITS
+from wholestore.apps.conversion.node_files import NodeRows, read_plain
+from wholestore.apps.conversion.report import Report
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
+from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.numpy_files import npz_keys
 from wholestore.formats.source import naming
 from wholestore.graph.csc import check_nodes
+from wholestore.graph.from_file import read_edges
 from wholestore.graph.graph import Graph
+from wholestore.memory.placement import choose_placement
 from wholestore.persist.from_files import from_files
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -27,6 +32,10 @@ def is_ogb(folder: Path) -> bool:
 
 
 def read_ogb(comm: Communicator, folder: Path, undirected: bool | None) -> dict[str, Any]:
+    # These import pyarrow.
+    from wholestore.apps.conversion.labels import LabelOptions
+    from wholestore.apps.conversion.node_values import labels_by_node
+
     job, raw = job_of(comm, "convert"), folder / "raw"
     with job.vote("convert"), naming(folder):
         split = _find_split(folder)
@@ -47,7 +56,9 @@ def read_ogb(comm: Communicator, folder: Path, undirected: bool | None) -> dict[
             if key in keys:
                 tables[name] = from_files(comm, edges, key=key)
         tables["y"] = from_files(comm, raw / "node-label.npz", key="node_label")
-    graph = Graph.from_file(comm, edges, num_nodes=nodes, undirected=undirected, header=header)
+    placement = choose_placement(job, "convert", "auto", "cpu")
+    read = read_edges(job, placement, edges, EdgeOptions(header=header, num_nodes=nodes))
+    graph = Graph(read.build(undirected))
     splits = [
         read_plain(comm, _csv(split, stem), np.int64)[:].flatten()
         for stem in ("train", "valid", "test")
@@ -55,13 +66,16 @@ def read_ogb(comm: Communicator, folder: Path, undirected: bool | None) -> dict[
 
     with job.vote("convert"), naming(folder):
         for name, table in tables.items():
-            rows = graph.num_edges // (1 + undirected) if name == "edge_attr" else nodes
+            rows = read.count if name == "edge_attr" else nodes
             if len(table) != rows:
                 raise InvalidValueError(f"{name} has {len(table)} rows, and should have {rows}")
         check_nodes("the split", torch.cat(splits), nodes)
+    objects: dict[str, Any] = {"graph": graph, **tables, **dict(zip(SPLITS, splits, strict=True))}
     if "y" in tables:
-        tables["y"] = as_classes(comm, tables["y"])
-    return {"graph": graph, **tables, **dict(zip(SPLITS, splits, strict=True))}
+        rows = NodeRows(folder, "", nodes, tables["y"])
+        options = LabelOptions(own_numbers=True, integers_are_classes=True)
+        objects |= labels_by_node(comm, rows, Nodes(nodes, None), options, Report())
+    return objects | {"recipe": plain_recipe(tables.get("x"), undirected, False, {})}
 
 
 def _find_split(folder: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 
 from wholestore.apps.conversion.by_node import Nodes
-from wholestore.apps.conversion.labels import has_label
-from wholestore.apps.conversion.node_files import ID_ADVICE
+from wholestore.apps.conversion.folder import has_label
+from wholestore.apps.conversion.node_files import id_advice
 from wholestore.apps.conversion.report import Report
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
@@ -22,11 +23,12 @@ from wholestore.formats.roles.nodes import SPLIT_WORDS, NodeOptions, is_header
 from wholestore.formats.source import naming, read_whole
 from wholestore.formats.tables.fields import is_missing, is_truth
 from wholestore.formats.tables.open import format_of_parts, open_table
-from wholestore.formats.tables.table import Kind, Table
+from wholestore.formats.tables.table import Column, Kind, Table, TextOptions
 from wholestore.tensor.create import from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
 USES = ("training", "validation", "testing")
+DEFAULT_SHARES = (0.8, 0.1, 0.1)
 
 
 class Part(NamedTuple):
@@ -34,6 +36,8 @@ class Part(NamedTuple):
 
     path: Path
     key: str | None = None
+    text: TextOptions = TextOptions()
+    id: Column | None = None
 
 
 def random_split(
@@ -53,10 +57,10 @@ def read_split(
     comm: Communicator, parts: Sequence[Part], nodes: Nodes, y: WholeTensor | None, report: Report
 ) -> list[torch.Tensor]:
     """Collective. From three files, or one table. Each rank reads all of them."""
-    job, kind = job_of(comm, "convert"), Kind.TEXT if nodes.have_words else Kind.INTEGER
+    job, kind = job_of(comm, "convert"), nodes.id_kind
     with job.vote("convert"):
         if len(parts) == 1:
-            lists = _read_column(parts[0].path, kind, nodes.original_ids is not None)
+            lists = _read_column(parts[0], kind, nodes.original_ids is not None)
         else:
             lists = [_read_list(part, kind, nodes.count) for part in parts]
     splits = []
@@ -73,15 +77,16 @@ def read_split(
         found = found[found >= 0]
         found = found if y is None else found[has_label(y.gather(found)).numpy()]
         if dropped := len(ids) - len(found):
-            cause = "have no label or no edge, and were left out"
-            report.warn([f"{part.path}: {dropped:,} of the nodes for {use} {cause}"])
+            cause = "have no label or are not in the graph, and were left out"
+            report.warn(f"{part.path}: {dropped:,} of the nodes for {use} {cause}")
         splits.append(found)
     for (use, first), (other, second) in itertools.combinations(zip(USES, splits, strict=True), 2):
         if len(shared := np.intersect1d(first, second)):
             example = nodes.ids_of(shared[:1])[0]
-            report.warn(
-                [f"{len(shared):,} nodes, such as {example!r}, are for both {use} and {other}"]
-            )
+            cause = f"{len(shared):,} nodes, such as {example!r}, are for both {use} and {other}"
+            if use == USES[0]:
+                raise InvalidValueError(f"{cause}, which would make the scores too good")
+            report.warn(cause)
     return [torch.from_numpy(split.astype(np.int64)) for split in splits]
 
 
@@ -89,7 +94,7 @@ def _read_list(part: Part, kind: Kind, nodes: int) -> np.ndarray:
     paths = find_files(part.path)
     with naming(part.path):
         if format_of_parts(paths) in (None, "Parquet"):
-            values = _read_ids(paths, kind)
+            values = _read_ids(paths, part.text, kind)
         else:
             values = read_whole(open_array(paths[0], ReadOptions(part.key))).numpy()
             if values.shape[1:] not in ((), (1,)) or (values != values.astype(np.int64)).any():
@@ -106,26 +111,26 @@ def _read_list(part: Part, kind: Kind, nodes: int) -> np.ndarray:
     return np.asarray(values, "S" if kind is Kind.TEXT else np.int64)
 
 
-def _read_ids(paths: list[Path], kind: Kind) -> np.ndarray:
+def _read_ids(paths: list[Path], text: TextOptions, kind: Kind) -> np.ndarray:
     # A header that is taken for an id matches no node, and so gets a message.
-    table = open_table(paths, None, lambda *_: True, kind is Kind.TEXT)
+    table = open_table(paths, text, lambda *_: True, kind is Kind.TEXT)
     first = (table.names or [""])[0]
-    if is_truth(first) or (
-        table.format == "text" and kind is Kind.TEXT and not is_header([first], [])
-    ):
-        table = open_table(paths, False, words=True)
+    is_id = kind is Kind.TEXT and not is_header([first], [])
+    if table.format == "text" and text.header is None and (is_truth(first) or is_id):
+        table = open_table(paths, replace(text, header=False), words=True)
     column = find_id(table, True, False, None) or 0
     if table.sample and all(map(is_truth, table.column(column))):
         return _whole(table, {column: Kind.NUMBER})[0].astype(bool)
     return _whole(table, {column: kind})[0]
 
 
-def _read_column(path: Path, kind: Kind, relabel: bool) -> list[np.ndarray]:
-    paths = find_files(path)
-    with naming(path):
+def _read_column(part: Part, kind: Kind, relabel: bool) -> list[np.ndarray]:
+    paths = find_files(part.path)
+    with naming(part.path):
         if format_of_parts(paths) not in (None, "Parquet"):
             raise InvalidValueError("one file for --split must be a table, or hold three arrays")
-        table, roles, _ = open_node_table(paths, NodeOptions(relabel=relabel), kind is Kind.TEXT)
+        options = NodeOptions(relabel=relabel, text=part.text, id=part.id)
+        table, roles, _ = open_node_table(paths, options, kind is Kind.TEXT)
         column, ids = roles.split, roles.id
         if column is None and table.width <= 2 and not names.is_node_id(str(table.title(-1))):
             column = table.width - 1
@@ -143,7 +148,8 @@ def _read_column(path: Path, kind: Kind, relabel: bool) -> list[np.ndarray]:
 
 
 def _whole(table: Table, kinds: dict[int, Kind]) -> list[np.ndarray]:
-    blocks = [rows.columns for rows in table.read(kinds, 0, 1, ID_ADVICE)] if table.width else []
+    advice = id_advice(list(kinds.values())[-1])
+    blocks = [rows.columns for rows in table.read(kinds, 0, 1, advice)]
     return [np.concatenate([b[index] for b in blocks] or [np.empty(0, int)]) for index in kinds]
 
 

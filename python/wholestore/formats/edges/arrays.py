@@ -12,7 +12,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.edges.file import EdgeFile
 from wholestore.formats.edges.grids import from_grid
 from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, blocks_of
-from wholestore.formats.edges.sparse import open_sparse_npz, two_kinds_doubts
+from wholestore.formats.edges.sparse import count_nodes, open_sparse_npz
 from wholestore.formats.open import ReadOptions, keys_of, open_array
 from wholestore.formats.roles import names
 from wholestore.formats.roles.edges import edge_roles
@@ -24,7 +24,7 @@ _Run = Callable[[int, int], np.ndarray]  # one value for each edge from the firs
 
 def open_arrays(path: Path, kind: str, options: EdgeOptions) -> EdgeFile:
     """One matrix of edges, or an array each of sources and targets. Weights may be another."""
-    options.refuse(kind, "header")
+    options.text.refuse(kind)
     keys, key = keys_of(path), options.key
     if keys is None:
         options.refuse(kind, "key")
@@ -65,7 +65,7 @@ def open_arrays(path: Path, kind: str, options: EdgeOptions) -> EdgeFile:
     file = EdgeFile(read, kind + summary + "".join(f"\nweight: {name}" for name in weights))
     if is_sparse:
         shape = tuple(read_whole(array("shape")).tolist())
-        file.num_nodes, file.doubts = max(shape), two_kinds_doubts(shape)
+        file.num_nodes = count_nodes(shape, options)
     return file
 
 

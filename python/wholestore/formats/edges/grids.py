@@ -26,6 +26,8 @@ def _read_matrix(
     rows = 0
     for rows, row in enumerate(grid(), 1):
         node = rows - 1
+        if len(row) != nodes:
+            raise InvalidValueError(f"row {node} of the matrix has {len(row)} values, not {nodes}")
         if nodes * part // parts <= node < nodes * (part + 1) // parts and row.any():
             if np.isnan(row).any():
                 raise InvalidValueError(f"row {node} of the matrix lacks a value")
@@ -43,6 +45,8 @@ def _read_columns(
     first, end = edges * part // parts, edges * (part + 1) // parts
     wanted, rows = 2 + (options.weight is not None), []
     for row in grid():
+        if len(row) != edges:
+            raise InvalidValueError(f"its rows have {edges} and {len(row)} values")
         rows.append(row[first:end].copy())
         if len(rows) > wanted:
             break

@@ -14,7 +14,7 @@ from wholestore.errors import (
     InvalidValueError,
     OutOfMemoryError,
 )
-from wholestore.formats.tables.table import Column, as_integers
+from wholestore.formats.tables.table import Column, TextOptions, as_integers
 
 LAYOUTS = ("rows", "columns", "matrix")
 _BLOCK_EDGES = 2**20
@@ -34,7 +34,14 @@ class EdgeOptions:
     relabel: bool | str = False
     num_nodes: int | None = None
     layout: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
     most_nodes: int = field(default=MAX_ROWS, repr=False)  # for which there might be memory
+
+    @property
+    def text(self) -> TextOptions:
+        return TextOptions(self.header, self.separator, self.encoding, self.skip_rows)
 
     def checked(self) -> Self:
         columns, nodes = self.columns, self.num_nodes

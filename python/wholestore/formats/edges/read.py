@@ -18,7 +18,7 @@ def open_edges(path: PathLike, options: EdgeOptions) -> EdgeFile:
     paths = find_files(as_path(path))
     with naming(path):
         kind = format_of_parts(paths)
-        if kind is None and len(paths) == 1 and is_matrix_market(paths[0]):
+        if kind is None and len(paths) == 1 and is_matrix_market(paths[0], options.encoding):
             file = open_matrix_market(paths[0], options)
         elif kind in (None, "Parquet"):
             from wholestore.formats.edges.tables import open_edge_table

@@ -13,10 +13,10 @@ from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, blocks_of
 _BANNER = re.compile(r"\W*%\s*MatrixMarket\b", re.IGNORECASE)
 
 
-def is_matrix_market(path: Path) -> bool:
+def is_matrix_market(path: Path, encoding: str | None) -> bool:
     from wholestore.formats.text.lines import TextFile
 
-    return bool(_BANNER.match(TextFile(path).start(1)[0]))
+    return bool(_BANNER.match(TextFile(path, encoding).start(1)[0]))
 
 
 def open_matrix_market(path: Path, options: EdgeOptions) -> EdgeFile:
@@ -24,8 +24,8 @@ def open_matrix_market(path: Path, options: EdgeOptions) -> EdgeFile:
 
     from wholestore.formats.text.lines import TextFile
 
-    options.refuse("Matrix Market", "key", "header", "columns", "layout")
-    file = TextFile(path)
+    options.refuse("Matrix Market", "key", "header", "columns", "separator", "skip_rows")
+    file = TextFile(path, options.encoding)
     text = "".join(block.text for block in file.blocks(0, 0, file.size))
     matrix = scipy.io.mmread(io.StringIO(_BANNER.sub("%%MatrixMarket", text, 1) + "\n"))
     return _from_matrix(matrix, "Matrix Market", options)
@@ -34,14 +34,19 @@ def open_matrix_market(path: Path, options: EdgeOptions) -> EdgeFile:
 def open_sparse_npz(path: Path, options: EdgeOptions) -> EdgeFile:
     import scipy.sparse
 
-    options.refuse("sparse matrix", "header", "columns", "layout")
+    options.refuse("sparse matrix", "columns")
     return _from_matrix(scipy.sparse.load_npz(path), "SciPy's sparse matrix", options)
 
 
-def two_kinds_doubts(shape: tuple[int, ...]) -> list[str]:
-    if shape[0] == shape[1]:
-        return []
-    return [f"the matrix is {shape[0]} x {shape[1]}, but row 0 and column 0 are one node"]
+def count_nodes(shape: tuple[int, ...], options: EdgeOptions) -> int:
+    if options.layout not in (None, "matrix"):
+        raise InvalidValueError(f"it is a sparse matrix, which takes no layout={options.layout!r}")
+    if shape[0] != shape[1] and options.layout is None:
+        raise InvalidValueError(
+            f"the matrix is {shape[0]} x {shape[1]}, so its rows and columns may be two kinds of "
+            "node; if row 0 and column 0 are one node, pass layout='matrix'"
+        )
+    return max(shape)
 
 
 def _from_matrix(matrix: Any, kind: str, options: EdgeOptions) -> EdgeFile:
@@ -58,4 +63,4 @@ def _from_matrix(matrix: Any, kind: str, options: EdgeOptions) -> EdgeFile:
         return blocks_of([column[first:end] for column in columns], first, options)
 
     summary = f"{kind}, {shape[0]:,} x {shape[1]:,}: rows are sources"
-    return EdgeFile(read, summary, max(shape), two_kinds_doubts(shape))
+    return EdgeFile(read, summary, count_nodes(shape, options))

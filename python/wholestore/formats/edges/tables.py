@@ -1,6 +1,7 @@
 """Edges from text and Parquet."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,11 +11,11 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.edges.file import EdgeFile
 from wholestore.formats.edges.grids import from_grid
 from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, checked_block
-from wholestore.formats.roles.edges import EdgeRoles, edge_roles, is_header
-from wholestore.formats.tables.open import open_table
+from wholestore.formats.roles.edges import EdgeRoles, edge_roles, is_header, refuse_header_like_ids
+from wholestore.formats.tables.open import format_of_parts, open_table
 from wholestore.formats.tables.summary import summarize
 from wholestore.formats.tables.table import Kind, Table
-from wholestore.formats.tables.text import TextTable
+from wholestore.formats.tables.text import TextTable, rows_of_numbers
 
 
 def open_edge_table(paths: Sequence[Path], options: EdgeOptions) -> EdgeFile:
@@ -24,27 +25,32 @@ def open_edge_table(paths: Sequence[Path], options: EdgeOptions) -> EdgeFile:
         # Without relabel, the next row's error will say what to do about strings.
         return by_name or not options.relabel or is_header(row, below)
 
-    table = open_table(paths, options.header, holds_names, words=bool(options.relabel))
-    options.refuse(table.format, "key")
+    options.refuse(kind := format_of_parts(paths) or "text", "key")
     if options.layout in ("columns", "matrix"):
-        if not isinstance(table, TextTable):
-            raise InvalidValueError(f"it is a {table.format} file, which takes no layout=")
-        return from_grid(table.grid, table.width, "text", options)
+        if kind != "text":
+            raise InvalidValueError(f"it is a {kind} file, which takes no layout=")
+
+        def grid() -> Iterator[np.ndarray]:
+            return itertools.chain(*(rows_of_numbers(path, options.text) for path in paths))
+
+        return from_grid(grid, len(next(grid(), ())), kind, options)
+    table = open_table(paths, options.text, holds_names, words=bool(options.relabel))
     if table.width == 0:
         return EdgeFile(lambda *_: iter(()), "it is empty")
     if table.width == 1 and isinstance(table, TextTable):
         raise InvalidValueError(
             f"line {table.first_line}: an edge needs a source and a target, but the rows have "
-            "one field; separate them with a comma, a semicolon, a tab or a space"
+            "one field; name what separates them with separator="
         )
     roles = edge_roles(table, options.columns, options.weight, bool(options.relabel))
-    settled = options.header is not None and "header=" in (roles.doubt or "")
-    doubts = [*table.doubts, *([roles.doubt] if roles.doubt and not settled else [])]
-    doubts += _remarks_in_names(table, roles)
+    if options.header is None and kind == "text":
+        refuse_header_like_ids(table)
+    if options.relabel != "text":
+        _refuse_remarks_in_names(table, roles)
     taken = {"source": [roles.source], "target": [roles.target]}
     taken |= {} if roles.weight is None else {"weight": [roles.weight]}
-    read = functools.partial(_read, table, roles, options, doubts)
-    return EdgeFile(read, summarize(table, taken), doubts=doubts)
+    read = functools.partial(_read, table, roles, options)
+    return EdgeFile(read, summarize(table, taken))
 
 
 def id_kind(table: Table, columns: Sequence[int], relabel: bool | str) -> tuple[Kind, str]:
@@ -60,7 +66,7 @@ def id_kind(table: Table, columns: Sequence[int], relabel: bool | str) -> tuple[
 
 
 def _read(
-    table: Table, roles: EdgeRoles, options: EdgeOptions, doubts: list[str], part: int, parts: int
+    table: Table, roles: EdgeRoles, options: EdgeOptions, part: int, parts: int
 ) -> Iterator[EdgeBlock]:
     ends, weight = roles[:2], roles.weight
     kind, advice = id_kind(table, ends, options.relabel)
@@ -71,12 +77,11 @@ def _read(
         block = checked_block([columns[index] for index in ends], weights, options, where)
         if may_clash and len(shared := _shared_ids(*block.ends)):
             source, target = map(table.title, ends)
-            doubts.append(
-                f"{source} {shared[0]} and {target} {shared[0]} are one node. If these are two "
-                f"kinds of node, give `wholestore convert` the option --typed; if "
-                f"not, confirm with columns={(source, target)}"
+            raise InvalidValueError(
+                f"{source} {shared[0]} and {target} {shared[0]} may be one node or two. For one, "
+                f"pass columns={(source, target)}; for two kinds of node, give `wholestore "
+                "convert` the option --typed"
             )
-            may_clash = False
         yield block
 
 
@@ -85,10 +90,10 @@ def _shared_ids(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return sources[:0] if apart else np.intersect1d(sources[: 2**12], targets[: 2**14])
 
 
-def _remarks_in_names(table: Table, roles: EdgeRoles) -> list[str]:
+def _refuse_remarks_in_names(table: Table, roles: EdgeRoles) -> None:
     """A name may hold " # ", but then what comes before that is hardly a name too."""
     ids = dict.fromkeys(name for end in roles[:2] for name in table.column(end))
-    found = [name for name in ids if " # " in name and name.partition(" # ")[0].strip() in ids]
-    return [
-        f"{name!r} was taken for one id; remove it if it ends in a comment" for name in found[:1]
-    ]
+    for name in (name for name in ids if " # " in name and name.partition(" # ")[0].strip() in ids):
+        raise InvalidValueError(
+            f"{name!r} may end in a comment; remove that, or if it is one id, pass relabel='text'"
+        )

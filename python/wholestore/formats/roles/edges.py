@@ -1,7 +1,7 @@
 """Which columns are an edge's source, target and weight."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from wholestore.errors import InvalidValueError
@@ -20,7 +20,6 @@ class EdgeRoles(NamedTuple):
     source: int
     target: int
     weight: int | None
-    doubt: str | None = None
     two_kinds: bool = False  # whether the names may be those of two kinds of node
 
 
@@ -32,98 +31,105 @@ def is_header(row: list[str], below: list[list[str]]) -> bool:
 
 
 def edge_roles(
-    table: Columns, columns: Sequence[Column] | None, weight: Column | None, words: bool
+    table: Columns,
+    columns: Sequence[Column] | None,
+    weight: Column | None,
+    words: bool,
+    aside: Collection[Column | None] = (),
 ) -> EdgeRoles:
-    """With `words`, ids may be words."""
+    """With `words`, ids may be words. The columns `aside` have other roles."""
     weights = None if weight is None else naming.find_column(weight, table)
+    taken = {weights, *(naming.find_column(c, table) for c in aside if c is not None)} - {None}
+    numbered = table.width - len(taken) > 2 and table.names and naming.numbers_rows(table.names[0])
+    others = [index for index in range(int(bool(numbered)), table.width) if index not in taken]
     if columns is not None:
         source, target = (naming.find_column(column, table) for column in columns)
         roles = EdgeRoles(source, target, weights)
     else:
-        roles = _by_names(table, weights) or _by_values(table, weights, words)
-    if len(set(roles[:3])) < 3:
-        raise InvalidValueError("the source, the target and the weight must be different columns")
+        roles = _by_names(table, others, weights) or _by_values(table, others, weights, words)
+    if roles.source == roles.target or taken & {roles.source, roles.target}:
+        raise InvalidValueError("the source and the target must be different columns, of their own")
     return roles
 
 
-def _by_names(table: Columns, weight: int | None) -> EdgeRoles | None:
+def _by_names(table: Columns, others: list[int], weight: int | None) -> EdgeRoles | None:
     names = (table.names or [])[: table.width]
     if ends := naming.directed_ends(names):
-        return EdgeRoles(*ends, weight, _doubt_about_times(table, *ends, weight))
+        _refuse_times(table, *ends, others)
+        return EdgeRoles(*ends, weight)
     if ends := naming.user_and_item(names):
-        source, target = sorted(ends)
-        doubt = f"these names give no direction; {_taken(table, source, target)}"
-        return EdgeRoles(source, target, weight, doubt if ends[0] > ends[1] else None, True)
-    if ends := naming.numbered_ends(names):
-        source, target = ends
-        # Such a header looks like a row of ids.
-        pattern = re.sub(r"\d+", r"\\d+", re.escape(names[source]))
-        like_ids = table.width == 2 and any(re.fullmatch(pattern, f) for f in table.column(source))
-        doubt = f"{', '.join(names)!r} was taken for a header; pass header=True or header=False"
-        return EdgeRoles(source, target, weight, doubt if like_ids else None)
-    return None
+        if ends[0] > ends[1]:
+            raise InvalidValueError(
+                f"its names give no direction; choose with {_as_option(table, *sorted(ends))} or "
+                f"{_as_option(table, *ends)}"
+            )
+        return EdgeRoles(*ends, weight, True)
+    return EdgeRoles(*ends, weight) if (ends := naming.numbered_ends(names)) else None
 
 
-def _doubt_about_times(table: Columns, start: int, end: int, weight: int | None) -> str | None:
+def refuse_header_like_ids(table: Columns) -> None:
+    """Such as gene1 and gene2, above gene7 and gene8."""
+    if table.width == 2 and table.names and naming.numbered_ends(table.names):
+        pattern = re.sub(r"\d+", r"\\d+", re.escape(table.names[0]))
+        if any(re.fullmatch(pattern, field) for field in table.column(0)):
+            raise InvalidValueError(
+                f"{', '.join(table.names)!r} may be a header or the first row; pass header=True "
+                "or header=False"
+            )
+
+
+def _refuse_times(table: Columns, start: int, end: int, others: list[int]) -> None:
     """Columns called start and end may bound an interval, with the ends elsewhere."""
     if {naming.plain(str(table.title(index))) for index in (start, end)} not in _BOUNDS:
-        return None
-    others = [i for i in _candidates(table, weight) if i not in (start, end)]
-    others = [i for i in others if not table.holds_fractions(i)]
+        return
+    others = [i for i in others if i not in (start, end) and not table.holds_fractions(i)]
     if len(others) < 2 or not table.sample:
-        return None
+        return
     bounds = list(zip(table.column(start), table.column(end), strict=False))
     advice = f"choose the ends with columns=, such as {_as_option(table, *others[:2])}"
     found = f"{table.title(start)!r} and {table.title(end)!r}"
     if all(_DATE.fullmatch(a) and (not b or (_DATE.fullmatch(b) and a <= b)) for a, b in bounds):
         raise InvalidValueError(f"{found} hold times; {advice}")
     if all(a.isdecimal() and b.isdecimal() and int(a) <= int(b) for a, b in bounds):
-        return f"{found} were taken for the source and the target, but may be times; {advice}"
-    return None
+        raise InvalidValueError(f"{found} may be the ends, or times; {advice}")
 
 
-def _by_values(table: Columns, weight: int | None, words: bool) -> EdgeRoles:
-    others = _candidates(table, weight)
+def _by_values(table: Columns, others: list[int], weight: int | None, words: bool) -> EdgeRoles:
     if len(others) < 2:
         raise InvalidValueError(
             f"an edge needs a source and a target, but there is {len(others)} column for them"
         )
     first, second, *rest = others
-    two_kinds = table.names is not None and _differ_in_kind(table.title(first), table.title(second))
+    titles = [table.title(index) for index in range(min(table.width, 20))]
+    two_kinds = bool(table.names) and not naming.of_one_kind(*(str(titles[i]) for i in others[:2]))
     if not rest:
-        return EdgeRoles(first, second, weight, None, two_kinds)
-    shape_advice = _other_layouts(table) if weight is None else ""
+        return EdgeRoles(first, second, weight, two_kinds)
+    shape_advice = _other_layouts(table) if len(others) == table.width else ""
     if table.sample and _is_triple(table, *others[:3]):
         return EdgeRoles(first, rest[0], weight)
-    unnamed, fractions = table.names is None, [table.holds_fractions(i) for i in others]
-    if fractions[2] and not any(fractions[:2]) and (unnamed or all(fractions[2:])):
-        doubt = (
-            f"{_taken(table, first, second)}{shape_advice}" if _AS_MATRIX in shape_advice else None
-        )
-        return EdgeRoles(first, second, weight, doubt, two_kinds)
+    unnamed, fractions = table.names is None, [table.holds_fractions(i) for i in others[:20]]
+    weighted = fractions[2] and not any(fractions[:2]) and (unnamed or all(fractions[2:]))
+    if weighted and _AS_MATRIX not in shape_advice:
+        return EdgeRoles(first, second, weight, two_kinds)
 
+    likely = [i for i in others[:20] if naming.ends_in_id(str(table.title(i)))][:2]
     if unnamed and table.sample and not fractions[2]:
         third = table.column(rest[0])
         if not all(map(is_number, third)):
             if not table.holds_strings(first):
                 return EdgeRoles(first, second, weight)
-        elif not _counts_rows(table.column(first)):
-            if table.holds_strings(second) and not words and not table.holds_strings(first):
-                return EdgeRoles(first, rest[0], weight, _taken(table, first, rest[0]))
-            doubt = f"it has no header; {_taken(table, first, second)}{shape_advice}"
-            clear = not shape_advice and _cannot_be_ids(table, third, first, second)
-            return EdgeRoles(first, second, weight, None if clear else doubt)
-    titles = [table.title(index) for index in range(min(table.width, 20))]
+        elif _counts_rows(table.column(first)):
+            likely = [second, rest[0]]
+        elif table.holds_strings(second) and not words and not table.holds_strings(first):
+            likely = [first, rest[0]]
+        elif not shape_advice and _cannot_be_ids(table, third, first, second):
+            return EdgeRoles(first, second, weight)
+    whole = [i for i, its in zip(others, fractions, strict=False) if not its]
+    example = next(pair for pair in (likely, whole[:2], others[:2]) if len(pair) == 2)
     raise InvalidValueError(
         f"of its columns {titles}, any two may be the source and the target; choose with "
-        f"columns=, such as {_as_option(table, second, rest[0])}{shape_advice}"
+        f"columns=, such as {_as_option(table, *example)}{shape_advice}"
     )
-
-
-def _candidates(table: Columns, weight: int | None) -> list[int]:
-    others = [index for index in range(table.width) if index != weight]
-    numbered = len(others) > 2 and table.names and naming.numbers_rows(table.names[0])
-    return [index for index in others if index or not numbered]
 
 
 def _other_layouts(table: Columns) -> str:
@@ -165,23 +171,13 @@ def _counts_rows(column: list[str]) -> bool:
 
 
 def _cannot_be_ids(table: Columns, column: list[str], *ends: int) -> bool:
-    """As numbers beside words, one value in every row, or times beside small ids."""
+    """As numbers beside words, one value in every row, times beside small ids, or ratings."""
     if any(map(table.holds_strings, ends)) or (len(column) > 2 and len(set(column)) == 1):
         return True
+    targets = [abs(float(f)) for f in table.column(ends[1]) if f.lstrip("-").isdecimal()]
+    if 2 * max(abs(float(f.replace(",", "."))) for f in column) < max(targets, default=0):
+        return True
     return min(map(len, column)) > 3 + max(len(f) for end in ends for f in table.column(end))
-
-
-def _differ_in_kind(*titles: Column) -> bool:
-    stems = [naming.stem(str(title)) for title in titles]
-    return min(map(len, stems)) > 1 and stems[0][:3] != stems[1][:3]
-
-
-def _taken(table: Columns, source: int, target: int) -> str:
-    return (
-        f"the columns {table.title(source)!r} and {table.title(target)!r} were taken for the "
-        f"source and the target. Confirm that with {_as_option(table, source, target)}, or choose "
-        "others"
-    )
 
 
 def _as_option(table: Columns, source: int, target: int) -> str:

@@ -10,6 +10,21 @@ _DIRECTED = [
     ({"src", "source", "from", "start"}, {"dst", "dest", "destination", "target", "to", "end"}),
     *(({a}, {b}) for a, b in (("row", "col"), ("head", "tail"), ("subject", "object"), ("u", "v"))),
 ]
+_ROLES_OF_ONE_KIND = [
+    set(roles.split())
+    for roles in (
+        "sender receiver recipient",
+        "user person member friend follower followee followed following contact",
+        "parent child",
+        "winner loser",
+        "home away",
+        "left right",
+        "first second",
+        "origin destination dest",
+        "employee manager boss",
+        "von nach quelle ziel",
+    )
+]
 _NUMBERED = [({f"{stem}1"}, {f"{stem}2"}) for stem in ("", "id", "node", "nodeid", "vertex")]
 _ROW_NUMBERS = re.compile(r"|index|unnamed0|indexlevel\d")
 _NODE_ID = re.compile(r"(node|vertex|user|paper|item)?(n?id|idx)?")
@@ -27,7 +42,8 @@ def words(name: str) -> list[str]:
 
 
 def stem(name: str) -> str:
-    return re.sub(r"(node|n)?(id|idx)?$", "", plain(name), count=1)
+    """Without a last word such as id, or a type as in user_id:token."""
+    return re.sub(r"(node|n)?(id|idx)?$", "", plain(re.sub(r"(?<=\w):\w+$", "", name)), count=1)
 
 
 def numbers_rows(name: str) -> bool:
@@ -44,7 +60,7 @@ def may_be_id(name: str) -> bool:
 
 
 def ends_in_id(name: str) -> bool:
-    return any(word in _ID_WORDS for word in words(name)[-1:])
+    return any(word in _ID_WORDS for word in words(re.sub(r"(?<=\w):\w+$", "", name))[-1:])
 
 
 def label_column(names: Sequence[str]) -> int | None:
@@ -61,8 +77,28 @@ def may_be_label(name: str) -> bool:
     return bool(found) and found[-1] in _LABEL_WORDS
 
 
+def names_a_class(name: str) -> bool:
+    """As genre_id does, and unlike label or y, which may stand for a number too."""
+    return bool({"class", "classes", "category", "id", "code", "type"} & set(words(name)[-1:]))
+
+
 def is_split(name: str) -> bool:
     return words(name)[-1:] in (["split"], ["set"], ["subset"], ["partition"], ["fold"])
+
+
+def names_a_role(row: Sequence[str]) -> bool:
+    """Whether these are surely the names of columns."""
+    one = any(is_node_id(name) or is_label(name) for name in row)
+    return one or bool(directed_ends(row) or user_and_item(row))
+
+
+def of_one_kind(first: str, second: str) -> bool:
+    """Whether the ends with these names are surely nodes of the same kind."""
+    stems = [stem(first), stem(second)]
+    alike = min(map(len, stems)) <= 1 or stems[0][:3] == stems[1][:3]
+    shared = set(words(first)) & set(words(second)) - set(_ID_WORDS)
+    known = any(set(stems) <= set(map(stem, roles)) for roles in _ROLES_OF_ONE_KIND)
+    return alike or bool(shared) or known
 
 
 def directed_ends(names: Sequence[str]) -> tuple[int, int] | None:
@@ -71,7 +107,7 @@ def directed_ends(names: Sequence[str]) -> tuple[int, int] | None:
 
 
 def user_and_item(names: Sequence[str]) -> tuple[int, int] | None:
-    return _find_pair(names, [({"user"}, {"item"})])
+    return _find_pair(names, [({"user", "customer"}, {"item", "product", "movie", "article"})])
 
 
 def numbered_ends(names: Sequence[str]) -> tuple[int, int] | None:
@@ -90,6 +126,8 @@ def find_column(column: Column, table: Columns) -> int:
             raise InvalidValueError(f"it has no column {column}; its {width} columns count from 0")
         return column % width
     if names is None:
+        if not width:
+            raise InvalidValueError("it holds no row")
         raise InvalidValueError(f"it has no header to find {column!r} in; give a position, from 0")
     found = [index for index, name in enumerate(names) if name == column] or [
         index for index, name in enumerate(names) if plain(name) == plain(column)
@@ -97,6 +135,12 @@ def find_column(column: Column, table: Columns) -> int:
     if len(found) != 1:
         raise InvalidValueError(f"{column!r} must name one of the columns {list(names)}")
     return found[0]
+
+
+def has_column(column: Column, table: Columns) -> bool:
+    if isinstance(column, int):
+        return -table.width <= column < table.width
+    return any(plain(name) == plain(column) for name in table.names or ())
 
 
 def _find_pair(

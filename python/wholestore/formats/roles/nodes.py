@@ -6,7 +6,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.roles import names as naming
 from wholestore.formats.roles.node_ids import find_id, looks_like_ids
 from wholestore.formats.tables.fields import is_missing, is_truth, is_word
-from wholestore.formats.tables.table import Column, Table
+from wholestore.formats.tables.table import Column, Table, TextOptions
 
 NO_ID = "none"
 SPLIT_WORDS = {
@@ -23,20 +23,20 @@ class NodeOptions:
     gives_features: bool = False
     gives_labels: bool = False
     relabel: bool = False
-    header: bool | None = None
+    text: TextOptions = field(default_factory=TextOptions)
     key: str | None = None
     id: Column | None = None  # or NO_ID
     columns: tuple[Column, ...] | None = None  # of the features
-    label: Column | None = None
+    labels: tuple[Column, ...] | None = None
+    several_labels: bool = False  # by default in all other columns
 
 
 @dataclass
 class NodeRoles:
     id: int | None = None
     split: int | None = None
-    label: int | None = None  # None where Parquet has several labels for a node
+    labels: list[int] = field(default_factory=list)
     features: list[int] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
 
 
 def is_header(row: list[str], below: list[list[str]]) -> bool:
@@ -46,15 +46,18 @@ def is_header(row: list[str], below: list[list[str]]) -> bool:
 
 def node_roles(table: Table, options: NodeOptions) -> NodeRoles:
     roles = NodeRoles(split=_find_split(table))
-    if options.label is not None:
-        roles.label = naming.find_column(options.label, table)
-    elif options.gives_labels:
-        roles.label = naming.label_column((table.names or [])[: table.width])
+    if options.labels is not None:
+        roles.labels = [naming.find_column(column, table) for column in options.labels]
+    elif options.gives_labels and not options.several_labels:
+        named = naming.label_column((table.names or [])[: table.width])
+        roles.labels = [] if named is None else [named]
     chosen = [naming.find_column(column, table) for column in options.columns or ()]
     if options.id is None:
-        only_labels = options.gives_labels and not options.gives_features
-        roles.id = find_id(table, options.relabel, only_labels, roles.label)
-        roles.id = None if roles.id in chosen else roles.id
+        only_labels = options.gives_labels and not (
+            options.gives_features or options.several_labels
+        )
+        roles.id = find_id(table, options.relabel, only_labels, next(iter(roles.labels), None))
+        roles.id = None if roles.id in (*chosen, *roles.labels) else roles.id
     elif options.id != NO_ID:
         roles.id = naming.find_column(options.id, table)
 
@@ -65,12 +68,14 @@ def node_roles(table: Table, options: NodeOptions) -> NodeRoles:
         raise InvalidValueError(
             f"each row must hold {'an id and ' * (roles.id is not None)}a value"
         )
-    if options.gives_labels:
-        _choose_label(table, options, roles, rest)
+    if options.gives_labels and options.labels is None:
+        roles.labels = _choose_labels(table, options, roles, [i for i in rest if i not in chosen])
+    if set(chosen) & set(roles.labels):
+        raise InvalidValueError("a column cannot be both a feature and the label")
     if options.gives_features:
         roles.features = chosen or _choose_features(table, options, roles, rest)
     if options.id is None and not chosen and len(table.names or range(table.width)) > 1:
-        _doubt_unused_ids(table, roles)
+        _refuse_unused_ids(table, roles)
     return roles
 
 
@@ -85,43 +90,50 @@ def _find_split(table: Table) -> int | None:
     return None
 
 
-def _choose_label(table: Table, options: NodeOptions, roles: NodeRoles, rest: list[int]) -> None:
-    if options.label is not None:
-        return
+def _choose_labels(
+    table: Table, options: NodeOptions, roles: NodeRoles, rest: list[int]
+) -> list[int]:
+    if not rest or (options.several_labels and options.gives_features and not options.columns):
+        raise InvalidValueError("it gives the features too, so choose the labels with label=")
+    if options.several_labels:
+        return rest
     hinted = [index for index in rest if naming.may_be_label(str(table.title(index)))]
-    if roles.label is None:
-        if options.gives_features and not (hinted or table.holds_strings(rest[-1])):
+    label = (roles.labels or hinted or rest)[-1]
+    title, words = table.title(label), table.holds_strings(label)
+    if not (roles.labels or hinted or words):
+        if options.gives_features:
             raise InvalidValueError(
                 "to give both features and labels, it needs a header that names one column label, "
                 "class or y; or choose that column with label="
             )
-        several = table.format == "Parquet" and not (hinted or table.holds_strings(rest[-1]))
-        if several and roles.id is None:
-            return
-        roles.label = (hinted or rest)[-1]
-        if table.width == 1 and naming.is_node_id(str(title := table.title(0))):
-            raise InvalidValueError(
-                f"it has only the column {title!r}, and no labels; if those are the labels, pass "
-                f"label={title!r}"
-            )
-        if len(rest) > 1 and hinted != rest[-1:] and not options.gives_features:
-            title = table.title(roles.label)
-            roles.doubts.append(
-                f"the column {title!r} was taken for the label; confirm that with label={title!r}, "
-                "or choose another"
-            )
-    values = [field for field in table.column(roles.label) if is_word(field)]
-    if table.holds_strings(roles.label) and len(set(values)) == len(values) > 2:
-        cause = f"no two nodes share a class in the column {table.title(roles.label)!r}"
-        if others := [table.title(index) for index in hinted if index != roles.label]:
-            raise InvalidValueError(f"{cause}; choose with label=, such as label={others[-1]!r}")
-        roles.doubts.append(f"{cause}; if it holds names, choose another with label=")
+        if table.format == "Parquet" and roles.id is None:
+            return rest
+    if table.width == 1 and naming.is_node_id(str(title)):
+        raise InvalidValueError(
+            f"it has only the column {title!r}, and no labels; if those are the labels, pass "
+            f"label={title!r}"
+        )
+    rivals = hinted or [index for index in rest if table.holds_strings(index) == words]
+    if not roles.labels and len(rivals) > 1:
+        bits = all(f in ("0", "1") or is_truth(f) for i in rest for f in table.column(i) if f)
+        raise InvalidValueError(
+            f"{len(rivals)} columns may be the label; choose with label=, such as label={title!r}"
+            + ", or if all are labels, pass kind='labels'" * bits
+        )
+    values = [field for field in table.column(label) if is_word(field)]
+    others = [table.title(index) for index in hinted if index != label]
+    if words and len(set(values)) == len(values) > 2 and (others or label not in hinted):
+        raise InvalidValueError(
+            f"no two nodes share a class in the column {title!r}; choose with label=, such as "
+            f"label={(others or [title])[-1]!r}"
+        )
+    return [label]
 
 
 def _choose_features(
     table: Table, options: NodeOptions, roles: NodeRoles, rest: list[int]
 ) -> list[int]:
-    features = [index for index in rest if index != roles.label]
+    features = [index for index in rest if index not in roles.labels]
     if not features:
         raise InvalidValueError("it has no column of features beside the label")
     for index in features:
@@ -135,16 +147,16 @@ def _choose_features(
                 "columns=" + ", or if it holds the ids, pass relabel=True" * (index == 0)
             )
         if not options.gives_labels and str(title).lower() in ("label", "class"):
-            roles.doubts.append(
-                f"the column {title!r} was taken for a feature; if it is the label, give this "
-                "file as the labels too, or choose the features with columns="
+            raise InvalidValueError(
+                f"the column {title!r} may be a feature or the label; give this file as the "
+                "labels too, or choose the features with columns="
             )
     return features
 
 
-def _doubt_unused_ids(table: Table, roles: NodeRoles) -> None:
+def _refuse_unused_ids(table: Table, roles: NodeRoles) -> None:
     for index, name in enumerate(table.names or [""] * table.width):
-        if index in (roles.id, roles.label) or not table.sample:
+        if index in (roles.id, *roles.labels) or not table.sample:
             continue
         counts = table.column(index) == list(map(str, range(len(table.sample))))
         if index not in roles.features and (counts or roles.id is not None):
@@ -153,9 +165,8 @@ def _doubt_unused_ids(table: Table, roles: NodeRoles) -> None:
         if (roles.id is None and unused_index) or (
             naming.may_be_id(name) and looks_like_ids(table, index)
         ):
-            title, use = table.title(index), "a feature" if index in roles.features else "unused"
-            roles.doubts.append(
-                f"the column {title!r} looks like ids, but is {use}; pass id={title!r} if it "
-                f"holds the nodes' ids, and id={NO_ID!r} if the rows are in the nodes' order"
+            title = table.title(index)
+            raise InvalidValueError(
+                f"the column {title!r} looks like ids; pass id={title!r} if it holds the nodes' "
+                f"ids, and id={NO_ID!r} if the rows are in the nodes' order"
             )
-            return

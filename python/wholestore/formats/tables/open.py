@@ -6,7 +6,7 @@ from pathlib import Path
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import marked_format
 from wholestore.formats.source import naming_part
-from wholestore.formats.tables.table import Table
+from wholestore.formats.tables.table import Table, TextOptions
 
 
 def format_of_parts(paths: Sequence[Path]) -> str | None:
@@ -23,7 +23,7 @@ def format_of_parts(paths: Sequence[Path]) -> str | None:
 
 def open_table(
     paths: Sequence[Path],
-    header: bool | None = None,
+    options: TextOptions,
     is_header: Callable[[list[str], list[list[str]]], bool] = lambda *_: False,
     words: bool = False,
 ) -> Table:
@@ -35,9 +35,8 @@ def open_table(
     if format_of_parts(paths) == "Parquet":
         from wholestore.formats.tables.parquet import ParquetTable
 
-        if header is not None:
-            raise InvalidValueError("it is a Parquet file, which takes no header=")
+        options.refuse("Parquet")
         return ParquetTable(paths)
     from wholestore.formats.tables.text import TextTable
 
-    return TextTable(paths, header, is_header, words)
+    return TextTable(paths, options, is_header, words)

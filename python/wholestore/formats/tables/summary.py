@@ -15,7 +15,10 @@ def summarize(table: Table, roles: Mapping[str, Sequence[int]]) -> str:
     header = (
         "" if table.format != "text" else " with a header" if table.names else " with no header"
     )
-    lines = [f"{table.format}{header}" + f", in {len(table.paths)} parts" * (len(table.paths) > 1)]
+    lines = [
+        f"{table.format}{header}{table.remark}"
+        + f", in {len(table.paths)} parts" * (len(table.paths) > 1)
+    ]
     for role, columns in roles.items():
         titles = [table.title(index) for index in columns]
         if titles:

@@ -2,15 +2,17 @@
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.formats.tables.fields import is_fraction, is_number, is_padded
+from wholestore.formats.tables.fields import is_code, is_fraction, is_number
+
+if TYPE_CHECKING:  # pyarrow is imported on first use
+    from wholestore.formats.tables.values import Cells
 
 SAMPLE_ROWS = 400
 
@@ -19,9 +21,23 @@ Column = str | int  # as an option gives it: by name, or by position
 
 class Kind(enum.Enum):
     INTEGER = enum.auto()  # int64
-    NAME = enum.auto()  # the same, but without leading zeros, which would be part of the name
+    NAME = enum.auto()  # the same, but not with leading zeros or a plus, as part of the name
     NUMBER = enum.auto()  # float64, with NaN for a missing value
     TEXT = enum.auto()  # bytes of UTF-8, and empty for a missing value
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """What the user says of a text file, in place of what its first lines would tell."""
+
+    header: bool | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    skip_rows: int | None = None
+
+    def refuse(self, kind: str) -> None:
+        for name in (name for name, value in vars(self).items() if value is not None):
+            raise InvalidValueError(f"it is a {kind} file, which takes no {name}=")
 
 
 class Rows(NamedTuple):
@@ -51,7 +67,7 @@ class Columns:
     def holds_strings(self, index: int) -> bool:
         """A few words among numbers are more likely damage, and get an error."""
         column = self.column(index)
-        if any(is_padded(f) or (f.isdecimal() and Decimal(f) >= 2**63) for f in column):
+        if any(map(is_code, column)):
             return True
         return 2 * sum(not is_number(field) for field in column) >= max(len(column), 1)
 
@@ -64,18 +80,52 @@ class Table(Columns):
 
     paths: Sequence[Path]
     format: str
+    remark: str = ""  # on the format, for the user
     index: Sequence[str] = ()  # the columns that pandas held as one
-    doubts: list[str]  # about readings that may be right, to be told to the user
     first_row: list[str]  # of text, even if it is too short to be in the sample
 
     def skip_first_row(self) -> None:
         raise NotImplementedError
 
+    def blocks(self, columns: Sequence[int], part: int, parts: int) -> Iterator[list["Cells"]]:
+        """These columns of one of `parts` runs of rows, in blocks of at least one row."""
+        raise NotImplementedError
+
     def read(
         self, kinds: Mapping[int, Kind], part: int, parts: int, advice: str = ""
     ) -> Iterator[Rows]:
-        """One of `parts` runs of rows, in blocks. `advice` follows the refusal of an integer."""
-        raise NotImplementedError
+        """The same, converted. `advice` follows the refusal of an integer."""
+
+        def converted(cells: "Cells", kind: Kind) -> np.ndarray:
+            if kind in (Kind.INTEGER, Kind.NAME):
+                return cells.integers(kind is Kind.NAME, advice)
+            return cells.numbers() if kind is Kind.NUMBER else cells.names()
+
+        for block in self.blocks(list(kinds), part, parts):
+            columns = dict(zip(kinds, map(converted, block, kinds.values()), strict=True))
+            yield Rows(columns, block[0].where)
+
+    def read_whole(self, columns: Sequence[int], part: int, parts: int) -> list["Cells"]:
+        """The same in one block, which may be empty."""
+        import pyarrow as pa
+
+        from wholestore.formats.tables.values import Cells, joined
+
+        def where(row: int) -> str:
+            """It reads again, so that no block's text need be kept for a message."""
+            for first, *_ in self.blocks(columns, part, parts):
+                if row < len(first):
+                    break
+                row -= len(first)
+            return first.where(row)
+
+        found = [[replace(c, where=where) for c in b] for b in self.blocks(columns, part, parts)]
+        if not found:
+            return [Cells(pa.array([], pa.string()), where) for _ in columns]
+        return [
+            replace(pieces[0], values=joined([cells.values for cells in pieces]))
+            for pieces in zip(*found, strict=True)
+        ]
 
 
 def shares(sizes: Sequence[int], part: int, parts: int) -> Iterator[tuple[int, int, int]]:

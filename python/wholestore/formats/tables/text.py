@@ -1,9 +1,8 @@
 """Delimited text as a table."""
 
 import functools
-import itertools
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,11 @@ import pyarrow.compute as pc
 
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming_part
-from wholestore.formats.tables.fields import filled, shown
-from wholestore.formats.tables.table import SAMPLE_ROWS, Kind, Rows, Table, shares
-from wholestore.formats.tables.values import Converter
-from wholestore.formats.text import splitting
+from wholestore.formats.tables.fields import filled, is_number, shown
+from wholestore.formats.tables.table import Table, TextOptions, shares
+from wholestore.formats.tables.values import Cells
+from wholestore.formats.text import layout, splitting
 from wholestore.formats.text.header import IsHeader
-from wholestore.formats.text.layout import find_layout, first_records, without_lone_quote
 from wholestore.formats.text.lines import Block, TextFile
 from wholestore.formats.text.splitting import BadRecord, Record
 
@@ -28,114 +26,88 @@ class TextTable(Table):
     format = "text"
 
     def __init__(
-        self, paths: Sequence[Path], header: bool | None, is_header: IsHeader, words: bool
+        self, paths: Sequence[Path], options: TextOptions, is_header: IsHeader, words: bool
     ) -> None:
         """Of several parts, the first with rows tells the layout."""
         for index, path in enumerate(paths):
             self._first = index
             with naming_part(path, paths):
-                self._layout = layout = find_layout(TextFile(path), header, is_header, words)
-            if layout.rows:
+                file = TextFile(path, options.encoding)
+                self._layout = found = layout.find_layout(file, options, is_header, words)
+            if found.rows:
                 break
-        self.paths, self.doubts = paths, [layout.doubt] if layout.doubt else []
-        self.first_row = layout.rows[0].fields if layout.rows else []
-        sample = [row.fields for row in layout.rows if len(row.fields) >= layout.width]
-        width = max(
-            layout.width, len(layout.names or ()), *(filled(r[: layout.most]) for r in sample)
-        )
-        super().__init__(width, layout.names, sample, layout.complete and len(paths) == 1)
+        self.paths, self._options = paths, options
+        self.remark = f", in {file.encoding}" * (file.encoding != "utf-8")
+        self.first_row = found.rows[0].fields if found.rows else []
+        sample = [row.fields for row in found.rows if len(row.fields) >= found.width]
+        width = max(found.width, len(found.names or ()), *(filled(r[: found.most]) for r in sample))
+        super().__init__(width, found.names, sample, found.complete and len(paths) == 1)
 
     @property
     def first_line(self) -> int:
         return self._layout.skipped + 1
 
     def skip_first_row(self) -> None:
-        layout = self._layout
-        del layout.rows[0]
-        layout.skipped = layout.rows[0].offset
+        del self._layout.rows[0]
+        self._layout.skipped = self._layout.rows[0].offset
 
-    def read(
-        self, kinds: Mapping[int, Kind], part: int, parts: int, advice: str = ""
-    ) -> Iterator[Rows]:
-        integers = [i for i, kind in kinds.items() if kind in (Kind.INTEGER, Kind.NAME)]
-        written = [field for index in integers for field in self.column(index)]
-        converter = Converter(advice, all(field.endswith((".000", ",000")) for field in written))
-        for path, block in self._blocks(part, parts):
-            where = functools.partial(self._line_of_row, path, block)
-            try:
-                columns = self._split(block.text, kinds)
-            except BadRecord as error:
-                raise InvalidValueError(
-                    f"{self._line(path, block, error.offset)}: {error}"
-                ) from None
-            if len(columns[0]):
-                pairs = zip(kinds.items(), columns, strict=True)
-                found = {i: converter.convert(column, kind, where) for (i, kind), column in pairs}
-                yield Rows(found, where)
-
-    def grid(self) -> Iterator[np.ndarray]:
-        """Every row as numbers, for a table that is too wide to go by columns."""
-        for path, block in self._blocks(0, 1):
-            for row in self._records(block.text):
-                line = functools.partial(self._line, path, block, row.offset)
-                try:
-                    fields = _strings(self._padded(row)[: self.width])
-                except BadRecord as error:
-                    raise InvalidValueError(f"{line()}: {error}") from None
-                yield Converter().convert(fields, Kind.NUMBER, lambda _: line())  # noqa: B023
-
-    def _blocks(self, part: int, parts: int) -> Iterator[tuple[Path, Block]]:
+    def blocks(self, columns: Sequence[int], part: int, parts: int) -> Iterator[list[Cells]]:
+        numbers = (field for row in self.sample for field in row if is_number(field))
+        three_decimals = all(field[-4:-3] in (".", ",") for field in numbers)
+        begins_with_words = self.width > 0 and self.holds_strings(0)
         for index, first, end in shares([p.stat().st_size for p in self.paths], part, parts):
             with naming_part(path := self.paths[index], self.paths):
-                file = TextFile(path)
+                file = TextFile(path, self._options.encoding)
                 skipped = self._layout.skipped if index == self._first else self._skipped_in(file)
-                for block in file.blocks(skipped, first, end):
-                    yield path, block
+            for block in _named(path, self.paths, file.blocks(skipped, first, end)):
+                try:
+                    if begins_with_words:
+                        self._refuse_remarks_like_rows(block.text)
+                    found = self._split(block.text, columns) if self.width else [[]]
+                except BadRecord as error:
+                    line = self._line(path, block, error.offset)
+                    raise InvalidValueError(f"{line}: {error}") from None
+                if len(found[0]):
+                    where = functools.partial(self._line_of_row, path, block)
+                    yield [Cells(values, where, True, three_decimals) for values in found]
 
     def _skipped_in(self, file: TextFile) -> int:
         """Another part may repeat the header."""
-        text, _ = without_lone_quote(file.start(SAMPLE_ROWS)[0])
-        rows = first_records(text, self._layout.separator)
+        text, _ = layout.without_lone_quote(layout.first_lines(file, self._options)[0])
+        rows = layout.first_records(text, self._layout.separator)
         for row in rows[: self._layout.skipped] if self.names else ():
             names = row.fields[: filled(row.fields)]
             if names == self.names:
                 return row.offset + row.text.count("\n") + 1
             if sorted(names) == sorted(self.names or ()):
                 raise InvalidValueError(f"its columns are {names}, and those before {self.names}")
-        return 0
+        return self._options.skip_rows or 0
 
-    def _split(self, text: str, kinds: Mapping[int, Kind]) -> list[pa.Array]:
-        layout = self._layout
-        if kinds.get(0) is Kind.TEXT and ("#" in text or "%" in text):
-            self._refuse_remarks_like_rows(text)
-        plain = splitting.without_remarks(text, layout.separator)
-        columns = splitting.even_columns(plain, layout.separator, layout.most, list(kinds))
+    def _split(self, text: str, wanted: Sequence[int]) -> list[pa.Array]:
+        separator = self._layout.separator
+        plain = splitting.without_remarks(text, separator)
+        columns = splitting.even_columns(plain, separator, self._layout.most, wanted)
         if columns is not None and not _has_blank_row(columns):
             return columns
-        rows = [self._padded(row, kinds) for row in self._records(text)]
-        return [_strings([row[index] for row in rows]) for index in kinds]
+        rows = [self._padded(row) for row in self._records(text)]
+        return [pa.array([row[index] for row in rows], pa.string()) for index in wanted]
 
-    def _records(self, text: str) -> Iterator[Record]:
+    def _records(self, text: str) -> list[Record]:
         separator = self._layout.separator
         plain = splitting.without_remarks(text, separator)
         return splitting.records(plain, separator, keep_empty_quotes=self.width == 1)
 
-    def _padded(self, row: Record, wanted: Container[int] = ()) -> list[str]:
-        layout = self._layout
-        broken = "\n" in row.text and any(
-            "\n" in f and i in wanted for i, f in enumerate(row.fields)
-        )
-        if broken or len(row.fields) < layout.width or any(row.fields[layout.most :]):
-            cause = f"has {filled(row.fields)} fields, and other rows have {layout.width}"
-            cause = (
-                "has a line break in a value, or leaves a quote open" if "\n" in row.text else cause
-            )
+    def _padded(self, row: Record) -> list[str]:
+        width, most = self._layout.width, self._layout.most
+        if len(row.fields) < width or any(row.fields[most:]):
+            cause = f"has {filled(row.fields)} fields, and other rows have {width}"
+            cause += "; it may leave a quote open" * ("\n" in row.text)
             raise BadRecord(f"{shown(row.text)} {cause}", row.offset)
-        return row.fields + [""] * (layout.most - len(row.fields))
+        return row.fields + [""] * (most - len(row.fields))
 
     def _refuse_remarks_like_rows(self, text: str) -> None:
-        for remark in _REMARK_OR_ROW.finditer(text):
-            row = next(splitting.records(remark[0].replace('"', ""), self._layout.separator))
+        for remark in _REMARK_OR_ROW.finditer(text) if "#" in text or "%" in text else ():
+            (row,) = splitting.records(remark[0].replace('"', ""), self._layout.separator)
             if filled(row.fields) == self._layout.width:
                 raise BadRecord(
                     f"{shown(remark[0])} may be a comment or a row; put the id in quotes, or a "
@@ -144,23 +116,43 @@ class TextTable(Table):
                 )
 
     def _line_of_row(self, path: Path, block: Block, row: int) -> str:
-        found = next(itertools.islice(self._records(block.text), row, None))
-        return self._line(path, block, found.offset)
+        return self._line(path, block, self._records(block.text)[row].offset)
 
     def _line(self, path: Path, block: Block, offset: int) -> str:
         return f"{f'{path.name}, ' * (len(self.paths) > 1)}line {block.first_line() + offset}"
 
 
-def _strings(fields: list[str]) -> pa.Array:
-    encoded = [field.encode("utf-8", "surrogateescape") for field in fields]
-    return pa.array(encoded, pa.binary()).view(pa.string())
+def rows_of_numbers(path: Path, options: TextOptions) -> Iterator[np.ndarray]:
+    """Each line, however long. Those above the first with a number are a title or a header."""
+    file = TextFile(path, options.encoding)
+    separator = layout.separator_of(layout.first_lines(file, options)[0], options)
+    begun, header = False, options.header
+    for block in file.blocks(options.skip_rows or 0, 0, file.size):
+        for offset, line in enumerate(splitting.without_remarks(block.text, separator).split("\n")):
+            if not line.strip(f" \t{separator}"):
+                continue
+            place = functools.partial(_line_in, block, offset)
+            cells = Cells(splitting.as_one_column(line, separator), place, True)
+            begun = begun or bool(np.isfinite(cells.measures()[0]))
+            if begun and not header:
+                yield cells.numbers()
+            header = False
+
+
+def _line_in(block: Block, offset: int, _: int) -> str:
+    return f"line {block.first_line() + offset}"
+
+
+def _named(path: Path, paths: Sequence[Path], blocks: Iterator[Block]) -> Iterator[Block]:
+    with naming_part(path, paths):
+        yield from blocks
 
 
 def _has_blank_row(columns: list[pa.Array]) -> bool:
     """Or one that may be so, as far as these columns tell."""
     blank = None
     for column in columns:
-        empty = pc.or_(pc.equal(pc.binary_length(column), 0), pc.ascii_is_space(column))
+        empty = pc.equal(pc.binary_length(column), 0)
         blank = empty if blank is None else pc.and_(blank, empty)
         if blank.true_count == 0:
             return False

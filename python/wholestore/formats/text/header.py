@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from wholestore.errors import InvalidValueError
+from wholestore.formats.roles.names import names_a_role
 from wholestore.formats.tables.fields import filled, is_missing, is_number, shown
 from wholestore.formats.text.splitting import Record
 
@@ -17,6 +18,7 @@ def find_start(
     header: bool | None,
     is_header: IsHeader,
     words: bool,
+    between_spaces: bool,
 ) -> tuple[int, bool]:
     """The first row of values, and whether the one before is a header. Others are a title."""
     later = [row.fields for row in rows[len(rows) // 2 :] if len(row.fields) >= width]
@@ -34,7 +36,9 @@ def find_start(
         return filled(row.fields) >= width
 
     if not numeric:
-        first = next(index for index, row in enumerate(rows) if filled(row.fields) == width)
+        # A header also names the columns at the end that are mostly empty.
+        most = width if between_spaces else max(map(len, later))
+        first = next(i for i, row in enumerate(rows) if width <= filled(row.fields) <= most)
         if header is None:
             below = [row.fields for row in rows[first + 1 :]]
             header = is_header(rows[first].fields, below) or _refuse_unless_values(rows[first:])
@@ -44,11 +48,24 @@ def find_start(
     # Rows with a gap or a word in a column of numbers may lie between the header and that one.
     while first > 1 and fits(rows[first - 2]) and _is_like(rows[first - 1], rows[first:], numeric):
         first -= 1
-    if first > 0 and header is not False and fits(last := rows[first - 1]):
+    if first > 0 and header is not False:
+        last = rows[first - 1]
         unnamed = last.fields[:width] == ["", *map(str, range(width - 1))]  # as pandas writes
         names = not any(numbers(last)) and not is_number(last.fields[0])
-        if (unnamed or names or header) and sum(map(fits, rows[:first])) <= 3:
+        if fits(last) and (unnamed or names or header) and sum(map(fits, rows[:first])) <= 3:
+            if first > 1 and fits(rows[first - 2]) and not between_spaces:
+                _refuse_two_headers(rows[first - 2], last)
             return first, True
+        # The last name may stand for all further columns.
+        if names and 1 < filled(last.fields) < width:
+            if names_a_role(last.fields) and not between_spaces:
+                return first, True
+            if header:
+                raise InvalidValueError(
+                    f"line {last.offset + 1}: {shown(last.text)} has fewer fields than the rows; "
+                    f"pass skip_rows={last.offset} if it is the header, and "
+                    f"skip_rows={last.offset + 1} if the next row is"
+                )
     if header:
         return first + 1, True
     # A row that is partly numbers is no title. It is taken for values, to be refused as such.
@@ -60,6 +77,14 @@ def find_start(
             names = names and any(map(is_number, rows[index + 1].fields))
             return index + names, names
     return first, False
+
+
+def _refuse_two_headers(upper: Record, lower: Record) -> None:
+    if upper.offset + 1 == lower.offset and not names_a_role(lower.fields):
+        raise InvalidValueError(
+            f"line {lower.offset} and the next may each be the header; if that is "
+            f"{shown(lower.text)}, pass skip_rows={lower.offset}, and if not, remove that line"
+        )
 
 
 def _is_like(row: Record, below: list[Record], numeric: list[int]) -> bool:

@@ -1,5 +1,6 @@
 """A text file in blocks of whole lines, of which each rank takes one run."""
 
+import codecs
 import functools
 import io
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ class Block(NamedTuple):
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.size = path, path.stat().st_size
         with path.open("rb") as file:
             mark = file.read(8)
@@ -33,11 +34,11 @@ class TextFile:
         with self._bytes() as (stream, _):
             start = stream.read(_START_BYTES) + stream.readline(MAX_LINE_BYTES)
         whole_units = start + b"\0" * (len(start) % 2)
-        decoded = UnicodeDammit(whole_units, user_encodings=["utf-8", "windows-1252"])
-        self._encoding = decoded.original_encoding or "utf-8"
-        if "\0" in (decoded.unicode_markup or "")[: 2**16][:-1]:
+        self.encoding = _known(encoding) if encoding is not None else _encoding_of(whole_units)
+        if "\0" in start[: 2**16].decode(self.encoding, "ignore"):
             raise InvalidValueError(
-                "it is neither text, Parquet, .npy nor .npz; if it is an archive, unpack it first"
+                "it is neither text, Parquet, .npy nor .npz; if it is an archive, unpack it first, "
+                "and if it is UTF-16 without its mark, pass encoding='utf-16-le'"
             )
         # Whether a row begins after every byte "\n", and nowhere else.
         self._seekable = not (
@@ -47,10 +48,15 @@ class TextFile:
             or (b'"' in start and any(line.count(b'"') % 2 for line in start.split(b"\n")))
         )
 
-    def start(self, lines: int) -> tuple[str, bool]:
-        """So many lines beside remarks, or fewer if they are long, and whether that is all."""
-        found, size = [], 0
+    def start(self, lines: int, skipped: int = 0) -> tuple[str, bool]:
+        """So many lines beside remarks, or fewer if they are long, and whether that is all.
+
+        The lines that are skipped are left empty.
+        """
+        found, size = list[str](), 0
         with self._text() as (file, _):
+            while len(found) < skipped and _rest_of_line(file):
+                found.append("\n")
             while lines > 0 and size < MAX_LINE_BYTES and (line := _rest_of_line(file)):
                 found.append(line)
                 size += len(line)
@@ -64,8 +70,7 @@ class TextFile:
 
     def _blocks_in_turn(self, skipped: int, first: int, end: int) -> Iterator[Block]:
         with self._text() as (file, raw):
-            for _ in range(skipped):
-                _rest_of_line(file)
+            _skip(file, skipped)
             line, offset = skipped + 1, 0
             while offset < end and (text := file.read(BLOCK_BYTES) + _rest_of_line(file)):
                 text = _with_cell_closed(text, file)
@@ -76,8 +81,7 @@ class TextFile:
     def _blocks_by_offset(self, skipped: int, first: int, end: int) -> Iterator[Block]:
         """A line belongs to the run in which it begins."""
         with self.path.open("rb") as file:
-            for _ in range(skipped):
-                _rest_of_line(file)
+            _skip(file, skipped)
             if first > file.tell():
                 file.seek(first - 1)
                 _rest_of_line(file)
@@ -87,7 +91,8 @@ class TextFile:
                     raise InvalidValueError("it was cut short during the read")
                 if b"\r" in raw:
                     raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                text = raw.decode(self._encoding, "surrogateescape")
+                with self._decoding():
+                    text = raw.decode(self.encoding)
                 yield Block(text, functools.partial(self._line_at, offset))
 
     def _line_at(self, offset: int) -> int:
@@ -103,8 +108,40 @@ class TextFile:
 
     @contextmanager
     def _text(self) -> Iterator[tuple[IO[str], Any]]:
-        with self._bytes() as (stream, raw):
-            yield io.TextIOWrapper(stream, self._encoding, "surrogateescape"), raw
+        with self._bytes() as (stream, raw), self._decoding():
+            yield io.TextIOWrapper(stream, self.encoding), raw
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError as error:
+            start = getattr(error, "start", 0)
+            near = getattr(error, "object", b"")[max(start - 20, 0) : start + 10]
+            other = "windows-1252" if self.encoding == "utf-8" else "shift-jis"
+            raise InvalidValueError(
+                f"{near!r} is not {self.encoding}; name the file's encoding, such as "
+                f"encoding={other!r}"
+            ) from None
+
+
+def _encoding_of(start: bytes) -> str:
+    """Another than these would be a guess. Strict decoding then asks the user."""
+    found = UnicodeDammit(start, user_encodings=["utf-8", "windows-1252"]).original_encoding or ""
+    return found if found.startswith(("utf-16", "utf-32", "windows-1252")) else "utf-8"
+
+
+def _known(encoding: str) -> str:
+    try:
+        "".encode(encoding)
+        return codecs.lookup(encoding).name
+    except (LookupError, TypeError):
+        raise InvalidValueError(f"{encoding!r} is no encoding, such as utf-8 or cp1252") from None
+
+
+def _skip(file: IO[AnyStr], lines: int) -> None:
+    while lines and _rest_of_line(file):
+        lines -= 1
 
 
 def _rest_of_line(file: IO[AnyStr]) -> AnyStr:

@@ -1,23 +1,28 @@
-"""Text as fields. pyarrow splits a block whose rows are all alike, and `csv` any other."""
+"""Text as fields. CleverCSV finds the separator, and pyarrow splits."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import clevercsv
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.fields import shown
+from wholestore.formats.tables.fields import is_number, shown
 
 SPACES = " "  # as a separator, any run of spaces and tabs
-# A comma comes late, since in the other kinds of file it may mark decimals.
-SEPARATORS = ("\t", ";", "|", ",", "::")
+MAX_COLUMNS = 2**15
 
-_ONE_CHARACTER = {"::": "\x1f"}
+_MARKS = (",", ";", "\t", "|")
+_SAMPLE_CHARACTERS = 2**16
+_TWO_COLONS = re.compile(r"[^\s:,;|]+::[^\s:,;|]+(::.*)?")  # as in MovieLens
+_UNIT_SEPARATOR = "\x1f"  # stands for two colons
+_QUOTED = r'"(?:[^"]|"")*+"'
+
 # What a spreadsheet shows in place of a value, such as #REF!, is no remark.
 _REMARK = re.compile(r'^(?:[ \t]*(?:%|#(?!N/A|[A-Z/0]+[!?]))|"# |// ).*', re.MULTILINE)
 _REMARK_AT_END = re.compile(r'[ \t]+#(?:[ \t][^"\n]*)?$', re.MULTILINE)
@@ -42,6 +47,46 @@ class BadRecord(InvalidValueError):
         self.offset = offset
 
 
+def find_separator(text: str) -> str:
+    lines = [line for line in without_remarks(text, ",").split("\n") if not _BLANK.fullmatch(line)]
+    later = lines[len(lines) // 2 :]  # past any title
+    if not later or all(map(_TWO_COLONS.fullmatch, later)):
+        return "::"
+    sample = "\n".join(lines)[:_SAMPLE_CHARACTERS]
+    dialect = clevercsv.Detector().detect(sample, delimiters=[*_MARKS, SPACES])
+    separator = dialect and (dialect.delimiter or ",")
+    if separator == "\t" and _are_numbers_between_spaces(later):
+        return SPACES
+    rows = re.sub(_QUOTED, '""', sample).split("\n")[:-1] or [sample]
+    rivals = [m for m in _MARKS if m != separator and _splits_evenly(rows, m, separator)]
+    if separator is None or (rivals and separator not in ("\t", SPACES)):
+        named = " or ".join(f"separator={m!r}" for m in (separator, *rivals) if m) or "separator="
+        raise InvalidValueError(f"several separators fit {shown(later[0])}; choose with {named}")
+    return str(separator)
+
+
+def _are_numbers_between_spaces(lines: list[str]) -> bool:
+    """Then a file may mix spaces with its tabs."""
+    rows = [line[:_SAMPLE_CHARACTERS].split() for line in lines]
+    mixed = any(re.search(r"\d +[-\d]", line) for line in lines)
+    return mixed and len(set(map(len, rows))) == 1 and all(is_number(f) for r in rows for f in r)
+
+
+def _splits_evenly(rows: list[str], mark: str, separator: str | None) -> bool:
+    decimal = mark == "," and all(
+        is_number(f.strip()) for f in rows[-1].split(separator) if "," in f
+    )
+    return mark in rows[0] and len({row.count(mark) for row in rows}) == 1 and not decimal
+
+
+def checked_separator(separator: str) -> str:
+    separator = {"\\t": "\t", "tab": "\t", "space": SPACES}.get(separator, separator)
+    valid = isinstance(separator, str) and re.fullmatch(r"::|[\x01-\t -!#-~]", separator)
+    if not valid:
+        raise InvalidValueError(f"separator= takes one ASCII character or '::', not {separator!r}")
+    return separator
+
+
 def without_remarks(text: str, separator: str) -> str:
     """Every line stays in its place, and a remark leaves an empty one."""
     text = text.replace("\ufeff", "").replace("\x1a", "")
@@ -54,70 +99,113 @@ def without_remarks(text: str, separator: str) -> str:
     return text
 
 
-def records(text: str, separator: str, keep_empty_quotes: bool = False) -> Iterator[Record]:
-    """The rows that are not blank. A table of one column writes a missing value as `""`."""
-    plain, delimiter = _with_one_delimiter(text, separator)
-    lines = io.StringIO(plain, newline="\n").readlines()
-    reader, first = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
-    try:
-        for fields in reader:
-            end = reader.line_num
-            written = "".join(lines[first:end]).rstrip("\n")
-            if '"' in written and (
-                end > first + 1 or (end == len(lines) and written.count('"') % 2)
-            ):
-                # A quote that is left open would swallow the rows after it.
-                next(csv.reader([written], reader.dialect, strict=True))
-            if not _BLANK.fullmatch(written) or (keep_empty_quotes and written == '""'):
-                fields = [field.strip().replace(delimiter, separator) for field in fields]
-                yield Record(first, fields, written.replace(delimiter, separator))
-            first = end
-    except csv.Error as error:
-        line = lines[first].rstrip("\n")
-        cause = "leaves a quote open" if '"' in line else f"cannot be split: {error}"
-        raise BadRecord(f"{shown(line)} {cause}", first) from None
-
-
 def even_columns(
     text: str, separator: str, width: int, wanted: Sequence[int]
 ) -> list[pa.Array] | None:
-    """The wanted columns as strings, if each line is one row of `width` fields."""
+    """The wanted columns as strings, if each line is empty or one row of `width` fields."""
     plain, delimiter = _with_one_delimiter(text, separator)
-    quoted = '"' in plain
-    if quoted and (plain.count('"') % 2 or ("  " if separator == SPACES else ' "') in plain):
+    columns, others = _split(plain, delimiter, width, wanted, every_line=False)
+    if '"' in plain and (plain.count('"') % 2 or len(columns[0]) != _count_lines(plain)):
         return None
-    data = plain.encode("utf-8", "surrogateescape")
-    names = [str(index) for index in range(width)]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(data) + 1, column_names=names
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                include_columns=[names[index] for index in wanted],
-            ),
-        )
-    except (pa.ArrowInvalid, pa.ArrowKeyError):
-        return None
-    if quoted and len(table) != plain.strip("\n").count("\n") + 1:
-        return None
-    return [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    return None if others else columns
+
+
+def records(text: str, separator: str, keep_empty_quotes: bool = False) -> list[Record]:
+    """The rows that are not blank, of any widths. One column writes a missing value as `""`."""
+    plain, delimiter = _with_one_delimiter(text, separator)
+    (lone,), others = _split(plain, delimiter, 1, [0], every_line=True, trim=False)
+    lines, singles, numbered = plain.split("\n"), iter(lone), {r.number - 1: r for r in others}
+    found, by_width, first = list[Record](), defaultdict[int, list[Record]](list), 0
+    for number in range(len(lone) + len(others)):
+        row = numbered.get(number)
+        end = first + 1 + (next(singles).as_py() if row is None else row.text).count("\n")
+        written = "\n".join(lines[first:end])
+        if (end > first + 1 or end > len(lines)) and not _is_closed(written, delimiter):
+            raise BadRecord(f"{shown(lines[first])} leaves a quote open", first)
+        if (width := 1 if row is None else row.actual_columns) > MAX_COLUMNS:
+            raise BadRecord(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}", first)
+        if not _BLANK.fullmatch(written) or (keep_empty_quotes and written == '""'):
+            found.append(Record(first, [], written))
+            by_width[width].append(found[-1])
+        first = end
+    for width, rows in by_width.items():
+        joined = "\n".join(row.text for row in rows)
+        columns, _ = _split(joined, delimiter, width, range(width), every_line=False)
+        for row, *fields in zip(rows, *(column.to_pylist() for column in columns), strict=True):
+            row.fields.extend(fields)
+    return [row._replace(text=row.text.replace(delimiter, separator)) for row in found]
+
+
+def as_one_column(line: str, separator: str) -> pa.Array:
+    """A row of numbers, however long."""
+    plain, delimiter = _with_one_delimiter(line, separator)
+    return _split(plain.rstrip(delimiter).replace(delimiter, "\n"), delimiter, 1, [0], True)[0][0]
+
+
+def _split(
+    text: str,
+    delimiter: str,
+    width: int,
+    wanted: Sequence[int],
+    every_line: bool,
+    trim: bool = True,
+) -> tuple[list[pa.Array], list[Any]]:
+    """The wanted columns of the rows that have `width` fields, and the other rows."""
+    data, names, others = (text + "\n").encode(), list(map(str, range(width))), list[Any]()
+
+    def put_aside(row: Any) -> str:
+        others.append(row)
+        return "skip"
+
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter,
+            newlines_in_values='"' in text,
+            ignore_empty_lines=not every_line,
+            invalid_row_handler=put_aside,
+        ),
+        pyarrow.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(names, pa.string()),
+            include_columns=[names[index] for index in wanted],
+        ),
+    )
+    columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+    if delimiter == _UNIT_SEPARATOR:
+        columns = [pc.replace_substring(column, delimiter, "::") for column in columns]
+    if trim and (not text.isascii() or any(s in text for s in ' \t"' if s != delimiter)):
+        columns = [pc.utf8_trim_whitespace(column) for column in columns]
+    return columns, others
+
+
+def _count_lines(text: str) -> int:
+    return sum(map(bool, text.split("\n")))
+
+
+def _is_closed(row: str, delimiter: str) -> bool:
+    """A quote that is left open would swallow the rows after it."""
+    mark = re.escape(delimiter)
+    cell = rf'(?:{_QUOTED}|(?!")[^{mark}\n]*)'
+    return bool(re.fullmatch(rf"{cell}(?:{mark}{cell})*+", row))
 
 
 def _with_one_delimiter(text: str, separator: str) -> tuple[str, str]:
-    """Both libraries split at every single instance of one character."""
-    if separator in _ONE_CHARACTER:
-        return text.replace(separator, _ONE_CHARACTER[separator]), _ONE_CHARACTER[separator]
-    if separator == SPACES:
-        text = text.replace("\t", " ").replace("\xa0", " ")
-        blank = np.frombuffer(text.encode("utf-8", "surrogateescape"), np.uint8) <= ord(" ")
-        if (blank[1:] & blank[:-1]).any():  # which is much faster than the searches below
-            while '"' not in text and "  " in text:
-                text = text.replace("  ", " ")
-            text = text.replace(" \n", "\n").replace("\n ", "\n")
-        text = text.strip(" ")
-    return text, separator
+    """pyarrow splits at every instance of one character, and sees quotes only beside one."""
+    if separator == "::":
+        text, separator = text.replace("::", _UNIT_SEPARATOR), _UNIT_SEPARATOR
+    if separator != SPACES:
+        if f"{separator} " in text and ' "' in text:
+            mark = re.escape(separator)
+            text = re.sub(rf"(?m)(^|{mark}) *({_QUOTED}) *(?={mark}|$)", r"\1\2", text)
+        return text, separator
+    text = text.replace("\t", " ").replace("\xa0", " ")
+    blank = np.frombuffer(text.encode(), np.uint8) <= ord(" ")
+    if (blank[1:] & blank[:-1]).any():  # which is much faster than the searches below
+        if '"' in text:
+            text = re.sub(rf"((?<!\S){_QUOTED})| +", lambda found: found[1] or " ", text)
+        while '"' not in text and "  " in text:
+            text = text.replace("  ", " ")
+        text = text.replace(" \n", "\n").replace("\n ", "\n")
+    return text.strip(" "), separator

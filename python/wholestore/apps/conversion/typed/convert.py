@@ -1,105 +1,191 @@
 """A schema's tables as the objects of a checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from wholestore.apps.conversion.folder import SPLITS, Conversion, has_label
+from wholestore.apps.conversion.labels import LabelOptions, Labels, describe, make_labels
 from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.edges import make_edges
+from wholestore.apps.conversion.splits import USES
+from wholestore.apps.conversion.typed import timeline
+from wholestore.apps.conversion.typed.edges import Edges, make_edges
 from wholestore.apps.conversion.typed.encoding import encode
 from wholestore.apps.conversion.typed.numbering import Numbering, number_nodes
 from wholestore.apps.conversion.typed.reading import Part, read_part
 from wholestore.apps.conversion.typed.schema import Schema, Target
-from wholestore.apps.conversion.typed.target import classes_of_rows, split_rows
-from wholestore.apps.training.dataset import SPLITS
+from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles.names import find_column
-from wholestore.formats.source import naming
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
 
 
-def read_typed(
-    comm: Communicator, schema: Schema, shares: Sequence[float], seed: int, report: Report
-) -> dict[str, Any]:
-    """Collective."""
-    target, parts = schema.target, []
-    for spec in schema.tables:
-        with job_of(comm, "convert").vote("convert"):
+@dataclass
+class TypedConversion:
+    """Each method is collective."""
+
+    comm: Communicator
+    schema: Schema
+    like: Conversion | None  # a run's, to encode alike
+    report: Report
+    _parts: list[Part] = field(default_factory=list)
+    _spans: dict[str, timeline.Span] = field(default_factory=dict)
+    _numbering: Numbering = field(default_factory=Numbering)
+    _form: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, shares: Sequence[float], seed: int) -> dict[str, Any]:
+        comm, target = self.comm, self.schema.target
+        self._read_tables()
+        asked = next((p for p in self._parts if target and p.spec.name == target.table), None)
+        labels = self._labels(asked, target) if asked and target and asked.labels else None
+        labelled = (
+            np.flatnonzero(has_label(torch.from_numpy(labels.rows))) if labels else np.arange(0)
+        )
+        if asked and target and target.delay is not None:
+            self._add_outcomes(asked, target, labelled)
+        self._numbering = number_nodes(comm, self._parts, self.schema.text_ids)
+        edges = self._edges(labelled)
+        times = {
+            part.spec.name: self._by_node(part, part.times.values)[:].numpy()
+            for part in self._parts
+            if part.times is not None and not part.spec.edges
+        }
+
+        objects: dict[str, Any] = {"target": {"table": target.table}} if target else {}
+        training: dict[str, np.ndarray] = {}
+        if asked and target and labels:
+            y, its_times = self._by_node(asked, labels.rows), times.get(target.table)
+            kind = self._spans[target.table].kind if asked.times else ""
+            arguments = kind, asked.spec, target, shares, seed, self.report
+            splits = split_rows(has_label(y[:]).numpy(), its_times, *arguments)
+            for use, split in zip(USES, splits, strict=True):
+                if not len(split) and not self.like:
+                    self.report.warn(f"no row of {target.table} with a label is left for {use}")
+            objects |= {"y": y, **dict(zip(SPLITS, splits, strict=True))}
+            objects |= {"classes": labels.classes} if labels.classes else {}
+            objects["target"]["kind"] = labels.kind
+            training = self._training_rows(target, splits, its_times, labelled)
+        x = self._features(training)
+
+        nodes = self._numbering.nodes
+        counts = {name: its.count for name, its in nodes.items()}
+        graph = HeteroGraph.from_local_edges(
+            comm, edges.ends, num_nodes=counts, edge_time=edges.times, node_time=times
+        )
+        for name, count in counts.items():
+            features = f"{x[name].shape[1]} features" if name in x else "no features"
+            self.report.lines.append(f"Nodes of the type {name!r}: {count:,}, with {features}")
+        ids = {name: n.original_ids for name, n in nodes.items() if n.original_ids is not None}
+        form = {"its types of node": list(counts), "its types of edge": list(map(list, edges.ends))}
+        form |= {"its target": target and target.table} | self._form
+        recipe = {"form": form, "times": [list(span) for span in self._spans.values()]}
+        found = {"graph": graph, "x": x, "ids": ids, "recipe": recipe}
+        return found | self._held_out(edges) | objects
+
+    def _trained(self, table: str) -> list[dict[str, Any]] | None:
+        """The run's encodings of a table's columns."""
+        return self.like.form.get(f"the features of {table}", []) if self.like else None
+
+    def _read_tables(self) -> None:
+        comm, target, report = self.comm, self.schema.target, self.report
+        for spec in self.schema.tables:
             its_target = target if target and target.table == spec.name else None
-            parts.append(part := read_part(spec, its_target, comm.rank, comm.size))
-        report.describe("Edges" if spec.edges else spec.name, spec.file, part.summary)
-        report.count(f"{(rows := sum(from_all(comm, part.rows))):,} rows")
-        if not rows:
-            raise InvalidValueError(f"{spec.file}: it holds no row")
-    numbering = number_nodes(comm, parts, schema.text_ids)
-    edges = make_edges(comm, parts, numbering, report)
+            trained = self._trained(spec.name)
+            if trained is not None and its_target and its_target.delay is not None:
+                trained = self._trained(its_target.outcomes) or trained
+            columns = None if trained is None else [encoding["column"] for encoding in trained]
+            with job_of(comm, "convert").vote("convert"):
+                part = read_part(spec, its_target, columns, comm.rank, comm.size)
+            self._parts.append(part)
+            report.describe("Edges" if spec.edges else spec.name, spec.file, part.summary)
+            report.count(f"{(rows := sum(from_all(comm, part.rows))):,} rows")
+            if not rows:
+                raise InvalidValueError(f"{spec.file}: it holds no row")
+            for warning in part.warnings if not self.like else ():
+                report.warn(f"{spec.file}: {warning}")
+            if part.times is not None:
+                span = self._spans[spec.held_out or spec.name] = timeline.span_of(comm, part)
+                report.count(f"times {span}")
+                self._form["its kind of times"] = span.kind
+        trained_spans = self.like.recipe.get("times", []) if self.like and self.like.recipe else []
+        earlier = [timeline.Span(f"the run's {its[0]}", *its[1:]) for its in trained_spans]
+        timeline.check_alike([*self._spans.values(), *earlier])
+        for name in timeline.end_days(self._parts, self._spans, target.table) if target else ():
+            report.lines.append(f"The rows of {name} count as known at the end of their days.")
 
-    x, origins, times = {}, {}, {}
-    for part in (part for part in parts if not part.spec.edges):
-        name = part.spec.name
-        features, origins[name] = encode(comm, part, report)
-        # Training learns a row for each node that has no features, which only suits entities.
-        if origins[name] != [-1] or part.spec.key is None or part.times is not None:
-            x[name] = _by_node(comm, numbering, name, features)
-        if part.times is not None:
-            times[name] = _by_node(comm, numbering, name, part.times)[:].numpy()
-    graph = HeteroGraph.from_local_edges(
-        comm,
-        edges.ends,
-        num_nodes={name: nodes.count for name, nodes in numbering.nodes.items()},
-        edge_time=edges.times,
-        node_time=times,
-    )
-    for name, count in graph.num_nodes.items():
-        features_text = f"{x[name].shape[1]} features" if name in x else "no features"
-        report.lines.append(f"Nodes of the type {name!r}: {count:,}, with {features_text}")
+    def _labels(self, part: Part, target: Target) -> Labels:
+        marks = part.spec.missing if self.schema.no_label is None else self.schema.no_label
+        options = LabelOptions(target.kind, marks, target.yes).like(self.like)
+        columns = {part.table.title(index): part.columns[index] for index in part.labels}
+        labels = make_labels(self.comm, columns, options, f"{part.spec.file}: the target")
+        self.report.lines.append(f"Target: {describe(labels)}")
+        self.report.warn_of_strangers(part.spec.file, labels.strangers)
+        return labels
 
-    ids = {k: n.original_ids for k, n in numbering.nodes.items() if n.original_ids is not None}
-    objects: dict[str, Any] = {"graph": graph, "x": x, "ids": ids}
-    for name, by_type in edges.held_out.items():
-        known = {kind[1]: ends for kind, ends in by_type.items() if kind in edges.ends}
-        objects[name] = {r: from_local(comm, ends.T.copy()) for r, ends in known.items()}
-        if strange := [kind[1] for kind in by_type if kind not in edges.ends]:
-            report.warnings.append(f"{name}: the relations {strange} are not in the graph")
-    if target is not None:
-        part = next(part for part in parts if part.spec.name == target.table)
-        objects["target"] = {"table": target.table}
-        if not part.spec.edges:
-            labels, objects["classes"] = classes_of_rows(comm, part, target)
-            objects["y"] = _by_node(comm, numbering, target.table, labels.astype(np.int64))
-            y, its_times = objects["y"][:].numpy(), times.get(target.table)
-            splits = split_rows(y, its_times, target, shares, seed, report)
-            objects |= dict(zip(SPLITS, splits, strict=True))
-            objects["target"]["known"] = _known(part, target, origins[target.table], report)
-    return objects
+    def _add_outcomes(self, part: Part, target: Target, labelled: np.ndarray) -> None:
+        delay = self._form["its delay"] = delay_of(target, self._spans[target.table].kind)
+        whole = next(spec for spec in self.schema.tables if spec.name == target.table)
+        self._parts.append(outcomes_of(part, whole, target, labelled, delay))
 
+    def _edges(self, labelled: np.ndarray) -> Edges:
+        edges = make_edges(self.comm, self._parts, self._numbering, self.like is None, self.report)
+        target, tables, rows = self.schema.target, self.schema.tables, self._numbering.of_rows
+        linked = target is not None and any(target.table in t.links.values() for t in tables)
+        if target and linked and target.delay is not None:
+            ends = np.stack([rows[target.outcomes], rows[target.table][labelled]])
+            edges.add((target.outcomes, "of", target.table), ends, None)
+        if self.like is not None:
+            edges.arrange(list(map(tuple, self.like.form.get("its types of edge", []))))
+        return edges
 
-def _by_node(comm: Communicator, numbering: Numbering, name: str, rows: np.ndarray) -> WholeTensor:
-    nodes = numbering.nodes[name]
-    if nodes.original_ids is None:
-        return from_local(comm, rows)
-    values = torch.from_numpy(rows)
-    table = create_tensor(comm, "distributed", "cpu", values.dtype, (nodes.count, *rows.shape[1:]))
-    table.scatter(values, numbering.of_rows[name])
-    return table
+    def _training_rows(
+        self,
+        target: Target,
+        splits: list[torch.Tensor],
+        times: np.ndarray | None,
+        labelled: np.ndarray,
+    ) -> dict[str, np.ndarray]:
+        """Which of this rank's rows the encodings may learn from, by table. By default all."""
+        own = np.isin(self._numbering.of_rows[target.table], splits[0].numpy())
+        found = {target.table: own, target.outcomes: own[labelled]}
+        if times is not None and len(later := torch.cat(splits[1:]).numpy()):
+            timed = [(p.spec.name, p.times.values) for p in self._parts if p.times is not None]
+            found = {name: values < times[later].min() for name, values in timed} | found
+        return found
 
+    def _features(self, training: dict[str, np.ndarray]) -> dict[str, WholeTensor]:
+        x = {}
+        for part in (part for part in self._parts if not part.spec.edges):
+            name = part.spec.name
+            rows = training.get(name, np.ones(part.rows, bool))
+            features, encodings = encode(self.comm, part, rows, self._trained(name), self.report)
+            self._form[f"the features of {name}"] = encodings
+            # Training learns a row for each node that has no features, which only suits entities.
+            if features.shape[1]:
+                x[name] = self._by_node(part, features)
+            elif part.spec.key is None or part.times is not None:
+                x[name] = self._by_node(part, np.zeros((part.rows, 1), np.float32))
+        return x
 
-def _known(part: Part, target: Target, origins: list[int], report: Report) -> list[bool]:
-    """Which of a row's own features the model may see when it predicts that row."""
-    if part.times is None:
-        return [True] * len(origins)
-    with naming(part.spec.file):
-        known = [find_column(column, part.table) for column in target.known]
-        asked = find_column(target.column or 0, part.table)
-        for index in (index for index in known if index == asked or index not in part.features):
-            raise InvalidValueError(
-                f"known has {part.table.title(index)!r}, the target or no feature"
-            )
-    own = ", ".join(repr(part.table.title(index)) for index in known) or "none"
-    report.count(f"a prediction sees earlier rows, and of its own row's columns {own}")
-    return [index in known for index in origins]
+    def _held_out(self, edges: Edges) -> dict[str, Any]:
+        found = {}
+        for name, by_type in edges.held_out.items():
+            known = {kind[1]: ends for kind, ends in by_type.items() if kind in edges.ends}
+            found[name] = {r: from_local(self.comm, ends.T.copy()) for r, ends in known.items()}
+            if strange := [kind[1] for kind in by_type if kind not in edges.ends]:
+                self.report.warn(f"{name}: the relations {strange} are not in the graph")
+        return found
+
+    def _by_node(self, part: Part, rows: np.ndarray) -> WholeTensor:
+        nodes = self._numbering.nodes[part.spec.name]
+        if nodes.original_ids is None:
+            return from_local(self.comm, rows)
+        values, shape = torch.from_numpy(rows), (nodes.count, *rows.shape[1:])
+        table = create_tensor(self.comm, "distributed", "cpu", values.dtype, shape)
+        table.scatter(values, self._numbering.of_rows[part.spec.name])
+        return table

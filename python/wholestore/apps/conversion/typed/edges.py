@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.numbering import Numbering
+from wholestore.apps.conversion.typed.numbering import Ids, Numbering
 from wholestore.apps.conversion.typed.reading import Part
 from wholestore.checks import MAX_EDGE_TYPES
-from wholestore.comm.communicator import Communicator
+from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.cells import are_missing
+from wholestore.formats.source import naming
 from wholestore.formats.tables.table import Column
+from wholestore.formats.tables.values import distinct, texts
 from wholestore.graph.topology import EdgeType
 
 
@@ -23,6 +24,8 @@ class Edges:
     ends: dict[EdgeType, np.ndarray] = field(default_factory=dict)  # 2 x E
     times: dict[EdgeType, np.ndarray] = field(default_factory=dict)
     held_out: dict[str, dict[EdgeType, np.ndarray]] = field(default_factory=dict)
+    # The pairs of node types whose relations a column names, and whether those have times.
+    open: dict[tuple[str, str], bool] = field(default_factory=dict)
 
     def add(self, kind: EdgeType, ends: np.ndarray, times: np.ndarray | None) -> None:
         reverse = kind[2], f"rev_{kind[1]}", kind[0]
@@ -32,27 +35,36 @@ class Edges:
             self.ends[name] = its_ends
             self.times |= {} if times is None else {name: times}
 
+    def arrange(self, kinds: Sequence[EdgeType]) -> None:
+        """As a run's were, which has weights for each. One that is lacking here gets no edges."""
+        kinds = [kind for kind in kinds if kind in self.ends or (kind[0], kind[2]) in self.open]
+        for kind in (kind for kind in kinds if kind not in self.ends):
+            self.times |= {kind: np.empty(0, np.int64)} if self.open[kind[0], kind[2]] else {}
+        self.ends = {kind: np.empty((2, 0), np.int64) for kind in kinds} | self.ends
+
 
 def make_edges(
-    comm: Communicator, parts: Sequence[Part], numbering: Numbering, report: Report
+    comm: Communicator, parts: Sequence[Part], numbering: Numbering, strict: bool, report: Report
 ) -> Edges:
-    """Collective."""
+    """Collective. With `strict`, a column of links must give some edge."""
     edges = Edges()
-    for part in parts:
-        spec = part.spec
-        found = [numbering.find(kind, part[column]) for column, kind in spec.links.items()]
-        for column, nodes in zip(spec.links, found, strict=True):
-            _check_links(comm, part, column, nodes, report)
+    for place, part in enumerate(parts):
+        spec, found = part.spec, []
+        for column, kind in spec.links.items():
+            found.append(numbering.find(kind, ids := numbering.links[place, column]))
+            _check_links(comm, part, column, ids, found[-1], strict, report)
         if not spec.edges:
             for (column, kind), nodes in zip(spec.links.items(), found, strict=True):
                 ends = np.stack([numbering.of_rows[spec.name], nodes])[:, nodes >= 0]
                 edges.add((spec.name, str(column), kind), ends, None)
             continue
         (source, target), ends = spec.links.values(), np.stack(found)
+        if spec.relation is not None:
+            edges.open |= dict.fromkeys([(source, target), (target, source)], spec.time is not None)
         for name, rows in _by_relation(comm, part).items():
             rows = rows[(ends[:, rows] >= 0).all(0)]
             if spec.held_out is None:
-                times = None if part.times is None else part.times[rows]
+                times = None if part.times is None else part.times.values[rows]
                 edges.add((source, name, target), ends[:, rows], times)
             else:
                 edges.held_out.setdefault(spec.held_out, {})[source, name, target] = ends[:, rows]
@@ -62,21 +74,28 @@ def make_edges(
 def _by_relation(comm: Communicator, part: Part) -> dict[str, np.ndarray]:
     if part.spec.relation is None:
         return {part.spec.name: np.arange(part.rows)}
-    cells = part[part.spec.relation]
-    own = np.unique(cells)[:MAX_EDGE_TYPES].tolist()
-    names = from_all(comm, [name.decode(errors="surrogateescape") for name in own])
+    with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
+        cells = part[part.spec.relation]
+        cells.refuse(cells.missing(()), lambda _: "the row has no relation")
+        own, places = distinct(cells.words())
+    names = from_all(comm, own[:MAX_EDGE_TYPES])
     relations = sorted({name for its in names for name in its})
     if 2 * len(relations) > MAX_EDGE_TYPES:
         raise InvalidValueError(f"{part.spec.file}: it has over {MAX_EDGE_TYPES // 2} relations")
-    return {r: np.flatnonzero(cells == r.encode(errors="surrogateescape")) for r in relations}
+    return {r: np.flatnonzero(places == (own.index(r) if r in own else -1)) for r in relations}
 
 
 def _check_links(
-    comm: Communicator, part: Part, column: Column, nodes: np.ndarray, report: Report
+    comm: Communicator,
+    part: Part,
+    column: Column,
+    ids: Ids,
+    nodes: np.ndarray,
+    strict: bool,
+    report: Report,
 ) -> None:
-    strays = part[column][nodes < 0]
-    strays = strays[~are_missing(strays)]
-    examples = [cell.decode(errors="replace") for cell in strays[:1].tolist()]
+    strays = np.flatnonzero((nodes < 0) & ~ids.missing)
+    examples = texts(ids.cells.take(strays[:1]).words())
     facts = from_all(comm, [len(strays), int((nodes >= 0).sum()), examples])
     if count := sum(its[0] for its in facts):
         example = next(its[2][0] for its in facts if its[2])
@@ -86,6 +105,6 @@ def _check_links(
         )
         if not any(its[1] for its in facts):
             raise InvalidValueError(f"{cause}, and no other is")
-        report.warnings.append(f"{cause}, and give no edge")
-    elif not any(its[1] for its in facts):
+        report.warn(f"{cause}, and give no edge")
+    elif strict and not any(its[1] for its in facts):
         raise InvalidValueError(f"{part.spec.file}: its column of links {column!r} is empty")

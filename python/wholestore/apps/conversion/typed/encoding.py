@@ -1,62 +1,128 @@
 """The columns of a table as features."""
 
+import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.reading import Part
+from wholestore.apps.conversion.typed.reading import LIKE_A_NUMBER, Part
 from wholestore.comm.communicator import Communicator, job_of
+from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
-from wholestore.formats.tables.cells import are_missing, as_measures
+from wholestore.formats.tables.fields import shown
+from wholestore.formats.tables.times import as_dates
+from wholestore.formats.tables.values import distinct
 
 MOST_WORDS = 32
 _MOST_DEVIATIONS = 10
 _WORDS_OF_A_RANK = 4096
-_LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W]*( \w{1,3})?")  # 1,400.5, $3, 2 kg, 1/2/2020
+_LONGEST_WORD = 200
 _DAMAGED_NUMBER = re.compile(r".*[\d#].*|[+-]?inf.*", re.IGNORECASE)  # among numbers
 
-
-def encode(comm: Communicator, part: Part, report: Report) -> tuple[np.ndarray, list[int]]:
-    """Collective. This rank's rows of features, and the column that each comes from."""
-    found = {index: _encode_column(comm, part, index, report) for index in part.features}
-    features = [feature for its in found.values() for feature in its]
-    origins = [index for index, its in found.items() for _ in its]
-    return np.stack(features or [np.zeros(part.rows, np.float32)], 1), origins or [-1]
+# Of one column, as a recipe stores it: its title under "column", and the fields of `_fit`.
+Encoding = dict[str, Any]
 
 
-def _encode_column(comm: Communicator, part: Part, index: int, report: Report) -> list[np.ndarray]:
-    """Numbers and dates in standard deviations, a flag for each common word, and one for gaps."""
-    with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
-        cells = part.columns[index]
-        measures, gaps = as_measures(cells), are_missing(cells)
-        known = np.isfinite(measures)
-        words, counts = np.unique(cells[~known & ~gaps], return_counts=True)
-        common = np.argsort(-counts, kind="stable")[:_WORDS_OF_A_RANK]
-        own_words = {words[i].decode(errors="surrogateescape"): int(counts[i]) for i in common}
-    facts = from_all(comm, [int(known.sum()), float(measures[known].sum()), bool(gaps.any())])
-    features, count = [], sum(its[0] for its in facts)
-    if count:
-        centred = np.where(known, measures - sum(its[1] for its in facts) / count, 0)
-        deviation = (sum(from_all(comm, float((centred**2).sum()))) / count) ** 0.5
-        features.append((centred / (deviation or 1)).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
-    seen = from_all(comm, own_words)
-    pattern = _DAMAGED_NUMBER if count else _LIKE_A_NUMBER
-    if odd := [word for its in seen for word in its if pattern.fullmatch(word)]:
-        report.warnings.append(
-            f"{part.spec.file}: {part.table.title(index)!r} has values such as {odd[0]!r}, which "
-            "count as words; write plain numbers and ISO 8601 dates, or leave it out of features"
-        )
-    for word in _commonest(seen):
-        features.append(cells == word.encode(errors="surrogateescape"))
-    if features and any(its[2] for its in facts):
-        features.append(gaps)
-    return [feature.astype(np.float32) for feature in features]
+class _Values(NamedTuple):
+    """This rank's rows of a column."""
+
+    measures: dict[str, np.ndarray]  # its "numbers" and its "dates", with NaN for other cells
+    words: list[str]  # the different cells that are neither
+    places: np.ndarray  # each row's among them, or -1
+    gaps: np.ndarray
 
 
-def _commonest(counts: Sequence[dict[str, int]]) -> list[str]:
-    total = sum(map(Counter, counts), Counter[str]())
+def encode(
+    comm: Communicator,
+    part: Part,
+    training: np.ndarray,
+    given: list[Encoding] | None,
+    report: Report,
+) -> tuple[np.ndarray, list[Encoding]]:
+    """Collective. This rank's rows of features, and the encodings of the columns that gave any.
+
+    Unless those are given, they come from the rows for `training` alone.
+    """
+    features, encodings = list[np.ndarray](), list[Encoding]()
+    for number, column in enumerate(part.features if given is None else given):
+        with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
+            title = part.table.title(column) if isinstance(column, int) else column["column"]
+            values = _read(part, title)
+        encoding = given[number] if given else {"column": title, **_fit(comm, values, training)}
+        _check(comm, part, values, encoding, report)
+        features += _apply(values, encoding)
+        encodings.append(encoding)
+    rows = np.stack(features, 1) if features else np.zeros((part.rows, 0), np.float32)
+    return rows, encodings
+
+
+def _read(part: Part, column: Any) -> _Values:
+    cells = part[column]
+    gaps, nothing = cells.missing(part.spec.missing), np.full(len(cells), np.nan)
+    numbers = nothing if pa.types.is_temporal(cells.values.type) else cells.measures()
+    numbers, dates = np.where(np.isfinite(numbers) & ~gaps, numbers, np.nan), nothing.copy()
+    rest = np.flatnonzero(np.isnan(numbers) & ~gaps)
+    dates[rest] = as_dates(cells.take(rest))[0]
+    rest, places = rest[np.isnan(dates[rest])], np.full(len(cells), -1)
+    words, places[rest] = distinct(cells.take(rest).words())
+    return _Values({"numbers": numbers, "dates": dates}, words, places, gaps)
+
+
+def _fit(comm: Communicator, values: _Values, training: np.ndarray) -> Encoding:
+    places = values.places[training]
+    counts = np.bincount(places[places >= 0], minlength=len(values.words))
+    common = np.argsort(-counts, kind="stable")[:_WORDS_OF_A_RANK]
+    own = {values.words[i]: int(counts[i]) for i in common if len(values.words[i]) <= _LONGEST_WORD}
+    total = sum(map(Counter, from_all(comm, own)), Counter[str]())
     repeated = sorted((word for word in total if total[word] > 1), key=lambda w: (-total[w], w))
-    return repeated[:MOST_WORDS]
+
+    def summed(number: Any) -> float:
+        return math.fsum(from_all(comm, float(number)))
+
+    known = {name: its[training & ~np.isnan(its)] for name, its in values.measures.items()}
+    sizes = {name: summed(len(its)) for name, its in known.items()}
+    found: Encoding = {"measure": None, "words": repeated[:MOST_WORDS]}
+    if count := sizes[measure := max(sizes, key=sizes.__getitem__)]:
+        mean = summed(known[measure].sum()) / count
+        scale = math.sqrt(summed(((known[measure] - mean) ** 2).sum()) / count)
+        scale = scale if abs(mean) * 1e-12 < scale < math.inf else 1.0
+        digits = 6 - math.floor(math.log10(scale))  # so that the number of ranks changes nothing
+        found |= {"measure": measure, "mean": round(mean, digits), "scale": round(scale, digits)}
+    gaps = summed(values.gaps[training].sum()) > 0
+    return found | {"gaps": gaps and bool(count or repeated)}
+
+
+def _apply(values: _Values, encoding: Encoding) -> list[np.ndarray]:
+    """Numbers or dates in standard deviations, a flag for each common word, and one for gaps."""
+    features = []
+    if encoding["measure"] is not None:
+        scaled = (values.measures[encoding["measure"]] - encoding["mean"]) / encoding["scale"]
+        features.append(np.nan_to_num(scaled).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS))
+    places = {word: place for place, word in enumerate(values.words)}
+    features += [values.places == places.get(word, -2) for word in encoding["words"]]
+    return [its.astype(np.float32) for its in (*features, *[values.gaps] * encoding["gaps"])]
+
+
+def _check(
+    comm: Communicator, part: Part, values: _Values, encoding: Encoding, report: Report
+) -> None:
+    measure, where = encoding["measure"], f"{part.spec.file}: {encoding['column']!r}"
+    pattern = _DAMAGED_NUMBER if measure else LIKE_A_NUMBER
+    odd = [word for word in values.words[:_WORDS_OF_A_RANK] if pattern.fullmatch(word)][:1]
+    held = [name for name, its in values.measures.items() if not np.isnan(its).all()]
+    facts = from_all(comm, [odd, held + ["words"] * bool(values.words)])
+    odd, held = ([value for its in facts for value in its[index]] for index in (0, 1))
+    wanted = {measure, *["words"] * bool(encoding["words"])}
+    if measure and held and not wanted & set(held):
+        raise InvalidValueError(f"{where} holds {held[0]}, and the run was trained on {measure}")
+    if measure and {"numbers", "dates"} <= set(held):
+        report.warn(f"{where} has both numbers and dates, and only its {measure} are used")
+    if odd:
+        report.warn(
+            f"{where} has values such as {shown(odd[0])}, which count as words; write plain "
+            "numbers and ISO 8601 dates, or leave it out of features"
+        )

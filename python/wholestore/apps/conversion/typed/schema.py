@@ -1,14 +1,17 @@
 """Which tables make up a typed graph, and the TOML file that says so."""
 
 import glob
+import json
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from wholestore.apps.conversion.folder import KINDS
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
-from wholestore.formats.tables.table import Column
+from wholestore.formats.tables.table import Column, TextOptions
+from wholestore.formats.tables.times import TimeOptions
 
 
 @dataclass(frozen=True)
@@ -20,22 +23,31 @@ class TableSpec:
     key: Column | None = None
     links: dict[Column, str] = field(default_factory=dict)  # the node type that each column names
     time: Column | None = None
-    time_format: str | None = None
+    time_options: TimeOptions = field(default_factory=TimeOptions)
     features: list[Column] | None = None  # by default the other columns
     edges: bool = False
     relation: Column | None = None  # names each edge's type
-    header: bool | None = None
+    text: TextOptions = field(default_factory=TextOptions)
+    missing: list[str] | None = None  # the marks for no value, in place of the usual ones
+    is_list: bool = False  # of edges, from the command line, and so perhaps without a header
     held_out: str | None = None  # "val_edges" or "test_edges", which stay out of the graph
 
 
 @dataclass(frozen=True)
 class Target:
     table: str
-    column: Column | None = None  # None for a table of edges
-    yes: list[Any] | None = None  # the values that make one class, against all others
+    columns: list[Column] = field(default_factory=list)  # none for a table of edges
+    kind: str | None = None
+    yes: list[str] | None = None  # the values that make one class, against all others
     known: list[Column] = field(default_factory=list)  # of a timed row, before its outcome
+    delay: str | int | None = None  # from a row's time until its outcome is known
     validation_from: Any = None
     test_from: Any = None
+
+    @property
+    def outcomes(self) -> str:
+        """The type of node that holds them."""
+        return f"{self.table}_outcomes"
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Schema:
     tables: list[TableSpec]
     target: Target | None = None
     text_ids: bool = False
+    no_label: list[str] | None = None
 
 
 _COLUMN = str | int
@@ -52,22 +65,31 @@ _OF_TABLES = {
     "links": dict,
     "time": _COLUMN,
     "time_format": str,
+    "time_unit": str,
+    "time_zone": str,
     "features": list,
     "edges": bool,
     "relation": _COLUMN,
     "header": bool,
+    "separator": str,
+    "encoding": str,
+    "skip_rows": int,
+    "missing": list,
 }
 _OF_TARGET = {
     "table": str,
-    "column": _COLUMN,
+    "column": _COLUMN | list,
+    "kind": str,
     "yes": list,
     "known": list,
+    "delay": str | int,
     "validation_from": object,
     "test_from": object,
 }
+_OF_TIMED_TARGETS = ("known", "delay", "validation_from", "test_from")
 
 
-def read_schema(path: Path) -> Schema:
+def read_schema(path: Path) -> tuple[list[TableSpec], Target | None]:
     with naming(path):
         try:
             given = tomllib.loads(path.read_text("utf-8-sig"))
@@ -85,7 +107,7 @@ def read_schema(path: Path) -> Schema:
         if len({table.edges for table in tables.values() if table.time is not None}) > 1:
             raise InvalidValueError("tables of nodes or of edges may have a time, but not both")
         target = _target(given["target"], tables) if "target" in given else None
-    return Schema(list(tables.values()), target)
+    return list(tables.values()), target
 
 
 def _table(name: str, given: Any, folder: Path) -> TableSpec:
@@ -100,7 +122,11 @@ def _table(name: str, given: Any, folder: Path) -> TableSpec:
         if len(found) != 1:
             raise InvalidValueError(f"{len(found)} files in {folder} are called {name}; give file")
         (file,) = found
-    table = TableSpec(name, **{**given, "file": file})
+    rest = {**given, "file": file}
+    text = TextOptions(**{its.name: rest.pop(its.name, None) for its in fields(TextOptions)})
+    times = TimeOptions(*(rest.pop(f"time_{its.name}", None) for its in fields(TimeOptions)))
+    rest |= {"missing": list(map(str, rest["missing"]))} if "missing" in rest else {}
+    table = TableSpec(name, text=text, time_options=times.checked(), **rest)
     if table.edges and (len(table.links) != 2 or table.key is not None or table.features):
         raise InvalidValueError(
             f"{name} holds edges, so it takes two links, and no key or features"
@@ -112,15 +138,21 @@ def _table(name: str, given: Any, folder: Path) -> TableSpec:
 
 def _target(given: Any, tables: dict[str, TableSpec]) -> Target:
     _check("[target]", given, _OF_TARGET, "table")
-    target = Target(**given)
+    rest = dict(given)
+    columns = rest.pop("column", [])
+    if "yes" in rest:
+        rest["yes"] = [str(v).lower() if isinstance(v, bool) else str(v) for v in rest["yes"]]
+    target = Target(columns=columns if isinstance(columns, list) else [columns], **rest)
+    if target.kind not in ((None, "classes") if target.yes is not None else (None, *KINDS)):
+        raise InvalidValueError(f"kind must be one of {KINDS}, and with yes the first")
     if (table := tables.get(target.table)) is None:
         raise InvalidValueError(f"the target's table must be one of {list(tables)}")
     if table.edges and len(given) > 1:
         raise InvalidValueError(f"{table.name} holds edges, so [target] takes only its name")
-    if not table.edges and target.column is None:
+    if not table.edges and not target.columns:
         raise InvalidValueError("[target] needs the column to predict")
-    if table.time is None and given.keys() & {"known", "validation_from", "test_from"}:
-        raise InvalidValueError(f"known, validation_from and test_from need a time in {table.name}")
+    if table.time is None and given.keys() & set(_OF_TIMED_TARGETS):
+        raise InvalidValueError(f"{', '.join(_OF_TIMED_TARGETS)} need a time in {table.name}")
     if (target.validation_from is None) != (target.test_from is None):
         raise InvalidValueError("give both validation_from and test_from, or neither")
     timed = [other.name for other in tables.values() if other.time is not None]
@@ -129,7 +161,33 @@ def _target(given: Any, tables: dict[str, TableSpec]) -> Target:
             f"{timed[0]} has a time, so the target's table needs one too: the model may see only "
             "what came before each of its rows"
         )
-    return target
+    return _with_known_links(target, tables) if timed and not table.edges else target
+
+
+def _with_known_links(target: Target, tables: dict[str, TableSpec]) -> Target:
+    """A link that is filled in after the outcome gives that away, and so does a row that links."""
+    links, known = tables[target.table].links, target.known
+    if links and not any(column in known for column in links):
+        raise InvalidValueError(
+            f"a prediction follows only those links of its own row that are known before the "
+            f"outcome, and known names none; if all of them are, write in [target]: known = "
+            f"{json.dumps([*known, *links], ensure_ascii=False)}"
+        )
+    untimed = [
+        t.name for t in tables.values() if target.table in t.links.values() and t.time is None
+    ]
+    for name in (name for name in untimed if name not in known):
+        raise InvalidValueError(
+            f"{name} links to {target.table} and has no time, so its rows may come after the "
+            f"outcome; give it a time, or if they come before, write in [target]: known = "
+            f"{json.dumps([*known, name], ensure_ascii=False)}"
+        )
+    named = {*tables, *(kind for table in tables.values() for kind in table.links.values())}
+    if target.delay is not None and target.outcomes in named:
+        raise InvalidValueError(
+            f"{target.outcomes} is the name of the target's outcomes; rename it"
+        )
+    return replace(target, known=[name for name in known if name in links or name not in untimed])
 
 
 def _check(what: str, given: Any, kinds: dict[str, Any], *needed: str) -> None:
@@ -139,7 +197,12 @@ def _check(what: str, given: Any, kinds: dict[str, Any], *needed: str) -> None:
         if name not in kinds:
             raise InvalidValueError(f"{what} takes no {name!r}, only {', '.join(kinds)}")
         if not isinstance(value, kinds[name]):
-            wanted = getattr(kinds[name], "__name__", "column")
+            wanted = getattr(kinds[name], "__name__", "string or an integer")
             raise InvalidValueError(f"{name} of {what} must be a {wanted}, not {value!r}")
+        items = value if isinstance(value, list) and name != "yes" else ()
+        if not all(isinstance(item, _COLUMN) for item in items):
+            raise InvalidValueError(
+                f"{name} of {what} must list strings or integers, not {value!r}"
+            )
     for name in (name for name in needed if name not in given):
         raise InvalidValueError(f"{what} needs {name}")

@@ -1,78 +1,105 @@
-"""The column to predict, and its split."""
+"""The target's split, and the outcomes of a timed one."""
 
+import datetime
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
-from wholestore.apps.conversion.labels import number_words
-from wholestore.apps.conversion.report import Report, from_all
+from wholestore.apps.conversion.report import Report
 from wholestore.apps.conversion.splits import USES, split_at_random
 from wholestore.apps.conversion.typed.reading import Part
-from wholestore.apps.conversion.typed.schema import Target
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.apps.conversion.typed.schema import TableSpec, Target
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.cells import are_missing, as_measures, as_times
+from wholestore.formats.tables.times import DAY, NUMBERS, TimeOptions, as_times
+from wholestore.formats.tables.values import Cells
 
-MOST_CLASSES = 4096
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY}
 
 
-def classes_of_rows(comm: Communicator, part: Part, target: Target) -> tuple[np.ndarray, list[str]]:
-    """Collective. The class of each of this rank's rows, or -1, and the classes' names."""
-    assert target.column is not None
-    cells, where = part[target.column], f"{part.spec.file}: the target {target.column!r}"
-    with job_of(comm, "convert").vote("convert"):
-        measures = as_measures(cells)
-    if target.yes is not None:
-        words = [
-            str(value).lower() if isinstance(value, bool) else str(value) for value in target.yes
-        ]
-        wanted = np.array([word.encode() for word in words], "S")
-        chosen = np.isin(np.char.lower(cells), np.char.lower(wanted))
-        chosen |= np.isin(measures, as_measures(wanted))
-        if not any(from_all(comm, bool(chosen.any()))):
-            raise InvalidValueError(f"{where} holds none of the values {words}")
-        return np.where(are_missing(cells), -1, chosen), ["no", "yes"]
-    fractions = bool((measures[np.isfinite(measures)] % 1).any())
-    if any(from_all(comm, fractions or len(np.unique(cells)) > MOST_CLASSES)):
-        raise InvalidValueError(
-            f"{where} has fractions or over {MOST_CLASSES} values, and only classes can be "
-            "predicted; list the values of one class in yes"
-        )
-    table, classes = number_words(comm, cells, None)
-    return table.local().numpy().copy(), classes
+def delay_of(target: Target, kind: str) -> int:
+    """In the unit of the times, which are of this kind."""
+    delay = target.delay or 0
+    if isinstance(delay, int) and delay >= 0 and (kind == NUMBERS or delay == 0):
+        return delay
+    found = re.fullmatch(rf"(\d{{1,9}}) ?({'|'.join(_SECONDS)})s?", str(delay).strip().lower())
+    if found and kind != NUMBERS:
+        return int(found[1]) * _SECONDS[found[2]]
+    wanted = "30, in their unit" if kind == NUMBERS else f'"30 days", or in {"s, ".join(_SECONDS)}s'
+    raise InvalidValueError(f"the times are {kind}, so delay must be like {wanted}, not {delay!r}")
+
+
+def outcomes_of(part: Part, whole: TableSpec, target: Target, rows: np.ndarray, delay: int) -> Part:
+    """The labelled `rows` once more, with all their columns, at the time when those are known."""
+    assert part.times is not None
+    spec = replace(whole, name=target.outcomes, key=None)
+    columns = {index: cells.take(rows) for index, cells in part.columns.items()}
+    times = part.times._replace(values=part.times.values[rows] + delay)
+    return Part(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
+
+
+def split_by_time(
+    nodes: np.ndarray,
+    times: np.ndarray,
+    bounds: Sequence[int] | None,
+    shares: Sequence[float],
+    delay: int,
+    report: Report,
+) -> list[torch.Tensor]:
+    """The earliest are for training. `times` are those of the labelled `nodes`."""
+    last = np.iinfo(np.int64).max
+    rising = np.append(np.sort(times), last)
+    ends = (
+        [*bounds, last] if bounds else rising[(np.cumsum(shares) * len(nodes)).round().astype(int)]
+    )
+    uses = np.searchsorted(ends, times, "right")
+    # A model that is judged from some time on cannot have learned what was not known by then.
+    starts = np.array([times[(uses > use) & (uses < 3)].min(initial=last) for use in range(4)])
+    early = times <= starts[uses] - delay
+    report.lines.append("Split: by time")
+    if dropped := int((~early).sum()):
+        report.count(f"{dropped:,} rows are in no part, since their outcomes reach into the next")
+    return [torch.from_numpy(nodes[(uses == use) & early]) for use in range(3)]
 
 
 def split_rows(
-    y: np.ndarray,
+    labelled: np.ndarray,
     times: np.ndarray | None,
+    kind: str,
+    spec: TableSpec,
     target: Target,
     shares: Sequence[float],
     seed: int,
     report: Report,
 ) -> list[torch.Tensor]:
-    """Of all nodes. With times, the earliest are for training and the latest for testing."""
-    nodes = np.flatnonzero(y >= 0)
-    if times is None or not len(nodes):
+    """Of all nodes. `kind` is that of their times."""
+    nodes = np.flatnonzero(labelled)
+    if times is None:
         splits = split_at_random(nodes, shares, seed)
         report.lines.append(f"Split: at random, with the seed {seed}")
     else:
-        if target.test_from is None:
-            rising = np.append(np.sort(times[nodes]), np.iinfo(np.int64).max)
-            bounds = rising[(np.cumsum(shares) * len(nodes)).round().astype(int)]
-        else:
-            bounds = np.array([*map(_as_time, (target.validation_from, target.test_from)), 2**62])
-        uses = np.searchsorted(bounds, times[nodes], "right")
-        splits = [torch.from_numpy(nodes[uses == use]) for use in range(3)]
-        report.lines.append("Split: by time")
-    for use, split in zip(USES, splits, strict=True):
-        if not len(split):
-            report.warnings.append(f"no row of {target.table} with a label is left for {use}")
+        given = {"validation_from": target.validation_from, "test_from": target.test_from}
+        bounds = [_bound(n, v, spec.time_options, kind) for n, v in given.items() if v is not None]
+        if bounds != sorted(bounds):
+            raise InvalidValueError("validation_from must not be later than test_from")
+        splits = split_by_time(nodes, times[nodes], bounds, shares, delay_of(target, kind), report)
     report.count(", ".join(f"{len(s):,} for {use}" for use, s in zip(USES, splits, strict=True)))
-    report.count(f"{len(y) - len(nodes):,} nodes without a label")
+    report.count(f"{len(labelled) - len(nodes):,} nodes without a label")
     return splits
 
 
-def _as_time(value: Any) -> int:
-    return int(as_times(np.array([str(value).encode()]), None, lambda _: "[target]")[0])
+def _bound(name: str, value: Any, options: TimeOptions, kind: str) -> int:
+    """Written as the table's times are, or as a date of TOML or in ISO 8601."""
+    cells, plain = Cells(pa.array([str(value)]), str), TimeOptions(zone=options.zone)
+    for reading in [plain] if isinstance(value, datetime.date) else [options, plain]:
+        with suppress(InvalidValueError):
+            (time,), kinds, *_ = as_times(cells, reading)
+            if (NUMBERS in kinds) == (kind == NUMBERS):
+                return int(time)
+    example = "a number too" if kind == NUMBERS else "a date such as 2024-12-31"
+    raise InvalidValueError(f"the times are {kind}, so {name} must be {example}, not {value}")

@@ -1,0 +1,49 @@
+"""`wholestore convert --like`: new data, encoded as a run's was."""
+
+from pathlib import Path
+from typing import Any
+
+from wholestore.apps.conversion.folder import Conversion, first_difference, kept_conversion
+from wholestore.comm.communicator import Communicator
+from wholestore.errors import InvalidValueError
+
+# They say what the data means. How a file is written, as --header says, may differ.
+_REPEATED = (
+    *("undirected", "relabel", "columns", "weight", "fill", "no_label"),
+    *("typed", "relation", "time", "time_format", "time_unit", "time_zone"),
+)
+_REPEATED_WITH = {"x_id": "features", "y_id": "labels"}
+
+
+def open_run(comm: Communicator, run: Path) -> Conversion:
+    """Collective."""
+    found = kept_conversion(comm, run)
+    if found is None or found.recipe is None:
+        raise InvalidValueError(
+            f"--like: {run} does not say how its data was encoded; it takes the --output of "
+            "`wholestore train` on a folder that this release has converted"
+        )
+    return found
+
+
+def with_options_of(run: Conversion, given: dict[str, Any]) -> dict[str, Any]:
+    """The run's options stand in for those that the user has left out."""
+    saved = run.recipe["options"] if run.recipe else {}
+    if None not in (saved["fill"], given["fill"]) and saved["fill"] != given["fill"]:
+        raise InvalidValueError(
+            f"the run's data had --fill {saved['fill']:g}; leave the option out"
+        )
+    names = [*_REPEATED, *(name for name, file in _REPEATED_WITH.items() if given[file])]
+    flags = ("relabel", "typed")  # which are False unless they are given
+    unset = [n for n in names if given[n] is None or (n in flags and not given[n])]
+    return given | {name: saved[name] for name in unset}
+
+
+def complete(objects: dict[str, Any], given: dict[str, Any], run: Conversion | None) -> None:
+    """Records the options. Like a run, it checks the encoding, and adds what labels would tell."""
+    objects["recipe"]["options"] = {name: given[name] for name in (*_REPEATED, *_REPEATED_WITH)}
+    if run is not None:
+        if cause := first_difference(run.form, objects["recipe"]["form"]):
+            raise InvalidValueError(f"--like: {cause}")
+        objects |= {"target": run.target} if run.target else {}
+        objects |= {"classes": run.classes} if run.classes else {}
