@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from wholestore.errors import FileError, InvalidValueError
+from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -38,17 +39,12 @@ def check_output(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path, nodes: int) -> Iterator[Write]:
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with ExitStack() as stack:
-            with naming(path):
-                file = stack.enter_context(draft.open("wb"))
-            yield _WRITERS[path.suffix.lower()](file, nodes, stack)
-            with naming(path):
-                stack.close()
-                draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with ExitStack() as stack:
+        with naming(path):
+            file = stack.enter_context(stack.enter_context(replacing(path)).open("wb"))
+        yield _WRITERS[path.suffix.lower()](file, nodes, stack)
+        with naming(path):
+            stack.close()
 
 
 def _npy(file: IO[bytes], nodes: int, stack: ExitStack) -> Write:
