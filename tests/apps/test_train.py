@@ -66,7 +66,8 @@ def test_the_command_starts_its_own_ranks():
     assert report["ranks"] == 2
     assert report["test_accuracy"] > 0.8
     assert 0 < report["sample_seconds"] + report["gather_seconds"] < report["epoch_seconds"]
-    assert "48/48" in done.stderr
+    said = [line.partition(":")[0] for line in done.stderr.splitlines() if "epoch" in line]
+    assert said == [f"epoch {epoch}" for epoch in range(1, 7)]
 
 
 def test_the_command_runs_under_torchrun_with_an_empty_last_batch(arrays, tmp_path):

@@ -1,11 +1,14 @@
 """Parses the command line, and turns errors into one line."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
 from wholestore import __version__
 from wholestore.apps.cli import convert, doctor, export, inspect, predict, serve, train
+from wholestore.apps.training.settings import StoppedError
 from wholestore.errors import WholeStoreError
 
 
@@ -27,6 +30,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = make_parser().parse_args(arguments)
     try:
         options.run(options)
+        sys.stdout.flush()
+    except StoppedError as stop:
+        print(f"wholestore: {stop}", file=sys.stderr)
+        return 128 + signal.SIGTERM  # not 0, or a scheduler would take the run for finished
+    except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except WholeStoreError as error:
         print(f"wholestore: {error}", file=sys.stderr)
         return 1

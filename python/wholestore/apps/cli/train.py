@@ -79,6 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=at_least(0), default=0, help="default: 0")
     add("--train-embedding", action="store_true", help="learn a row for each node, in place of x")
     add("--output", type=Path, metavar="DIR", help="save the best model there, and resume from it")
+    add("--deterministic", action="store_true", help="on a GPU, add numbers in a fixed order")
     add("--plot", type=Path, metavar="FILE", help="draw the loss, the score and the times")
     add("--json", action="store_true", help="end with the results as one line of JSON")
 

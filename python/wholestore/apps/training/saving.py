@@ -1,6 +1,6 @@
 """Keeping a run's best model and, in its folder, what it needs to go on.
 
-`best` is saved before `latest`. A run that is killed between the two repeats that epoch.
+`best` is saved before `latest`. A run that is killed between the two repeats those steps.
 """
 
 import tempfile
@@ -30,6 +30,7 @@ class Progress:
     scores: list[float] = field(default_factory=list)  # of validation
     seconds: dict[str, float] = field(default_factory=dict)  # rank 0's sums, by phase
     seeds: list[int] = field(default_factory=list)  # that each rank took in the last epoch
+    running: list[tuple[int, float]] = field(default_factory=list)  # see Trainer._share_sums
     best_epoch: int = 0
     best: dict[str, float] = field(default_factory=dict)  # its scores
 
@@ -117,22 +118,23 @@ class RunFolder:
         saved = {name: load(self._path / name, comm=comm) for name in held.value[0]}
         for name, values in saved.items():
             self._check(self._path / name, values)
-        if len(saved) < 2:
-            if LATEST in saved:
-                raise InvalidValueError(f"{self._path} lacks {BEST}; remove it to start again")
+        if LATEST not in saved:
             return Progress()
+        if BEST not in saved and saved[LATEST]["progress"]["losses"]:
+            raise InvalidValueError(f"{self._path} lacks {BEST}; remove it to start again")
         load(self._path / LATEST, self._model | self._optimizers, comm=comm)
         states = saved[LATEST]["random"]
         if len(states) == comm.size and states[comm.rank][0] == comm.device.type:
             state = torch.tensor(list(bytes.fromhex(states[comm.rank][1])), dtype=torch.uint8)
             self._generator().set_state(state)
-        return Progress(**saved[LATEST]["progress"] | saved[BEST]["validation"])
+        return Progress(**saved[LATEST]["progress"] | saved.get(BEST, {}).get("validation", {}))
 
     def keep_latest(self, progress: Progress) -> None:
         with job_of(self._comm, "train").vote("train") as vote:
             own = self._generator().get_state().numpy().tobytes().hex()
             states = vote.share((self._comm.device.type, own))
-        values = {"run": self._about, "progress": asdict(progress), "random": states.value}
+            everyones = vote.share(asdict(progress))  # the seconds differ
+        values = {"run": self._about, "progress": everyones.value[0], "random": states.value}
         save(self._path / LATEST, self._model | self._optimizers | values, comm=self._comm)
 
     def keep_best(self, progress: Progress) -> None:

@@ -31,6 +31,7 @@ class Settings:
     edge_type: str | None = None
     output: Path | None = None
     quantize: str | None = None
+    deterministic: bool = False
 
     @property
     def source(self) -> object:
@@ -58,6 +59,10 @@ class Settings:
         """Nothing is prefetched, so that each phase can be timed."""
         order = {"batch_size": self.batch_size, "seed": self.seed}
         return {**order, "prefetch": 0, "balance": self.balance}
+
+
+class StoppedError(Exception):
+    """A signal has ended the run early, and its folder holds all that it needs to go on."""
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,28 @@
 """Training a GNN under DDP from one sharded copy of the graph and its features."""
 
 import math
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 from wholestore.apps.training import stored
 from wholestore.apps.training.caching import cache_by_degree, hit_rate
+from wholestore.apps.training.display import Display
 from wholestore.apps.training.metrics import Scores
 from wholestore.apps.training.saving import Progress, RunFolder, Unsaved
-from wholestore.apps.training.settings import Report, Settings
+from wholestore.apps.training.settings import Report, Settings, StoppedError
 from wholestore.apps.training.task import LinkTask, NodeTask
 from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.stop_request import StopRequest
 from wholestore.embedding.optimizers import Adam
 from wholestore.errors import InvalidValueError
 from wholestore.loading.loader import Loader
+from wholestore.sampling.batch import Batch
 
 WEIGHT_DECAY = 5e-4
 # Without a number of epochs, a run ends once validation has not risen for both of these.
@@ -32,6 +35,10 @@ _PHASES = ("epoch", "sample", "gather", "compute", "validation")
 class Trainer:
     def __init__(self, comm: Communicator, settings: Settings) -> None:
         self.comm, self.settings, self.progress = comm, settings, Progress()
+        self._stop: StopRequest | None = None
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS needs for it
+            torch.use_deterministic_algorithms(True, warn_only=True)
         task = LinkTask if settings.task == "link" else NodeTask
         self.task = task(comm, settings, stored.load(comm, settings))
         self.train, self.validation, self.test = self.task.loaders
@@ -54,37 +61,67 @@ class Trainer:
         torch.manual_seed(settings.seed + 1 + comm.rank)  # for dropout
 
     def run(self) -> Report:
+        """Collective. With a folder, SIGTERM makes it save and raise `StoppedError`."""
         comm, network, output = self.comm, self.task.network, self.settings.output
-        kept = (
-            Unsaved(comm, network, self.model)
-            if output is None
-            else RunFolder(comm, output, network, self.model, self.optimizers)
-        )
+        if output is None:
+            return self._run(Unsaved(comm, network, self.model))
+        with StopRequest(comm) as self._stop:
+            return self._run(RunFolder(comm, output, network, self.model, self.optimizers))
+
+    def _run(self, kept: RunFolder | Unsaved) -> Report:
+        if self.comm.size > 2:
+            self._settle_buckets()
         progress = self.progress = kept.resume()
-        self.train.epoch = self.validation.epoch = len(progress.losses)
-        nodes = sum(nodes.size for nodes in network.topology.nodes)
-        with tqdm(
-            desc=f"{nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}",
-            initial=len(progress.losses) * len(self.train),
-            total=self.settings.epochs and self.settings.epochs * len(self.train),
-            unit="step",
-            disable=comm.rank > 0,
-        ) as bar:
+        with self._display() as display:
             while not self._is_done():
-                self._train_epoch(bar)
-                with self._timing("validation"):
-                    scores = self._judge(self.validation)
-                name = self._chosen_by(scores)
-                progress.scores.append(scores[name])
-                status = f"epoch {len(progress.scores)}, validation {name} {scores[name]:.1%}"
-                bar.set_postfix_str(status, refresh=False)
-                if scores[name] > progress.best.get(name, -1):
-                    progress.best_epoch, progress.best = len(progress.scores), scores
+                try:
+                    self._train_epoch(display)
+                    with self._timing("validation"):
+                        scores = self._judge(self.validation, len(progress.losses))
+                except StoppedError:
+                    kept.keep_latest(progress)
+                    self.comm.barrier()  # a launcher ends all ranks once the first has left
+                    raise
+                display.end_epoch(self._end_epoch(scores))
+                if progress.best_epoch == len(progress.scores):
                     kept.keep_best(progress)
                 kept.keep_latest(progress)
+            display.say("Testing the best model")
         cache_hit_rate = hit_rate(self.task.x.weight)
         kept.restore_best()
-        return self._report(self._judge(self.test), cache_hit_rate)
+        return self._report(self._judge(self.test, 0), cache_hit_rate)
+
+    def _settle_buckets(self) -> None:
+        """DDP reorders its buckets after one step, which among three ranks reorders its sums.
+
+        So every start takes a step that changes nothing, and a resumed run rounds as any other.
+        """
+        self.model.eval()
+        inputs, labels = self.task.fetch(next(iter(self.train)))
+        self.task.loss(self.parallel(*inputs), labels).backward()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+    def _display(self) -> Display:
+        comm, steps, epochs = self.comm, len(self.train), self.settings.epochs
+        nodes = sum(nodes.size for nodes in self.task.network.topology.nodes)
+        title = f"{nodes:,} nodes on {comm.size} rank{'s' * (comm.size > 1)}"
+        return Display(comm.rank == 0, title, self._steps_done(), epochs and epochs * steps)
+
+    def _steps_done(self) -> int:
+        progress, at_once = self.progress, self.settings.batch_size * self.comm.size
+        in_this_epoch = math.ceil(sum(seeds for seeds, _ in progress.running) / at_once)
+        return len(progress.losses) * len(self.train) + in_this_epoch
+
+    def _signalled(self) -> bool:
+        """Collective."""
+        return self._stop is not None and self._stop.received()
+
+    def _stopped(self) -> StoppedError:
+        return StoppedError(
+            f"stopped by SIGTERM after step {self._steps_done():,}, which is saved in "
+            f"{self.settings.output}; the same command goes on from there"
+        )
 
     def _is_done(self) -> bool:
         scores = self.progress.scores
@@ -97,38 +134,71 @@ class Trainer:
         """There is no AUC where all nodes for validation are of one class."""
         return self.task.chosen_by if self.task.chosen_by in scores else "accuracy"
 
-    def _train_epoch(self, bar: tqdm) -> None:
+    def _train_epoch(self, display: Display) -> None:
+        """What is left of it."""
+        comm, running, stopping = self.comm, self.progress.running, False
+        place = {"epoch": len(self.progress.losses), "position": sum(n for n, _ in running)}
+        self.train.load_state_dict(self.train.state_dict() | place)
+        own = running[comm.rank :: comm.size]  # there may have been more ranks, or fewer
+        seeds = sum(count for count, _ in own)
+        total = torch.tensor(sum(its for _, its in own), dtype=torch.float32, device=comm.device)
         self.model.train()
-        batches, seeds, total = iter(self.train), 0, torch.zeros((), device=self.comm.device)
-        with self._timing("epoch"):
-            while True:
+        with self._timing("epoch"), closing(iter(self.train)) as batches:
+            while not stopping:
                 with self._timing("sample"):
                     batch = next(batches, None)
                 if batch is None:
                     break
-                with self._timing("gather"):
-                    inputs, labels = self.task.fetch(batch)
-                with self._timing("compute"):
-                    loss = self.task.loss(self.parallel(*inputs), labels)
-                    (loss * batch.loss_weight).backward()
-                    for optimizer in self.optimizers:
-                        optimizer.step()
-                        optimizer.zero_grad()
+                loss = self._step(batch)
                 if count := len(batch.input_id):
-                    seeds, total = seeds + count, total + loss.detach() * count
-                bar.update()
+                    seeds, total = seeds + count, total + loss * count
+                display.end_step()
+                stopping = self._signalled()
+        self._share_sums(seeds, float(total))
+        if stopping:
+            raise self._stopped()
+
+    def _step(self, batch: Batch) -> torch.Tensor:
+        with self._timing("gather"):
+            inputs, labels = self.task.fetch(batch)
+        with self._timing("compute"):
+            loss = self.task.loss(self.parallel(*inputs), labels)
+            (loss * batch.loss_weight).backward()
+            for optimizer in self.optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return loss.detach()
+
+    def _share_sums(self, seeds: int, loss: float) -> None:
+        """Collective. The seeds that each rank has taken in this epoch, and their summed loss."""
         with job_of(self.comm, "train").vote("train") as vote:
-            if not math.isfinite(total):
-                raise InvalidValueError(f"the loss is {float(total)}; try a lower --learning-rate")
-            sums = vote.share((seeds, float(total)))
-        self.progress.seeds = [count for count, _ in sums.value]
-        self.progress.losses.append(sum(its for _, its in sums.value) / sum(self.progress.seeds))
+            if not math.isfinite(loss):
+                raise InvalidValueError(f"the loss is {loss}; try a lower --learning-rate")
+            sums = vote.share((seeds, loss))
+        self.progress.running = sums.value
+
+    def _end_epoch(self, scores: dict[str, float]) -> str:
+        """Returns a line about it."""
+        progress, name = self.progress, self._chosen_by(scores)
+        progress.seeds = [count for count, _ in progress.running]
+        loss = sum(its for _, its in progress.running) / sum(progress.seeds)
+        progress.running = []
+        progress.losses.append(loss)
+        progress.scores.append(scores[name])
+        if scores[name] > progress.best.get(name, -1):
+            progress.best_epoch, progress.best = len(progress.scores), scores
+        return (
+            f"epoch {len(progress.scores)}: loss {loss:.4f}, validation {name} {scores[name]:.1%}"
+        )
 
     @torch.no_grad()
-    def _judge(self, loader: Loader) -> dict[str, float]:
+    def _judge(self, loader: Loader, epoch: int) -> dict[str, float]:
+        """A signal ends it, and the next run begins it again."""
         self.model.eval()
-        scores = Scores(self.comm)
+        loader.epoch, scores = epoch, Scores(self.comm)
         for batch in loader:
+            if self._signalled():
+                raise self._stopped()
             self.task.judge(self.model, batch, scores)
         return scores.result()
 
