@@ -48,7 +48,7 @@ def gradients(comm, task, sampler, kind, memory_type, balances):
         if task == "node":
             loader = ws.NodeLoader(sampler, [*range(24), 3], **options)
         else:
-            loader = ws.LinkLoader(sampler, EDGES[:, :25], exclude="reverse", **options)
+            loader = ws.LinkLoader(sampler, EDGES[:, :25], **options)
         for batch in loader:
             seeds = torch.arange(batch.batch_size, device=comm.device)
             wanted = seeds if task == "node" else batch.edge_label_index

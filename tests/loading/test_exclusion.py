@@ -105,17 +105,33 @@ def test_no_kind_of_temporal_sample_holds_its_edge(comm, memory_type, options):
     assert set(batch.e_id.tolist()) == ({0} if comm.rank == 0 else set())
 
 
+@both_engines
+@pytest.mark.parametrize("options", [{}, {"replace": True}, {"disjoint": True}], ids=str)
+def test_no_count_of_neighbours_tells_an_edge_from_a_negative(comm, memory_type, options):
+    nodes = torch.arange(60).repeat(3)
+    edges = torch.stack([nodes, (nodes + torch.arange(180) // 60 + 1) % 60])  # six at each node
+    graph = ws.Graph.from_edges(comm, *edges, undirected=True, memory_type=memory_type)
+    sampler = ws.NeighborSampler(graph, [4, 3], edge_ids=True, **options)
+    (batch,) = ws.LinkLoader(sampler, edges[:, :30], seed=0)
+    seeds, found, _ = batch.num_sampled_nodes
+    assert batch.edge_index[1].bincount().tolist() == [4] * seeds + [3] * found
+    assert batch.e_id.min() >= 30
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
-def test_the_edges_that_are_left_are_drawn_uniformly(comm):
+@pytest.mark.parametrize("timed", [False, True])
+def test_the_edges_that_are_left_are_drawn_uniformly(comm, timed):
     count = 1500  # stars of five leaves, of which the last is to be predicted
     leaves, centres = torch.arange(5).repeat(count), torch.arange(count).repeat_interleave(5) + 5
     graph = ws.Graph.from_edges(comm, leaves, centres, edge_time=leaves)
     sampler, edges = (
-        ws.NeighborSampler(graph, [2], temporal="uniform"),
+        ws.NeighborSampler(graph, [2], temporal="uniform" if timed else None),
         (leaves[4::5], centres[4::5]),
     )
-    (batch,) = ws.LinkLoader(sampler, edges, seed_time=[4] * count, negatives=0, batch_size=count)
+    (batch,) = ws.LinkLoader(
+        sampler, edges, seed_time=[4] * count if timed else None, negatives=0, batch_size=count
+    )
     drawn = batch.n_id[batch.edge_index[0]].view(count, 2).sort(1).values
     counts = Counter(map(tuple, drawn.tolist()))
     assert (len(counts), int(drawn.max())) == (6, 3)

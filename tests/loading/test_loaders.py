@@ -21,9 +21,7 @@ def make_loader(comm, task, memory_type="auto", **options):
     graph = ws.Graph.from_edges(comm, *EDGES, num_nodes=50, memory_type=memory_type)
     if task == "node":
         return ws.NodeLoader(ws.NeighborSampler(graph, [3, 3]), range(25), **options)
-    return ws.LinkLoader(
-        ws.NeighborSampler(graph, [3, 3]), EDGES[:, :25], exclude="reverse", **options
-    )
+    return ws.LinkLoader(ws.NeighborSampler(graph, [3, 3]), EDGES[:, :25], **options)
 
 
 def gradients(comm, task):

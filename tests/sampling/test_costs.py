@@ -35,7 +35,7 @@ def test_h_hops_take_2h_plus_1_votes_for_any_number_of_edge_types(comm):
 
 @pytest.mark.ranks(2)
 @pytest.mark.backends("cpu")
-def test_hiding_events_takes_no_more_votes(comm):
+def test_replacing_hidden_edges_takes_no_more_votes(comm):
     graph = shop(comm, edge_time=shops.EDGE_TIME, memory_type="distributed")
     sampler = ws.NeighborSampler(graph, [2, 2], temporal="last", edge_ids=True)
     edges, times = (BUYS, shops.EDGES[BUYS][:, :9]), shops.EDGE_TIME[BUYS][:9]

@@ -144,8 +144,10 @@ def _lay_out(
     with job.vote(operation):
         counts = torch.zeros(len(lists), job.size, buckets.per_rank, dtype=torch.int64, device=CPU)
         for part, its_counts in zip(lists, counts, strict=True):
-            for first in range(0, len(part.targets), CHUNK_EDGES):
-                buckets.count(part.chunk(first).targets, its_counts)
+            if part.skips_loops:
+                buckets.count(part.loops(), its_counts)
+                its_counts.neg_()
+            buckets.count(part.targets, its_counts)
     one_each = [1] * job.size
     counts, _ = job.connection.on_host().all_to_all(
         operation, counts.transpose(0, 1).contiguous(), one_each

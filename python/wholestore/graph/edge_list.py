@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from wholestore.device.select import cpu_runtime
@@ -24,6 +25,12 @@ class EdgeList(NamedTuple):
 
     def reversed(self, with_loops: bool) -> "EdgeList":
         return self._replace(sources=self.targets, targets=self.sources, skips_loops=not with_loops)
+
+    def loops(self) -> torch.Tensor:
+        """The node of each self loop."""
+        chunks = zip(self.sources.split(CHUNK_EDGES), self.targets.split(CHUNK_EDGES), strict=True)
+        found = [ends.numpy()[ends.numpy() == others.numpy()] for ends, others in chunks]
+        return torch.from_numpy(np.concatenate(found))
 
     def chunk(self, first: int) -> "EdgeList":
         """Of the next `CHUNK_EDGES` from `first` on, those that count."""

@@ -15,12 +15,14 @@ from wholestore.loading.negatives import NegativeDraws, Negatives
 from wholestore.sampling.arguments import check_seed_times
 from wholestore.sampling.batches import Seeds
 from wholestore.sampling.engine import Engine
+from wholestore.sampling.exclusion import Hidden
 from wholestore.sampling.picks import append_new
 from wholestore.sampling.sampler import Sampler
 from wholestore.tensor.arguments import ArrayLike
 
 _PAIR_FIELDS = ("edge_label_index", "edge_label")
 _TRIPLET_FIELDS = ("src_index", "dst_pos_index", "dst_neg_index")
+_MOST_REPLACING_TYPES = 4  # each costs Python's time, and a knowledge graph may have hundreds
 
 
 class LinkLoader(Loader):
@@ -38,8 +40,9 @@ class LinkLoader(Loader):
         labels: An array or a table with a row for each edge.
         negatives: A `Negatives`, or how many pairs of its source and a random node each edge gets.
         exclude: "auto" keeps the global batch's edges out of the sample, and their reverses where
-            those exist. With edge times, earlier edges between the same two nodes stay. "self"
-            drops all edges from the source to the target, "reverse" those back too, and None none.
+            those exist, and draws others in their place. With edge times, earlier edges between the
+            same two nodes stay. "self" drops all edges from the source to the target after the
+            draw, "reverse" those back too, and None none.
         seed_time: For a temporal sampler, a time for each edge, which its ends and negatives take.
         batch_size, global_batch_size: Edges for each rank, or for all ranks together.
         shuffle, seed, drop_last, prefetch, balance: As for `NodeLoader`.
@@ -98,7 +101,7 @@ class LinkLoader(Loader):
             timed, self._amount = seed_time is not None, given.amount
             self._negatives = NegativeDraws(topology, self._edge_type, given, timed, self._counted)
             self._hidden_types = check_exclude(topology, self._edge_type, exclude)
-            self._hides, self._keeps_earlier = bool(exclude), timed and exclude == "auto"
+            self._hides, self._replaces = bool(exclude), exclude == "auto"
             kinds = self._edge_type, given.mode, bool(given.filtered), self._counted
             return columns, f", negatives={given.amount}, exclude={exclude}, {kinds}"
 
@@ -110,16 +113,18 @@ class LinkLoader(Loader):
     def _read_times(self) -> None:
         self._negatives.read_times()
 
-    def _hidden(self, whole: Part) -> dict[int, torch.Tensor]:
+    def _hidden(self, whole: Part) -> dict[int, Hidden]:
         """The whole global batch's, so that a sample does not depend on how that is split."""
         hidden: dict[int, torch.Tensor] = {}
+        timed = self._replaces and "seed_time" in whole.rows
         for place, kind in enumerate(self._hidden_types):
             rows = whole.rows["edges"].T.long()
             rows = rows.flip(0) if place else rows
-            if self._keeps_earlier and self._maker.topology.has_edge_times(kind):
+            if timed and self._maker.topology.has_edge_times(kind):
                 rows = torch.cat([rows, whole.rows["seed_time"][None]])
             hidden[kind] = torch.cat([hidden[kind], rows], 1) if kind in hidden else rows
-        return hidden
+        replaces = self._replaces and len(hidden) <= _MOST_REPLACING_TYPES
+        return {kind: Hidden(rows, replaces or len(rows) == 3) for kind, rows in hidden.items()}
 
     def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         _, source, target, _ = self._maker.topology.edges[self._edge_type]

@@ -28,6 +28,7 @@ from wholestore.sampling.arguments import choose_seed
 from wholestore.sampling.batch import Batch, tensors_of
 from wholestore.sampling.batches import Seeds
 from wholestore.sampling.engine import Engine
+from wholestore.sampling.exclusion import Hidden
 from wholestore.sampling.plan import RandomState
 from wholestore.sampling.sampler import Sampler, maker_of
 from wholestore.sampling.work import estimate_work
@@ -216,8 +217,8 @@ class Loader:
         """The nodes that the inputs start from: their type, their ids, and the input of each."""
         raise NotImplementedError
 
-    def _hidden(self, whole: Part) -> dict[int, torch.Tensor]:
-        """The edges to keep out of that global batch, as `exclusion.hiding` takes them."""
+    def _hidden(self, whole: Part) -> dict[int, Hidden]:
+        """The edges to keep out of that global batch, by edge type."""
         return {}
 
     def _order(self) -> dict[str, int]:
@@ -321,7 +322,7 @@ class Loader:
         self,
         part: Part,
         state: RandomState,
-        hidden: dict[int, torch.Tensor],
+        hidden: dict[int, Hidden],
         everyones: dict[int, Seeds] | None = None,
     ) -> Batch:
         maker = self._maker

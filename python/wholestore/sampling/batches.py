@@ -1,6 +1,5 @@
 """A sampler without its count of calls: all that loaders and integrations use of one."""
 
-import functools
 import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +13,7 @@ from wholestore.graph.topology import Topology
 from wholestore.sampling import subgraphs
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.engine import Engine
-from wholestore.sampling.exclusion import asks_around_events, hiding
+from wholestore.sampling.exclusion import Hidden, hiding
 from wholestore.sampling.growth import Growth
 from wholestore.sampling.mapped import MappedEngine
 from wholestore.sampling.owners import OwnerEngine
@@ -64,23 +63,17 @@ class BatchMaker:
         engine: Engine,
         seeds: Mapping[int, Seeds],
         state: RandomState,
-        hidden: Mapping[int, torch.Tensor] = {},
+        hidden: Mapping[int, Hidden] = {},
         everyones: Mapping[int, Seeds] | None = None,
     ) -> Batch:
-        """`everyones` are the seeds of a global batch, of which this is to be a part.
-
-        `hidden` is as for `hiding`.
-        """
+        """`everyones` are the seeds of a global batch, of which this is to be a part."""
         plan = self.plan
         start, call = self._start(engine, seeds), Call(plan, state)
         if hidden:
             call = hiding(call, engine.runtime, hidden)
         if plan.disjoint:
             start, call = self._apart(start, seeds, call)
-        if call.events:
-            asks = functools.partial(asks_around_events, self.topology, call)
-            columns = engine.sample_by_hop(start, call, asks)._replace(by_target=False)
-        elif everyones is None or plan.disjoint or len(set(plan.fanouts)) < 2:
+        if everyones is None or plan.disjoint or len(set(plan.fanouts)) < 2:
             columns = engine.sample(start, call)
         else:
             columns = sample_part(engine, start, self._start(engine, everyones), call)

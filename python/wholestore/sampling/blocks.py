@@ -84,8 +84,9 @@ def blocks_of(
     edges, ids = dict(_by_type(edge_index)), dict(_by_type(e_id))
     node_counts, edge_counts = _by_type(node_counts), _by_type(edge_counts)
     for kind, ends in () if by_target else edges.items():
-        order = ends[1].argsort(stable=True)
-        edges[kind], ids[kind] = ends[:, order], None if ids.get(kind) is None else ids[kind][order]
+        order = _order_of(ends[1])
+        edges[kind] = torch.stack([row.index_select(0, order) for row in ends])
+        ids[kind] = None if ids.get(kind) is None else ids[kind].index_select(0, order)
 
     def block(hops: int) -> Block:
         targets = {kind: sum(counts[:hops]) for kind, counts in node_counts.items()}
@@ -105,6 +106,13 @@ def blocks_of(
     if not by_hop:
         return [block(layers + 1)] * layers
     return [block(hops) for hops in range(layers, 0, -1)]
+
+
+def _order_of(targets: torch.Tensor) -> torch.Tensor:
+    """They lie in a few sorted runs, which NumPy merges and torch would sort anew."""
+    if targets.is_cpu:
+        return torch.from_numpy(targets.numpy().argsort(kind="stable"))
+    return targets.argsort(stable=True)
 
 
 def _by_type(field: Any) -> dict[Any, Any]:

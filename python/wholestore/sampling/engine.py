@@ -1,5 +1,6 @@
 """The seam between samplers and the memory of a graph."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -10,8 +11,8 @@ import torch
 from wholestore.bindings import sampling as native
 from wholestore.checks import MAX_IDS
 from wholestore.graph.topology import Topology
-from wholestore.sampling.exclusion import among
-from wholestore.sampling.growth import Growth
+from wholestore.sampling.exclusion import split_ask, visible_picks
+from wholestore.sampling.growth import Growth, check_seeds
 from wholestore.sampling.picks import draw
 from wholestore.sampling.plan import Ask, Call, Columns, Edges, Induced, Nodes, RandomState, Sets
 from wholestore.sampling.tables import EdgeTables
@@ -38,9 +39,13 @@ class Engine(ABC):
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None: ...
 
-    @abstractmethod
     def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
         """All hops of the plan. A seed that is out of range raises."""
+        check_seeds(self.topology, seeds)
+        fanouts = call.plan.fanouts
+        return self.sample_by_hop(
+            seeds, call, lambda hop, _: list(itertools.starmap(Ask, enumerate(fanouts[hop])))
+        )
 
     @abstractmethod
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
@@ -62,7 +67,13 @@ class Engine(ABC):
         """As `sample`, with the draws that `asks(hop, nodes so far)` gives. The seeds are valid."""
         nodes, hops, growth = list(seeds), [], self._growth
         for hop in range(len(call.plan.fanouts)):
-            wanted = [ask for ask in asks(hop, nodes) if ask.fanout and self._count(nodes, ask)]
+            wanted = [
+                part
+                for ask in asks(hop, nodes)
+                if ask.fanout and self._count(nodes, ask)
+                for part in split_ask(ask, self._targets(nodes, ask), call)
+                if self._count(nodes, part)
+            ]
             job = growth.job(nodes, call)
             for ask, found in zip(wanted, self._frontiers(nodes, wanted, call), strict=True):
                 job.add_step(0, ask.edge_type, *found)
@@ -70,7 +81,9 @@ class Engine(ABC):
             hops.append(edges)
         if not hops:
             return growth.extend(self.runtime, growth.job(nodes, call), nodes, 0, call.plan)
-        return Columns(nodes, [_join(parts) for parts in zip(*hops, strict=True)])
+        return Columns(
+            nodes, [_join(parts) for parts in zip(*hops, strict=True)], not call.replaced
+        )
 
     def one_hop(
         self, edge_type: int, nodes: torch.Tensor, fanout: int, call: Call
@@ -98,7 +111,7 @@ class Engine(ABC):
             rows = torch.cat([rows, draw(self.runtime, frontier(True), fanout, 2)[1][:, 1:]], 1)
         return offsets, rows, items
 
-    def _without_events(
+    def _replacing(
         self,
         nodes: Sequence[Nodes],
         ask: Ask,
@@ -106,37 +119,36 @@ class Engine(ABC):
         rows: torch.Tensor,
         centres: torch.Tensor,
     ) -> tuple[native.Frontier, int]:
-        """One of `_frontiers`, from the ask's picks with their times, and who drew each."""
-        ids, groups, _ = nodes[self.topology.edges[ask.edge_type].target]
-        assert groups is not None
-        assert call.times is not None
+        """One of `_frontiers`, from the ask's picks as `_draw` gives them, and who drew each."""
         assert ask.positions is not None
         assert ask.kept is not None
-        times = rows[:, -1]
-        now = (times == call.times[groups[centres]]).nonzero()[:, 0]
-        found = rows[now, 0], ids[centres[now]], times[now]
-        visible = torch.ones_like(times, dtype=torch.bool)
-        visible[now] = ~among(found, call.events[ask.edge_type].rows)
-        left = visible.nonzero()[:, 0]
-        centres, fanout = centres[left], ask.kept
-        starts, ends = (torch.searchsorted(centres, ask.positions, right=r) for r in (False, True))
-        if call.plan.temporal == "last" and fanout >= 0:
+        replaced, fanout = call.replaced[ask.edge_type], ask.kept
+        left = visible_picks(rows, centres, self._targets(nodes, ask), call, replaced)
+        ends = torch.searchsorted(centres.index_select(0, left), ask.positions, right=True)
+        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+        timed = self.topology.edges[ask.edge_type].csc.times is not None
+        if timed and call.plan.temporal == "last" and fanout >= 0:
             starts = starts.maximum(ends - fanout)
-        answers = native.Relation.of_answers(rows[left, :-1].contiguous())
+        answers = native.Relation.of_answers(
+            rows[:, : 1 + call.plan.edge_ids].index_select(0, left)
+        )
         frontier = self._frontier(answers, nodes, ask).within(torch.stack([starts, ends], 1))
         # A uniform choice within a uniform choice is uniform, if its random numbers are others.
         state = RandomState(call.state.seed ^ 1, call.state.subsequence)
         return frontier.choosing(ask.edge_type, fanout, state), len(left)
 
+    def _targets(self, nodes: Sequence[Nodes], ask: Ask) -> Nodes:
+        return nodes[self.topology.edges[ask.edge_type].target]
+
     def _count(self, nodes: Sequence[Nodes], ask: Ask) -> int:
         if ask.positions is not None:
             return len(ask.positions)
-        return nodes[self.topology.edges[ask.edge_type].target].counts[-1]
+        return self._targets(nodes, ask).counts[-1]
 
     def _frontier(
         self, relation: native.Relation | None, nodes: Sequence[Nodes], ask: Ask
     ) -> native.Frontier:
-        ids, groups, counts = nodes[self.topology.edges[ask.edge_type].target]
+        ids, groups, counts = self._targets(nodes, ask)
         return native.Frontier(relation).over(ids, groups, sum(counts) - counts[-1], ask.positions)
 
 

@@ -1,60 +1,75 @@
 """Keeping the edges that a batch is to predict out of its sample.
 
-An edge is hidden by its two ends, so a repeated edge goes with its twin, and the core drops those.
-An event is hidden by its ends and its time, and only from the subgraphs of that time, since to a
-later seed it is history.
+An edge is known by its two ends, so a repeated edge goes with its twin. The core can drop such
+edges after a draw. But then their ends have fewer neighbours than a negative has, which a model
+can count. So edges may be replaced instead: their targets draw spare edges, apart from the others.
+
+A replaced edge may have a time. It is then hidden only at that time, and from the subgraphs of that
+time, since to a later seed it is history.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
-from wholestore.graph.topology import Topology
-from wholestore.sampling.plan import Ask, Call, Edges, Events, Nodes
+from wholestore.sampling.plan import Ask, Call, Edges, Nodes, Plan, Replaced
 
-_SPREAD = 0x2545F4914F6CDD1D  # odd, so that nodes of one time never share a key
-
-
-def hiding(call: Call, runtime: Runtime, hidden: Mapping[int, torch.Tensor]) -> Call:
-    """`hidden` lies on the host. By edge type, it has sources, targets and, for events, times."""
-    edges, events = {}, {}
-    for kind, rows in hidden.items():
-        if len(rows) == 2:
-            edges[kind] = runtime.upload(_by_target(rows))
-        else:
-            keys, counts = _key(rows[1], rows[2]).unique(return_counts=True)
-            most = int(counts.max()) if len(counts) else 0
-            events[kind] = Events(runtime.upload(rows), runtime.upload(keys), most)
-    return call._replace(hidden=edges, events=events)
+_SPREAD = 0x2545F4914F6CDD1D  # odd, with well mixed bits
+_MOST_SPARE = 8  # more hidden edges than that hardly ever lie in one random draw
 
 
-def asks_around_events(
-    topology: Topology, call: Call, hop: int, nodes: Sequence[Nodes]
-) -> list[Ask]:
-    """A hop's draws. The few nodes that may meet a hidden event draw apart from the others.
+class Hidden(NamedTuple):
+    """Of one type, on the host."""
 
-    Those draw spare edges. Otherwise the end of an event, which is its latest edge, would always
-    have one neighbour fewer than a negative has, and that would give the label away.
-    """
-    asks, plan = [], call.plan
-    for kind, fanout in enumerate(plan.fanouts[hop]):
-        if kind not in call.events or fanout == 0:
-            asks.append(Ask(kind, fanout))
-            continue
-        ids, groups, counts = nodes[topology.edges[kind].target]
-        assert groups is not None
-        assert call.times is not None
-        first, events = len(ids) - counts[-1], call.events[kind]
-        keys = _key(ids[first:], call.times.index_select(0, groups[first:]))
-        exposed = _places(keys, events.keys) < len(events.keys)
-        spare = 0 if fanout < 0 or plan.weighted or plan.replace else events.most_into_a_node
-        asks += [
-            Ask(kind, min(fanout + spare, 2**31 - 1), exposed.nonzero()[:, 0] + first, fanout),
-            Ask(kind, fanout, (~exposed).nonzero()[:, 0] + first),
-        ]
-    return asks
+    rows: torch.Tensor  # sources, targets and perhaps times
+    replaced: bool
+
+
+def hiding(call: Call, runtime: Runtime, hidden: Mapping[int, Hidden]) -> Call:
+    """The call with these edges hidden, by their type."""
+    dropped, replaced = {}, {}
+    for kind, (rows, is_replaced) in hidden.items():
+        # Where the fanouts take all edges or none, there is nothing to take an edge's place.
+        is_replaced &= len(rows) == 3 or any(hop[kind] > 0 for hop in call.plan.fanouts)
+        if is_replaced:
+            replaced[kind] = _replaced(runtime, rows)
+        if len(rows) == 2 and not (is_replaced and call.plan.subgraph_type == "directional"):
+            dropped[kind] = runtime.upload(_by_target(rows))
+    return call._replace(hidden=dropped, replaced=replaced)
+
+
+def split_ask(ask: Ask, targets: Nodes, call: Call) -> list[Ask]:
+    """One for the nodes that may meet a replaced edge, and one for the others."""
+    if (replaced := call.replaced.get(ask.edge_type)) is None:
+        return [ask]
+    positions, count = ask.positions, len(targets.ids)
+    if positions is None:
+        positions = torch.arange(count - targets.counts[-1], count, device=targets.ids.device)
+    keys = _target_keys(
+        targets.ids.index_select(0, positions), _times(targets, positions, call, replaced)
+    )
+    exposed = replaced.marks.index_select(0, _mark_of(keys, len(replaced.marks)))
+    fanout = min(ask.fanout + _spare(call.plan, ask.fanout, replaced), MAX_IDS)
+    return [
+        Ask(ask.edge_type, fanout, positions.masked_select(exposed), ask.fanout),
+        ask._replace(positions=positions.masked_select(~exposed)),
+    ]
+
+
+def visible_picks(
+    rows: torch.Tensor, centres: torch.Tensor, targets: Nodes, call: Call, replaced: Replaced
+) -> torch.Tensor:
+    """Their places. A pick's row begins with its source, and ends with its time if that counts."""
+    times = _times(targets, centres, call, replaced)
+    keys = _edge_keys(_target_keys(targets.ids.index_select(0, centres), times), rows[:, 0])
+    visible = _places(keys, replaced.keys) == len(replaced.keys)
+    if times is not None:
+        visible |= rows[:, -1] != times
+    return visible.nonzero()[:, 0]
 
 
 def drop_hidden(
@@ -72,14 +87,46 @@ def drop_hidden(
     return Edges(edges.ends[:, kept], None if edges.ids is None else edges.ids[kept], [len(kept)])
 
 
-def among(columns: Sequence[torch.Tensor], known: torch.Tensor) -> torch.Tensor:
-    """Which of the tuples that `columns` make up is one of those that the rows of `known` do."""
-    numbers = torch.zeros_like(torch.cat([columns[0], known[0]]))
-    for column, known_column in zip(columns, known, strict=True):
-        places = torch.cat([column, known_column]).unique(return_inverse=True)[1]
-        numbers = (numbers * len(numbers) + places).unique(return_inverse=True)[1]
-    own, theirs = numbers.split([len(columns[0]), known.shape[1]])
-    return torch.zeros_like(numbers, dtype=torch.bool).index_fill_(0, theirs, True)[own]
+def _replaced(runtime: Runtime, rows: torch.Tensor) -> Replaced:
+    timed = len(rows) == 3
+    targets = _target_keys(rows[1], rows[2] if timed else None)
+    keys = torch.from_numpy(np.sort(_edge_keys(targets, rows[0]).numpy()))
+    marks = targets.new_zeros(64 << len(targets).bit_length(), dtype=torch.bool)
+    marks[_mark_of(targets, len(marks))] = True
+    most = np.unique(targets.numpy(), return_counts=True)[1].max(initial=0)
+    return Replaced(runtime.upload(keys), runtime.upload(marks), int(most), timed)
+
+
+def _spare(plan: Plan, fanout: int, replaced: Replaced) -> int:
+    """Weighted picks come in no order that would tell the spare ones, unless they may repeat."""
+    if fanout <= 0 or (plan.weighted and not plan.replace):
+        return 0
+    if plan.replace:  # enough where every other draw finds a hidden edge
+        return 2 * fanout + 2 * _MOST_SPARE
+    most = replaced.most_into_a_node
+    return most if plan.temporal == "last" else min(most, _MOST_SPARE)
+
+
+def _times(
+    nodes: Nodes, positions: torch.Tensor, call: Call, replaced: Replaced
+) -> torch.Tensor | None:
+    if not replaced.timed or nodes.groups is None or call.times is None:
+        return None
+    return call.times.index_select(0, nodes.groups.index_select(0, positions))
+
+
+def _target_keys(targets: torch.Tensor, times: torch.Tensor | None) -> torch.Tensor:
+    """Keys are hashes of 64 bits. Two that collide could only hide one edge too many."""
+    return (targets if times is None else targets * _SPREAD + times) * _SPREAD
+
+
+def _edge_keys(target_keys: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+    return target_keys + sources
+
+
+def _mark_of(target_keys: torch.Tensor, marks: int) -> torch.Tensor:
+    """By their top bits. `marks` is a power of two."""
+    return (target_keys >> (65 - marks.bit_length())) & (marks - 1)
 
 
 def _by_target(edges: torch.Tensor) -> torch.Tensor:
@@ -93,14 +140,9 @@ def _by_target(edges: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.stack([sources, targets]))
 
 
-def _key(nodes: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
-    """It may wrap around. Two pairs that share a key only cost a needless check."""
-    return nodes * _SPREAD + times
-
-
 def _places(values: torch.Tensor, known: torch.Tensor) -> torch.Tensor:
     """Of each value in `known`, which is sorted, or else its length."""
     if len(known) == 0:
         return torch.zeros_like(values)
     found = torch.searchsorted(known, values).clamp_(max=len(known) - 1)
-    return found.masked_fill_(known[found] != values, len(known))
+    return found.masked_fill_(known.index_select(0, found) != values, len(known))

@@ -13,7 +13,7 @@ from wholestore.sampling.plan import Ask, Call, Columns, Induced, Nodes, Sets
 
 
 class MappedEngine(Engine):
-    """All hops and edge types are one native call."""
+    """All hops and edge types are one native call, unless hidden edges are to be replaced."""
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
@@ -22,6 +22,8 @@ class MappedEngine(Engine):
             Explaining(self._operation).__exit__(kind, error, traceback)
 
     def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
+        if call.replaced:
+            return super().sample(seeds, call)
         relations, fanouts = [tables.whole() for tables in self._tables], call.plan.fanouts
         job = self._growth.job(seeds, call)
         job.add_hops(
@@ -53,5 +55,7 @@ class MappedEngine(Engine):
 
         if ask.kept is None:
             return frontier(False), most_edges(self._count(nodes, ask), ask.fanout)
-        _, rows, centres = self._draw(frontier, ask.fanout, call.plan.edge_ids, times=True)
-        return self._without_events(nodes, ask, call, rows, centres.long())
+        _, rows, centres = self._draw(
+            frontier, ask.fanout, call.plan.edge_ids, call.replaced[ask.edge_type].timed
+        )
+        return self._replacing(nodes, ask, call, rows, centres.long())

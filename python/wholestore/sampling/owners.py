@@ -12,9 +12,8 @@ from wholestore.bindings import sampling as native
 from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
 from wholestore.sampling.engine import Engine, choosing, most_edges
-from wholestore.sampling.growth import check_seeds
 from wholestore.sampling.picks import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
-from wholestore.sampling.plan import Ask, Call, Columns, Induced, Nodes, Sets
+from wholestore.sampling.plan import Ask, Call, Induced, Nodes, Sets
 from wholestore.sampling.rounds import Parcel, Rounds
 
 
@@ -31,13 +30,6 @@ class OwnerEngine(Engine):
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._rounds.close(kind, error, traceback)
-
-    def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
-        check_seeds(self.topology, seeds)
-        fanouts = call.plan.fanouts
-        return self.sample_by_hop(
-            seeds, call, lambda hop, _: list(itertools.starmap(Ask, enumerate(fanouts[hop])))
-        )
 
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         """Every owner gets the members, and its own centres. Only edges within a set come back."""
@@ -63,7 +55,7 @@ class OwnerEngine(Engine):
         runtime, transfer, with_ids = self.runtime, self._rounds.transfer, call.plan.edge_ids
         requests, sent, slots = self._address(nodes, asks, call)
         most = max([most_edges(1, ask.fanout) for ask in asks], default=0)
-        with_times = bool(call.events)
+        with_times = any(replaced.timed for replaced in call.replaced.values())
         signature = f"{self._signature}, edge_ids={with_ids}, times={with_times}"
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
@@ -93,7 +85,7 @@ class OwnerEngine(Engine):
                 own = slots[first_slot : first_slot + count]
                 _, places, items = pick_in(runtime, own, ranges_of(ranges, own))
                 centres = ask.positions[items]
-                found.append(self._without_events(nodes, ask, call, rows[places], centres))
+                found.append(self._replacing(nodes, ask, call, rows[places], centres))
             first_slot += count
         return found
 

@@ -23,12 +23,13 @@ class Plan(NamedTuple):
     subgraph_type: str = "directional"
 
 
-class Events(NamedTuple):
-    """Edges of one type, each of which is hidden from the subgraphs of its own time."""
+class Replaced(NamedTuple):
+    """Hidden edges of one type, whose places others take."""
 
-    rows: torch.Tensor  # 3 x E: sources, targets and times
-    keys: torch.Tensor  # one for each target and time, sorted
-    most_into_a_node: int  # at one time
+    keys: torch.Tensor  # of the edges, sorted
+    marks: torch.Tensor  # true for their targets, and for a few other nodes
+    most_into_a_node: int
+    timed: bool
 
 
 class Call(NamedTuple):
@@ -39,7 +40,7 @@ class Call(NamedTuple):
     groups: int = 1  # each of which has a subgraph of its own
     times: torch.Tensor | None = None  # of each group
     hidden: Mapping[int, torch.Tensor] = {}  # by edge type, from `exclusion.hiding`
-    events: Mapping[int, Events] = {}  # likewise
+    replaced: Mapping[int, Replaced] = {}  # likewise
 
 
 class Nodes(NamedTuple):
@@ -70,7 +71,7 @@ class Ask(NamedTuple):
     edge_type: int
     fanout: int
     positions: torch.Tensor | None = None
-    kept: int | None = None  # if set, hidden events are dropped, and the rest cut to this fanout
+    kept: int | None = None  # if set, replaced edges are dropped, and the rest cut to this fanout
 
 
 class Sets(NamedTuple):
