@@ -206,7 +206,15 @@ def test_the_new_loaders_follow_torchs_seed(comm):
         loader = integration().LinkNeighborLoader(shop(), [1], BUYS, shuffle=True, **options)
         return next(iter(loader))[BUYS].input_id.item()
 
+    def nodes(seed):
+        stores = integration().from_data(comm, toy())
+        torch.manual_seed(seed)
+        return (
+            integration().NeighborLoader(stores, [1], [0] * 99, shuffle=True).state_dict()["seed"]
+        )
+
     assert orders(1) == orders(1) != orders(2)
+    assert nodes(1) == nodes(1) != nodes(2)
     assert len({orders(seed, generator=torch.Generator().manual_seed(5)) for seed in (1, 2)}) == 1
 
 
@@ -315,3 +323,43 @@ def test_typed_data_without_an_edge_type_gets_a_message(comm):
     ):
         with pytest.raises(ws.InvalidValueError, match="no edge type to sample; give one"):
             make()
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "fanouts", [[2], {BUYS: [0], BOUGHT: [2], FOLLOWS: [1]}], ids=["list", "dict"]
+)
+def test_links_of_a_type_that_the_data_lacks(comm, kind, fanouts):
+    data, pyg, likes, edges = shop(), integration(), ("user", "likes", "item"), EDGES[BUYS][:, :4]
+    stores, options = pyg.from_data(comm, data, memory_type=kind), {"batch_size": 4}
+    options |= {"time_attr": "time", "edge_label_time": torch.arange(4) + 20}
+    (batch,) = pyg.LinkNeighborLoader(stores, fanouts, (likes, edges), **options)
+    users, items = batch.cpu()[likes].edge_label_index
+    ends = torch.stack([batch["user"].n_id[users], batch["item"].n_id[items]])
+    assert ends.equal(edges[:, batch[likes].input_id])
+    assert set(batch.edge_index_dict) == set(data.edge_types)
+    assert batch[BOUGHT].num_edges > 0
+    with pytest.raises(ValueError, match="no node type 'cat'"):
+        pyg.LinkNeighborLoader(stores, [1], (("user", "likes", "cat"), edges))
+
+
+@alone
+def test_sparse_features_and_the_habits_of_pygs_scripts(comm):
+    words = torch.arange(12.0).view(4, 3) % 2
+    loader = integration().NeighborLoader(toy(x=words.to_sparse()), [-1], [3, 1, 0], batch_size=2)
+    assert (len(loader.dataset), len(loader)) == (3, 2)
+    with loader.enable_cpu_affinity(), loader.enable_multithreading(1):
+        for batch in loader:
+            assert batch.cpu().x.to_dense().equal(words[batch.n_id])
+
+
+@alone
+def test_the_sampler_takes_a_short_edge_type(comm):
+    from torch_geometric.loader import LinkLoader
+
+    pyg, edges = integration(), EDGES[BUYS][:, :3]
+    stores = pyg.from_data(comm, shop())
+    sampler = pyg.NeighborSampler(stores, [2], share_memory=True, is_sorted=False)
+    (batch,) = LinkLoader(stores, sampler, (("user", "item"), edges), batch_size=3)
+    users, items = batch.cpu()[BUYS].edge_label_index
+    assert torch.stack([batch["user"].n_id[users], batch["item"].n_id[items]]).equal(edges)

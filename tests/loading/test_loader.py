@@ -1,5 +1,7 @@
 import cProfile
 import pstats
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import wholestore as ws
 from support.graphs import check_batch, skewed_edges
 from support.ranks import gathered
 from support.values import assert_same, random_rows
+from wholestore.comm.vote import Vote
 
 
 def make_sampler(comm, **options):
@@ -108,3 +111,34 @@ def test_ten_times_the_seeds_take_at_most_ten_times_the_calls(comm):
         return pstats.Stats(profile).total_calls
 
     assert calls(2000) <= 10 * calls(200)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("call", ["from_edges", "sample", "batch", "NodeLoader"])
+def test_another_thread_waits_for_a_whole_collective_call(comm, call):
+    """Its barrier is asked for after the first of the call's votes, and must follow the last."""
+    sampler = make_sampler(comm, memory_type="distributed")
+    batches = iter(ws.NodeLoader(sampler, range(9), prefetch=0))
+    order, exit_vote = [], Vote.__exit__
+    other = threading.Thread(target=comm.barrier)
+
+    def noting(*arguments):
+        result = exit_vote(*arguments)
+        order.append(threading.current_thread() is other)
+        if len(order) == 1:
+            other.start()
+            other.join(0.05)
+        return result
+
+    with mock.patch.object(Vote, "__exit__", noting):
+        {
+            "from_edges": lambda: make_sampler(comm),
+            "sample": lambda: sampler.sample([comm.rank]),
+            "batch": lambda: next(batches),
+            "NodeLoader": lambda: ws.NodeLoader(sampler, range(9)),
+        }[call]()
+        other.join()
+    assert order[:2] == [False, False]
+    assert order == sorted(order)
+    assert order[-1]

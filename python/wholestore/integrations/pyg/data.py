@@ -31,8 +31,8 @@ def from_data(
 ) -> tuple[FeatureStore, GraphStore]:
     """Moves the edges, and the node and edge features, of PyG's data into stores.
 
-    Collective. What is no array of rows, such as a title or a list of names, stays whole on every
-    rank, for the loaders of this module.
+    Collective. What is no dense array, such as a list of names or a sparse tensor, stays whole on
+    every rank, for the loaders of this module.
 
     Args:
         comm: The ranks that hold the stores.
@@ -79,6 +79,9 @@ def from_data(
                 kept[kind, name] = Kept(value)
                 continue
             group = kind or (None if of_nodes else EDGES)
+            if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+                kept[group, name] = Kept(value.to_sparse_coo(), 0)  # which alone can be indexed
+                continue
             dimension = data.__cat_dim__(name, value, store) if _has_numbers(value) else 0
             if _has_numbers(value) and dimension == 0:
                 features.put_tensor(value, group, name, None)

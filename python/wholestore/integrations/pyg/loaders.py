@@ -1,6 +1,7 @@
 """wholestore's loaders, with the arguments and the batches of PyG's."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch_geometric.sampler import NegativeSampling
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.graph import Graph
-from wholestore.graph.topology import Topology
+from wholestore.graph.topology import Topology, is_edge_type
 from wholestore.integrations.pyg.data import as_data, as_stores, loader_tables
-from wholestore.integrations.pyg.graph_store import all_edges
+from wholestore.integrations.pyg.graph_store import all_edges, sampled_edges
 from wholestore.integrations.pyg.sampling import SamplerOptions, edge_type_named, make_sampler
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.loader import Loader
@@ -38,7 +39,15 @@ _REFUSED = {
 class _Setup:
     """What both loaders make of PyG's arguments. It takes those that it uses out of `options`."""
 
-    def __init__(self, operation: str, data: Any, fanouts: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        operation: str,
+        data: Any,
+        fanouts: Any,
+        options: dict[str, Any],
+        link_type: Any = None,
+    ) -> None:
+        """`link_type` is that of the edges to predict, if the data need not have it."""
         for name in _IGNORED:
             options.pop(name, None)
         for name, reason in _REFUSED.items():
@@ -49,7 +58,11 @@ class _Setup:
         data = as_stores(operation, data)
         given = {name: options.pop(name) for name in SamplerOptions._fields if name in options}
         self.features, self.transform = data[0], options.pop("transform", None)
-        self.sampler = make_sampler(operation, data, fanouts, SamplerOptions(**given))
+        is_new = is_edge_type(link_type) and link_type not in sampled_edges(data[1])
+        self._unsampled = link_type if is_new else None
+        self.sampler = make_sampler(
+            operation, data, fanouts, SamplerOptions(**given), unsampled=self._unsampled
+        )
         maker = maker_of(self.sampler, operation)
         self.topology, self.by_hop = maker.topology, maker.plan.subgraph_type == "directional"
         with_ids = [maker.has_edge_ids(kind) for kind in range(len(self.topology.edges))]
@@ -58,6 +71,8 @@ class _Setup:
     def finish(self, batch: Batch, fields: dict[Any, dict[str, Any]]) -> Any:
         """`fields` are further ones by type. One that is None is taken away."""
         data = as_data(batch, self.features, self.by_hop)
+        for name in ("edge_index", "e_id", "num_sampled_edges") if self._unsampled else ():
+            data[self._unsampled].pop(name, None)
         for kind, values in fields.items():
             store = data if kind is None else data[kind]
             for name, value in values.items():
@@ -66,6 +81,27 @@ class _Setup:
 
 
 class _YieldsData(Loader):
+    @property
+    def dataset(self) -> range:
+        """As in PyG, the positions of the inputs. They are those of all ranks together."""
+        return range(self._schedule.count)
+
+    def enable_cpu_affinity(self, loader_cores: Any = None) -> AbstractContextManager[None]:
+        """Does nothing, since there are no worker processes. `pin_cores` pins the ranks.
+
+        Args:
+            loader_cores: Ignored.
+        """
+        return nullcontext()
+
+    def enable_multithreading(self, worker_threads: Any = None) -> AbstractContextManager[None]:
+        """Does nothing, since there are no worker processes.
+
+        Args:
+            worker_threads: Ignored.
+        """
+        return nullcontext()
+
     def __iter__(self) -> Iterator[Any]:
         return map(self._as_data, super().__iter__())
 
@@ -167,7 +203,7 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
             copied.
         num_neighbors: A fanout for each hop, or such a list for each edge type.
         edge_label_index: The same 2 x E on every rank, and by default all edges. On a typed graph,
-            an edge type, or a pair of that and edges.
+            an edge type, or a pair of that and edges. With edges, the data need not have the type.
         edge_label: One for each edge. As in PyG, labels that start at 0 are raised by 1 where 0
             stands for a negative.
         edge_label_time: A time for each edge. It goes together with `time_attr`.
@@ -205,8 +241,11 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
     ) -> None:
         if (edge_label_time is None) != (options.get("time_attr") is None):
             raise InvalidValueError("LinkNeighborLoader: edge_label_time and time_attr go together")
-        self.data, self._setup = data, _Setup("LinkNeighborLoader", data, num_neighbors, options)
-        self._kind, edges = _input_edges(self._setup.topology, edge_label_index)
+        kind, edges = _split_type(edge_label_index)
+        link_type = None if edges is None else kind
+        self.data = data
+        self._setup = _Setup("LinkNeighborLoader", data, num_neighbors, options, link_type)
+        self._kind, edges = _input_edges(self._setup.topology, kind, edges)
         negatives = _negatives(neg_sampling, neg_sampling_ratio)
         if edge_label is not None and negatives.mode == "binary" and negatives.amount:
             edge_label = as_tensor("edge_label", edge_label)
@@ -268,19 +307,24 @@ def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, torch.Tens
     return kind, seeds.nonzero()[:, 0], True
 
 
-def _input_edges(topology: Topology, given: Any) -> tuple[Any, ArrayLike]:
+def _split_type(given: Any) -> tuple[Any, ArrayLike]:
+    """The type and the edges of an `edge_label_index`. Either may be None."""
     kind = None
     if isinstance(given, list | tuple) and given and isinstance(given[0], str):
         kind, given = (given, None) if isinstance(given[-1], str) else given
     elif isinstance(given, list | tuple) and len(given) == 2:
         names = isinstance(given[0], list | tuple) and any(isinstance(p, str) for p in given[0])
         kind, given = given if names or given[0] is None else (None, given)
+    return tuple(kind) if isinstance(kind, list) else kind, given
+
+
+def _input_edges(topology: Topology, kind: Any, given: ArrayLike) -> tuple[Any, ArrayLike]:
     if kind is None and topology.typed:
         example = topology.edges[0].name
         raise InvalidTypeError(
             f"LinkNeighborLoader: edge_label_index needs a type, as in ({example}, edges)"
         )
-    kind = None if kind is None else edge_type_named(topology, kind)
+    kind = edge_type_named(topology, kind)
     csc = topology.edges[topology.edge_type(kind)].csc
     return kind, all_edges(Graph(csc)) if given is None else given
 

@@ -9,7 +9,7 @@ from torch_geometric.sampler.neighbor_sampler import neg_sample
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.integrations.pyg.feature_store import FeatureStore
 from wholestore.integrations.pyg.graph_store import GraphStore
-from wholestore.integrations.pyg.sampling import SamplerOptions, make_sampler
+from wholestore.integrations.pyg.sampling import SamplerOptions, edge_type_named, make_sampler
 from wholestore.sampling.arguments import check_seed_times, own_times
 from wholestore.sampling.batches import Seeds
 from wholestore.sampling.plan import RandomState
@@ -31,6 +31,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         weighted: Draws by the graph's weights, or else by the feature `edge_weight`.
         replace, disjoint, subgraph_type: As for PyG's `NeighborSampler`.
         temporal_strategy, time_attr, weight_attr: As for PyG's `NeighborSampler`.
+        is_sorted, share_memory: Ignored, since they concern PyG's own copy of the graph.
 
     Raises:
         InvalidTypeError: `data` has no wholestore `GraphStore`.
@@ -51,6 +52,8 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         temporal_strategy: str = "uniform",
         time_attr: str | None = None,
         weight_attr: str | None = None,
+        is_sorted: bool = False,
+        share_memory: bool = False,
     ) -> None:
         graphs = data[-1] if isinstance(data, tuple) else data
         if not isinstance(graphs, GraphStore):
@@ -91,7 +94,9 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         Collective if the graph is.
         """
         topology, count, times = self._maker.topology, len(index.row), index.time
-        _, source, target, _ = topology.edges[topology.edge_type(index.input_type)]
+        _, source, target, _ = topology.edges[
+            topology.edge_type(edge_type_named(topology, index.input_type))
+        ]
         sources, targets, labels = index.row, index.col, index.label
         if self._maker.plan.temporal and times is None:
             raise InvalidValueError("NeighborSampler: time_attr needs edge_label_time")

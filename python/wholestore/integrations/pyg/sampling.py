@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch_geometric.sampler import NumNeighbors
 
-from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.device.host import CPU
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.build import build_csc
 from wholestore.graph.csc import Csc
 from wholestore.graph.edge_list import EdgeList
 from wholestore.graph.edge_values import with_times, with_weights
 from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import HeteroGraph
-from wholestore.graph.topology import NodeSet, Topology
+from wholestore.graph.topology import EdgeSet, EdgeType, NodeSet, Topology
 from wholestore.integrations.pyg.feature_store import EDGES, FeatureStore, node_counts, rows_of
 from wholestore.integrations.pyg.graph_store import GraphStore, StoredEdges, sampled_edges
 from wholestore.sampling.sampler import NeighborSampler
@@ -40,8 +41,12 @@ def make_sampler(
     options: SamplerOptions,
     seed: int | None = 0,
     edge_type: Any = None,
+    unsampled: Any = None,
 ) -> NeighborSampler:
-    """Collective if it has to copy a graph: for times or weights from the feature store."""
+    """Collective if it has to copy a graph: for times or weights from the feature store.
+
+    `unsampled` is an edge type to add, without edges.
+    """
     features, stored = stores[0], sampled_edges(stores[1])
     if not stored:
         raise InvalidValueError(
@@ -61,10 +66,15 @@ def make_sampler(
             topology = _weighted(operation, topology, features, weight_attr)
         if options.time_attr is not None:
             topology = _timed(operation, topology, features, options.time_attr)
+        fanouts = _fanouts(topology, num_neighbors)
+        if unsampled is not None:
+            topology = _with_empty_type(operation, topology, unsampled)
+    if unsampled is not None and isinstance(fanouts, Mapping):
+        fanouts = {**fanouts, unsampled: [0] * len(next(iter(fanouts.values()), ()))}
     subgraph_type = getattr(options.subgraph_type, "value", options.subgraph_type)
     return NeighborSampler(
         HeteroGraph(topology),  # with no names, it stands for a plain graph
-        _fanouts(topology, num_neighbors),
+        fanouts,
         seed=seed,
         replace=options.replace,
         weighted=options.weighted or weight_attr is not None,
@@ -77,6 +87,8 @@ def make_sampler(
 
 def edge_type_named(topology: Topology, name: Any) -> Any:
     """PyG also takes a pair of node types, or the middle name alone, where only one type fits."""
+    if name is None:
+        return None
     given = (name,) if isinstance(name, str) else tuple(name)
     fits = [s.name for s in topology.edges if s.name and given in (s.name[::2], s.name[1:2])]
     return fits[0] if len(fits) == 1 else given
@@ -108,6 +120,18 @@ def _topology(
         for kind, (_, graph, _) in stored.items()
     }
     return Topology.of(nodes.values(), edges)
+
+
+def _with_empty_type(operation: str, topology: Topology, name: EdgeType) -> Topology:
+    with Explaining(operation):
+        source, target = map(topology.node_type, name[::2])
+    offsets, none = (
+        topology.edges[0].csc.stored("offsets"),
+        torch.empty(0, dtype=torch.int64, device=CPU),
+    )
+    sizes = topology.nodes[target].size, False, topology.nodes[source].size
+    csc = build_csc(topology.job, operation, offsets.placement, EdgeList(none, none), *sizes)
+    return topology._replace(edges=(*topology.edges, EdgeSet(name, source, target, csc)))
 
 
 def _padded(operation: str, graph: Graph, sources: int, targets: int) -> Csc:
