@@ -28,6 +28,9 @@ def run(scale: Scale) -> Iterator[Result]:
         np.arange(rows * WIDTH, dtype=np.int32).tofile(path)
         table = ws.from_files(comm, path, file_dtype="i4", row_shape=WIDTH, memory_location="disk")
 
+        ws.save(Path(folder, "saved"), {"table": table})
+        checked = ws.open(comm, Path(folder, "saved"), memory_location="disk")["table"]
+
         def on_threads(ids: torch.Tensor) -> torch.Tensor:
             with mock.patch("wholestore.store.disk_files.USES_IO_URING", False):
                 return table.gather(ids)
@@ -47,6 +50,7 @@ def run(scale: Scale) -> Iterator[Result]:
             assert np.array_equal(table[ids].numpy(), mapped[ids.numpy()])
             contenders = {
                 "io_uring": table.gather,
+                "checkpoint": checked.gather,
                 "threads": on_threads,
                 "memmap": lambda ids: mapped[ids.numpy()],
             }
@@ -55,6 +59,8 @@ def run(scale: Scale) -> Iterator[Result]:
             yield _beside_fio(table, path, scale)
     yield speedup(f"{count} rows by io_uring, over memmap", seconds, "io_uring", "memmap", 3)
     yield speedup(f"{count} rows on threads, over memmap", seconds, "threads", "memmap", None)
+    title = f"{count} checked rows of a checkpoint, over unchecked ones"
+    yield speedup(title, seconds, "checkpoint", "io_uring", 0.9)
 
 
 def _beside_fio(table: ws.WholeTensor, path: Path, scale: Scale) -> Result:

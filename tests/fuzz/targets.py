@@ -7,6 +7,7 @@ import os
 import socket
 import threading
 import warnings
+from collections import defaultdict
 
 import numpy as np
 import safetensors.torch
@@ -30,6 +31,15 @@ def save_sample(comm, folder, **others):
         "emb": ws.Embedding(ws.from_tensor(comm, rows[:3])),
         "graph": ws.Graph.from_edges(comm, [0, 1, 2, 2], [1, 2, 0, 1], weight=[1.0, 2, 3, 4]),
         "value": {"dense": rows[0], "more": (b"x", {1}, float("inf"), np.ones(2))},
+        "typed": [
+            2**70,
+            1j,
+            "\ud83d",
+            np.int8(1),
+            np.ones(1, ">i2"),
+            defaultdict(list),
+            torch.Size([1]),
+        ],
         **others,
     }
     ws.save(folder, objects, incremental=True)

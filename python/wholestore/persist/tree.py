@@ -121,8 +121,9 @@ class Encoder:
             raise InvalidValueError(
                 f"{name:.60}... holds itself, or is nested more than {MAX_NESTING} deep; flatten it"
             )
-        inside = self._mapping if isinstance(value, Mapping) else self._sequence
-        return inside(value, name, depth + 1)
+        if isinstance(value, Mapping):
+            return self._mapping(value, name, depth + 1)
+        return self._sequence(value, name, depth + 1)
 
     def _sequence(self, value: Any, name: str, depth: int) -> Any:
         tag = next((tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), "")
