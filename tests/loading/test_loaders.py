@@ -131,7 +131,7 @@ def epoch(comm):
     graph = ws.Graph.from_local_edges(comm, *own.T, num_nodes=10**7)
     x = ws.create_tensor(comm, "auto", "cpu", torch.float16, [10**7, 4])
     sampler, edges = ws.NeighborSampler(graph, [1]), ws.from_local(comm, own)
-    loader = ws.LinkLoader(sampler, edges, batch_size=2**16, features={"x": x})
+    loader = ws.LinkLoader(sampler, edges, batch_size=2**16, exclude=None, features={"x": x})
     return sum(int(batch.input_id.sum()) for batch in loader)
 
 print(sum(ws.launch(epoch, 2, device="cpu")))
