@@ -1,13 +1,15 @@
-"""Compares the public names and signatures with public_api.txt. `make record-api` adds new ones."""
+"""Compares the public names and signatures with public_api.txt. `make record-api` updates it."""
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
 
 from docs.conf import MADE_FOR_THE_USER, public_modules
 
+ROOT = Path(__file__).parents[1]
 RECORD = Path(__file__).with_name("public_api.txt")
 PROTOCOLS = ("bytes", "call", "enter", "exit", "getitem", "iter", "len", "next", "setitem")
 
@@ -63,9 +65,29 @@ def recorded():
     return set(RECORD.read_text().splitlines())
 
 
+def may_go(line, manual, changelog):
+    """Whether users were never shown the line's name, or the newest version has a step for it."""
+    name = re.match(r"(?:.*\(\.\.\., |[\w.]*\.)(\w+)", line)[1]
+    steps = changelog.split("\n## ")[1].partition("\n### Upgrading")[2]
+    shown, stepped = (
+        re.search(rf"\b{name}\b", " ".join(re.findall(r"```.*?```|`.*?`", text, re.S)))
+        for text in (manual, steps)
+    )
+    return bool(stepped or not shown)
+
+
+def promised():
+    pages = ROOT / "README.md", *ROOT.glob("docs/*.md")
+    manual, changelog = "".join(map(Path.read_text, pages)), (ROOT / "CHANGELOG.md").read_text()
+    return {line for line in recorded() - public_api() if not may_go(line, manual, changelog)}
+
+
 @pytest.mark.real_gpu("torch is not the one that TorchRec was built for")
 def test_nothing_public_is_gone_or_changed():
-    assert not sorted(recorded() - public_api()), "these break users' programs"
+    assert not sorted(recorded() - public_api()), (
+        "these break users' programs; if they gain by it, give the upgrade step in CHANGELOG.md, "
+        "and run `make record-api`"
+    )
 
 
 @pytest.mark.real_gpu("torch is not the one that TorchRec was built for")
@@ -85,5 +107,13 @@ def test_only_a_new_option_keeps_the_old_lines():
         assert old - set(describe("f", broken))
 
 
+def test_a_line_goes_only_with_an_upgrade_step_or_unseen():
+    manual = "Call `t.gather(ids, out=rows)` to scatter."
+    changelog = "# Changelog\n## 2\n`gather`\n### Upgrading\n`out=`\n## 1\n### Upgrading\n`gather`"
+    assert not may_go("wholestore.WholeTensor.gather(ids)", manual, changelog)
+    assert may_go("wholestore.WholeTensor.gather(..., out=None)", manual, changelog)
+    assert may_go("wholestore.WholeTensor.scatter(values, ids)", manual, changelog)
+
+
 if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in sorted(recorded() | public_api())))
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(promised() | public_api())))
