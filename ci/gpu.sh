@@ -5,8 +5,8 @@
 # docs/testing.md describes the parts, and lists what else they need.
 set -uo pipefail
 part=${2:-first}
-if [ $# -lt 1 ] || [ $# -gt 2 ] || [[ ! $part =~ ^(first|speed|ranks|sweep|cards)$ ]]; then
-  echo "usage: ci/gpu.sh REPORT_DIR|--list [first|speed|ranks|sweep|cards]" >&2
+if [ $# -lt 1 ] || [ $# -gt 2 ] || [[ ! $part =~ ^(first|speed|ranks|preemption|sweep|cards)$ ]]; then
+  echo "usage: ci/gpu.sh REPORT_DIR|--list [first|speed|ranks|preemption|sweep|cards]" >&2
   exit 2
 fi
 export PYTHON=${PYTHON:-python3} SCRATCH
@@ -36,10 +36,12 @@ peer=$SCRATCH/peer
 machine="this machine's GPUs"
 sample=()
 slowness=1
+stops=20
 if [ -n "${WHOLESTORE_SIMULATOR_BACKEND:-}" ]; then
   machine="the simulated GPU, where times and ratios mean nothing"
   sample=(--one-in=40)
   slowness=10
+  stops=2
   benchmark+=(--quick)
   train+=(--epochs 1)
   peer=$PWD/python/wholestore/compat/shim # so that the lines which call WholeGraph run
@@ -62,7 +64,8 @@ in_parallel() {
 install_kit() {
   [ -d .gpu-kit/base ] || { echo "run 'make gpu-kit' first, where there is a network"; return 1; }
   local install=("$PYTHON" -m pip install -q --no-index --no-deps --no-compile --target)
-  "${install[@]}" "$SCRATCH/site" .gpu-kit/base/*.whl || return
+  "${install[@]}" "$SCRATCH/site" .gpu-kit/base/*.whl --find-links .gpu-kit/by-python \
+    clevercsv regex || return
   # Apart, so that only the steps that ask for WholeGraph find it.
   [ ! -d .gpu-kit/wholegraph ] || "${install[@]}" "$SCRATCH/peer" .gpu-kit/wholegraph/*.whl
   mkdir "$SCRATCH/headers" &&
@@ -137,6 +140,11 @@ part_ranks() {
     on_one_card in_parallel 3 -m "not on_ranks" tests/apps tests/loading tests/persist \
     tests/test_same_on_any_layout.py
   step 60 "Restarts, two ranks" on_one_card "${suite[@]}" "$restarts"
+}
+
+part_preemption() {
+  step 440 "SIGTERM at random moments of training, on two ranks" "$PYTHON" ci/preempt.py "$stops" \
+    --ranks 2 --epochs 6 --batch-size 256 --memory-location cuda
 }
 
 # Words bear only on gather and scatter, and gradients and update threads only on Adam, so one build

@@ -39,7 +39,7 @@ conclude
 """
 
 
-@pytest.mark.parametrize("part", ["first", "speed", "ranks", "sweep", "cards"])
+@pytest.mark.parametrize("part", ["first", "speed", "ranks", "preemption", "sweep", "cards"])
 def test_the_steps_of_a_part_fit_in_ten_minutes(part):
     listed = subprocess.check_output([ROOT / "ci/gpu.sh", "--list", part], text=True)
     seconds = [int(line.split()[0]) for line in listed.splitlines()]
