@@ -154,6 +154,18 @@ def test_the_option_that_a_message_names_works(comm, tmp_path):
     assert "line 3, column 'a'" in said
 
 
+@pytest.mark.ranks(1, 2)
+def test_relabel_keeps_nodes_without_an_edge(comm, tmp_path):
+    files = {"x": "id,f\nbob,2\nann,1\ncy,3\nal,0\n", "y": "id,y\nzoë,a\nann,b\n"}
+    arguments = "--relabel --features x --labels y --fill 9"
+    found = convert(comm, tmp_path, arguments, WORDS, **files)
+    assert has(found, x=[[0], [1], [2], [3], [9]], y=[-1, 1, -1, -1, 0], said="")
+    for row, message in (("Total,6", "may be a sum"), ("zoe\u0308,4", "two forms of Unicode")):
+        with pytest.raises(ValueError, match=f"{message}.*--text-ids"):
+            convert(comm, tmp_path, arguments, WORDS, x=files["x"] + row)
+        assert convert(comm, tmp_path, f"{arguments} --text-ids", WORDS)["nodes"] == 6
+
+
 def test_a_lone_column_of_ids_gives_no_labels(comm, tmp_path):
     with pytest.raises(ValueError, match="only the column 'id'"):
         convert(comm, tmp_path, "--labels y", y="id\n2\n0\n1")

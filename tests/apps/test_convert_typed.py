@@ -104,9 +104,11 @@ def test_related_tables(comm, tmp_path):
     assert (found["y"][:].tolist(), found["classes"]) == ([0, 1, 1, -1], ["lost", "ok"])
     assert [found[f"{use}_idx"].tolist() for use in ("train", "val", "test")] == [[1], [2], [0]]
     assert found["x"]["orders"][:].tolist() == [[-2], [0], [2], [4]]
-    grouped = {"orders.csv": SHOP["orders.csv"].replace(",2,", ',"1,400.5",')}
-    said = convert(comm, tmp_path, "shop.toml", SHOP | grouped)[1].warnings
-    assert "'price' has values such as '1,400.5', which count as words" in said[-1]
+    for price, last in (('"1,400.5"', 10), ("$3", 0)):
+        changed = {"orders.csv": SHOP["orders.csv"].replace(",8,", f",{price},")}
+        found, report = convert(comm, tmp_path, "shop.toml", SHOP | changed)
+        assert found["x"]["orders"][:][-1].tolist() == [last]
+    assert "'price' has values such as '$3', which count as words" in report.warnings[-1]
 
 
 @pytest.mark.ranks(1)
@@ -135,6 +137,9 @@ def test_mistakes_are_named(comm, tmp_path):
         ("shop.toml", "known =", 'yes = ["late"]\nknown =', "none of the values"),
         ("shop.toml", "[tables.users]", "[tables.people]", "0 files in"),
         ("orders.csv", "2020-01-04", "", "line 5: the row has no time"),
+        ("orders.csv", ",8,", ',"1,400",', "line 5: the mark in '1,400' may be for decimals or"),
+        ("users.csv", "bob,", "Total,", "line 4: 'Total' may be a sum"),
+        ("users.csv", "bob,", "\xe9,,,\ne\u0301,", "two forms of Unicode"),
         ("users.csv", "bob,", ",", "line 4: the column 'id' is empty"),
     ]:
         with pytest.raises(ws.WholeStoreError, match=message):

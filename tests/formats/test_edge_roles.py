@@ -17,6 +17,7 @@ from wholestore.formats.edges.read import open_edges
 from wholestore.formats.text import lines
 
 RELABEL = {"relabel": True}
+ENDS = {"columns": (0, 1)}
 RING = [(5, 6), (6, 7), (7, 5)]
 PATH = [(0, 1), (1, 2)]
 MATRIX = "0 1 1\n0 0 1\n1 0 0"
@@ -81,6 +82,15 @@ CLEAR = {
         [("a", "b?q=1;r=2"), ("c", "b?q=2;r=2")],
     ),
     "a space before quotes": ('from, to\n"a, b", "c, d"\n', RELABEL, [("a, b", "c, d")]),
+    "a space after commas": ("Edges of May\n0, 1\n1, 2\n", {}, PATH),
+    "a space in times": ("Edges\n0,1,2020-01-11 10:00\n1,2,2020-01-20 10:00\n", {}, PATH),
+    "commas between tabs": ("from\tto\nA, b\tC, d\n", RELABEL, [("A, b", "C, d")]),
+    "decimal commas between spaces": ("0 1 0,5\n1 2 0,25\n", {}, PATH),
+    "a gap in the first row": (
+        "a,b,\nb,c,x\nb,c,x\n",
+        RELABEL | ENDS,
+        [*map(tuple, ("ab", "bc", "bc"))],
+    ),
     "tabs and spaces": ("0\t1\n1 2\n2\t0\n", {}, [*PATH, (2, 0)]),
     "another separator": ("0~1\n1~2", {"separator": "~"}, PATH),
     "numbers in a title": ("3 2\n0 1\n1 2", {"skip_rows": 1}, PATH),

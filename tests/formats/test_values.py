@@ -27,6 +27,8 @@ def test_integers_in_any_spelling():
 def test_numbers_in_any_spelling():
     found = cells("1,5", "\N{MINUS SIGN}2", "+.5", "TRUE", "-Inf", "1E-2", "NA", "-").numbers()
     np.testing.assert_array_equal(found, [1.5, -2, 0.5, 1, -np.inf, 0.01, np.nan, np.nan])
+    grouped = cells("1,726.5", "1.726,5", "1 726,5", "1,000,000", "-1'726").numbers()
+    assert grouped.tolist() == [1726.5, 1726.5, 1726.5, 10**6, -1726]
     for column, cause in [(("1", "1,250"), "thousands"), (("0,5", "1.250"), "thousands")]:
         with pytest.raises(ValueError, match=f"row 1.*{cause}"):
             cells(*column).numbers()

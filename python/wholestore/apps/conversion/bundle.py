@@ -1,7 +1,6 @@
 """What an .npz file or a saved dict of PyG's Data holds beside its edges."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -52,8 +51,12 @@ class Bundle:
         self.warnings.append(f"{self.path}: {key} {cause}, and was left out")
 
     def _shape(self, key: str) -> tuple[int, ...]:
-        with naming(self.path), suppress(InvalidTypeError, InvalidValueError):
-            return open_array(self.path, ReadOptions(key)).shape
+        try:
+            with naming(self.path):
+                return open_array(self.path, ReadOptions(key)).shape
+        except (InvalidTypeError, InvalidValueError) as error:
+            if "damaged" in str(error) or "cut short" in str(error):
+                raise
         return ()
 
     def _count_nodes(self) -> int | None:

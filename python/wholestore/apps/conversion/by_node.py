@@ -1,5 +1,7 @@
 """Putting a file's rows into the order of the graph's nodes."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +19,8 @@ from wholestore.graph.from_file import ReadEdges
 from wholestore.graph.original_ids import Renumbering, ids_of_nodes, search
 from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
+
+TOTAL = "(?i:(grand )?total|sum):?"  # the last row of a spreadsheet
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,10 @@ class Nodes:
         return Kind.TEXT if self.have_words else Kind.NAME
 
 
-def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows]) -> int:
+def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows], text: bool) -> int:
     """Collective. Numbers relabelled nodes anew, with those that only these files name.
 
-    Returns how many those are.
+    Returns how many those are. With `text`, the user has said that any string is an id.
     """
     job, old = job_of(comm, "convert"), edges.original_ids
     assert old is not None
@@ -64,6 +68,10 @@ def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows]) -
                 _check_rows_are_ids(rows, nodes)
             ids = np.arange(*(rows.count * r // comm.size for r in (comm.rank, comm.rank + 1)))
         new = ids[nodes.find(ids) < 0]
+        with job.vote("convert"), naming(rows.path):
+            for last in np.char.decode(new[-1:], errors="replace") if nodes.have_words else ():
+                if not text and re.fullmatch(TOTAL, last):
+                    raise InvalidValueError(why_no_node(str(last)))
         count = sum(from_all(comm, len(new)))
         if count < rows.count:  # otherwise these are no ids, as `by_node` will say
             renumbering.add(new)
@@ -76,6 +84,34 @@ def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows]) -
     edges.own = edges.own._replace(sources=sources, targets=targets)
     edges.num_nodes = len(edges.original_ids)
     return edges.num_nodes - nodes.count
+
+
+def why_no_node(total: str) -> str:
+    return (
+        f"{total!r} may be a sum of the other rows; remove it, or if it is an id, pass --text-ids"
+    )
+
+
+def refuse_two_spellings(comm: Communicator, nodes: Nodes) -> None:
+    """Collective. Some programs save an accent apart from its letter, which splits a node in two."""
+    if nodes.original_ids is None or not nodes.have_words:
+        return
+    own = nodes.original_ids.local().numpy()
+    names = own[(own > 127).any(1)].view(f"S{own.shape[1]}")[:, 0]
+    texts = (name.decode(errors="surrogateescape") for name in names.tolist())
+    joined = [
+        unicodedata.normalize("NFC", t) for t in texts if not unicodedata.is_normalized("NFC", t)
+    ]
+    twice = [
+        text
+        for text, node in zip(joined, nodes.find(np.array(joined, str)), strict=True)
+        if node >= 0
+    ]
+    for text in (its[0] for its in from_all(comm, twice[:1]) if its):
+        raise InvalidValueError(
+            f"the id {text!r} is written in two forms of Unicode; save all files in one, such as "
+            "NFC, or to keep two nodes, pass --text-ids"
+        )
 
 
 class Ordered(NamedTuple):

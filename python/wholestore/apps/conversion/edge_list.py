@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from wholestore.apps.conversion.bundle import Bundle
-from wholestore.apps.conversion.by_node import Nodes, add_nodes
+from wholestore.apps.conversion.by_node import Nodes, add_nodes, refuse_two_spellings
 from wholestore.apps.conversion.folder import SPLITS, Conversion
 from wholestore.apps.conversion.node_files import NodeFile, NodeRows, read_rows
 from wholestore.apps.conversion.report import Report, from_all, with_flags
@@ -57,7 +57,9 @@ def read_edge_list(
         edges = _read_edges(comm, request.edges, options)
         id_kind = Nodes(0, edges.original_ids).id_kind
         files = {name: _read(comm, request, name, id_kind) for name in request.files}
-        lone = add_nodes(comm, edges, files.values())
+        lone = add_nodes(comm, edges, files.values(), options.relabel == "text")
+        if options.relabel != "text":
+            refuse_two_spellings(comm, Nodes(0, edges.original_ids))
     else:
         files = {name: _read(comm, request, name, Kind.INTEGER) for name in request.files}
         edges = _read_counted_edges(comm, request, files)

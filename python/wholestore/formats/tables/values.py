@@ -19,6 +19,12 @@ from wholestore.formats.tables.table import as_integers
 _WHOLE = r"[+-]?\d+([.,]0*)?"
 _UNCHANGED = r"(0|-?[1-9]\d*)([.,]0*)?|-?\d(\.\d+)?[eE]\+\d+"  # which int64 does not respell
 _GROUPED = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+# Where a second mark shows that these are no decimal marks.
+_THOUSANDS = {
+    r"[+-]?[1-9]\d{0,2}((,\d{3})+\.\d+|(,\d{3}){2,})": ",",
+    r"[+-]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\.\d{3}){2,})": r"\.",
+    "[+-]?[1-9]\\d{0,2}([ \xa0\u202f']\\d{3})+([.,]\\d+)?": "[ \xa0\u202f']",
+}
 _ROUNDED = r"\d[.,]\d{3,}[eE]\+\d\d"  # as a spreadsheet shows a long id, if it has too few digits
 
 
@@ -82,11 +88,8 @@ class Cells:
             whole &= True if given.dtype.kind == "i" else abs(given) < limit
             return np.where(whole, given, 0).astype(np.int64), whole
         words = self.words()
-        if not pc.ascii_is_decimal(words).false_count:
-            from_zero = words.filter(pc.starts_with(words, "0")) if as_names else words[:0]
-            if not pc.not_equal(from_zero, "0").true_count:
-                with suppress(pa.ArrowInvalid):
-                    return as_array(words.cast(pa.int64())), np.ones(len(words), bool)
+        if (integers := _plain_integers(words, as_names)) is not None:
+            return integers, np.ones(len(words), bool)
         exact = self.three_decimals or pa.types.is_decimal(self.values.type)
         return _whole(words, as_names, exact)
 
@@ -122,6 +125,12 @@ class Cells:
         """Two ids may have become the same one."""
         self.refuse(matches(self.words(), _ROUNDED) & ~self.whole()[1], _why_no_integer)
 
+    def refuse_unclear_marks(self, measures: np.ndarray) -> None:
+        """Among numbers, 1,250 is one too, but `measures` cannot tell which."""
+        unclear = np.isnan(measures)
+        if unclear.any() and not (self.are_numeric or unclear.all()):
+            self.refuse(unclear & matches(self.words(), _GROUPED), _why_no_number)
+
     def measures(self) -> np.ndarray:
         """As float64, with 1 and 0 for true and false, and NaN for whatever is no number."""
         if self.are_numeric or pa.types.is_boolean(self.values.type):
@@ -130,6 +139,9 @@ class Cells:
         with suppress(pa.ArrowInvalid):
             return as_array(words.cast(pa.float64()))
         words = pc.ascii_lower(pc.replace_substring(words, "\N{MINUS SIGN}", "-"))
+        for pattern, mark in _THOUSANDS.items():
+            if (grouped := matches(words, pattern)).any():
+                words = pc.if_else(grouped, pc.replace_substring_regex(words, mark, ""), words)
         valid = matches(words, rf"{fields.NUMBER}|[+-]?inf(inity)?")
         if pc.match_substring(words.filter(valid), ",").true_count:
             valid &= ~matches(words, _GROUPED)
@@ -180,6 +192,21 @@ def doubtful_mark(words: Collection[str]) -> str | None:
     return none[0] if none and names and not any(re.search(r"\d", n) for n in names) else None
 
 
+def _plain_integers(words: pa.Array, as_names: bool) -> np.ndarray | None:
+    """The quick way, if all are like 7 or -7, or all like 7.0."""
+    if len(words) and words[0].as_buffer().to_pybytes().endswith(b".0"):
+        ends = pc.ends_with(words, ".0")
+        words = words if ends.false_count else pc.utf8_slice_codeunits(words, 0, -2)
+    unsigned = pc.ascii_ltrim(words, "-") if pc.ascii_is_decimal(words).false_count else words
+    if unsigned is not words and pc.ascii_is_decimal(unsigned).false_count:
+        return None
+    if as_names and pc.not_equal(words.filter(pc.starts_with(unsigned, "0")), "0").true_count:
+        return None
+    with suppress(pa.ArrowInvalid):
+        return as_array(words.cast(pa.int64()))
+    return None
+
+
 def _whole(words: pa.Array, as_names: bool, three_decimals: bool) -> tuple[np.ndarray, np.ndarray]:
     allowed = matches(words, _UNCHANGED if as_names else fields.NUMBER)
     allowed &= three_decimals | ~matches(words, _GROUPED)
@@ -207,7 +234,7 @@ def _why_no_integer(text: str) -> str:
     causes = {
         _GROUPED: "may be a fraction or have a thousands separator; write plain integers",
         _ROUNDED: "has lost its last digits; save the ids in full",
-        r"-?0\d+": "has leading zeros, unlike the ids before it",
+        r"-0|-?0\d+": "has leading zeros, unlike the ids before it",
         r"\+\d+": "has a plus sign, unlike the ids before it",
         _WHOLE: "does not fit in 64 bits",
     }

@@ -37,11 +37,13 @@ def find_start(
 
     if not numeric:
         # A header also names the columns at the end that are mostly empty.
-        most = width if between_spaces else max(map(len, later))
+        most = max(map(len, later))
         first = next(i for i, row in enumerate(rows) if width <= filled(row.fields) <= most)
         if header is None:
             below = [row.fields for row in rows[first + 1 :]]
             header = is_header(rows[first].fields, below) or _refuse_unless_values(rows[first:])
+        while not header and first and _has_gaps_at_end(rows[first - 1], rows[first]):
+            first -= 1
         return first + header, header
 
     first = next((index for index, row in enumerate(rows) if all(numbers(row))), len(rows))
@@ -77,6 +79,12 @@ def find_start(
             names = names and any(map(is_number, rows[index + 1].fields))
             return index + names, names
     return first, False
+
+
+def _has_gaps_at_end(row: Record, below: Record) -> bool:
+    """Such a row holds values, and is no title."""
+    adjacent = row.offset + 1 == below.offset and len(row.fields) == len(below.fields)
+    return adjacent and filled(row.fields) > 1
 
 
 def _refuse_two_headers(upper: Record, lower: Record) -> None:

@@ -33,7 +33,7 @@ class TextFile:
         self._compression = next((v for k, v in _COMPRESSIONS.items() if mark.startswith(k)), None)
         with self._bytes() as (stream, _):
             start = stream.read(_START_BYTES) + stream.readline(MAX_LINE_BYTES)
-        whole_units = start + b"\0" * (len(start) % 2)
+        whole_units = start + b"\0" * (len(start) % 2) or b"\n"
         self.encoding = _known(encoding) if encoding is not None else _encoding_of(whole_units)
         if "\0" in start[: 2**16].decode(self.encoding, "ignore"):
             raise InvalidValueError(

@@ -12,14 +12,15 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.fields import is_number, shown
+from wholestore.formats.tables.fields import shown
 
 SPACES = " "  # as a separator, any run of spaces and tabs
 MAX_COLUMNS = 2**15
 
-_MARKS = (",", ";", "\t", "|")
+_MARKS = ("\t", ",", ";", "|")
 _SAMPLE_CHARACTERS = 2**16
-_TWO_COLONS = re.compile(r"[^\s:,;|]+::[^\s:,;|]+(::.*)?")  # as in MovieLens
+_TWO_COLONS = re.compile(r"\d+::.*|[^\s,;|]+?::[^\s,;|]+?(::.*)?")  # as in MovieLens
+_SPACED_IDS = re.compile(r"\s*\d+[ \t]+(?!\d{3}\t)\d+(\s.*)?")
 _UNIT_SEPARATOR = "\x1f"  # stands for two colons
 _QUOTED = r'"(?:[^"]|"")*+"'
 
@@ -48,35 +49,46 @@ class BadRecord(InvalidValueError):
 
 
 def find_separator(text: str) -> str:
-    lines = [line for line in without_remarks(text, ",").split("\n") if not _BLANK.fullmatch(line)]
-    later = lines[len(lines) // 2 :]  # past any title
-    if not later or all(map(_TWO_COLONS.fullmatch, later)):
+    """CleverCSV chooses among the marks that most rows have outside quotes."""
+    plain = re.sub(rf"(?<![^\s,;|:]){_QUOTED}", "q", without_remarks(text, ","))
+    lines = [line for line in plain.split("\n") if not _BLANK.fullmatch(line)]
+    later = [line[:_SAMPLE_CHARACTERS] for line in lines[len(lines) // 2 :]]  # past any title
+    if all(map(_TWO_COLONS.fullmatch, later)):
         return "::"
-    sample = "\n".join(lines)[:_SAMPLE_CHARACTERS]
-    dialect = clevercsv.Detector().detect(sample, delimiters=[*_MARKS, SPACES])
-    separator = dialect and (dialect.delimiter or ",")
-    if separator == "\t" and _are_numbers_between_spaces(later):
+    marks = [mark for mark in _MARKS if 2 * sum(mark in line for line in later) >= len(later)]
+    if not marks or _are_ids_between_spaces(later):
         return SPACES
-    rows = re.sub(_QUOTED, '""', sample).split("\n")[:-1] or [sample]
-    rivals = [m for m in _MARKS if m != separator and _splits_evenly(rows, m, separator)]
-    if separator is None or (rivals and separator not in ("\t", SPACES)):
-        named = " or ".join(f"separator={m!r}" for m in (separator, *rivals) if m) or "separator="
+    if marks[0] == "\t":  # which is hardly ever part of a value
+        del marks[1:]
+    elif marks[0] == "," and _has_decimal_commas(later):
+        marks = marks[1:] or [",", SPACES]
+    rows = [line for line in lines if any(mark in line for mark in marks)]
+    marks = [mark for mark in marks if _splits_evenly(mark, rows)] or marks
+    dialect = clevercsv.Detector().detect("\n".join(rows)[:_SAMPLE_CHARACTERS], delimiters=marks)
+    chosen = dialect.delimiter if dialect and dialect.delimiter else marks[0]
+    if rivals := [mark for mark in marks if mark != chosen and _splits_evenly(mark, later)]:
+        named = " or ".join(f"separator={mark!r}" for mark in (chosen, *rivals))
         raise InvalidValueError(f"several separators fit {shown(later[0])}; choose with {named}")
-    return str(separator)
+    return chosen
 
 
-def _are_numbers_between_spaces(lines: list[str]) -> bool:
-    """Then a file may mix spaces with its tabs."""
-    rows = [line[:_SAMPLE_CHARACTERS].split() for line in lines]
-    mixed = any(re.search(r"\d +[-\d]", line) for line in lines)
-    return mixed and len(set(map(len, rows))) == 1 and all(is_number(f) for r in rows for f in r)
+def _splits_evenly(mark: str, lines: list[str]) -> bool:
+    return len({line.count(mark) for line in lines}) == 1
 
 
-def _splits_evenly(rows: list[str], mark: str, separator: str | None) -> bool:
-    decimal = mark == "," and all(
-        is_number(f.strip()) for f in rows[-1].split(separator) if "," in f
+def _are_ids_between_spaces(lines: list[str]) -> bool:
+    """Then other marks lie in later columns, or the file mixes tabs with its spaces."""
+    spaced = any(re.match(r"\s*\d+\t* ", line) for line in lines)
+    return spaced and all(map(_SPACED_IDS.fullmatch, lines))
+
+
+def _has_decimal_commas(lines: list[str]) -> bool:
+    """Whether each lies in a number, among at least three fields or beside another mark."""
+    rows = [re.split(r"[;|]| +", line.strip()) for line in lines]
+    split = all(
+        len(row) > 2 or re.search("[;|]", line) for row, line in zip(rows, lines, strict=True)
     )
-    return mark in rows[0] and len({row.count(mark) for row in rows}) == 1 and not decimal
+    return split and all(re.fullmatch(r"[-+.\d]+,\d+", f) for row in rows for f in row if "," in f)
 
 
 def checked_separator(separator: str) -> str:
@@ -105,9 +117,9 @@ def even_columns(
     """The wanted columns as strings, if each line is empty or one row of `width` fields."""
     plain, delimiter = _with_one_delimiter(text, separator)
     columns, others = _split(plain, delimiter, width, wanted, every_line=False)
-    if '"' in plain and (plain.count('"') % 2 or len(columns[0]) != _count_lines(plain)):
-        return None
-    return None if others else columns
+    quotes = plain.count('"') if '"' in plain else 0
+    broken = quotes and (quotes % 2 or len(columns[0]) != plain.strip("\n").count("\n") + 1)
+    return None if others or broken else columns
 
 
 def records(text: str, separator: str, keep_empty_quotes: bool = False) -> list[Record]:
@@ -175,13 +187,9 @@ def _split(
     columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
     if delimiter == _UNIT_SEPARATOR:
         columns = [pc.replace_substring(column, delimiter, "::") for column in columns]
-    if trim and (not text.isascii() or any(s in text for s in ' \t"' if s != delimiter)):
+    if trim and (not text.isascii() or any(s in text for s in " \t" if s != delimiter)):
         columns = [pc.utf8_trim_whitespace(column) for column in columns]
     return columns, others
-
-
-def _count_lines(text: str) -> int:
-    return sum(map(bool, text.split("\n")))
 
 
 def _is_closed(row: str, delimiter: str) -> bool:
@@ -196,7 +204,7 @@ def _with_one_delimiter(text: str, separator: str) -> tuple[str, str]:
     if separator == "::":
         text, separator = text.replace("::", _UNIT_SEPARATOR), _UNIT_SEPARATOR
     if separator != SPACES:
-        if f"{separator} " in text and ' "' in text:
+        if '"' in text and " " in text and ' "' in text:
             mark = re.escape(separator)
             text = re.sub(rf"(?m)(^|{mark}) *({_QUOTED}) *(?={mark}|$)", r"\1\2", text)
         return text, separator

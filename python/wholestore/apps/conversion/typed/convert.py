@@ -16,7 +16,7 @@ from wholestore.apps.conversion.typed.edges import Edges, make_edges
 from wholestore.apps.conversion.typed.encoding import encode
 from wholestore.apps.conversion.typed.numbering import Numbering, number_nodes
 from wholestore.apps.conversion.typed.reading import Part, read_part
-from wholestore.apps.conversion.typed.schema import Schema, Target
+from wholestore.apps.conversion.typed.schema import Schema, Target, check_known
 from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
@@ -41,6 +41,8 @@ class TypedConversion:
     def run(self, shares: Sequence[float], seed: int) -> dict[str, Any]:
         comm, target = self.comm, self.schema.target
         self._read_tables()
+        if target is not None:
+            check_known(target, self.schema.tables)
         asked = next((p for p in self._parts if target and p.spec.name == target.table), None)
         labels = self._labels(asked, target) if asked and target and asked.labels else None
         labelled = (

@@ -64,6 +64,7 @@ def _read(part: Part, column: Any) -> _Values:
     cells = part[column]
     gaps, nothing = cells.missing(part.spec.missing), np.full(len(cells), np.nan)
     numbers = nothing if pa.types.is_temporal(cells.values.type) else cells.measures()
+    cells.refuse_unclear_marks(numbers)
     numbers, dates = np.where(np.isfinite(numbers) & ~gaps, numbers, np.nan), nothing.copy()
     rest = np.flatnonzero(np.isnan(numbers) & ~gaps)
     dates[rest] = as_dates(cells.take(rest))[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wholestore.apps.conversion.by_node import Nodes
+from wholestore.apps.conversion.by_node import TOTAL, Nodes, refuse_two_spellings, why_no_node
 from wholestore.apps.conversion.report import from_all
 from wholestore.apps.conversion.typed.reading import Part
 from wholestore.comm.communicator import Communicator, job_of
@@ -20,7 +20,7 @@ from wholestore.formats.tables.values import Cells, distinct, doubtful_mark, mat
 from wholestore.graph.original_ids import Renumbering
 from wholestore.memory.placement import choose_placement
 
-_NULLS = ("NULL", "\\N", "N/A", "#N/A", "<NA>")  # which are no names, as NA or None may be
+_NULLS = r"NULL|\\N|#?N/A|<NA>|#[A-Z/0]+[!?]"  # which are no names, as NA or None may be
 _AS_TEXT = "to take every id as a string, pass relabel='text'"
 _WORDS_OF_A_RANK = 256
 
@@ -82,6 +82,8 @@ def number_nodes(comm: Communicator, parts: Sequence[Part], text_ids: bool) -> N
                 named.setdefault(node_type, []).append(ids)
     for node_type, columns in named.items():
         numbering.nodes[node_type], _ = _number(comm, columns)
+    for nodes in () if text_ids else numbering.nodes.values():
+        refuse_two_spellings(comm, nodes)
     return numbering
 
 
@@ -106,13 +108,15 @@ def _read_ids(
         if needed:
             cells.refuse(cells.missing(()), lambda _: f"the column {column!r} is empty")
             if spec.missing is not None or not told:
-                nulls = cells.missing(_NULLS) if in_words and spec.missing is None else marked
+                nulls = matches(words, _NULLS) if in_words and spec.missing is None else marked
                 cause = f"is no id, and the column {column!r} needs one; {_AS_TEXT}"
                 cells.refuse(nulls, lambda text: f"{shown(text)} {cause}")
         if in_words:
             cells.names()  # for its checks
         if in_words and not told:
             cells.refuse_rounded_ids()
+            if column == spec.key:
+                cells.refuse(matches(words, TOTAL), why_no_node)
             if makes_nodes and not codes and numbers > others:
                 cause = f"stands among the integers of {column!r}; remove its row, or {_AS_TEXT}"
                 cells.refuse(odd, lambda text: f"{shown(text)} {cause}")

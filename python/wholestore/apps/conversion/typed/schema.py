@@ -3,6 +3,7 @@
 import glob
 import json
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class Target:
     kind: str | None = None
     yes: list[str] | None = None  # the values that make one class, against all others
     known: list[Column] = field(default_factory=list)  # of a timed row, before its outcome
+    known_tables: list[str] = field(default_factory=list)  # without times, that link to it
     delay: str | int | None = None  # from a row's time until its outcome is known
     validation_from: Any = None
     test_from: Any = None
@@ -161,33 +163,38 @@ def _target(given: Any, tables: dict[str, TableSpec]) -> Target:
             f"{timed[0]} has a time, so the target's table needs one too: the model may see only "
             "what came before each of its rows"
         )
-    return _with_known_links(target, tables) if timed and not table.edges else target
+    named = {*tables, *(kind for other in tables.values() for kind in other.links.values())}
+    if target.delay is not None and target.outcomes in named:
+        raise InvalidValueError(f"{target.outcomes} names the target's outcomes; rename the other")
+    untimed = [name for name in _untimed_linking(target, tables.values()) if name in target.known]
+    known = [name for name in target.known if name in table.links or name not in untimed]
+    return replace(target, known=known, known_tables=untimed)
 
 
-def _with_known_links(target: Target, tables: dict[str, TableSpec]) -> Target:
+def check_known(target: Target, tables: list[TableSpec]) -> None:
     """A link that is filled in after the outcome gives that away, and so does a row that links."""
-    links, known = tables[target.table].links, target.known
-    if links and not any(column in known for column in links):
+    table = next(table for table in tables if table.name == target.table)
+    if table.time is None or table.edges:
+        return
+
+    def line(*more: Column) -> str:
+        names = list(dict.fromkeys([*target.known, *target.known_tables, *more]))
+        return f"write in [target]: known = {json.dumps(names, ensure_ascii=False)}"
+
+    if table.links and not any(column in target.known for column in table.links):
         raise InvalidValueError(
-            f"a prediction follows only those links of its own row that are known before the "
-            f"outcome, and known names none; if all of them are, write in [target]: known = "
-            f"{json.dumps([*known, *links], ensure_ascii=False)}"
+            "a prediction follows only those links of its own row that are known before the "
+            f"outcome, and known names none; if all of them are, {line(*table.links)}"
         )
-    untimed = [
-        t.name for t in tables.values() if target.table in t.links.values() and t.time is None
-    ]
-    for name in (name for name in untimed if name not in known):
+    for name in (n for n in _untimed_linking(target, tables) if n not in target.known_tables):
         raise InvalidValueError(
             f"{name} links to {target.table} and has no time, so its rows may come after the "
-            f"outcome; give it a time, or if they come before, write in [target]: known = "
-            f"{json.dumps([*known, name], ensure_ascii=False)}"
+            f"outcome; give it a time, or if they come before, {line(name)}"
         )
-    named = {*tables, *(kind for table in tables.values() for kind in table.links.values())}
-    if target.delay is not None and target.outcomes in named:
-        raise InvalidValueError(
-            f"{target.outcomes} is the name of the target's outcomes; rename it"
-        )
-    return replace(target, known=[name for name in known if name in links or name not in untimed])
+
+
+def _untimed_linking(target: Target, tables: Iterable[TableSpec]) -> list[str]:
+    return [t.name for t in tables if target.table in t.links.values() and t.time is None]
 
 
 def _check(what: str, given: Any, kinds: dict[str, Any], *needed: str) -> None:
