@@ -93,7 +93,7 @@ def why_no_node(total: str) -> str:
 
 
 def refuse_two_spellings(comm: Communicator, nodes: Nodes) -> None:
-    """Collective. Some programs save an accent apart from its letter, which splits a node in two."""
+    """Collective. Some programs save an accent apart from its letter, which splits a node."""
     if nodes.original_ids is None or not nodes.have_words:
         return
     own = nodes.original_ids.local().numpy()

@@ -10,7 +10,7 @@ import torch
 from wholestore.checks import whole_number
 from wholestore.device.host import CPU, as_bytes
 from wholestore.errors import FileError, InvalidValueError
-from wholestore.filesystem import make_durable
+from wholestore.filesystem import make_durable, replace_file
 from wholestore.formats.open import PathLike, ReadOptions, as_path, open_source
 from wholestore.formats.source import Source, naming
 from wholestore.tensor.create import rows_per_chunk
@@ -86,7 +86,7 @@ class Drafts:
     def commit(self) -> None:
         for target, draft in self._drafts.items():
             with naming(target):
-                draft.replace(target)
+                replace_file(draft, target)
         for folder in {target.parent for target in self._drafts}:
             with naming(folder):
                 make_durable(folder)
