@@ -2,6 +2,7 @@ import gzip
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ def opened(path):
     with ws.init(device="cpu") as comm:
         objects = ws.open(comm, path)
         objects["graph"] = edges_of(objects["graph"])
-        del objects["recipe"]
+        objects.pop("recipe", None)
         return {
             k: v[:].tolist() if isinstance(v, ws.WholeTensor | torch.Tensor) else v
             for k, v in objects.items()
@@ -45,6 +46,18 @@ def test_a_converted_folder_trains(tmp_path, capsys):
     ):
         assert main(["train", str(tmp_path / "out"), "--ranks=1", "--json", *options]) == 0
         assert json.loads(capsys.readouterr().out.splitlines()[-1])["test_accuracy"] > least
+
+
+def test_a_folder_of_the_first_release_opens_and_trains(capsys):
+    """It is a ring of the even nodes and one of the odd, and the class is the first feature."""
+    folder = Path(__file__).parents[1] / "fixtures/converted-v1"
+    found = opened(folder)
+    assert found["graph"] == sorted_edges(range(40), [*range(2, 40), 0, 1], undirected=True)
+    assert found["x"] == [[node % 2 * 2 - 1, node / 8] for node in range(40)]
+    assert (found["y"], found["classes"]) == ([0, 1] * 20, ["cat", "dog"])
+    assert main(["train", str(folder), "--ranks=1", "--json", "--batch-size=4", "--epochs=5"]) == 0
+    losses = json.loads(capsys.readouterr().out.splitlines()[-1])["losses"]
+    assert losses[-1] < losses[0] / 2
 
 
 def test_columns_of_labels_are_told_by_their_names(tmp_path, capsys):

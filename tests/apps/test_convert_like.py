@@ -222,6 +222,11 @@ def test_tables_like_a_run(comm, tmp_path):
         assert conversions.difference(trained, now) is None
         assert conversions.trained_nodes(trained, now, "users", np.arange(3)).tolist() == [-1, 0, 1]
 
+    blank = {"day": ["2021-01-01"], "user": ["ann"], "price": [2], "plan": ["b"]}
+    blank = pa.table(blank | dict.fromkeys(("reason", "refund", "back"), (None,)))
+    new = convert(comm, tmp_path, "s.toml --like run", orders=blank)
+    assert (new["x"]["orders"][:].tolist(), new["y"][:].tolist()) == (rows[:1], [-1])
+
     convert(comm, tmp_path, "s.toml", orders=orders().replace(",2,b", ",3,b"))
     now = conversions.read_conversion(comm, tmp_path / "out")
     assert "the features of orders" in conversions.difference(trained, now)
