@@ -111,16 +111,14 @@ def as_request(given: dict[str, Any], like: Conversion | None = None) -> Request
         if not (path := given[option] or (given[f"{name}_key"] and given["input"])):
             refuse(given, _OF_FILE[option], f"without --{option}, it")
             continue
-        columns = given["x_columns" if name == "x" else "y_column"] or trained.get(name)
-        options = NodeOptions(
-            relabel=bool(given["relabel"]),
-            text=text_options(given, f"{name}_"),
-            key=given[f"{name}_key"],
-            id=given[f"{name}_id"],
-            several_labels=name == "y" and given["y_kind"] == "labels",
-            **{"gives_features" if name == "x" else "gives_labels": True},
-            **{"columns" if name == "x" else "labels": columns and tuple(columns)},
-        )
+        text, key, ids = text_options(given, f"{name}_"), given[f"{name}_key"], given[f"{name}_id"]
+        options = NodeOptions(name == "x", name == "y", bool(given["relabel"]), text, key, ids)
+        if name == "x":
+            options = replace(options, columns=given["x_columns"] or trained.get(name))
+        else:
+            several = given["y_kind"] == "labels"
+            labels = given["y_column"] or trained.get(name)
+            options = replace(options, labels=labels, several_labels=several)
         files[name] = NodeFile(path, options)
     if len(files) == 2 and files["x"].path.resolve() == files["y"].path.resolve():
         files = _as_one_file(files["x"], files["y"])

@@ -1,5 +1,6 @@
 """The options of `wholestore convert` that make a typed graph."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,13 +51,13 @@ def read(
                 others = (name for name in OF_EDGE_LISTS if name not in _TAKEN_BY_LISTS)
                 refuse(given, others, "a typed or timed list, unlike a TOML file of tables,")
                 times = TimeOptions(given["time_format"], given["time_unit"], given["time_zone"])
-                roles = {name: given[name] for name in ("time", "relation")}
-                options = {"text": text_options(given), "time_options": times.checked()}
-                spec = TableSpec("to", path, edges=True, is_list=True, **roles, **options)
+                spec = TableSpec("to", path, edges=True, is_list=True, relation=given["relation"])
+                spec = replace(spec, time=given["time"], time_options=times.checked())
+                spec = replace(spec, text=text_options(given))
                 files = _split_files(path) or {None: path}
                 tables, target = tables_of_list(spec, files, given["columns"], given["typed"]), None
         schema = Schema(tables, target, given["relabel"] == "text", given["no_label"])
-        return TypedConversion(comm, schema, like, report).run(shares, given["seed"])
+        return TypedConversion(comm, schema, like, shares, given["seed"], report).run()
 
 
 def _is_toml(path: Path) -> bool:

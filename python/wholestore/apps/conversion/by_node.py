@@ -69,9 +69,9 @@ def add_nodes(comm: Communicator, edges: ReadEdges, files: Iterable[NodeRows], t
             ids = np.arange(*(rows.count * r // comm.size for r in (comm.rank, comm.rank + 1)))
         new = ids[nodes.find(ids) < 0]
         with job.vote("convert"), naming(rows.path):
-            for last in np.char.decode(new[-1:], errors="replace") if nodes.have_words else ():
-                if not text and re.fullmatch(TOTAL, last):
-                    raise InvalidValueError(why_no_node(str(last)))
+            last = new[-1].decode(errors="replace") if len(new) and nodes.have_words else ""
+            if not text and re.fullmatch(TOTAL, last):
+                raise InvalidValueError(why_no_node(last))
         count = sum(from_all(comm, len(new)))
         if count < rows.count:  # otherwise these are no ids, as `by_node` will say
             renumbering.add(new)

@@ -66,7 +66,7 @@ def make_labels(
         own = (
             [] if options.kind == "numbers" else texts(Cells(coded.dictionary[:most], str).words())
         )
-        found = vote.share([own, len(cells) > 0 and cells.three_decimals])
+        found = vote.share((own, len(cells) > 0 and cells.three_decimals))
     with job.vote("convert"), naming(source):
         values = sorted({value for its, _ in found.value for value in its})
         spelled = _spellings(values, any(three for _, three in found.value))
@@ -116,7 +116,9 @@ def _numbers(cells: Cells, options: LabelOptions) -> np.ndarray:
 
 
 def _numbered(values: list[str], coded: pa.DictionaryArray, numbers: dict[str, int]) -> np.ndarray:
-    return np.array([numbers.get(v, -1) for v in values], np.int64)[as_array(coded.indices)]
+    return np.take(
+        np.array([numbers.get(v, -1) for v in values], np.int64), as_array(coded.indices)
+    )
 
 
 def _spellings(values: list[str], three_decimals: bool) -> dict[str, str]:

@@ -72,9 +72,9 @@ def read_ogb(comm: Communicator, folder: Path, undirected: bool | None) -> dict[
         check_nodes("the split", torch.cat(splits), nodes)
     objects: dict[str, Any] = {"graph": graph, **tables, **dict(zip(SPLITS, splits, strict=True))}
     if "y" in tables:
-        rows = NodeRows(folder, "", nodes, tables["y"])
+        labels = NodeRows(folder, "", nodes, tables["y"])
         options = LabelOptions(own_numbers=True, integers_are_classes=True)
-        objects |= labels_by_node(comm, rows, Nodes(nodes, None), options, Report())
+        objects |= labels_by_node(comm, labels, Nodes(nodes, None), options, Report())
     return objects | {"recipe": plain_recipe(tables.get("x"), undirected, False, {})}
 
 

@@ -1,5 +1,6 @@
 """Which columns are a node's id, its features, its label and its split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from wholestore.errors import InvalidValueError
@@ -26,8 +27,8 @@ class NodeOptions:
     text: TextOptions = field(default_factory=TextOptions)
     key: str | None = None
     id: Column | None = None  # or NO_ID
-    columns: tuple[Column, ...] | None = None  # of the features
-    labels: tuple[Column, ...] | None = None
+    columns: Sequence[Column] | None = None  # of the features
+    labels: Sequence[Column] | None = None
     several_labels: bool = False  # by default in all other columns
 
 

@@ -32,13 +32,15 @@ class TypedConversion:
     comm: Communicator
     schema: Schema
     like: Conversion | None  # a run's, to encode alike
+    shares: Sequence[float]
+    seed: int
     report: Report
     _parts: list[Part] = field(default_factory=list)
     _spans: dict[str, timeline.Span] = field(default_factory=dict)
     _numbering: Numbering = field(default_factory=Numbering)
     _form: dict[str, Any] = field(default_factory=dict)
 
-    def run(self, shares: Sequence[float], seed: int) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         comm, target = self.comm, self.schema.target
         self._read_tables()
         if target is not None:
@@ -61,17 +63,9 @@ class TypedConversion:
         objects: dict[str, Any] = {"target": {"table": target.table}} if target else {}
         training: dict[str, np.ndarray] = {}
         if asked and target and labels:
-            y, its_times = self._by_node(asked, labels.rows), times.get(target.table)
-            kind = self._spans[target.table].kind if asked.times else ""
-            arguments = kind, asked.spec, target, shares, seed, self.report
-            splits = split_rows(has_label(y[:]).numpy(), its_times, *arguments)
-            for use, split in zip(USES, splits, strict=True):
-                if not len(split) and not self.like:
-                    self.report.warn(f"no row of {target.table} with a label is left for {use}")
-            objects |= {"y": y, **dict(zip(SPLITS, splits, strict=True))}
-            objects |= {"classes": labels.classes} if labels.classes else {}
-            objects["target"]["kind"] = labels.kind
-            training = self._training_rows(target, splits, its_times, labelled)
+            objects = self._labelled(asked, target, labels, times.get(target.table))
+            splits = [objects[name] for name in SPLITS]
+            training = self._training_rows(target, splits, times.get(target.table), labelled)
         x = self._features(training)
 
         nodes = self._numbering.nodes
@@ -128,6 +122,20 @@ class TypedConversion:
         self.report.lines.append(f"Target: {describe(labels)}")
         self.report.warn_of_strangers(part.spec.file, labels.strangers)
         return labels
+
+    def _labelled(
+        self, part: Part, target: Target, labels: Labels, times: np.ndarray | None
+    ) -> dict[str, Any]:
+        """The folder's objects that come from the labels."""
+        y, kind = self._by_node(part, labels.rows), self._form.get("its kind of times", "")
+        arguments = kind, part.spec, target, self.shares, self.seed, self.report
+        splits = split_rows(has_label(y[:]).numpy(), times, *arguments)
+        for use, split in zip(USES, splits, strict=True):
+            if not len(split) and not self.like:
+                self.report.warn(f"no row of {target.table} with a label is left for {use}")
+        found = {"target": {"table": target.table, "kind": labels.kind}, "y": y}
+        classes = {"classes": labels.classes} if labels.classes else {}
+        return found | dict(zip(SPLITS, splits, strict=True)) | classes
 
     def _add_outcomes(self, part: Part, target: Target, labelled: np.ndarray) -> None:
         delay = self._form["its delay"] = delay_of(target, self._spans[target.table].kind)

@@ -14,6 +14,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.formats.tables.fields import shown
+from wholestore.formats.tables.table import Column
 from wholestore.formats.tables.times import as_dates
 from wholestore.formats.tables.values import distinct
 
@@ -48,9 +49,9 @@ def encode(
     Unless those are given, they come from the rows for `training` alone.
     """
     features, encodings = list[np.ndarray](), list[Encoding]()
-    for number, column in enumerate(part.features if given is None else given):
+    titles = [its["column"] for its in given or ()] or map(part.table.title, part.features)
+    for number, title in enumerate(titles):
         with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
-            title = part.table.title(column) if isinstance(column, int) else column["column"]
             values = _read(part, title)
         encoding = given[number] if given else {"column": title, **_fit(comm, values, training)}
         _check(comm, part, values, encoding, report)
@@ -60,7 +61,7 @@ def encode(
     return rows, encodings
 
 
-def _read(part: Part, column: Any) -> _Values:
+def _read(part: Part, column: Column) -> _Values:
     cells = part[column]
     gaps, nothing = cells.missing(part.spec.missing), np.full(len(cells), np.nan)
     numbers = nothing if pa.types.is_temporal(cells.values.type) else cells.measures()
