@@ -249,4 +249,5 @@ def test_another_user_gets_nothing_from_the_descriptor_socket(comm):
     with mock.patch.object(descriptors, "send_descriptor", send_after_a_stranger):
         table = ws.from_tensor(comm, torch.arange(10))
     assert table[[9, 0]].tolist() == [9, 0]
-    assert [status() for status in strangers] == [0, 0]  # at the segment, and at the lock
+    descriptors_sent = 2 if comm.rank == 0 else 1  # its segment's, and the job's lock file
+    assert [status() for status in strangers] == [0] * descriptors_sent
