@@ -125,6 +125,18 @@ def test_without_times_the_target_is_no_feature(comm, tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_gaps_in_the_first_rows_lose_none(comm, tmp_path):
+    files = {"s.toml": '[tables.t]\nlinks = { c = "c" }'}
+    for table in (
+        "c,w\n1,\n2,\n3,4\n",
+        "Ours,,\nc,w,2020\n1,DNF,\n2,,\n3,4,5\n",
+        "c,w\na,\nb,\nc,x\n",
+    ):
+        found, _ = convert(comm, tmp_path, "s.toml", files | {"t.csv": table})
+        assert found["graph"].num_nodes == {"t": 3, "c": 3}
+
+
+@pytest.mark.ranks(2)
 def test_mistakes_are_named(comm, tmp_path):
     for name, old, new, message in [
         ("shop.toml", 'key = "id"', "", "orders links to users, which has no key"),

@@ -76,6 +76,8 @@ CLEAR = {
     "fewer names than fields": ("dst,src,rest\n1,0,.5,.5\n2,1,.5,.5", {}, PATH),
     "units under a few": ("dst,src,w,on\n,,$,\n1,0,.5,x\n2,1,.5,x", {}, PATH),
     "a last column that is mostly empty": ("from,to,c\na,b,\n", RELABEL, [("a", "b")]),
+    "the same, under a title": ("Ours\nfrom,to,c\na,b,\na,b,\n", RELABEL, [("a", "b")] * 2),
+    "years as names": ("dst,src,2020\n1,0,7\n2,1,8", {}, PATH),
     "a mark inside ids": (
         "from,to\na,b?q=1;r=2\nc,b?q=2;r=2\n",
         RELABEL,
@@ -139,6 +141,7 @@ DOUBTFUL = [
     ("day,a_id,b_id,price\n1,0,1,.5\n1,1,2,.5", {}, {"columns": ("a_id", "b_id")}, PATH),
     ("name\nAl Ray\nAl Lee", RELABEL, {"header": False}, [("Al", "Ray"), ("Al", "Lee")]),
     ("target node source node\n0 1\n1 2", {}, {"header": False}, PATH),
+    ("On 3 May,2024\n\n00,01\n01,02", RELABEL, {"skip_rows": 1}, [("00", "01"), ("01", "02")]),
     ("by,Ann\na,b\n0,1\n1,2", {}, {"skip_rows": 1}, PATH),
     ("a|x,b\nb,a|x\n", RELABEL, {"separator": ","}, [("a|x", "b"), ("b", "a|x")]),
     (LATE, RELABEL, {"encoding": "windows-1252"}, [("ann", "bob")] * 140_000 + [("ann", "José")]),

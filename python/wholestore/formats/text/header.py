@@ -5,11 +5,13 @@ from collections.abc import Callable
 
 from wholestore.errors import InvalidValueError
 from wholestore.formats.roles.names import names_a_role
-from wholestore.formats.tables.fields import filled, is_missing, is_number, shown
+from wholestore.formats.tables.fields import filled, is_missing, is_number, is_word, shown
 from wholestore.formats.text.splitting import Record
 
 # Is asked about the first row, and given the others, where no column holds numbers.
 IsHeader = Callable[[list[str], list[list[str]]], bool]
+
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 def find_start(
@@ -35,10 +37,24 @@ def find_start(
     def fits(row: Record) -> bool:
         return filled(row.fields) >= width
 
+    # Gaps in the first rows must not hide a header that is plain to see.
+    top = next(index for index, row in enumerate(rows) if fits(row))
+    fields, below = rows[top].fields, [row.fields for row in rows[top + 1 :]]
+    in_words = all(_YEAR.fullmatch(field) for field in fields if is_number(field))
+    in_words = in_words and not is_number(fields[0]) and filled(fields) == width
+    if header is not False and in_words and not (below and names_a_role(below[0][:width])):
+        if names_a_role(fields) and (header or is_header(fields, below)):
+            return top + 1, True
+        if (
+            header
+            and below
+            and below[0][0]
+            and any(not is_word(field) for field in below[0][:width])
+        ):
+            return top + 1, True
+
     if not numeric:
-        # A header also names the columns at the end that are mostly empty.
-        most = max(map(len, later))
-        first = next(i for i, row in enumerate(rows) if width <= filled(row.fields) <= most)
+        first = next(index for index, row in enumerate(rows) if filled(row.fields) == width)
         if header is None:
             below = [row.fields for row in rows[first + 1 :]]
             header = is_header(rows[first].fields, below) or _refuse_unless_values(rows[first:])
@@ -75,6 +91,11 @@ def find_start(
         longer = header is False and fits(row) and any(map(is_number, row.fields))
         doubtful = longer or filled(row.fields) == width
         if doubtful or is_number(row.fields[0]):
+            if words and row.offset + 1 < rows[min(index + 1, len(rows) - 1)].offset:
+                raise InvalidValueError(
+                    f"line {row.offset + 1}: {shown(row.text)} may be a title; pass skip_rows="
+                    f"{row.offset + 1} if so, and else skip_rows={row.offset} and header=False"
+                )
             names = header is None and index + 1 < first and not any(map(is_number, row.fields))
             names = names and any(map(is_number, rows[index + 1].fields))
             return index + names, names
@@ -90,8 +111,8 @@ def _has_gaps_at_end(row: Record, below: Record) -> bool:
 def _refuse_two_headers(upper: Record, lower: Record) -> None:
     if upper.offset + 1 == lower.offset and not names_a_role(lower.fields):
         raise InvalidValueError(
-            f"line {lower.offset} and the next may each be the header; if that is "
-            f"{shown(lower.text)}, pass skip_rows={lower.offset}, and if not, remove that line"
+            f"line {lower.offset} and the next may each be the header; for {shown(lower.text)}, "
+            f"pass skip_rows={lower.offset}, and else skip_rows={upper.offset} and header=True"
         )
 
 

@@ -81,8 +81,9 @@ def _layout_of(
     width = statistics.mode(filled(row.fields) for row in later)
     if len(rows) == 2 and is_number(rows[0].fields[0]):
         width = filled(rows[0].fields)
-    if width == 1 and all(len(row.fields) == filled(rows[0].fields) for row in rows):
-        width = len(rows[0].fields)
+    top = next((row.fields for row in rows if filled(row.fields) > 1), [])
+    if filled(top) > width and all(len(row.fields) == len(top) for row in later):
+        width = filled(top)  # its last columns are mostly empty
     if header is not False and _has_row_names(rows, width):
         rows[0].fields.insert(0, "")
     if header is not False:
