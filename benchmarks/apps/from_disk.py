@@ -16,7 +16,8 @@ import torch
 import wholestore as ws
 from benchmarks.cgroups import memory_cgroup
 from benchmarks.measure import Result, Scale
-from wholestore.apps.training.dataset import SPLITS, planted_communities
+from wholestore.apps.conversion.folder import SPLITS
+from wholestore.apps.training.dataset import planted_communities
 
 CAP, WIDTH = 2**30, 1024
 

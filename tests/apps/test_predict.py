@@ -9,36 +9,18 @@ import time
 from dataclasses import replace
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 import wholestore as ws
-from wholestore.apps.cli import convert
-from wholestore.apps.cli.main import main, make_parser
+from support.commands import columns, files, predict, train
+from wholestore.apps.cli.main import main
 from wholestore.apps.training.dataset import planted_communities
-from wholestore.apps.training.metrics import Scores
-from wholestore.apps.training.settings import Settings
 
 NODES = 400
 NAMES = np.array(["=1+1", "007", "a,b", "-x", *(f"n{i:03}" for i in range(4, NODES))])
 CLASSES = np.array(["@cat", "bird", "dog", "fish"])
 DATA = planted_communities(0, NODES, len(CLASSES))
-
-
-def files(comm, folder, *arguments, **contents):
-    """Converts them into folder/data. Without `comm`, that is outside the ranks, on the CPU."""
-    for name, rows in contents.items() if comm is None or comm.rank == 0 else ():
-        with open(folder / name, "w", newline="") as file:
-            file.write(rows) if isinstance(rows, str) else csv.writer(file).writerows(rows)
-    first, *rest = (str(folder / a) if a in contents else a for a in arguments)
-    command = ["convert", first, str(folder / "data"), *rest]
-    if comm is None:
-        assert main(command) == 0
-    else:
-        comm.barrier()
-        convert._convert(comm, vars(make_parser().parse_args(command)))
-    return Settings(folder / "data", "sage", "auto", "cpu", [-1, -1], 64, 3, 0, output=folder / "r")
 
 
 def plain(comm, folder):
@@ -52,25 +34,6 @@ def plain(comm, folder):
 @pytest.fixture
 def settings(tmp_path):
     return plain(None, tmp_path)
-
-
-def train(comm, settings, **changes):
-    from wholestore.apps.training.trainer import Trainer
-
-    trainer = Trainer(comm, replace(settings, **changes))
-    return trainer.run(), trainer.model.cpu().eval()
-
-
-def predict(comm, settings, name, embeddings=False, top=None):
-    from wholestore.apps.prediction.predict import Request, predict
-
-    path = settings.output.parent / name
-    predict(comm, Request(settings.output, path, None, embeddings, top, None, "distributed", "cpu"))
-    return np.load(path) if name.endswith("npy") else path
-
-
-def columns(path):
-    return pq.read_table(path).to_pydict()
 
 
 @torch.no_grad()
@@ -120,7 +83,7 @@ def test_shadow_predicts_as_it_validates(comm, tmp_path):
 @pytest.mark.backends("cpu", "simulated")
 def test_the_best_new_links(comm, settings):
     report, model = train(comm, settings, task="link", epochs=1, batch_size=256)
-    assert 0 < report.test_mrr < report.test_auc
+    assert 0 < report.test["mrr"] < report.test["auc"]
     _, out = by_plain_pyg(model)
     scores, (sources, targets) = out @ out.T, NAMES.argsort().argsort()[DATA.edge_index]
     scores[sources, targets] = -torch.inf
@@ -131,6 +94,9 @@ def test_the_best_new_links(comm, settings):
     chosen = torch.from_numpy(predict(comm, settings, "top.npy", top=3))
     torch.testing.assert_close(scores.gather(1, chosen) + model.bias, best, atol=1e-4, rtol=0)
     assert table["prediction"] == np.sort(NAMES)[chosen.flatten()].tolist()
+    chosen = torch.from_numpy(predict(comm, settings, "top.npy", top=3, keep_existing=True))
+    scores = (out @ out.T).fill_diagonal_(-torch.inf)
+    torch.testing.assert_close(scores.gather(1, chosen), scores.topk(3).values, atol=1e-4, rtol=0)
     with pytest.raises(ValueError, match="pass --top K or --embeddings"):
         predict(comm, settings, "p.csv")
 
@@ -178,23 +144,12 @@ def test_the_same_command_resumes_after_a_kill(tmp_path, capsys):
     resumed, whole = (json.loads(s) for s in capsys.readouterr().out.splitlines() if s[0] == "{")
     assert resumed["losses"] == pytest.approx(whole["losses"], rel=1e-4)
     assert "Validation accuracy" in plot.read_text()
+    assert "The commonest class" in plot.read_text()
     assert main(["predict", str(run), str(tmp_path / "p.csv"), "--ranks=1"]) == 0
     assert len((tmp_path / "p.csv").read_text().splitlines()) == 20_001
     for folder, name, message in ((tmp_path, "p.csv", "is no folder of"), (run, "p.x", "must end")):
         assert main(["predict", str(folder), str(tmp_path / name), "--ranks=1"]) == 1
         assert message in capsys.readouterr().err
-
-
-@pytest.mark.backends("cpu")
-def test_scores_match_their_definitions(comm):
-    random = np.random.default_rng(0)
-    values, labels = random.integers(-9, 9, 200) / 4, random.integers(2, size=200)
-    scores, own = Scores(comm), slice(comm.rank, None, comm.size)
-    scores.add_answers(torch.tensor([1, 0]), torch.tensor([1, 1]))
-    scores.add_binary(torch.tensor(values[own]), torch.tensor(labels[own]))
-    scores.add_ranks(torch.tensor([2.0, 0]), torch.tensor([[1.0, 0, 3], [0, 1, 1]]))
-    auc = (np.sign(values[labels == 1, None] - values[labels == 0]).mean() + 1) / 2
-    assert scores.result() == pytest.approx({"accuracy": 0.5, "auc": auc, "mrr": (0.5 + 2 / 7) / 2})
 
 
 @pytest.mark.backends("cpu")
@@ -231,7 +186,7 @@ column = "state"
 def shops(tmp_path):
     def shop(name, habits, known):
         (tmp_path / name).mkdir()
-        schema = {"s.toml": f"{SCHEMA}known = {known}"}
+        schema = {"s.toml": f"{SCHEMA}known = {['user', *known]}\ndelay = 0"}
         settings = files(None, tmp_path / name, "s.toml", orders=orders(habits), **schema)
         return replace(settings, fanouts=[4, 4], hidden=16, batch_size=128)
 
@@ -241,10 +196,10 @@ def shops(tmp_path):
 @pytest.mark.backends("cpu", "simulated")
 def test_a_timed_row_is_predicted_from_its_past_alone(comm, shops):
     by_chance, by_own_row, settings = shops
-    assert train(comm, by_chance)[0].test_auc < 0.65
-    assert train(comm, by_own_row)[0].test_auc > 0.95
+    assert train(comm, by_chance)[0].test["auc"] < 0.65
+    assert train(comm, by_own_row)[0].test["auc"] > 0.95
     report, _ = train(comm, settings)
-    assert report.test_auc > 0.95
+    assert report.test["auc"] > 0.95
     table = columns(predict(comm, settings, "p.parquet"))
     right = np.array(table["prediction"]) == np.array(orders(True))[1:, 3]
     assert (table["node"], right[-90:].mean()) == (list(range(900)), report.test_accuracy)
@@ -260,7 +215,7 @@ def test_links_between_two_kinds_of_node(comm, tmp_path, timed):
     options = ("--columns", "user", "item", *(("--time", "at") if timed else ()))
     settings = files(comm, tmp_path, "e", "--typed", *options, e=rows)
     changes = {"fanouts": [5], "epochs": 10, "hidden": 16, "batch_size": 128}
-    assert train(comm, settings, task="link", **changes)[0].test_auc > 0.75
+    assert train(comm, settings, task="link", **changes)[0].test["auc"] > 0.75
     table = columns(predict(comm, settings, "top.parquet", top=2))
     pairs = set(zip(table["node"], table["prediction"], strict=True))
     assert len(pairs) == 200
@@ -275,8 +230,8 @@ def test_typed_inference_is_exact(comm, tmp_path):
     report, _ = train(comm, settings, hidden=16, epochs=2)
     data = ws.open(comm, settings.data)
     right = predict(comm, settings, "p.npy") == data["y"][:].numpy()
-    for use, accuracy in (("val", report.validation_accuracy), ("test", report.test_accuracy)):
-        assert right[data[f"{use}_idx"]].mean() == accuracy
+    for use, scores in (("val", report.validation), ("test", report.test)):
+        assert right[data[f"{use}_idx"]].mean() == scores["accuracy"]
     assert predict(comm, settings, "e.npy", True).shape == (299, 16)
 
 

@@ -92,7 +92,7 @@ def test_the_command_runs_under_torchrun_with_an_empty_last_batch(arrays, tmp_pa
         ("edge_index", lambda edges: edges.T, "edge_index must have the shape (2, edges)"),
         ("edge_index", lambda edges: edges + 1, "edge_index holds id 8000"),
         ("edge_index", lambda edges: edges / 2, "edge_index must hold integer node ids"),
-        ("y", lambda y: y[1:], "y must be one class for each of 8000 nodes"),
+        ("y", lambda y: y[1:], "y must have a label, or a row of them, for each of 8000 nodes"),
         ("y", lambda y: y - 1, "y is -1 for node"),
         ("test_idx", lambda ids: np.append(ids, 8000), "test_idx holds id 8000"),
         ("val_idx", lambda ids: ids[:0], "val_idx must list at least one node"),

@@ -2,14 +2,14 @@
 
 import os
 import signal
+import threading
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from support.process import python
+from wholestore.apps.cli.main import main
 from wholestore.apps.training.dataset import planted_communities
 from wholestore.apps.training.settings import Settings, StoppedError
 
@@ -83,8 +83,21 @@ def test_a_stopped_epoch_is_finished_on_fewer_ranks(pool, settings):
     assert resumed == pytest.approx(whole, rel=0.02)  # the samples depend on the ranks' parts
 
 
-def test_the_command_saves_and_exits_with_143(settings):
-    script = Path(__file__).parents[2] / "ci/preempt.py"
-    done = python(script, "1", settings.data, "--ranks=2", "--epochs=6", "--batch-size=4")
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "After 1 stops" in done.stdout
+def test_the_command_saves_and_exits_with_143(settings, capfd):
+    """Only the parent is signalled, as by Kubernetes. ci/preempt.py tries many moments."""
+
+    def signal_after_an_epoch():
+        while not ended.wait(0.01):
+            if (settings.output / "latest/manifest.json").exists():
+                return os.kill(os.getpid(), signal.SIGTERM)
+
+    ended, options = threading.Event(), ["--ranks=2", "--epochs=999", f"--output={settings.output}"]
+    (watcher := threading.Thread(target=signal_after_an_epoch)).start()
+    try:
+        assert main(["train", str(settings.data), *options]) == 143
+    finally:
+        ended.set()
+        watcher.join()
+    said = capfd.readouterr().err
+    assert said.count("wholestore: stopped by SIGTERM after step") == 1
+    assert "\r" not in said

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wholestore.sampling.adjacency import as_csr as as_csr
+from wholestore.sampling.adjacency import as_csr
 
 
 class _Prefix(NamedTuple):

@@ -1,4 +1,4 @@
-"""Write each node's class, embedding or best new links, from a model that train has saved."""
+"""Write each node's prediction, embedding or best new links, from a model that train has saved."""
 
 import argparse
 from pathlib import Path
@@ -17,8 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--embeddings", action="store_true", help="write the last hidden layer")
     either("--top", type=at_least(1), metavar="K", help="write each node's K best new links")
+    add("--keep-existing", action="store_true", help="let --top offer links that a node has too")
     add("--node-type", metavar="NAME", help="whose embeddings to write, on a typed graph")
-    add("--data", type=Path, help="where the data of the run lies, if it has moved")
+    add(
+        "--data",
+        type=Path,
+        help="the data to score, such as from `convert --like DIR` (default: the run's own)",
+    )
     add_ranks_argument(parser, default="torchrun's, else one for each GPU, else 1")
     add_memory_arguments(parser)
 

@@ -1,4 +1,4 @@
-"""Train a GNN to classify nodes or links, from one sharded copy of a graph and its features."""
+"""Train a GNN to predict labels or links, from one sharded copy of a graph and its features."""
 
 import argparse
 import dataclasses
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from wholestore.apps.cli.ranks import add_ranks_argument, at_least, run_on_mixed_ranks, run_on_ranks
 from wholestore.apps.training import plot
-from wholestore.apps.training.settings import DROPOUT, HIDDEN, LEARNING_RATE, Report, Settings
+from wholestore.apps.training.report import Report
+from wholestore.apps.training.settings import DROPOUT, HIDDEN, LEARNING_RATE, Settings
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import BackendError, InvalidValueError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", choices=("sage", "gcn"), default="sage", help="default: sage")
     add("--task", choices=("node", "link"), default="node", help="default: node")
     add("--sampler", choices=("neighbor", "shadow"), default="neighbor", help="default: neighbor")
+    add("--y-kind", choices=("classes", "numbers"), help="of an .npz file's y (default: classes)")
     add("--edge-type", metavar="NAME", help="the links to predict, on a typed graph")
     add_memory_arguments(parser)
     add("--quantize", choices=FORMATS, help="hold x in fewer bytes")
@@ -57,10 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--fanouts",
         type=_fanouts,
-        default=[25, 10],
+        default=[],
         metavar="N,N",
         help="neighbours to sample at each hop, one layer a hop; write --fanouts=-1,-1 for all "
-        "(default: 25,10)",
+        "(default: 25,10, and 25 for links with times)",
     )
     add("--batch-size", type=at_least(1), default=1024, help="seeds for each rank (default: 1024)")
     add(
@@ -108,6 +110,8 @@ def run(options: argparse.Namespace) -> None:
         plot.check_plot(options.plot)
     if options.edge_type is not None and options.task != "link":
         raise InvalidValueError("--edge-type needs --task link")
+    if options.y_kind is not None and options.task != "node":
+        raise InvalidValueError("--y-kind needs --task node")
     options.epochs = options.epochs or (None if options.task == "link" else 40)
     options.balance = _balance(options)
     if options.attach is not None and options.data is not None:
@@ -126,19 +130,12 @@ def run(options: argparse.Namespace) -> None:
     if options.plot is not None:
         plot.draw(report, options.plot)
     if options.json:
-        print(json.dumps(dataclasses.asdict(report)))
+        print(json.dumps(report.as_json()))
 
 
 def _print(report: Report, settings: Settings) -> None:
-    for name, test, validation in (
-        ("AUC", report.test_auc, report.validation_auc),
-        ("MRR", report.test_mrr, report.validation_mrr),
-    ):
-        if test is not None and validation is not None:
-            print(f"Test {name} {test:.3f} (validation {validation:.3f}).")
+    print(*report.lines(), sep="\n")
     print(
-        f"Test accuracy {report.test_accuracy:.1%}, from epoch {report.best_epoch} "
-        f"(validation {report.validation_accuracy:.1%}).\n"
         f"An epoch took {1e3 * report.epoch_seconds:.1f} ms: "
         f"sampling {1e3 * report.sample_seconds:.1f}, gathering {1e3 * report.gather_seconds:.1f}, "
         f"computing {1e3 * report.compute_seconds:.1f}. "

@@ -1,4 +1,4 @@
-"""Each node's best links that the graph does not have."""
+"""Each node's best links."""
 
 from typing import Any
 
@@ -21,11 +21,13 @@ def best_links(
     sources: WholeTensor,
     targets: WholeTensor,
     count: int,
+    keep_existing: bool,
 ) -> tuple[WholeTensor, WholeTensor]:
     """Collective. The products and the targets for each source, with -1 where none is left."""
     edges = network.topology.edges[network.topology.edge_type(edge_type)]
     # A graph holds in-edges, so the reversed one gives each source's targets.
-    ends, nodes_in_all = Graph(edges.csc).local_edges()[1::-1], max(len(sources), len(targets))
+    ends = [ids[: 0 if keep_existing else None] for ids in Graph(edges.csc).local_edges()[1::-1]]
+    nodes_in_all = max(len(sources), len(targets))
     reverse = Graph.from_local_edges(comm, ends[0], ends[1], num_nodes=nodes_in_all)
     del ends
     sampler, sizes = NeighborSampler(reverse, [-1]), (len(sources), min(count, len(targets)))

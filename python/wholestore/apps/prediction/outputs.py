@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
+from wholestore._torch import without_grad
+from wholestore.apps.training.activity import time_range
 from wholestore.apps.training.network import Network
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.loading.layerwise import infer_layerwise
-from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch
 from wholestore.tensor.create import create_tensor
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.tensor.whole_tensor import WholeTensor
 
 
-@torch.no_grad()
+@without_grad
 def outputs_of(
     comm: Communicator, network: Network, model: Any, kinds: Collection[Any], hidden: bool
 ) -> dict[Any, WholeTensor]:
@@ -28,7 +29,7 @@ def outputs_of(
 
     def finish(x: Any, kind: Any) -> torch.Tensor:
         if typed:
-            return x[kind] if hidden else model.head(x[kind])  # type: ignore[no-any-return]
+            return x[kind] if hidden else model.output(x[kind])  # type: ignore[no-any-return]
         return x.relu() if hidden else x  # type: ignore[no-any-return]
 
     if network.topology.timed or network.settings.sampler == "shadow":
@@ -37,12 +38,13 @@ def outputs_of(
     def layer(index: int, batch: Batch) -> Any:
         (block,), last = batch.blocks(), index == depth - 1
         if not typed:
-            x = model.step(index, batch.x.float(), block, network.degrees(batch))
+            x = network.scaled(batch.x) if index == 0 else batch.x
+            x = model.step(index, x, block, *network.degrees_and_weights(batch, block))
             return finish(x, None) if last else x
-        x = model.step(index, {kind: rows.float() for kind, rows in batch.x.items()}, block, {})
+        x = model.step(index, {kind: rows.float() for kind, rows in batch.x.items()}, block, {}, {})
         return {kind: finish(x, kind) for kind in kinds} if last else x
 
-    rows, steps = network.data.rows, [functools.partial(layer, i) for i in range(depth)]
+    rows, steps = network.rows, [functools.partial(layer, i) for i in range(depth)]
     size = network.settings.batch_size
     given = rows if typed else rows[None]
     found = infer_layerwise(network.graph, given, steps, batch_size=size, whole_batch=True)
@@ -55,15 +57,12 @@ def _sampled(
     """As validation does: before each node's time, or for links after all times."""
     settings, topology = network.settings, network.topology
     nodes = torch.arange(topology.nodes[topology.node_type(kind)].size)
-    if settings.task == "link" and topology.timed:
-        times: torch.Tensor | None = torch.full_like(nodes, _latest_time(network))
-    else:
-        times = network.times_before(kind, nodes)
-    seeds, table = network.typed(kind, nodes), None
-    for batch in NodeLoader(network.sampler, seeds, seed_time=times, **settings.loading):
-        x, blocks, extras, _ = network.inputs(batch, [(kind, batch.input_id)])
+    time = time_range(topology)[1] if settings.task == "link" and topology.timed else None
+    table = None
+    for batch in network.batches(kind, nodes, time):
+        x, blocks, of_nodes, _, more = network.inputs_of_seeds(batch, kind)
         for index, block in enumerate(blocks[:depth]):
-            x = model.step(index, x, block, extras)
+            x = model.step(index, x, block, of_nodes, more)
         rows = finish(x, kind)[: batch.batch_size]
         if table is None:
             memory_type, location = settings.memory.values()
@@ -73,12 +72,3 @@ def _sampled(
     job_of(comm, "predict").barrier("predict")
     assert table is not None
     return table
-
-
-def _latest_time(network: Network) -> int:
-    """Collective."""
-    tables = (edges.csc.times for edges in network.topology.edges)
-    own = [read_local(table) for table in tables if table is not None]
-    with network.topology.job.vote("predict") as vote:
-        latest = vote.greatest(max((int(t.max()) for t in own if len(t)), default=-(2**63)))
-    return latest.value[0]

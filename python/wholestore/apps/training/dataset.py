@@ -13,8 +13,6 @@ from wholestore.formats.numpy_files import npz_keys
 from wholestore.formats.open import ReadOptions, marked_format, open_source
 from wholestore.formats.source import naming, read_whole
 
-SPLITS = ("train_idx", "val_idx", "test_idx")
-
 
 @dataclass
 class Dataset:
@@ -60,14 +58,15 @@ def read_arrays(path: Path, names: list[str]) -> tuple[dict[str, Any], int | Non
 
 
 def check_feature_shape(shape: Sequence[int], nodes: int) -> None:
-    if len(shape) != 2 or 0 in shape or shape[0] != nodes:
+    if len(shape) != 2 or shape[1] == 0 or shape[0] != nodes:
         raise InvalidValueError(f"x must have the shape (nodes, features), not {tuple(shape)}")
 
 
 def check_label_shape(shape: Sequence[int], nodes: int) -> None:
-    if tuple(shape) not in ((nodes,), (nodes, 1)):
+    if len(shape) not in (1, 2) or 0 in shape or shape[0] != nodes:
         raise InvalidValueError(
-            f"y must be one class for each of {nodes} nodes, not have the shape {tuple(shape)}"
+            f"y must have a label, or a row of them, for each of {nodes} nodes, not "
+            f"the shape {tuple(shape)}"
         )
 
 
@@ -81,15 +80,19 @@ def check_split(name: str, split: np.ndarray, nodes: int) -> np.ndarray:
     return _node_ids(name, split, nodes)
 
 
-def count_classes(name: str, split: np.ndarray, labels: np.ndarray, nodes: int) -> int:
-    """`labels` are those of the split. Other nodes need none."""
-    valid = (labels >= 0) & (labels < max(nodes, 2**16)) & (labels == labels.round())
-    if not valid.all():
+def check_labels(name: str, ids: np.ndarray, labels: np.ndarray, kind: str, nodes: int) -> None:
+    """`labels` has a row for each of `ids`, which are of the split `name`."""
+    if kind == "classes":
+        valid = (labels >= 0) & (labels < max(nodes, 2**16)) & (labels == labels.round())
+        rule = "classes are numbered from 0, and other numbers need --y-kind numbers"
+    elif kind == "labels":
+        valid, rule = (labels == 0) | (labels == 1), "each of several labels is 0 or 1"
+    else:
+        valid, rule = np.isfinite(labels), "a number must be finite"
+    for row, column in np.argwhere(~valid)[:1]:
         raise InvalidValueError(
-            f"y is {labels[valid.argmin()]:g} for node {split[valid.argmin()]} of {name}; classes "
-            "are numbered from 0"
+            f"y is {labels[row, column]:g} for node {ids[row]} of {name}; {rule}"
         )
-    return int(labels.max()) + 1
 
 
 def _read_array(path: Path, name: str) -> np.ndarray:

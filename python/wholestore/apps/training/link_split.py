@@ -10,7 +10,7 @@ from wholestore.apps.training.stored import Stored
 from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.graph.graph import Graph
+from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import AnyGraph, HeteroGraph, topology_of
 from wholestore.graph.topology import EdgeType
 from wholestore.tensor.create import from_local
@@ -21,7 +21,11 @@ _PERCENTS = (85, 90)  # where validation and testing begin
 
 class Links(NamedTuple):
     edges: WholeTensor  # E x 2
-    times: torch.Tensor | None = None
+    times: torch.Tensor | None = None  # in rising order
+
+    @property
+    def own(self) -> torch.Tensor:
+        return read_local(self.edges).cpu().long()
 
 
 def choose_edge_type(settings: Settings, data: Stored) -> EdgeType | None:
@@ -50,19 +54,24 @@ def split_links(
     def table(own: torch.Tensor) -> WholeTensor:
         return from_local(comm, own, **settings.memory)
 
+    def by_time(own: torch.Tensor, its_times: torch.Tensor) -> Links:
+        rising, order = table(its_times)[:].cpu().sort(stable=True)
+        places = order.tensor_split(comm.size)[comm.rank]
+        return Links(table(table(own).gather(places).cpu()), rising)
+
     if topology.timed:
         if csc.times is None:
             raise InvalidValueError(f"the graph has times, but its edges {kind} have none")
         times = read_local(csc.times).cpu()
         uses = torch.bucketize(times, _percentiles(comm, times), right=True)
-        parts = [Links(table(edges[uses == i]), table(times[uses == i])[:].cpu()) for i in range(3)]
+        parts = [by_time(edges[uses == use], times[uses == use]) for use in range(3)]
     elif kind is not None and data.held_out:
         given = (held.get(kind[1]) for held in data.held_out)
         parts = [Links(table(edges)), *(Links(table(edges[:0]) if t is None else t) for t in given)]
     else:
         with job_of(comm, "train").vote("splitting the edges"):
             uses = _draw_uses(edges, csc.nodes, kind is None or kind[0] == kind[2], settings.seed)
-        graph = _with_only(comm, settings, graph, kind, edges[uses == 0].T)
+        graph = _with_only(comm, settings, graph, kind, edges, uses == 0)
         parts = [Links(table(edges[uses == use])) for use in range(3)]
     if not all(len(part.edges) for part in parts):
         raise InvalidValueError(
@@ -80,13 +89,21 @@ def _draw_uses(edges: torch.Tensor, targets: int, of_one_type: bool, seed: int) 
 
 
 def _with_only(
-    comm: Communicator, settings: Settings, graph: AnyGraph, kind: Any, kept: torch.Tensor
+    comm: Communicator,
+    settings: Settings,
+    graph: AnyGraph,
+    kind: Any,
+    own: torch.Tensor,
+    stays: torch.Tensor,
 ) -> AnyGraph:
     """Messages pass along the training edges alone. The old graph is closed."""
     options = {"num_nodes": graph.num_nodes, **settings.memory}
+    kept = own[stays].T
     if isinstance(graph, Graph):
+        weights = csc_of(graph).weights
+        weight = None if weights is None else read_local(weights).cpu()[stays]
         graph.close()
-        return Graph.from_local_edges(comm, *kept, **options)
+        return Graph.from_local_edges(comm, *kept, weight=weight, **options)
     topology = topology_of(graph)
     edges: dict[Any, Any] = {other: graph.local_edges(other)[:2] for other in graph.edge_types}
     if (reverse := topology.reverse_of(topology.edge_type(kind))) is not None:

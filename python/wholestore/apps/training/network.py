@@ -1,90 +1,149 @@
 """What a model is given of a graph, alike in training and in prediction."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from wholestore.apps.training.activity import Activity
+from wholestore.apps.training.design import Design
 from wholestore.apps.training.models import Gnn, LinkGnn
+from wholestore.apps.training.scaling import rescale
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
-from wholestore.apps.training.typed_model import TypedGnn, TypedLinkGnn
+from wholestore.apps.training.typed_model import DirectLinkGnn, TypedGnn, TypedLinkGnn
+from wholestore.comm.communicator import Communicator
 from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
-from wholestore.graph.graph import Graph
-from wholestore.graph.hetero import AnyGraph, HeteroGraph, topology_of
+from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch
+from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, Sampler, ShadowSampler
+from wholestore.tensor.create import create_tensor, from_local
+from wholestore.tensor.whole_tensor import WholeTensor, read_local
 
 Inputs = tuple[Any, ...]
 Places = Sequence[tuple[Any, torch.Tensor]]  # of nodes in a batch, with their type
 
 
+def name_of_rows(kind: str | None) -> str:
+    """That of a node type's learned rows in a checkpoint."""
+    return "rows" if kind is None else f"rows of {kind}"
+
+
 class Network:
-    def __init__(self, settings: Settings, data: Stored, graph: AnyGraph) -> None:
-        self.settings, self.data, self.graph = settings, data, graph
-        self.topology = topology = topology_of(graph)
+    def __init__(
+        self,
+        comm: Communicator,
+        settings: Settings,
+        design: Design,
+        data: Stored,
+        learned: Mapping[Any, Embedding],
+    ) -> None:
+        """Collective."""
+        self.settings, self.design, self.data, self.graph = settings, design, data, data.graph
+        self.topology = topology = topology_of(data.graph)
         if topology.timed and settings.sampler == "shadow":
             raise InvalidValueError("--sampler shadow takes no graph with times")
         if topology.typed and settings.model != "sage":
             raise InvalidValueError(f"--model {settings.model} takes no graph with types")
+        if topology.typed and design.weighted:
+            raise InvalidValueError("a graph with types can have no weights")
+        frozen = {kind: Embedding(x).requires_grad_(False) for kind, x in data.features.items()}
+        self.rows = {kind: (frozen | dict(learned))[kind] for kind in design.widths}
+        self.learned = {name_of_rows(kind): rows for kind, rows in learned.items()}
         kind = ShadowSampler if settings.sampler == "shadow" else NeighborSampler
-        options: Any = {"temporal": "last"} if topology.timed else {}
-        self.sampler: Sampler = kind(graph, settings.fanouts, seed=settings.seed, **options)
-
-    @property
-    def learned(self) -> dict[str, Embedding]:
-        """By their names in a checkpoint."""
-        rows = self.data.rows.items()
-        return {"rows" if k is None else f"rows of {k}": x for k, x in rows if _learns(x)}
+        options: Any = {"seed": settings.seed, "edge_ids": design.weighted}
+        options |= {"temporal": "last"} if topology.timed else {}
+        self.sampler: Sampler = kind(data.graph, settings.fanouts, **options)
+        self._columns = torch.tensor(design.columns, device=comm.device)
+        self._activity = Activity(topology, design.edge_types, design.windows)
+        self._weights = _weights_of(comm, settings, data.graph) if design.weighted else None
 
     def make_model(self) -> Any:
-        settings, links = self.settings, self.settings.task == "link"
-        widths = {kind: x.weight.shape[1] for kind, x in self.data.rows.items()}
-        outputs = settings.hidden if links else self.data.classes
+        settings, design, links = self.settings, self.design, self.settings.task == "link"
+        outputs = settings.hidden if links else len(design.typical)
         sizes = outputs, len(settings.fanouts), settings.hidden, settings.dropout
-        if isinstance(self.graph, HeteroGraph):
-            return (TypedLinkGnn if links else TypedGnn)(widths, self.graph.edge_types, *sizes)
-        return (LinkGnn if links else Gnn)(settings.model, widths[None], *sizes)
+        if not self.topology.typed:
+            return (LinkGnn if links else Gnn)(settings.model, design.widths[None], *sizes)
+        arguments = design.widths, design.edge_types, *sizes, self._activity.widths, design.learned
+        if design.ends:
+            return DirectLinkGnn(design.ends[0], design.ends[1], *arguments)
+        return (TypedLinkGnn if links else TypedGnn)(*arguments)
 
     def typed(self, kind: Any, value: Any) -> Any:
         """Seeds or edges as a loader takes them."""
         return (kind, value) if self.topology.typed else value
 
-    def times_before(self, kind: Any, nodes: Any) -> torch.Tensor | None:
-        """Collective. What has a node's own time is part of its outcome, and must not be seen."""
-        if not self.topology.timed:
-            return None
-        times = self.topology.nodes[self.topology.node_type(kind)].times
-        if times is None:
-            raise InvalidValueError("the graph has times, so the nodes to classify need them too")
-        return times.gather(nodes).cpu() - 1
+    def batches(self, kind: Any, nodes: torch.Tensor, time: int | None) -> Iterator[Batch]:
+        """Collective. These nodes at that time, or before their own. Each call draws alike."""
+        times = (
+            times_before(self.graph, kind, nodes) if time is None else torch.full_like(nodes, time)
+        )
+        seeds = self.typed(kind, nodes)
+        return iter(NodeLoader(self.sampler, seeds, seed_time=times, **self.settings.loading))
 
-    def degrees(self, batch: Batch) -> torch.Tensor | None:
-        graph, needed = self.graph, self.settings.model == "gcn"
-        return graph.in_degree(batch.n_id) if needed and isinstance(graph, Graph) else None
+    def scaled(self, rows: torch.Tensor) -> torch.Tensor:
+        """A batch's own copy of rows of a plain graph, as the first layer takes them."""
+        return rescale(rows.float(), self._columns) if self.design.columns else rows.float()
+
+    def degrees_and_weights(self, batch: Batch, outermost: Block) -> tuple[Any, Any]:
+        """Collective. As a plain graph's model takes them."""
+        graph, needs_degrees = self.graph, self.settings.model == "gcn"
+        if self._weights is None:
+            counts = needs_degrees and isinstance(graph, Graph)
+            return graph.in_degree(batch.n_id) if counts else None, None  # type: ignore[call-arg]
+        of_nodes, of_edges = self._weights
+        return of_nodes[batch.n_id] if needs_degrees else None, of_edges[outermost.e_id]
 
     def inputs(self, batch: Batch, places: Places) -> Inputs:
         """Collective."""
+        blocks = batch.blocks()
         if not self.topology.typed:
-            x = self.data.rows[None](batch.n_id, dtype=torch.float32)
+            x = self.scaled(self.rows[None](batch.n_id, dtype=torch.float32))
             nodes = torch.stack([index for _, index in places]).squeeze(0)
-            return x, batch.blocks(), self.degrees(batch), nodes
-        x = {k: rows(batch.n_id[k], dtype=torch.float32) for k, rows in self.data.rows.items()}
-        if (
-            self.topology.timed
-            and self.data.known is not None
-            and not self.settings.train_embedding
-        ):
-            own = x[self.data.target][: batch.batch_size]
-            own *= own.new_tensor(self.data.known)
+            degrees, weights = self.degrees_and_weights(batch, blocks[0])
+            return x, blocks, degrees, nodes, weights
+        by_type = {k: rows(batch.n_id[k], dtype=torch.float32) for k, rows in self.rows.items()}
+        # In a folder of release 0.1, a row's features include its outcome.
+        known = self.data.conversion.target.get("known") if self.topology.timed else None
+        if known is not None and self.data.target in self.data.features:
+            own = by_type[self.data.target][: batch.batch_size]
+            own *= own.new_tensor(known)
         ages = {}
         for kind, _, times in self.topology.nodes:
             if times is not None:
                 seeds = batch.seed_time[batch.batch[kind]]
                 ages[kind] = (seeds - times.gather(batch.n_id[kind])).clamp(min=0).float()
-        return x, batch.blocks(), ages, places
+        return by_type, blocks, ages, places, self._activity.of(batch)
+
+    def inputs_of_seeds(self, batch: Batch, kind: Any) -> Inputs:
+        """Collective."""
+        places = torch.arange(batch.batch_size, device=batch.input_id.device)
+        return self.inputs(batch, [(kind, places)])
 
 
-def _learns(rows: Embedding) -> bool:
-    return any(parameter.requires_grad for parameter in rows.parameters())
+def times_before(graph: AnyGraph, kind: Any, nodes: Any) -> torch.Tensor | None:
+    """Collective. What has a node's own time is part of its outcome, and must not be seen."""
+    if not (topology := topology_of(graph)).timed:
+        return None
+    if (times := topology.nodes[topology.node_type(kind)].times) is None:
+        raise InvalidValueError("the graph has times, so the nodes to predict need them too")
+    return times.gather(nodes).cpu() - 1
+
+
+def _weights_of(
+    comm: Communicator, settings: Settings, graph: Any
+) -> tuple[WholeTensor, WholeTensor]:
+    """Collective. The weight of each node's in-edges, and each edge's by its id."""
+    csc = csc_of(graph)
+    assert csc.weights is not None
+    own, degrees = read_local(csc.weights).cpu(), csc.local_degrees()
+    sums = own.new_zeros(len(degrees)).index_add_(0, torch.repeat_interleave(degrees), own)
+    memory_type, location = settings.memory.values()
+    by_id = create_tensor(comm, memory_type, location, own.dtype, (len(csc.sources),))
+    by_id.scatter(own, read_local(csc.edge_ids).cpu())
+    comm.barrier()
+    return from_local(comm, sums, **settings.memory), by_id

@@ -3,7 +3,7 @@
 import importlib.util
 from pathlib import Path
 
-from wholestore.apps.training.settings import Report
+from wholestore.apps.training.report import SCORES, Report
 from wholestore.errors import BackendError, FileError, InvalidValueError
 from wholestore.formats.source import naming
 
@@ -27,7 +27,7 @@ def draw(report: Report, path: Path) -> None:
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     loss, score, time = figure.subplots(1, 3)
     epochs = range(1, len(report.losses) + 1)
-    name = {"auc": "AUC"}.get(report.chosen_by, report.chosen_by)
+    name = SCORES[report.chosen_by]
     for axes, values, title in (
         (loss, report.losses, "Training loss"),
         (score, report.validation_scores, f"Validation {name}"),
@@ -36,6 +36,8 @@ def draw(report: Report, path: Path) -> None:
         axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     score.axvline(report.best_epoch, color="gray", linestyle=":", label="Best epoch")
+    simple = report.baseline_validation[report.chosen_by]
+    score.axhline(simple, color="gray", linestyle="--", label=report.baseline.capitalize())
     score.legend(frameon=False)
 
     phases = {

@@ -11,7 +11,11 @@ from typing import Any
 
 import torch
 
+from wholestore.apps.conversion.folder import keep_conversion
+from wholestore.apps.training.design import Design
 from wholestore.apps.training.network import Network
+from wholestore.apps.training.settings import Settings
+from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.device.host import host_empty
 from wholestore.errors import InvalidValueError
@@ -37,23 +41,62 @@ class Progress:
 
 def describe(network: Network) -> dict[str, Any]:
     """What a saved model says of its settings and its data."""
-    settings, data = network.settings, network.data
-    shapes = {str(kind): list(rows.weight.shape) for kind, rows in data.rows.items()}
+    settings = network.settings
     return {
         "settings": settings.of_the_model,
         "data": None if settings.data is None else str(settings.data.resolve()),
         "attach": settings.attach,
         "batch_size": settings.batch_size,
         "quantize": settings.quantize,
-        "sizes": {"rows": shapes, "classes": data.classes},
+        "design": asdict(network.design),
+        "fingerprint": network.data.fingerprint,
     }
 
 
-def check_sizes(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    if saved["sizes"] != now["sizes"]:
+def open_folder(comm: Communicator, path: Path, settings: Settings, data: Stored) -> Design | None:
+    """Collective. Starts a run there, or gives the design of the one that is to go on."""
+    with job_of(comm, "train").vote("train"), naming(path):
+        if (path / NAME).exists():
+            raise InvalidValueError("it holds a checkpoint that is no run; choose another")
+        path.mkdir(parents=True, exist_ok=True)
+    design = None
+    for name, values in _saved_values(comm, path).items():
+        if "run" not in values:
+            raise InvalidValueError(
+                f"{path / name} is no checkpoint of train; choose another --output"
+            )
+        _check_same_run(path, values["run"], settings, data)
+        design = Design(**values["run"]["design"])
+    if design is None:
+        keep_conversion(comm, data.conversion, path)
+    return design
+
+
+def _saved_values(comm: Communicator, path: Path) -> dict[str, dict[str, Any]]:
+    with job_of(comm, "train").vote("train") as vote, naming(path):
+        held = vote.share([name for name in (BEST, LATEST) if (path / name / NAME).exists()])
+    return {name: load(path / name, comm=comm) for name in held.value[0]}
+
+
+def _check_same_run(path: Path, saved: dict[str, Any], settings: Settings, data: Stored) -> None:
+    if "fingerprint" not in saved:
         raise InvalidValueError(
-            f"{path} was trained on other data: that had {saved['sizes']}, and this {now['sizes']}"
+            f"{path} holds a run of an earlier release, which cannot tell whether this is its "
+            "data. It still predicts; to train, choose another --output"
         )
+    for name, value in settings.of_the_model.items():
+        if saved["settings"][name] != value:
+            raise InvalidValueError(
+                f"{path} holds a run whose --{name.replace('_', '-')} is "
+                f"{saved['settings'][name]}, not {value}; pass that, or another --output"
+            )
+    old, new = saved["fingerprint"], data.fingerprint
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        source = saved["data"] or saved["attach"] or "the generated graph"
+        how = f" as it was then, and this differs in {', '.join(changed)}" * (
+            old.keys() == new.keys()
+        )
+        raise InvalidValueError(f"{path} holds a run on {source}{how}; choose another --output")
 
 
 class Unsaved:
@@ -95,6 +138,8 @@ class Unsaved:
 
 
 class RunFolder:
+    """One that `open_folder` has checked."""
+
     def __init__(
         self,
         comm: Communicator,
@@ -109,15 +154,7 @@ class RunFolder:
 
     def resume(self) -> Progress:
         """Collective."""
-        comm, job = self._comm, job_of(self._comm, "train")
-        with job.vote("train") as vote, naming(self._path):
-            if (self._path / NAME).exists():
-                raise InvalidValueError("it holds a checkpoint that is no run; choose another")
-            self._path.mkdir(parents=True, exist_ok=True)
-            held = vote.share([n for n in (BEST, LATEST) if (self._path / n / NAME).exists()])
-        saved = {name: load(self._path / name, comm=comm) for name in held.value[0]}
-        for name, values in saved.items():
-            self._check(self._path / name, values)
+        comm, saved = self._comm, _saved_values(self._comm, self._path)
         if LATEST not in saved:
             return Progress()
         if BEST not in saved and saved[LATEST]["progress"]["losses"]:
@@ -144,23 +181,6 @@ class RunFolder:
 
     def restore_best(self) -> None:
         load(self._path / BEST, self._model, comm=self._comm)
-
-    def _check(self, path: Path, values: dict[str, Any]) -> None:
-        if "run" not in values:
-            raise InvalidValueError(f"{path} is no checkpoint of train; choose another --output")
-        saved = values["run"]
-        for name, value in self._about["settings"].items():
-            if saved["settings"][name] != value:
-                raise InvalidValueError(
-                    f"{self._path} holds a run whose --{name.replace('_', '-')} is "
-                    f"{saved['settings'][name]}, not {value}; pass that, or another --output"
-                )
-        if (saved["data"], saved["attach"]) != (self._about["data"], self._about["attach"]):
-            source = saved["data"] or saved["attach"] or "the generated graph"
-            raise InvalidValueError(
-                f"{self._path} holds a run on {source}; choose another --output"
-            )
-        check_sizes(self._path, saved, self._about)
 
     def _generator(self) -> torch.Generator:
         """That of dropout."""

@@ -1,4 +1,4 @@
-"""What one run of the trainer is asked to do, and what it reports."""
+"""What one run of the trainer is asked to do."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Any
 HIDDEN = 64
 DROPOUT = 0.5
 LEARNING_RATE = 0.01
+FANOUTS = (25, 10)
+FANOUTS_OF_TIMED_LINKS = (25,)  # each end of each pair has a sample of its own, so a hop costs more
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Settings:
     model: str
     memory_type: str
     memory_location: str
-    fanouts: list[int]
+    fanouts: list[int]  # empty for those that suit the data
     batch_size: int
     epochs: int | None  # None to go on while validation rises
     seed: int
@@ -32,6 +34,7 @@ class Settings:
     output: Path | None = None
     quantize: str | None = None
     deterministic: bool = False
+    y_kind: str | None = None
 
     @property
     def source(self) -> object:
@@ -42,7 +45,8 @@ class Settings:
     def of_the_model(self) -> dict[str, Any]:
         """Those that must stay as they are while a run goes on."""
         names = ("task", "model", "sampler", "fanouts", "hidden", "dropout", "learning_rate")
-        return {n: getattr(self, n) for n in (*names, "train_embedding", "edge_type", "seed")}
+        others = ("train_embedding", "edge_type", "y_kind", "seed")
+        return {name: getattr(self, name) for name in (*names, *others)}
 
     @property
     def x_on_disk(self) -> bool:
@@ -63,31 +67,3 @@ class Settings:
 
 class StoppedError(Exception):
     """A signal has ended the run early, and its folder holds all that it needs to go on."""
-
-
-@dataclass(frozen=True)
-class Report:
-    test_accuracy: float  # of the epoch with the best validation score
-    validation_accuracy: float
-    best_epoch: int
-    # Rank 0's means over the training passes.
-    epoch_seconds: float
-    sample_seconds: float
-    gather_seconds: float
-    compute_seconds: float
-    cache_hit_rate: float | None  # rank 0's
-    ranks: int
-    gpu_ranks: int
-    shares: list[float]  # of the last epoch's training seeds, by rank
-    device: str
-    memory_type: str
-    memory_location: str
-    instruction_set: str
-    test_auc: float | None  # of links, and of two classes
-    validation_auc: float | None
-    test_mrr: float | None  # of links
-    validation_mrr: float | None
-    chosen_by: str  # "accuracy" or "auc"
-    losses: list[float]  # of each epoch
-    validation_scores: list[float]
-    validation_seconds: float

@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from wholestore.apps.conversion.folder import SPLITS, Conversion, read_conversion
 from wholestore.apps.sharing.attach import attach
-from wholestore.apps.training import dataset
+from wholestore.apps.training import dataset, fingerprint
 from wholestore.apps.training.settings import Settings
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.create import create_embedding
-from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.graph.graph import Graph
-from wholestore.graph.hetero import AnyGraph, HeteroGraph
+from wholestore.graph.hetero import AnyGraph, topology_of
 from wholestore.persist import load as checkpoint
 from wholestore.persist.from_files import from_files
 from wholestore.persist.manifest import Manifest
@@ -32,60 +31,86 @@ _HOW_TO_GET = {
 }
 
 
+class Supervision(NamedTuple):
+    y: WholeTensor
+    splits: Sequence[np.ndarray]
+    kind: str  # "classes", "numbers" or "labels"
+    outputs: int  # that a model needs
+
+
 class Stored(NamedTuple):
     """A plain graph's one node type is None."""
 
     graph: AnyGraph
-    rows: dict[Any, Embedding]  # by node type: rows to learn, or the features, frozen
-    y: WholeTensor | None = None
-    splits: Sequence[np.ndarray] = ()
-    classes: int = 0
-    target: Any = None  # the type of the labelled nodes, or the name of the edges to predict
-    known: Sequence[bool] | None = None  # which of its own features a timed prediction may see
-    held_out: Sequence[dict[str, WholeTensor]] = ()  # edges for validation and testing, by name
+    features: dict[Any, WholeTensor]  # of the node types that have any
+    conversion: Conversion
+    fingerprint: dict[str, str]  # empty unless it was asked for
+    labels: Supervision | None
+    held_out: Sequence[dict[str, WholeTensor]]  # edges for validation and testing, by name
+
+    @property
+    def target(self) -> Any:
+        """The type of the labelled nodes, or the name of the edges to predict."""
+        return self.conversion.target.get("table")
+
+    @property
+    def counts(self) -> dict[Any, int]:
+        return {nodes.name: nodes.size for nodes in topology_of(self.graph).nodes}
 
 
-def load(comm: Communicator, settings: Settings) -> Stored:
-    path = settings.source
-    wanted = ["x"] * (not settings.train_embedding) + ["y", *dataset.SPLITS] * (
-        settings.task == "node"
-    )
-    with job_of(comm, "train").vote("reading the data"):
+def load(comm: Communicator, settings: Settings, *, labelled: bool, digests: bool) -> Stored:
+    """Collective."""
+    job, path = job_of(comm, "train"), settings.data
+    wanted = ["x"] * (not settings.train_embedding) + ["y", *SPLITS] * labelled
+    with job.vote("reading the data"):
         _check_options_of_x(settings)
-    from_folder = settings.data is not None and settings.data.is_dir()
-    fetch = _attach if settings.attach is not None else _open if from_folder else _read
+    folder = path if path is not None and path.is_dir() else None
+    fetch = _attach if settings.attach is not None else _open if folder else _read
     found = fetch(comm, settings, wanted)
-    graph, job, target = found["graph"], job_of(comm, "train"), found.get("target", {})
-    typed = isinstance(graph, HeteroGraph)
-    counts = graph.num_nodes if typed else {None: graph.num_nodes}
-    features = {} if "x" not in wanted else found.pop("x") if typed else {None: found.pop("x")}
+    conversion = read_conversion(comm, folder, found["graph"])
+    digested = {}
+    if digests and path is not None and folder is None:
+        digested = fingerprint.of_file(comm, path)
+    elif digests:
+        named = {"ids": conversion.ids, "classes": conversion.classes, "encoding": conversion.form}
+        digested = fingerprint.of_objects(comm, found | named)
 
-    rows = {}
-    for place, (kind, count) in enumerate(counts.items()):
-        if kind in features:
-            with job.vote("reading the data"), naming(path):
-                _check_features(features[kind], count)
-            rows[kind] = Embedding(_quantized(features.pop(kind), settings)).requires_grad_(False)
-        else:
-            memory_type, location = settings.memory.values()
-            sizes, seed = (count, settings.hidden), settings.seed + place
-            rows[kind] = create_embedding(
-                comm, memory_type, location, torch.float32, sizes, seed=seed
+    held_out = [found[name] for name in _HELD_OUT if name in found]
+    data = Stored(found["graph"], {}, conversion, digested, None, held_out)
+    x = found.pop("x", {})
+    x = x if isinstance(x, dict) else {None: x}
+    for kind in list(x):
+        with job.vote("reading the data"), naming(settings.source):
+            _check_features(x[kind], data.counts[kind])
+        data.features[kind] = _quantized(x.pop(kind), settings)
+    return data._replace(labels=_supervision(comm, settings, data, found)) if labelled else data
+
+
+def _supervision(
+    comm: Communicator, settings: Settings, data: Stored, found: dict[str, Any]
+) -> Supervision:
+    job, y, nodes = job_of(comm, "train"), found["y"], data.counts[data.target]
+    with job.vote("reading the data"), naming(settings.source):
+        dataset.check_label_shape(y.shape, nodes)
+        splits = [dataset.check_split(name, np.asarray(found[name]), nodes) for name in SPLITS]
+        width = y.shape[1:].numel()
+        stated = "labels" if width > 1 else data.conversion.target.get("kind")
+        if stated and settings.y_kind not in (None, stated):
+            raise InvalidValueError(f"its y holds {stated}; drop --y-kind")
+        if "known" in data.conversion.target and topology_of(data.graph).timed:
+            raise InvalidValueError(
+                "an earlier release converted it, and a prediction could see its outcome through "
+                "its own links or through earlier rows; convert it again"
             )
-    if "y" not in wanted:
-        held_out = [found[name] for name in _HELD_OUT if name in found]
-        return Stored(graph, rows, target=target.get("table"), held_out=held_out)
-    nodes = counts[target.get("table")]
-
-    y, splits, classes = found["y"], [], 0
-    for name in dataset.SPLITS:
-        with job.vote("reading the data"), naming(path):
-            dataset.check_label_shape(y.shape, nodes)
-            splits.append(dataset.check_split(name, np.asarray(found[name]), nodes))
-        labels = y.gather(splits[-1]).flatten().cpu().double().numpy()
-        with job.vote("reading the data"), naming(path):
-            classes = max(classes, dataset.count_classes(name, splits[-1], labels, nodes))
-    return Stored(graph, rows, y, splits, classes, target.get("table"), target.get("known"))
+    kind, classes = stated or settings.y_kind or "classes", len(data.conversion.classes or ())
+    step = rows_per_chunk(8 * width)
+    for name, split in zip(SPLITS, splits, strict=True):
+        for ids in np.split(split, range(step, len(split), step)):
+            labels = y.gather(ids).view(-1, width).cpu().double().numpy()
+            with job.vote("reading the data"), naming(settings.source):
+                dataset.check_labels(name, ids, labels, kind, nodes)
+            classes = max(classes, int(labels.max()) + 1)
+    return Supervision(y, splits, kind, classes if kind == "classes" else width)
 
 
 def _check_options_of_x(settings: Settings) -> None:
@@ -115,7 +140,7 @@ def _attach(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[s
     found = attach(comm, settings.attach, names=["graph", *wanted])
     for name, thing in found.items():
         kind = Graph if name == "graph" else WholeTensor
-        if name in dataset.SPLITS:
+        if name in SPLITS:
             found[name] = thing[:].cpu() if isinstance(thing, WholeTensor) else thing
         elif not isinstance(thing, kind):
             raise InvalidTypeError(
@@ -128,7 +153,7 @@ def _open(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
     assert settings.data is not None
     with job_of(comm, "train").vote("reading the data"):
         _check_folder(settings.data, ["graph", *wanted])
-        extras = [n for n in ("target", *_HELD_OUT) if n in Manifest.read(settings.data).objects]
+        extras = [n for n in _HELD_OUT if n in Manifest.read(settings.data).objects]
     on_disk = ["x"] * settings.x_on_disk
     names = [name for name in ("graph", *wanted, *extras) if name not in on_disk]
     found = checkpoint.open(comm, settings.data, names=names, **settings.memory)
@@ -154,7 +179,8 @@ def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
             nodes = len(found["y"])
         else:
             found, nodes = dataset.read_arrays(path, wanted)
-    found["graph"] = Graph.from_edges(comm, *found["edge_index"], num_nodes=nodes, **memory)
+    graph = Graph.from_edges(comm, *found["edge_index"], num_nodes=nodes, **memory)
+    found = {"graph": graph} | {name: found[name] for name in wanted if name in found}
     if "y" in wanted:
         found["y"] = from_tensor(comm, found["y"], **memory)
     if "x" in wanted and path is None:

@@ -1,108 +1,141 @@
 """What a model is trained to predict: a loader for each split, the loss, and the scores."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import functional
 
-from wholestore.apps.training.link_split import split_links
-from wholestore.apps.training.metrics import RIVALS, Scores
-from wholestore.apps.training.network import Inputs, Network
+from wholestore.apps.training.activity import choose_windows
+from wholestore.apps.training.design import Design, outline
+from wholestore.apps.training.metrics import Scores
+from wholestore.apps.training.network import Inputs, Network, times_before
+from wholestore.apps.training.objectives import OBJECTIVES
+from wholestore.apps.training.scaling import evenly_spaced, measure_columns
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator
+from wholestore.embedding.create import create_embedding
 from wholestore.embedding.module import Embedding
-from wholestore.loading.link_loader import LinkLoader
+from wholestore.graph.hetero import topology_of
 from wholestore.loading.loader import Loader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch
+from wholestore.tensor.create import rows_per_chunk
+
+TRAINING, VALIDATION, TESTING = range(3)
+_MOST_LABELS = 2**24  # from which an objective takes its numbers
 
 
 class Task:
     """The loaders fetch no rows, so that each phase can be timed."""
 
     network: Network
-    loaders: list[Loader]  # for training, validation and testing
+    loaders: list[Loader]  # for each use
     x: Embedding  # the rows of the seeds' type
-    chosen_by: str  # the score that tells the best epoch
+    preferred: tuple[str, ...]  # the first of these scores that is defined tells the best epoch
+    baseline: str
+    ranked: str | None = None  # which links the test ranks, and against what
 
     def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
-        """The model's inputs, and the right answers."""
+        """Collective. The model's inputs, and the right answers."""
         raise NotImplementedError
 
-    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def loss(self, model: Any, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
-    def judge(self, model: Any, batch: Batch, scores: Scores) -> None:
+    def judge(self, model: Any, use: int, scores: Scores) -> Iterator[None]:
+        """Collective. It pauses before each batch, where all ranks may give it up."""
+        raise NotImplementedError
+
+    def judge_baseline(self, use: int, scores: Scores) -> None:
+        """Collective."""
         raise NotImplementedError
 
 
 class NodeTask(Task):
-    def __init__(self, comm: Communicator, settings: Settings, data: Stored) -> None:
-        assert data.y is not None
-        self.network = network = Network(settings, data, data.graph)
-        self.y, self.kind, self.x = data.y, data.target, data.rows[data.target]
-        # The outcomes that tables are asked about are often rare, and then accuracy says little.
-        self.chosen_by = "auc" if network.topology.typed and data.classes == 2 else "accuracy"
+    def __init__(
+        self, comm: Communicator, settings: Settings, data: Stored, design: Design | None
+    ) -> None:
+        """Collective. `design` is that of a run that goes on."""
+        assert data.labels is not None
+        self._comm, self._kind, (self._y, self._splits, kind, outputs) = (
+            comm,
+            data.target,
+            data.labels,
+        )
+        times = [times_before(data.graph, self._kind, ids) for ids in self._splits]
+        if design is None:
+            nodes = self._splits[TRAINING]
+            labels = self._labels(evenly_spaced(nodes, _MOST_LABELS // self._y.shape[1:].numel()))
+            numbers = vars(OBJECTIVES[kind].fit(labels.cpu(), outputs))
+            design = measure(comm, settings, data, nodes, times[TRAINING])
+            design = replace(design, kind=kind, **numbers)
+        self.network = network = start_network(comm, settings, design, data)
+        self._objective, self.x = design.objective, network.rows[self._kind]
+        self.preferred, self.baseline = self._objective.preferred, self._objective.baseline
         self.loaders = [
             NodeLoader(
-                network.sampler,
-                network.typed(self.kind, ids),
-                seed_time=network.times_before(self.kind, ids),
-                **settings.loading,
+                network.sampler, network.typed(self._kind, ids), seed_time=its, **settings.loading
             )
-            for ids in data.splits
+            for ids, its in zip(self._splits, times, strict=True)
         ]
 
     def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
-        nodes = batch.n_id if self.kind is None else batch.n_id[self.kind]
-        labels = self.y.gather(nodes[: batch.batch_size], dtype=torch.int64).flatten()
-        places = torch.arange(len(labels), device=labels.device)
-        return self.network.inputs(batch, [(self.kind, places)]), labels
+        nodes = batch.n_id if self._kind is None else batch.n_id[self._kind]
+        labels = self._labels(nodes[: batch.batch_size])
+        return self.network.inputs_of_seeds(batch, self._kind), labels
 
-    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(scores, labels)
+    def loss(self, model: Any, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+        return self._objective.loss(model(*inputs), labels)
 
-    def judge(self, model: Any, batch: Batch, scores: Scores) -> None:
-        inputs, labels = self.fetch(batch)
-        outputs = model(*inputs)
-        scores.add_answers(outputs.argmax(1), labels)
-        if outputs.shape[1] == 2:
-            scores.add_binary(outputs[:, 1] - outputs[:, 0], labels)
+    def judge(self, model: Any, use: int, scores: Scores) -> Iterator[None]:
+        for batch in self.loaders[use]:
+            yield
+            inputs, labels = self.fetch(batch)
+            self._objective.judge(model(*inputs), labels, scores)
+
+    def judge_baseline(self, use: int, scores: Scores) -> None:
+        comm, split = self._comm, self._splits[use]
+        guess = self._objective.guess().to(comm.device)
+        step = rows_per_chunk(32 * len(guess)) * comm.size
+        for start in range(0, len(split), step):
+            labels = self._labels(split[start : start + step][comm.rank :: comm.size])
+            self._objective.judge(guess.expand(len(labels), -1), labels, scores)
+
+    def _labels(self, nodes: Any) -> torch.Tensor:
+        return self._y.gather(nodes).view(len(nodes), self._y.shape[1:].numel())
 
 
-class LinkTask(Task):
-    """Tells edges from as many random pairs."""
+def measure(
+    comm: Communicator,
+    settings: Settings,
+    data: Stored,
+    nodes: np.ndarray,
+    times: torch.Tensor | None,
+) -> Design:
+    """Collective. From the nodes and the times of training alone.
 
-    chosen_by = "auc"
+    `convert` has scaled the features of a typed graph.
+    """
+    design, topology = outline(settings, data), topology_of(data.graph)
+    if None in data.features:
+        return replace(design, columns=measure_columns(comm, data.features[None], nodes))
+    if topology.typed and times is not None:
+        return replace(design, windows=choose_windows(topology, int(times.max())))
+    return design
 
-    def __init__(self, comm: Communicator, settings: Settings, data: Stored) -> None:
-        graph, kind, parts = split_links(comm, settings, data)
-        self.network = network = Network(settings, data, graph)
-        self.ends = (None, None) if kind is None else (kind[0], kind[2])
-        self.x = data.rows[self.ends[0]]
-        self.loaders = [
-            LinkLoader(
-                network.sampler,
-                network.typed(kind, edges),
-                exclude="reverse" if place == 0 and times is None else None,
-                seed_time=None if times is None else times - 1,
-                **settings.loading,
+
+def start_network(comm: Communicator, settings: Settings, design: Design, data: Stored) -> Network:
+    """Collective. With new rows for the nodes that have no features."""
+    learned = {}
+    for place, (kind, count) in enumerate(data.counts.items()):
+        if kind in design.learned:
+            memory_type, location = settings.memory.values()
+            sizes = count, settings.hidden
+            start: Any = {"random_init": not design.shrinks_rows, "seed": settings.seed + place}
+            learned[kind] = create_embedding(
+                comm, memory_type, location, torch.float32, sizes, **start
             )
-            for place, (edges, times) in enumerate(parts)
-        ]
-
-    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
-        places = list(zip(self.ends, batch.edge_label_index, strict=True))
-        return self.network.inputs(batch, places), batch.edge_label
-
-    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.binary_cross_entropy_with_logits(scores, labels)
-
-    def judge(self, model: Any, batch: Batch, scores: Scores) -> None:
-        inputs, labels = self.fetch(batch)
-        (sources, targets), edges = model.ends(*inputs), len(batch.input_id)
-        products = (sources * targets).sum(1)
-        scores.add_answers(products + model.bias > 0, labels)
-        scores.add_binary(products + model.bias, labels)
-        scores.add_ranks(products[:edges], sources[:edges] @ targets[edges:][:RIVALS].T)
+    return Network(comm, settings, design, data, learned)

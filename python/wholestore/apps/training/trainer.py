@@ -4,27 +4,38 @@ import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from wholestore._torch import without_grad
 from wholestore.apps.training import stored
 from wholestore.apps.training.caching import cache_by_degree, hit_rate
 from wholestore.apps.training.display import Display
+from wholestore.apps.training.link_task import LinkTask
 from wholestore.apps.training.metrics import Scores
-from wholestore.apps.training.saving import Progress, RunFolder, Unsaved
-from wholestore.apps.training.settings import Report, Settings, StoppedError
-from wholestore.apps.training.task import LinkTask, NodeTask
+from wholestore.apps.training.network import Inputs
+from wholestore.apps.training.report import SCORES, Report, as_text, merits
+from wholestore.apps.training.saving import Progress, RunFolder, Unsaved, open_folder
+from wholestore.apps.training.settings import (
+    FANOUTS,
+    FANOUTS_OF_TIMED_LINKS,
+    Settings,
+    StoppedError,
+)
+from wholestore.apps.training.task import TESTING, TRAINING, VALIDATION, NodeTask, Task
 from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.stop_request import StopRequest
 from wholestore.embedding.optimizers import Adam
 from wholestore.errors import InvalidValueError
-from wholestore.loading.loader import Loader
+from wholestore.graph.hetero import topology_of
 from wholestore.sampling.batch import Batch
 
 WEIGHT_DECAY = 5e-4
+SHRINKING_EPS = 1e-3  # Adam hardly moves a row whose gradient is smaller
 # Without a number of epochs, a run ends once validation has not risen for both of these.
 PATIENT_EPOCHS, PATIENT_STEPS = 2, 100
 LEAST_RISE = 1e-3
@@ -32,28 +43,49 @@ LEAST_RISE = 1e-3
 _PHASES = ("epoch", "sample", "gather", "compute", "validation")
 
 
+class _Loss(torch.nn.Module):
+    """DDP must see all that uses the model's parameters."""
+
+    def __init__(self, task: Task, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.task, self.model = task, model
+
+    def forward(self, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+        return self.task.loss(self.model, inputs, labels)
+
+
 class Trainer:
     def __init__(self, comm: Communicator, settings: Settings) -> None:
-        self.comm, self.settings, self.progress = comm, settings, Progress()
+        self.comm, self.progress = comm, Progress()
         self._stop: StopRequest | None = None
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS needs for it
             torch.use_deterministic_algorithms(True, warn_only=True)
-        task = LinkTask if settings.task == "link" else NodeTask
-        self.task = task(comm, settings, stored.load(comm, settings))
-        self.train, self.validation, self.test = self.task.loaders
-        network, rate = self.task.network, settings.learning_rate
+        data = stored.load(
+            comm, settings, labelled=settings.task == "node", digests=settings.output is not None
+        )
+        timed_links = settings.task == "link" and topology_of(data.graph).timed
+        fanouts = settings.fanouts or list(FANOUTS_OF_TIMED_LINKS if timed_links else FANOUTS)
+        self.settings = settings = replace(settings, fanouts=fanouts)
+        output, task = settings.output, LinkTask if settings.task == "link" else NodeTask
+        design = None if output is None else open_folder(comm, output, settings, data)
+        self.task = task(comm, settings, data, design)
+        self.train, network = self.task.loaders[TRAINING], self.task.network
         torch.manual_seed(settings.seed)
         self.model = network.make_model().to(comm.device)
-        self.parallel = DistributedDataParallel(
-            self.model, process_group=comm.group, find_unused_parameters=network.topology.typed
+        self._loss = DistributedDataParallel(
+            _Loss(self.task, self.model),
+            process_group=comm.group,
+            find_unused_parameters=network.topology.typed,
         )
+        rate = settings.learning_rate
         self.optimizers: list[torch.optim.Optimizer] = [
             torch.optim.Adam(self.model.parameters(), rate, weight_decay=WEIGHT_DECAY)
         ]
         if learned := list(network.learned.values()):
-            self.optimizers.append(Adam(learned, rate))
-        for kind, rows in network.data.rows.items():
+            eps = SHRINKING_EPS if network.design.shrinks_rows else 1e-8
+            self.optimizers.append(Adam(learned, rate, eps=eps))
+        for kind, rows in network.rows.items():
             if rows not in learned:
                 rows.weight.freeze()
             if settings.cache_ratio:
@@ -72,24 +104,25 @@ class Trainer:
         if self.comm.size > 2:
             self._settle_buckets()
         progress = self.progress = kept.resume()
+        baseline = self._judge_baseline(VALIDATION)
         with self._display() as display:
             while not self._is_done():
                 try:
                     self._train_epoch(display)
                     with self._timing("validation"):
-                        scores = self._judge(self.validation, len(progress.losses))
+                        scores = self._judge(VALIDATION, len(progress.losses))
                 except StoppedError:
                     kept.keep_latest(progress)
                     self.comm.barrier()  # a launcher ends all ranks once the first has left
                     raise
-                display.end_epoch(self._end_epoch(scores))
+                display.end_epoch(self._end_epoch(scores, baseline))
                 if progress.best_epoch == len(progress.scores):
                     kept.keep_best(progress)
                 kept.keep_latest(progress)
             display.say("Testing the best model")
         cache_hit_rate = hit_rate(self.task.x.weight)
         kept.restore_best()
-        return self._report(self._judge(self.test, 0), cache_hit_rate)
+        return self._report(baseline, cache_hit_rate)
 
     def _settle_buckets(self) -> None:
         """DDP reorders its buckets after one step, which among three ranks reorders its sums.
@@ -97,8 +130,7 @@ class Trainer:
         So every start takes a step that changes nothing, and a resumed run rounds as any other.
         """
         self.model.eval()
-        inputs, labels = self.task.fetch(next(iter(self.train)))
-        self.task.loss(self.parallel(*inputs), labels).backward()
+        self._loss(*self.task.fetch(next(iter(self.train)))).backward()
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
@@ -130,9 +162,9 @@ class Trainer:
         wait = max(PATIENT_EPOCHS, math.ceil(PATIENT_STEPS / len(self.train)))
         return len(scores) > wait and max(scores[-wait:]) < max(scores[:-wait]) + LEAST_RISE
 
-    def _chosen_by(self, scores: dict[str, float]) -> str:
-        """There is no AUC where all nodes for validation are of one class."""
-        return self.task.chosen_by if self.task.chosen_by in scores else "accuracy"
+    def _chosen_by(self, baseline: dict[str, float]) -> str:
+        """The data decides which scores are defined: there is no AUC of one class, for instance."""
+        return next(name for name in self.task.preferred if name in baseline)
 
     def _train_epoch(self, display: Display) -> None:
         """What is left of it."""
@@ -143,7 +175,8 @@ class Trainer:
         seeds = sum(count for count, _ in own)
         total = torch.tensor(sum(its for _, its in own), dtype=torch.float32, device=comm.device)
         self.model.train()
-        with self._timing("epoch"), closing(iter(self.train)) as batches:
+        batches = iter(self.train)
+        with self._timing("epoch"):
             while not stopping:
                 with self._timing("sample"):
                     batch = next(batches, None)
@@ -162,7 +195,7 @@ class Trainer:
         with self._timing("gather"):
             inputs, labels = self.task.fetch(batch)
         with self._timing("compute"):
-            loss = self.task.loss(self.parallel(*inputs), labels)
+            loss: torch.Tensor = self._loss(inputs, labels)
             (loss * batch.loss_weight).backward()
             for optimizer in self.optimizers:
                 optimizer.step()
@@ -177,39 +210,53 @@ class Trainer:
             sums = vote.share((seeds, loss))
         self.progress.running = sums.value
 
-    def _end_epoch(self, scores: dict[str, float]) -> str:
+    def _end_epoch(self, scores: dict[str, float], baseline: dict[str, float]) -> str:
         """Returns a line about it."""
-        progress, name = self.progress, self._chosen_by(scores)
+        progress, name = self.progress, self._chosen_by(baseline)
         progress.seeds = [count for count, _ in progress.running]
         loss = sum(its for _, its in progress.running) / sum(progress.seeds)
         progress.running = []
         progress.losses.append(loss)
         progress.scores.append(scores[name])
-        if scores[name] > progress.best.get(name, -1):
+        ranking = [
+            name for name in self.task.preferred if name in baseline
+        ]  # the next settles ties
+        if not progress.best or merits(ranking, scores) > merits(ranking, progress.best):
             progress.best_epoch, progress.best = len(progress.scores), scores
         return (
-            f"epoch {len(progress.scores)}: loss {loss:.4f}, validation {name} {scores[name]:.1%}"
+            f"epoch {len(progress.scores)}: loss {loss:.4f}, validation {SCORES[name]} "
+            f"{as_text(name, scores[name])} (baseline {as_text(name, baseline[name])})"
         )
 
-    @torch.no_grad()
-    def _judge(self, loader: Loader, epoch: int) -> dict[str, float]:
+    @without_grad
+    def _judge(self, use: int, epoch: int) -> dict[str, float]:
         """A signal ends it, and the next run begins it again."""
         self.model.eval()
-        loader.epoch, scores = epoch, Scores(self.comm)
-        for batch in loader:
+        self.task.loaders[use].epoch, scores = epoch, Scores(self.comm)
+        for _ in self.task.judge(self.model, use, scores):
             if self._signalled():
                 raise self._stopped()
-            self.task.judge(self.model, batch, scores)
         return scores.result()
 
-    def _report(self, test: dict[str, float], cache_hit_rate: float | None) -> Report:
+    def _judge_baseline(self, use: int) -> dict[str, float]:
+        self.task.judge_baseline(use, scores := Scores(self.comm))
+        return scores.result()
+
+    def _report(self, baseline: dict[str, float], cache_hit_rate: float | None) -> Report:
         comm, progress, x = self.comm, self.progress, self.task.x.weight
-        epochs, best = len(progress.losses), progress.best
+        epochs = len(progress.losses)
         times = {f"{phase}_seconds": progress.seconds[phase] / epochs for phase in _PHASES}
         return Report(
-            test["accuracy"],
-            best["accuracy"],
-            progress.best_epoch,
+            test=self._judge(TESTING, 0),
+            validation=progress.best,
+            baseline_test=self._judge_baseline(TESTING),
+            baseline_validation=baseline,
+            baseline=self.task.baseline,
+            ranked=self.task.ranked,
+            best_epoch=progress.best_epoch,
+            chosen_by=self._chosen_by(baseline),
+            losses=progress.losses,
+            validation_scores=progress.scores,
             cache_hit_rate=cache_hit_rate,
             ranks=comm.size,
             gpu_ranks=sum(peer.gpu is not None for peer in job_of(comm, "train").peers),
@@ -218,13 +265,6 @@ class Trainer:
             memory_type=x.memory_type,
             memory_location=x.memory_location,
             instruction_set=instruction_set(),
-            test_auc=test.get("auc"),
-            validation_auc=best.get("auc"),
-            test_mrr=test.get("mrr"),
-            validation_mrr=best.get("mrr"),
-            chosen_by=self._chosen_by(best),
-            losses=progress.losses,
-            validation_scores=progress.scores,
             **times,
         )
 

@@ -1,0 +1,147 @@
+"""A run knows its data: on any other, going on and predicting are right or refused."""
+
+import csv
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import wholestore as ws
+from support.commands import arrays, columns, files, predict, train
+from wholestore.apps.training import fingerprint
+
+pytestmark = pytest.mark.backends("cpu")
+
+OLD_RUNS = Path(__file__).parents[1] / "fixtures/runs-0.1"
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(61, 3)).astype(np.float32) * [1, 100, 1]
+Y = (X[:60, 0] > 0) * 1
+EDGES = RANDOM.integers(60, size=(2, 200))
+
+
+def test_a_fingerprint_follows_the_contents_and_not_the_layout(pool, tmp_path):
+    def digests(comm, memory_type, x=X, edges=EDGES):
+        graph = ws.Graph.from_edges(comm, *edges, memory_type=memory_type)
+        objects = {"graph": graph, "x": ws.from_tensor(comm, x, memory_type=memory_type), "y": Y}
+        return fingerprint.of_objects(comm, objects) | fingerprint.of_file(comm, tmp_path / "file")
+
+    (tmp_path / "file").write_bytes(bytes(2**20) + b"ab" * 2**19)
+    (alone,) = pool.run(digests, "cpu", 1, memory_type="chunked")
+    assert pool.run(digests, "cpu", 2, memory_type="distributed") == [alone] * 2
+    (tmp_path / "file").write_bytes(b"ab" * 2**19 + bytes(2**20))
+    changed = {"x": X[[1, 0, *range(2, 61)]], "edges": EDGES[::-1].copy()}
+    (other,) = pool.run(digests, "cpu", 1, memory_type="chunked", **changed)
+    assert [name for name in alone if alone[name] == other[name]] == ["y"]
+
+
+def named(comm, folder, prefix, *options, into="data", more=()):
+    edges = [["src", "dst"], *([f"{prefix}{end}" for end in edge] for edge in EDGES.T), *more]
+    settings = files(comm, folder, "e", "--relabel", *options, into=into, e=edges)
+    return replace(settings, task="link", train_embedding=True, hidden=8, epochs=1)
+
+
+def test_a_run_goes_on_only_with_its_own_data_wherever_that_lies(comm, tmp_path):
+    first, _ = train(comm, named(comm, tmp_path, "monday"))
+    moved, _ = train(comm, named(comm, tmp_path, "monday", into="moved"), epochs=2)
+    assert moved.losses[:1] == first.losses
+    with pytest.raises(ValueError, match="as it was then, and this differs in graph, ids"):
+        train(comm, settings := named(comm, tmp_path, "tuesday"))
+    with pytest.raises(ValueError, match="none of the run's ids"):
+        predict(comm, settings, "p.csv", top=1, data=settings.data)
+
+
+def test_a_changed_file_is_refused(comm, tmp_path):
+    train(comm, arrays(comm, tmp_path / "d.npz", x=X[:60], y=Y, edge_index=EDGES), epochs=1)
+    with pytest.raises(ValueError, match="differs in file"):
+        train(comm, arrays(comm, tmp_path / "d.npz", x=X[:60], y=1 - Y, edge_index=EDGES))
+
+
+def test_learned_rows_are_found_by_their_ids(comm, tmp_path):
+    def embeddings(data):
+        table = columns(predict(comm, settings, "e.parquet", True, data=data))
+        return dict(zip(table["node"], table["embedding"], strict=True))
+
+    train(comm, settings := named(comm, tmp_path, "n"))
+    # The new nodes come first, so every number changes. No old node has them for a neighbour.
+    later = named(comm, tmp_path, "n", "--like", settings.output, into="later", more=[["a", "b"]])
+    old, new = embeddings(None), embeddings(later.data)
+    assert list(new) == ["a", "b", *old]
+    np.testing.assert_allclose([new[name] for name in old], list(old.values()), atol=1e-6)
+
+
+def test_new_nodes_without_labels_are_scored_with_the_runs_scales(comm, tmp_path):
+    train(comm, settings := arrays(comm, tmp_path / "d.npz", x=X[:60], y=Y, edge_index=EDGES))
+    edges, x = np.hstack([EDGES, [[0], [60]]]), np.vstack([X[:60], [[1, 1e7, 1]]])
+    later = arrays(comm, tmp_path / "later.npz", x=x, edge_index=edges)
+    old, new = (predict(comm, settings, "e.npy", True, data=its) for its in (None, later.data))
+    assert len(new) == 61
+    np.testing.assert_allclose(new[:60], old, atol=1e-6)
+    narrow = arrays(comm, tmp_path / "narrow.npz", x=x[:, :2], edge_index=edges)
+    with pytest.raises(ValueError, match="in the number of features: 2, not 3"):
+        predict(comm, settings, "p.csv", data=narrow.data)
+
+
+USERS = """
+[tables.users]
+key = "user"
+links = { shop = "shops" }
+[target]
+table = "users"
+column = "label"
+"""
+
+
+def test_tables_are_scored_as_the_run_encoded_them_or_not_at_all(comm, tmp_path):
+    def export(gold, *options, count=200, labelled=True, into="data"):
+        """The commoner plan has the first flag."""
+        plans = [("gold", "stays") if i < gold else ("basic", "leaves") for i in range(count)]
+        rows = [[f"u{i:03}", f"s{i % (count // 40)}", *its] for i, its in enumerate(plans)]
+        rows = [row[: 3 + labelled] for row in [["user", "shop", "plan", "label"], *rows]]
+        contents = {"s.toml": USERS, "users": rows}
+        return files(comm, tmp_path, "s.toml", *options, into=into, **contents), plans
+
+    settings, _ = export(70)
+    assert train(comm, settings, hidden=16, batch_size=8)[0].test_accuracy == 1
+    export(130)
+    with pytest.raises(ValueError, match="convert --like"):
+        predict(comm, settings, "p.csv")
+    later, plans = export(150, "--like", settings.output, count=240, labelled=False, into="later")
+    table = columns(predict(comm, settings, "p.parquet", data=later.data))
+    assert table["prediction"] == [label for _, label in plans]
+
+
+@pytest.fixture
+def old_runs(tmp_path):
+    return shutil.copytree(OLD_RUNS, tmp_path / "old")
+
+
+@pytest.mark.backends("cpu", "simulated")
+@pytest.mark.parametrize("name", ["plain", "tables", "links"])
+def test_runs_of_the_last_release_predict_what_they_did(comm, old_runs, name):
+    """That release wrote the folders and predicted.csv, so they must never be made again."""
+    from wholestore.apps.prediction.predict import Request, predict
+
+    folder, top = old_runs / name, 2 if name == "links" else None
+    out = folder / "now.csv"
+    predict(comm, Request(folder / "run", out, folder / "data", False, top, None, "auto", "cpu"))
+    now, then = (
+        np.array(list(csv.reader(path.read_text().splitlines())))
+        for path in (out, folder / "predicted.csv")
+    )
+    assert now[:, :2].tolist() == then[:, :2].tolist()
+    np.testing.assert_allclose(now[1:, 2].astype(float), then[1:, 2].astype(float), atol=1e-5)
+
+
+def test_what_the_last_release_stored_is_not_trusted_further(comm, old_runs, tmp_path):
+    new = named(comm, tmp_path, "n")
+    old = replace(new, task="node", train_embedding=False, output=old_runs / "plain/run")
+    with pytest.raises(ValueError, match="earlier release, which cannot tell"):
+        train(comm, old, data=old_runs / "plain/data")
+    with pytest.raises(ValueError, match="convert it again"):
+        train(comm, old, data=old_runs / "tables/data", output=None)
+    other = arrays(comm, tmp_path / "d.npz", x=X[:60, :2], edge_index=EDGES)
+    with pytest.raises(ValueError, match="its sizes"):
+        predict(comm, old, "p.csv", data=other.data)
+    assert train(comm, old, data=old_runs / "plain/data", output=None)[0].best_epoch == 1
