@@ -103,6 +103,10 @@ def test_outcomes_are_seen_only_after_their_delay(comm, tmp_path):
     assert found["x"]["orders_outcomes"][:][:, -1].sign().tolist() == [1, -1] * 6
     splits = [found[f"{use}_idx"].tolist() for use in ("train", "val", "test")]
     assert splits == [[0, 1, 2, 3, 4], [6, 7], [9, 10, 11]]
+    by_shares = schema.split("validation_from")[0] + 'delay = "3 days"'
+    found = convert(comm, tmp_path, "s.toml --split 0.66,0.17,0.17", s=by_shares)
+    splits = [found[f"{use}_idx"].tolist() for use in ("train", "val", "test")]
+    assert splits == [[0, 1, 2, 3], [6, 7], [10, 11]]
 
 
 @pytest.mark.ranks(2)

@@ -53,10 +53,7 @@ def split_by_time(
 ) -> list[torch.Tensor]:
     """The earliest are for training. `times` are those of the labelled `nodes`."""
     last = np.iinfo(np.int64).max
-    rising = np.append(np.sort(times), last)
-    ends = (
-        [*bounds, last] if bounds else rising[(np.cumsum(shares) * len(nodes)).round().astype(int)]
-    )
+    ends = [*bounds, last] if bounds else _ends_by_shares(times, shares, delay)
     uses = np.searchsorted(ends, times, "right")
     # A model that is judged from some time on cannot have learned what was not known by then.
     starts = np.array([times[(uses > use) & (uses < 3)].min(initial=last) for use in range(4)])
@@ -65,6 +62,16 @@ def split_by_time(
     if dropped := int((~early).sum()):
         report.count(f"{dropped:,} rows are in no part, since their outcomes reach into the next")
     return [torch.from_numpy(nodes[(uses == use) & early]) for use in range(3)]
+
+
+def _ends_by_shares(times: np.ndarray, shares: Sequence[float], delay: int) -> list[int]:
+    """Validation begins early enough to keep its share, in spite of the delay."""
+    rising = np.append(np.sort(times), np.iinfo(np.int64).max)
+    first, second, third = (np.cumsum(shares) * len(times)).round().astype(int)
+    if delay and second < third:
+        known = np.searchsorted(rising, rising[second] - delay, "right")
+        first = max(known - (second - first), min(known // 2, first))
+    return [int(rising[place]) for place in (first, second, third)]
 
 
 def split_rows(
