@@ -55,6 +55,33 @@ def test_reverses_go_from_every_type_that_may_hold_them(comm, target, hiding, ot
         assert sampled_pairs(batch, kind) == set(map(tuple, its.T.tolist())) - gone
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_symmetric_type_and_its_named_reverse_lose_both_directions(comm):
+    knows, known = ("user", "knows", "user"), ("user", "rev_knows", "user")
+    ends = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
+    graph = ws.HeteroGraph.from_edges(comm, {knows: ends, known: ends.flip(0)})
+    for kind in (knows, known):
+        sampler = ws.NeighborSampler(graph, [-1, -1])
+        (batch,) = ws.LinkLoader(sampler, (kind, [[0], [1]]), negatives=0)
+        assert sampled_pairs(batch, knows) == sampled_pairs(batch, known) == {(1, 2), (2, 1)}
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [("item", ["bought_by"]), ("item", ["bought_by", "suits"]), ("user", ["by"])],
+)
+def test_no_type_that_may_hold_reverses_goes_without_times(comm, target, names):
+    own, back = ("user", "buys", target), [(target, name, "user") for name in names]
+    edges = {own: (USERS, ITEMS)} | dict.fromkeys(back, (ITEMS, USERS))
+    graph = ws.HeteroGraph.from_edges(comm, edges, edge_time=dict.fromkeys([own, *back[1:]], TIMES))
+    with pytest.raises(ws.InvalidValueError, match=f"'{names[0]}'.* has no times"):
+        ws.NeighborSampler(graph, [-1], temporal="last")
+    ws.NeighborSampler(graph, [-1], temporal=None)
+
+
 def history(targets, node, time, hidden):
     """The ids of the edges that a subgraph of that time may take into the node, in time's order."""
     ids = [e for e in (targets == node).nonzero()[:, 0].tolist() if TIMES[e] <= time]
@@ -106,16 +133,52 @@ def test_no_kind_of_temporal_sample_holds_its_edge(comm, memory_type, options):
 
 
 @both_engines
-@pytest.mark.parametrize("options", [{}, {"replace": True}, {"disjoint": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"replace": True}, {"disjoint": True}, {"weighted": True}], ids=str
+)
 def test_no_count_of_neighbours_tells_an_edge_from_a_negative(comm, memory_type, options):
     nodes = torch.arange(60).repeat(3)
     edges = torch.stack([nodes, (nodes + torch.arange(180) // 60 + 1) % 60])  # six at each node
-    graph = ws.Graph.from_edges(comm, *edges, undirected=True, memory_type=memory_type)
+    values = {"weight": torch.ones(180), "memory_type": memory_type}
+    graph = ws.Graph.from_edges(comm, *edges, undirected=True, **values)
     sampler = ws.NeighborSampler(graph, [4, 3], edge_ids=True, **options)
     (batch,) = ws.LinkLoader(sampler, edges[:, :30], seed=0)
     seeds, found, _ = batch.num_sampled_nodes
     assert batch.edge_index[1].bincount().tolist() == [4] * seeds + [3] * found
     assert batch.e_id.min() >= 30
+
+
+@both_engines
+@pytest.mark.parametrize("weighted", [False, True])
+def test_edges_are_replaced_in_many_types_and_with_their_repeats(comm, memory_type, weighted):
+    nodes = torch.arange(20).repeat(6)
+    ends = torch.stack([nodes, (nodes + torch.arange(120) // 20 + 1) % 20]).repeat(1, 3)
+    edges = {BUYS: ends} | {("item", f"back{n}", "user"): ends.flip(0) for n in range(6)}
+    weight = dict.fromkeys(list(edges)[:3], torch.ones(360))
+    graph = ws.HeteroGraph.from_edges(comm, edges, weight=weight, memory_type=memory_type)
+    sampler = ws.NeighborSampler(graph, [9], weighted=weighted, edge_ids=True)
+    (batch,) = ws.LinkLoader(sampler, (BUYS, ends[:, :20]), seed=0)
+    for kind in edges:
+        seeds = batch.num_sampled_nodes[kind[2]][0]
+        assert batch.edge_index[kind][1].bincount().tolist() == [9] * seeds
+        assert (batch.e_id[kind] % 120).min() >= 20
+
+
+@both_engines
+def test_the_edges_that_are_left_are_drawn_by_their_weights(comm, memory_type):
+    count, weights = 1500, torch.tensor([1.0, 2, 3, 6, 9, 4])  # the last two are to be predicted
+    leaves, centres = torch.arange(6).repeat(count), torch.arange(count).repeat_interleave(6) + 6
+    graph = ws.Graph.from_edges(
+        comm, leaves, centres, weight=weights[leaves], memory_type=memory_type
+    )
+    edges = leaves[leaves >= 4], centres[leaves >= 4]
+    sampler = ws.NeighborSampler(graph, [2], weighted=True)
+    (batch,) = ws.LinkLoader(sampler, edges, negatives=0, batch_size=2 * count, seed=0)
+    sources, targets = batch.edge_index.cpu()
+    drawn = batch.n_id.cpu()[sources[targets.argsort()]].view(-1, 2).sort(1).values
+    counts, w = Counter(map(tuple, drawn.tolist())), weights[:4].tolist()
+    chances = [w[a] * w[b] / 12 * (1 / (12 - w[a]) + 1 / (12 - w[b])) for a, b in counts]
+    assert chisquare(list(counts.values()), [len(drawn) * p for p in chances]).pvalue > 1e-3
 
 
 @pytest.mark.ranks(1)

@@ -92,6 +92,24 @@ def test_a_resumed_loader_gives_the_very_same_batches(comm):
             other.load_state_dict(state)
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_resumed_loop_ends_each_epoch_once_wherever_it_was_saved(comm, drop_last):
+    def events(state=None):
+        loader = make_loader(comm, "node", batch_size=10, drop_last=drop_last, seed=0)
+        if state is not None:
+            loader.load_state_dict(state)
+        for epoch in range(loader.epoch, 2):
+            for batch in loader:
+                yield batch.input_id.tolist(), loader.state_dict()
+            yield f"end of {epoch}", loader.state_dict()
+
+    unbroken = list(events())
+    for done, (_, state) in enumerate(unbroken, 1):
+        assert list(events(state)) == unbroken[done:]
+
+
 @pytest.mark.parametrize("task", ["node", "link"])
 @pytest.mark.ranks(2)
 @pytest.mark.backends("cpu")

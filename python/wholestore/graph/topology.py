@@ -86,10 +86,21 @@ class Topology(NamedTuple):
         return opposite[0] if len(opposite) == 1 else None
 
     def possible_reverses(self, edge_type: int) -> list[int]:
-        """`rev_r` for `r` and back, else each opposite type that is not so named for another."""
+        """`rev_r` for `r` and back, else each opposite type that is not so named for another.
+
+        A type within one node type may be symmetric, and so is always among them.
+        """
         if (named := self._named_reverse(edge_type)) is not None:
-            return [named]
+            return [named, edge_type] if edge_type in self._opposites(edge_type) else [named]
         return [kind for kind in self._opposites(edge_type) if self._named_reverse(kind) is None]
+
+    def with_reverses(self, edge_type: int) -> list[tuple[int, bool]]:
+        """Each type that may hold an edge of this one, and whether it holds it turned round."""
+        reverses = self.possible_reverses(edge_type)
+        holders = [(edge_type, False), *((kind, True) for kind in reverses)]
+        if edge_type in reverses and (named := self._named_reverse(edge_type)) is not None:
+            holders.append((named, False))  # the reverse of a symmetric type's edge back
+        return holders
 
     def has_edge_times(self, edge_type: int) -> bool:
         """Times of their own, and not those of their sources."""

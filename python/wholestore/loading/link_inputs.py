@@ -37,18 +37,20 @@ def check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, Rows]:
     return kind, rows
 
 
-def check_exclude(topology: Topology, edge_type: int, exclude: str | None) -> list[int]:
-    """The type of the hidden edges, and those of their reverses."""
+def check_exclude(
+    topology: Topology, edge_type: int, exclude: str | None
+) -> list[tuple[int, bool]]:
+    """The types to hide the edges from, and whether turned round."""
     if not exclude or one_of("exclude", exclude, ("auto", "self", "reverse")) == "self":
-        return [edge_type] if exclude else []
+        return [(edge_type, False)] if exclude else []
     if exclude == "auto":
-        return [edge_type, *topology.possible_reverses(edge_type)]
+        return topology.with_reverses(edge_type)
     if (reverse := topology.reverse_of(edge_type)) is None:
         raise InvalidValueError(
             f"{topology.edges[edge_type].name} has no reverse type; name one rev_..., or pass "
             "exclude='auto'"
         )
-    return [edge_type, reverse]
+    return [(edge_type, False), (reverse, True)]
 
 
 def check_labels(labels: ArrayLike, edges: int) -> Rows:

@@ -22,7 +22,6 @@ from wholestore.tensor.arguments import ArrayLike
 
 _PAIR_FIELDS = ("edge_label_index", "edge_label")
 _TRIPLET_FIELDS = ("src_index", "dst_pos_index", "dst_neg_index")
-_MOST_REPLACING_TYPES = 4  # each costs Python's time, and a knowledge graph may have hundreds
 
 
 class LinkLoader(Loader):
@@ -117,14 +116,14 @@ class LinkLoader(Loader):
         """The whole global batch's, so that a sample does not depend on how that is split."""
         hidden: dict[int, torch.Tensor] = {}
         timed = self._replaces and "seed_time" in whole.rows
-        for place, kind in enumerate(self._hidden_types):
-            rows = whole.rows["edges"].T.long()
-            rows = rows.flip(0) if place else rows
+        forward = whole.rows["edges"].T.long()
+        back = forward.flip(0)
+        for kind, turned in self._hidden_types:
+            rows = back if turned else forward
             if timed and self._maker.topology.has_edge_times(kind):
                 rows = torch.cat([rows, whole.rows["seed_time"][None]])
             hidden[kind] = torch.cat([hidden[kind], rows], 1) if kind in hidden else rows
-        replaces = self._replaces and len(hidden) <= _MOST_REPLACING_TYPES
-        return {kind: Hidden(rows, replaces or len(rows) == 3) for kind, rows in hidden.items()}
+        return {kind: Hidden(rows, self._replaces) for kind, rows in hidden.items()}
 
     def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         _, source, target, _ = self._maker.topology.edges[self._edge_type]

@@ -68,7 +68,19 @@ def check_plan(topology: Topology, plan: Plan) -> Plan:
         raise InvalidValueError(
             "an induced subgraph would hold later edges; pass temporal=None if it may"
         )
+    _check_reverses_have_times(topology)
     return plan._replace(disjoint=True)
+
+
+def _check_reverses_have_times(topology: Topology) -> None:
+    for kind in filter(topology.has_edge_times, range(len(topology.edges))):
+        for reverse in topology.possible_reverses(kind):
+            if not topology.has_edge_times(reverse):
+                raise InvalidValueError(
+                    f"{topology.edges[reverse].name} has no times, but may hold the reverses of "
+                    f"{topology.edges[kind].name}, and would show each seed its future; give it "
+                    "edge_time too, which is the earliest time for edges that were always known"
+                )
 
 
 def by_type(topology: Topology, name: str, given: Any) -> dict[int, Any]:

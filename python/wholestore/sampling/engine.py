@@ -126,6 +126,10 @@ class Engine(ABC):
         left = visible_picks(rows, centres, self._targets(nodes, ask), call, replaced)
         ends = torch.searchsorted(centres.index_select(0, left), ask.positions, right=True)
         starts = torch.cat([ends.new_zeros(1), ends[:-1]])
+        if ask.waiting is not None:
+            served = ask.waiting & ((ends - starts >= fanout) | ask.last)
+            ask.waiting.logical_xor_(served)
+            starts = starts.where(served, ends)
         timed = self.topology.edges[ask.edge_type].csc.times is not None
         if timed and call.plan.temporal == "last" and fanout >= 0:
             starts = starts.maximum(ends - fanout)

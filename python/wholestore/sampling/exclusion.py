@@ -4,10 +4,14 @@ An edge is known by its two ends, so a repeated edge goes with its twin. The cor
 edges after a draw. But then their ends have fewer neighbours than a negative has, which a model
 can count. So edges may be replaced instead: their targets draw spare edges, apart from the others.
 
+Weighted picks come in no order that would tell the spare ones. But a draw of one more edge holds
+the same picks and the next. So those targets try rising fanouts, and take the first that suffices.
+
 A replaced edge may have a time. It is then hidden only at that time, and from the subgraphs of that
 time, since to a later seed it is history.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,7 +23,7 @@ from wholestore.device.cpu import Runtime
 from wholestore.sampling.plan import Ask, Call, Edges, Nodes, Plan, Replaced
 
 _SPREAD = 0x2545F4914F6CDD1D  # odd, with well mixed bits
-_MOST_SPARE = 8  # more hidden edges than that hardly ever lie in one random draw
+_SPARE = 8  # more hidden edges than that hardly ever lie in one random draw
 
 
 class Hidden(NamedTuple):
@@ -32,18 +36,19 @@ class Hidden(NamedTuple):
 def hiding(call: Call, runtime: Runtime, hidden: Mapping[int, Hidden]) -> Call:
     """The call with these edges hidden, by their type."""
     dropped, replaced = {}, {}
+    prepare = functools.cache(functools.partial(_replaced, runtime))  # types may share their rows
     for kind, (rows, is_replaced) in hidden.items():
         # Where the fanouts take all edges or none, there is nothing to take an edge's place.
         is_replaced &= len(rows) == 3 or any(hop[kind] > 0 for hop in call.plan.fanouts)
         if is_replaced:
-            replaced[kind] = _replaced(runtime, rows)
+            replaced[kind] = prepare(rows)
         if len(rows) == 2 and not (is_replaced and call.plan.subgraph_type == "directional"):
             dropped[kind] = runtime.upload(_by_target(rows))
     return call._replace(hidden=dropped, replaced=replaced)
 
 
 def split_ask(ask: Ask, targets: Nodes, call: Call) -> list[Ask]:
-    """One for the nodes that may meet a replaced edge, and one for the others."""
+    """Some for the nodes that may meet a replaced edge, and one for the others."""
     if (replaced := call.replaced.get(ask.edge_type)) is None:
         return [ask]
     positions, count = ask.positions, len(targets.ids)
@@ -53,11 +58,20 @@ def split_ask(ask: Ask, targets: Nodes, call: Call) -> list[Ask]:
         targets.ids.index_select(0, positions), _times(targets, positions, call, replaced)
     )
     exposed = replaced.marks.index_select(0, _mark_of(keys, len(replaced.marks)))
-    fanout = min(ask.fanout + _spare(call.plan, ask.fanout, replaced), MAX_IDS)
-    return [
-        Ask(ask.edge_type, fanout, positions.masked_select(exposed), ask.fanout),
-        ask._replace(positions=positions.masked_select(~exposed)),
+    chosen, spares = positions.masked_select(exposed), _spares(call.plan, ask.fanout, replaced)
+    waiting = torch.ones_like(chosen, dtype=torch.bool) if len(spares) > 1 else None
+    tries = [
+        Ask(
+            ask.edge_type,
+            min(ask.fanout + n, MAX_IDS),
+            chosen,
+            ask.fanout,
+            waiting,
+            n == spares[-1],
+        )
+        for n in spares
     ]
+    return [*tries, ask._replace(positions=positions.masked_select(~exposed))]
 
 
 def visible_picks(
@@ -97,14 +111,16 @@ def _replaced(runtime: Runtime, rows: torch.Tensor) -> Replaced:
     return Replaced(runtime.upload(keys), runtime.upload(marks), int(most), timed)
 
 
-def _spare(plan: Plan, fanout: int, replaced: Replaced) -> int:
-    """Weighted picks come in no order that would tell the spare ones, unless they may repeat."""
-    if fanout <= 0 or (plan.weighted and not plan.replace):
-        return 0
+def _spares(plan: Plan, fanout: int, replaced: Replaced) -> list[int]:
+    """For each try. The graph may repeat a hidden edge, so the batch's own count is no bound."""
+    if fanout <= 0:
+        return [0]
     if plan.replace:  # enough where every other draw finds a hidden edge
-        return 2 * fanout + 2 * _MOST_SPARE
+        return [2 * fanout + 2 * _SPARE]
     most = replaced.most_into_a_node
-    return most if plan.temporal == "last" else min(most, _MOST_SPARE)
+    if plan.weighted:
+        return [*range(min(most, _SPARE) + 1), 2 * _SPARE]
+    return [max(most, _SPARE) if plan.temporal == "last" else _SPARE]
 
 
 def _times(

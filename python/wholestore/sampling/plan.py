@@ -72,6 +72,10 @@ class Ask(NamedTuple):
     fanout: int
     positions: torch.Tensor | None = None
     kept: int | None = None  # if set, replaced edges are dropped, and the rest cut to this fanout
+    # If set, it is one of several tries for the same positions. They share this mask of the nodes
+    # that no try has served, and a try but the last serves only those that it leaves enough edges.
+    waiting: torch.Tensor | None = None
+    last: bool = True
 
 
 class Sets(NamedTuple):
