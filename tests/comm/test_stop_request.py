@@ -1,11 +1,14 @@
 """All ranks learn of a signal at the same step."""
 
 import multiprocessing
+import os
 import signal
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import wholestore as ws
 from support import simulator
@@ -64,6 +67,51 @@ def test_a_forked_worker_can_still_be_terminated(comm):
         worker.terminate()
         worker.join()
         assert (worker.exitcode, stop.received()) == (-signal.SIGTERM, False)
+
+
+@pytest.mark.backends("cpu")
+def test_a_signal_after_the_last_question_goes_to_the_next_request(comm):
+    answers = []
+    for block in range(3):
+        with ws.StopRequest(comm) as stop:
+            answers.append(stop.received())
+            if block < 2 and comm.rank == 0:  # the second only repeats what was reported
+                signal.raise_signal(signal.SIGTERM)
+        comm.barrier()
+    assert answers == [False, True, False]
+
+
+@pytest.mark.backends("cpu")
+def test_the_programs_own_handler_gets_a_signal_that_was_not_reported(comm):
+    seen = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    with ws.StopRequest(comm):
+        signal.raise_signal(signal.SIGTERM)
+        assert seen == []
+    with ws.StopRequest(comm) as stop:
+        assert not stop.received()
+    signal.signal(signal.SIGTERM, before)
+    assert seen == [signal.SIGTERM]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_loaders_worker_outlives_the_signal_and_ends_at_its_ranks_word(comm, start):
+    init = None if start == "fork" else ws.StopRequest.protect_worker
+    loader = torch.utils.data.DataLoader(
+        range(99), num_workers=1, multiprocessing_context=start, worker_init_fn=init
+    )
+    with ws.StopRequest(comm) as stop:
+        others, batches = set(multiprocessing.active_children()), iter(loader)
+        (worker,) = set(multiprocessing.active_children()) - others
+        next(batches)
+        subprocess.run(f"kill {os.getpid()} {worker.pid}", shell=True, check=True)
+        assert [int(next(batches)) for _ in range(8)] == list(range(1, 9))
+        assert stop.received()
+    worker.terminate()  # as Python does at exit
+    worker.join(30)
+    assert worker.exitcode == 0
 
 
 @pytest.mark.backends("cpu")

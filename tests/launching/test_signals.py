@@ -85,6 +85,26 @@ def test_the_programs_own_handler_waits_only_for_ranks_that_catch_the_signal(clu
     cluster.run(go_on_until_the_handler_has_run)
 
 
+def test_a_signal_after_the_last_question_stops_the_next_run_on_any_ranks(cluster):
+    def signalled_late(comm):
+        with ws.StopRequest(comm) as stop:
+            answer = stop.received()
+            if comm.rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+        return answer
+
+    def ask(comm):
+        with ws.StopRequest(comm) as stop:
+            return stop.received()
+
+    assert cluster.run(signalled_late) == [False, False]
+    cluster.run(lambda comm: None)
+    assert cluster.run(ask) == [True, True]
+    assert cluster.run(signalled_late) == [False, False]
+    assert ws.launch(ask, 1, device="cpu") == [True]
+    assert cluster.run(ask) == [False, False]
+
+
 def train_for_ever(comm):
     embedding = comm.state["embedding"]
     optimizer = ws.optim.SGD(embedding, lr=1)

@@ -21,6 +21,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from wholestore.comm.launchers import LOOPBACK, serve_store
+from wholestore.comm.stop_request import hold_signals, take_held_signals
 from wholestore.errors import CommunicationError, DeadlineError, Explaining, explained
 from wholestore.launching.output import Output
 from wholestore.launching.signals import HeldInterrupt, forwarding_stops
@@ -73,7 +74,7 @@ class Ranks:
         holding = nullcontext() if patience is None else interrupt.holding()
         with forwarding_stops(self.processes), holding:
             self._busy = True
-            self._send(task)
+            self._send(pickle.dumps((take_held_signals(), task)))
             failures = self._collect(running, results, limit, _GRACE_SECONDS, interrupt)
             died = any(isinstance(failure, _RankDiedError) for failure in failures)
             if (failures or interrupt.error) and running and patience is not None and not died:
@@ -163,11 +164,12 @@ class Ranks:
         try:
             if not self._pipes[rank].poll():
                 raise EOFError
-            message = self._pipes[rank].recv_bytes()
+            held, message = pickle.loads(self._pipes[rank].recv_bytes())
         except (EOFError, OSError):
             status = self.processes[rank].wait()
             how = f"status {status}" if status >= 0 else f"signal {signal.Signals(-status).name}"
             return None, _RankDiedError(f"rank {rank} ended with {how}")
+        hold_signals(held)  # for the next run, which may be on other ranks
         try:
             result, error, traceback = pickle.loads(message)
         except Exception as unreadable:

@@ -10,10 +10,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-Handler = Callable[[int, FrameType | None], None]
+from wholestore.comm.stop_request import STOP_SIGNALS
 
-# What schedulers send to end a job, and to warn it of that.
-_STOP_SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2
+Handler = Callable[[int, FrameType | None], None]
 
 
 @contextmanager
@@ -37,7 +36,7 @@ def forwarding_stops(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[None]
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
-    before: dict[int, Any] = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         with ExitStack() as handlers:
             for number, handler in before.items():

@@ -19,6 +19,7 @@ import cloudpickle
 from wholestore.bindings.section import main_thread_is_inside
 from wholestore.comm import lifecycle
 from wholestore.comm.communicator import finalize, live_jobs
+from wholestore.comm.stop_request import hold_signals, take_held_signals
 from wholestore.errors import BackendError
 from wholestore.launching.ranks import INTERRUPT
 
@@ -41,12 +42,14 @@ def serve(descriptor: int) -> None:
     parent = Connection(descriptor)
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, tasks), daemon=True).start()
-    while task := tasks.get():
+    while message := tasks.get():
+        held, task = pickle.loads(message)
+        hold_signals(held)
         outcome = _run(task)
         _State.busy = False
         sys.stdout.flush()
         sys.stderr.flush()
-        parent.send_bytes(outcome)
+        parent.send_bytes(pickle.dumps((take_held_signals(), outcome)))
     finalize()
 
 

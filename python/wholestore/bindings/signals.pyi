@@ -1,0 +1,3 @@
+from collections.abc import Iterable
+
+def leave_to_rank(rank: int, numbers: Iterable[int], quietly: bool) -> None: ...
