@@ -120,6 +120,8 @@ def test_a_bad_request_changes_no_handler(comm):
     for signals in ((), (signal.SIGTERM, signal.SIGKILL), "SIGTERM"):
         with pytest.raises(ws.InvalidValueError, match="that a process can catch"):
             ws.StopRequest(comm, signals=signals)
+    with pytest.raises(ws.InvalidValueError, match="'fork' or 'spawn'"):
+        ws.StopRequest.protect_worker(0)
     with pytest.raises(ws.InvalidTypeError, match="must be a tuple"):
         ws.StopRequest(comm, signals=signal.SIGTERM)
     with ThreadPoolExecutor() as thread, pytest.raises(ws.InvalidValueError, match="main thread"):

@@ -96,11 +96,15 @@ class StopRequest:
             worker_id: Is not used.
 
         Raises:
-            InvalidValueError: This process is no worker.
+            InvalidValueError: This process is no worker, or comes from a fork server.
         """
-        if (rank := multiprocessing.parent_process()) is None or rank.pid is None:
-            raise InvalidValueError("protect_worker: pass it to a DataLoader as worker_init_fn")
-        leave_to_rank(rank.pid, STOP_SIGNALS, True)
+        if (rank := multiprocessing.parent_process()) is None or rank.pid != os.getppid():
+            raise InvalidValueError(
+                "protect_worker: pass it as worker_init_fn to a DataLoader whose "
+                "multiprocessing_context is 'fork' or 'spawn'; a fork server dies of the signal, "
+                "and its workers with it"
+            )
+        leave_to_rank(os.getppid(), STOP_SIGNALS, True)
 
     def __enter__(self) -> Self:
         return self
