@@ -12,7 +12,8 @@ import torch
 import wholestore as ws
 from benchmarks.measure import Result, Scale, power_law_edges
 from wholestore.apps.cli.ranks import run_on_mixed_ranks
-from wholestore.apps.training.settings import Report, Settings
+from wholestore.apps.training.report import Report
+from wholestore.apps.training.settings import Settings
 
 
 def run(scale: Scale) -> Iterator[Result]:
