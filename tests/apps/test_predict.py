@@ -15,6 +15,7 @@ import torch
 import wholestore as ws
 from support.commands import columns, files, predict, train
 from wholestore.apps.cli.main import main
+from wholestore.apps.prediction.output import Piece, writing
 from wholestore.apps.training.dataset import planted_communities
 
 NODES = 400
@@ -69,6 +70,14 @@ def test_predictions_are_exact_and_in_the_users_words(comm, settings, kind):
     rows = list(csv.reader(predict(comm, settings, "e.csv", True).open()))
     assert rows[0][:2] == ["node", "embedding_0"]
     np.testing.assert_allclose(np.array(rows)[1:, 1:].astype(float), hidden, atol=1e-5)
+
+
+def test_only_text_that_could_run_gets_an_apostrophe(tmp_path):
+    kept, marked = ["-1", "-0.5", "a-b"], ["-1+2", "-1\n=2", " =1", "+49", "-"]
+    with writing(tmp_path / "p.csv", 8) as write:
+        write(Piece({"node": np.array(kept + marked)}, np.empty(0)))
+    with (tmp_path / "p.csv").open(newline="") as file:
+        assert [row[0] for row in csv.reader(file)] == ["node", *kept, *(f"'{t}" for t in marked)]
 
 
 @pytest.mark.backends("cpu")
@@ -205,7 +214,7 @@ def test_a_timed_row_is_predicted_from_its_past_alone(comm, shops):
     assert (table["node"], right[-90:].mean()) == (list(range(900)), report.test_accuracy)
 
 
-@pytest.mark.backends("cpu")
+@pytest.mark.backends("cpu", "simulated")
 @pytest.mark.parametrize("timed", [False, True])
 def test_links_between_two_kinds_of_node(comm, tmp_path, timed):
     random = np.random.default_rng(0)

@@ -58,6 +58,7 @@ def test_a_changed_file_is_refused(comm, tmp_path):
         train(comm, arrays(comm, tmp_path / "d.npz", x=X[:60], y=1 - Y, edge_index=EDGES))
 
 
+@pytest.mark.backends("cpu", "simulated")
 def test_learned_rows_are_found_by_their_ids(comm, tmp_path):
     def embeddings(data):
         table = columns(predict(comm, settings, "e.parquet", True, data=data))

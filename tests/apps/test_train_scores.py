@@ -209,3 +209,11 @@ def test_recent_popularity_knows_only_the_past(comm, tmp_path):
     assert report.baseline_test["mrr"] == pytest.approx(1 / 3)
     assert report.baseline == "recent popularity"
     assert report.ranked.startswith("all 10 new links against all 4 candidates")
+
+
+@pytest.mark.backends("cpu")
+def test_links_that_only_repeat_are_judged_by_auc(comm, tmp_path):
+    rows = [["user", "item", "at"], *([f"u{t % 5}", f"i{t % 5}", t] for t in range(100))]
+    settings = files(comm, tmp_path, "e", "--typed", "--time=at", e=rows)
+    report, _ = train(comm, settings, task="link", fanouts=[], epochs=1, hidden=4)
+    assert (report.chosen_by, sorted(report.test)) == ("auc", ["accuracy", "auc"])

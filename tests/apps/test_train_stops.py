@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.commands import files
 from wholestore.apps.cli.main import main
 from wholestore.apps.training.dataset import planted_communities
 from wholestore.apps.training.settings import Settings, StoppedError
@@ -63,6 +64,14 @@ def test_stops_in_training_validation_and_between_epochs(comm, settings):
 @pytest.mark.backends("cpu")
 def test_links_go_on_too(comm, settings):
     check_stops(comm, replace(settings, task="link", batch_size=32), [1, 4])
+
+
+@pytest.mark.backends("cpu")
+def test_typed_links_with_times_go_on_from_a_stop_while_they_are_ranked(comm, tmp_path):
+    rows = [["user", "item", "at"], *([f"u{t % 13}", f"i{t * t % 17}", t] for t in range(100))]
+    settings = files(comm, tmp_path, "e", "--typed", "--time=at", e=rows)
+    changes = {"task": "link", "fanouts": [3], "hidden": 8, "batch_size": 64 // comm.size}
+    check_stops(comm, replace(settings, **changes), [0, 1, 1])
 
 
 def test_three_ranks_round_alike_after_a_stop(pool, settings):

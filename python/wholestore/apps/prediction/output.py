@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ from wholestore.errors import FileError, InvalidValueError
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 
-_STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z) *[-=+@\t\r\n]")  # a negative number is none
 
 
 class Piece(NamedTuple):
@@ -81,7 +82,7 @@ def _cells(values: np.ndarray) -> list[Any]:
     """A spreadsheet shows text that begins with an apostrophe, and runs none of it."""
     if values.dtype.kind != "U":
         return list(values.astype(str).tolist())
-    return ["'" * text.lstrip(" ").startswith(_STARTS_A_FORMULA) + text for text in values.tolist()]
+    return ["'" * bool(_FORMULA.match(text)) + text for text in values.tolist()]
 
 
 def _parquet(file: IO[bytes], nodes: int, stack: ExitStack) -> Write:
