@@ -1,4 +1,5 @@
 #include <map>
+#include <numeric>
 
 #include "backends.hpp"
 
@@ -29,6 +30,23 @@ TEST_CASE("a nearly full index finds what a map does while keys come and go") {
         REQUIRE(found[i] == (held.contains(all[i]) ? held[all[i]] : -1));
       }
     }
+  });
+}
+
+TEST_CASE("a directory finds a key in its owner's index, unless that is empty") {
+  on_each_backend([](Backend& backend) {
+    std::vector<KeyBucket> buckets(40);
+    const KeyIndex indexes[] = {{}, {buckets.data(), std::ssize(buckets)}};
+    std::vector<int64_t> keys(100), held, expected;
+    std::iota(keys.begin(), keys.end(), -50);
+    for (int64_t key : keys) {
+      const bool holds = owner_of_key(key, 2) == 1 && key % 3 != 0;
+      expected.push_back(holds ? KeyDirectory::kSlots + std::ssize(held) : -1);
+      if (holds) held.push_back(key);
+    }
+    backend.insert_keys(indexes[1], view_of(held), nullptr, {});
+    backend.locate_keys({indexes, 2}, view_of(keys), keys.data(), {});
+    CHECK(keys == expected);
   });
 }
 

@@ -43,6 +43,7 @@ class Backend : public Sampling {
 
   // Writes each key's slot, or -1. `slots` may be the keys' own memory.
   virtual void find_keys(const KeyIndex&, IdView keys, int64_t* slots, const Execution&) = 0;
+  virtual void locate_keys(const KeyDirectory&, IdView keys, int64_t* slots, const Execution&) = 0;
   // These two take distinct keys. Without `slots`, a key's slot is its position.
   virtual void insert_keys(const KeyIndex&, IdView keys, const int64_t* slots,
                            const Execution&) = 0;

@@ -83,6 +83,29 @@ struct KeyIndex {
   }
 };
 
+// The indexes of all ranks, as one that maps them sees them. Rank r's slots begin at r * kSlots.
+struct KeyDirectory {
+  static constexpr int64_t kSlots = int64_t{1} << 31;
+
+  const KeyIndex* indexes = nullptr;
+  int64_t ranks = 0;
+
+  struct Place {
+    int64_t owner, home;
+  };
+
+  WHOLESTORE_HD Place place(int64_t key) const {
+    const int64_t owner = owner_of_key(key, ranks);
+    return {owner, indexes[owner].home(key)};
+  }
+
+  // The slot among those of all ranks, or -1.
+  WHOLESTORE_HD int64_t find(int64_t key, Place place) const {
+    const int64_t slot = indexes[place.owner].find(key, place.home);
+    return slot < 0 ? slot : place.owner * kSlots + slot;
+  }
+};
+
 // Gives each key of a call a small id, so that it can be routed as any other: its owner times
 // `share`, plus the position at which the call first has that key.
 struct KeyNumbering {

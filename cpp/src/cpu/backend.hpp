@@ -19,6 +19,7 @@ class CpuBackend final : public Backend {
   void stack_ids(std::span<const StackedLookup>, int64_t*, const Execution&) override;
   void fill_normal(const TableView&, NormalRows, const Execution&) override;
   void find_keys(const KeyIndex&, IdView, int64_t*, const Execution&) override;
+  void locate_keys(const KeyDirectory&, IdView, int64_t*, const Execution&) override;
   void insert_keys(const KeyIndex&, IdView, const int64_t*, const Execution&) override;
   void erase_keys(const KeyIndex&, IdView, const Execution&) override;
   size_t number_keys(const KeyNumbering&, const Execution&) override;

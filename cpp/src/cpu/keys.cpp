@@ -88,6 +88,24 @@ void CpuBackend::find_keys(const KeyIndex& index, IdView keys, int64_t* slots,
   });
 }
 
+void CpuBackend::locate_keys(const KeyDirectory& directory, IdView keys, int64_t* slots,
+                             const Execution& execution) {
+  constexpr int64_t kAhead = 32;
+  for_ranges(execution, keys.count, rows_per_task(0), [&](auto, int64_t begin, int64_t end) {
+    KeyDirectory::Place places[kAhead];
+    const auto fetch = [&](int64_t i) {
+      const KeyDirectory::Place place = places[i % kAhead] = directory.place(keys[i]);
+      prefetch_line(directory.indexes[place.owner].buckets + place.home);
+    };
+    for (int64_t i = begin; i < std::min(begin + kAhead, end); ++i) fetch(i);
+    for (int64_t i = begin; i < end; ++i) {
+      const KeyDirectory::Place place = places[i % kAhead];
+      if (i + kAhead < end) fetch(i + kAhead);
+      slots[i] = directory.find(keys[i], place);
+    }
+  });
+}
+
 void CpuBackend::insert_keys(const KeyIndex& index, IdView keys, const int64_t* slots,
                              const Execution&) {
   visit_homes(index, index.buckets, keys, 0, keys.count, [=](int64_t i, int64_t key, int64_t home) {

@@ -18,6 +18,13 @@ __global__ void find_keys_kernel(KeyIndex index, IdView keys, int64_t* slots) {
   }
 }
 
+__global__ void locate_keys_kernel(KeyDirectory directory, IdView keys, int64_t* slots) {
+#pragma unroll 1
+  for (int64_t i = first_item(); i < keys.count; i += item_stride()) {
+    slots[i] = directory.find(keys[i], directory.place(keys[i]));
+  }
+}
+
 __global__ void insert_keys_kernel(KeyIndex index, IdView keys, const int64_t* slots) {
 #pragma unroll 1
   for (int64_t i = first_item(); i < keys.count; i += item_stride()) {
@@ -53,6 +60,12 @@ void CudaBackend::find_keys(const KeyIndex& index, IdView keys, int64_t* slots,
                             const Execution& execution) {
   const ContextScope scope(context_);
   launch_items(find_keys_kernel, keys.count, execution, index, keys, slots);
+}
+
+void CudaBackend::locate_keys(const KeyDirectory& directory, IdView keys, int64_t* slots,
+                              const Execution& execution) {
+  const ContextScope scope(context_);
+  launch_items(locate_keys_kernel, keys.count, execution, directory, keys, slots);
 }
 
 void CudaBackend::insert_keys(const KeyIndex& index, IdView keys, const int64_t* slots,

@@ -138,6 +138,12 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         KeyBucket* buckets
         int64_t size
 
+    cdef cppclass KeyDirectory:
+        const KeyIndex* indexes
+        int64_t ranks
+
+    const int64_t kSlotsOfRank "wholestore::KeyDirectory::kSlots"
+
     cdef cppclass KeyNumbering:
         IdView keys
         int64_t ranks, share
@@ -208,6 +214,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         void stack_ids(vector[StackedLookup]&, int64_t*, Execution&) except +raise_error
         void fill_normal(TableView&, NormalRows, Execution&) except +raise_error
         void find_keys(KeyIndex&, IdView, int64_t*, Execution&) except +raise_error
+        void locate_keys(KeyDirectory&, IdView, int64_t*, Execution&) except +raise_error
         void insert_keys(KeyIndex&, IdView, const int64_t*, Execution&) except +raise_error
         void erase_keys(KeyIndex&, IdView, Execution&) except +raise_error
         size_t number_keys(KeyNumbering&, Execution&) except +raise_error

@@ -7,6 +7,7 @@ from wholestore.bindings.backend cimport Backend, Call, address, address_or_null
 
 BUCKET_BYTES = sizeof(core.KeyBucket)
 BUCKET_ENTRIES = core.kBucketEntries
+SLOTS_OF_RANK = core.kSlotsOfRank
 
 
 cdef class KeyIndex:
@@ -40,6 +41,26 @@ cdef class KeyIndex:
         cdef Call call = begin(self.backend)
         with nogil:
             self.backend.native.erase_keys(self.index, erased, call.execution)
+
+
+cdef class KeyDirectory:
+    """`indexes` is int64, with the address and size of each rank's. `keep` holds their memory."""
+
+    cdef Backend backend
+    cdef core.KeyDirectory directory
+    cdef object keep
+
+    def __init__(self, Backend backend, indexes, keep):
+        self.backend, self.keep = backend, (indexes, keep)
+        self.directory.indexes = <core.KeyIndex*>address(indexes)
+        self.directory.ranks = len(indexes)
+
+    def find(self, keys, slots):
+        cdef core.IdView wanted = id_view(keys)
+        cdef int64_t* found = <int64_t*>address(slots)
+        cdef Call call = begin(self.backend)
+        with nogil:
+            self.backend.native.locate_keys(self.directory, wanted, found, call.execution)
 
 
 def number_keys(Backend backend, keys, int64_t ranks, int64_t share, ids):
