@@ -4,19 +4,22 @@ torchrun --standalone --nproc-per-node 2 examples/baskets.py FOLDER
 
 FOLDER has purchases.csv.gz, and is by default online_retail under the variable WHOLESTORE_DATA.
 docs/datasets.md says where the file comes from. Baskets before November 2011 train. Of each later
-one the model sees the first half, and is to name the second.
+one the model sees the first half, and is to name the second. Then the items are quantized to int8
+and served, and another process attaches the tables and recommends alone.
 """
 
+import argparse
 import csv
 import gzip
-import hashlib
 import os
 import random
+import subprocess
 import sys
+import tempfile
 from collections import Counter
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,21 +33,25 @@ class Basket(NamedTuple):
     items: list[int]
 
 
-def key_of(code: str) -> int:
-    """Any 64 bits are a key, so a text id needs no vocabulary."""
-    return int.from_bytes(hashlib.blake2b(code.encode(), digest_size=8).digest(), signed=True)
+class Recalls(NamedTuple):
+    """The part of the hidden items that are among 20 recommendations."""
+
+    trained: float
+    served: float
+    popular: float
 
 
 def read_baskets(folder: Path) -> tuple[list[Basket], list[Basket]]:
     """Those to train on, and those to test."""
     invoices: dict[tuple[bool, str], Basket] = {}
     with gzip.open(folder / "purchases.csv.gz", "rt", encoding="utf-8") as lines:
-        for row in csv.DictReader(lines):
-            if int(row["quantity"]) > 0:
-                invoice = row["time"] >= "2011-11", row["invoice"]
-                basket = invoices.setdefault(invoice, Basket(int(row["customer"]), []))
-                if (item := key_of(row["item"])) not in basket.items:
-                    basket.items.append(item)
+        rows = [row for row in csv.DictReader(lines) if int(row["quantity"]) > 0]
+    # Any 64 bits are a key, so a text id needs no vocabulary.
+    for row, item in zip(rows, ws.hash_keys(row["item"] for row in rows).tolist(), strict=True):
+        invoice = row["time"] >= "2011-11", row["invoice"]
+        basket = invoices.setdefault(invoice, Basket(int(row["customer"]), []))
+        if item not in basket.items:
+            basket.items.append(item)
     parts: tuple[list[Basket], list[Basket]] = [], []
     for (is_late, _), basket in invoices.items():
         if len(basket.items) > 1:
@@ -53,16 +60,12 @@ def read_baskets(folder: Path) -> tuple[list[Basket], list[Basket]]:
 
 
 class Model(torch.nn.Module):
-    def __init__(self, comm: ws.Communicator) -> None:
+    def __init__(self, customer: ws.WholeTensor, basket: ws.WholeTensor, items: ws.WholeTensor):
         super().__init__()
-
-        def table() -> ws.KeyedTensor:
-            return ws.create_keyed_tensor(comm, comm.device.type, torch.float32, [WIDTH])
-
         self.context = ws.EmbeddingCollection(
-            {"customer": ws.Embedding(table()), "basket": ws.EmbeddingBag(table(), mode="mean")}
+            {"customer": ws.Embedding(customer), "basket": ws.EmbeddingBag(basket, mode="mean")}
         )
-        self.items = ws.Embedding(table())
+        self.items = ws.Embedding(items)
 
     def forward(self, baskets: list[Basket]) -> torch.Tensor:
         """A query for each basket. A customer or an item that training never saw adds zeros."""
@@ -87,31 +90,83 @@ def train(comm: ws.Communicator, model: Model, baskets: list[Basket], steps: int
         optimizer.step()
 
 
-def main(comm: ws.Communicator, folder: Path, steps: int = 300) -> tuple[float, float]:
-    """The part of the hidden items that are in the model's top 20, and among the most popular."""
-    torch.manual_seed(0)
-    (earlier, later), model = read_baskets(folder), Model(comm)
-    train(comm, model, earlier, steps)
+def first_halves(baskets: list[Basket]) -> list[Basket]:
+    return [Basket(basket.customer, basket.items[: len(basket.items) // 2]) for basket in baskets]
 
-    later = later[comm.rank :: comm.size]
-    shown = [Basket(b.customer, b.items[: len(b.items) // 2]) for b in later]
-    with torch.no_grad():
-        _, best = model.items.weight.topk(model(shown), TOP, exclude=[b.items for b in shown])
-    popular = [item for item, _ in Counter(i for b in earlier for i in b.items).most_common(400)]
-    counts = torch.zeros(3, device=comm.device)
-    for whole, half, ours in zip(later, shown, best.tolist(), strict=True):
-        hidden = set(whole.items) - set(half.items)
-        theirs = [item for item in popular if item not in half.items][:TOP]
-        counts += counts.new_tensor([len(hidden & {*ours}), len(hidden & {*theirs}), len(hidden)])
-    torch.distributed.all_reduce(counts, group=comm.group)
-    return float(counts[0] / counts[2]), float(counts[1] / counts[2])
+
+def recall(baskets: list[Basket], recommended: list[list[int]]) -> float:
+    hidden = [set(basket.items[len(basket.items) // 2 :]) for basket in baskets]
+    found = sum(len(its & {*ours}) for its, ours in zip(hidden, recommended, strict=True))
+    return found / sum(map(len, hidden))
+
+
+@torch.no_grad()
+def recall_of(model: Model, baskets: list[Basket]) -> float:
+    """On one host, reading and searching keyed tables need no other rank."""
+    shown = first_halves(baskets)
+    seen = [basket.items for basket in shown]
+    _, best = model.items.weight.topk(model(shown), TOP, exclude=seen, collective=False)
+    return recall(baskets, best.tolist())
+
+
+def recall_when_served(checkpoint: str, data: Path) -> float:
+    """From two new processes, neither of which is a rank of this job."""
+    alone = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
+    name = f"baskets-{os.getpid()}"
+    serve = [sys.executable, "-m", "wholestore", "serve", name, checkpoint]
+    with subprocess.Popen(serve, env=alone, stdout=subprocess.PIPE) as server:
+        try:
+            assert server.stdout is not None
+            server.stdout.readline()  # which comes once it is ready
+            attach = [sys.executable, __file__, str(data), "--attach", name]
+            return float(subprocess.check_output(attach, env=alone))
+        finally:
+            server.terminate()
+
+
+def main(comm: ws.Communicator, folder: Path, steps: int = 300) -> Recalls:
+    torch.manual_seed(0)
+    earlier, later = read_baskets(folder)
+    tables: dict[str, ws.WholeTensor] = {
+        name: ws.create_keyed_tensor(comm, comm.device.type, torch.float32, [WIDTH])
+        for name in ("customer", "basket", "items")
+    }
+    train(comm, model := Model(**tables), earlier, steps)
+
+    with tempfile.TemporaryDirectory() as own:
+        shared: list[Any] = [own]
+        torch.distributed.broadcast_object_list(shared, group=comm.group, group_src=0)
+        ws.save(shared[0], tables | {"items": tables["items"].quantize("int8")})
+        if comm.rank == 0:
+            counts = Counter(item for basket in earlier for item in basket.items)
+            popular = [item for item, _ in counts.most_common(400)]
+            theirs = [[i for i in popular if i not in b.items][:TOP] for b in first_halves(later)]
+            shared = [
+                recall_of(model, later),
+                recall_when_served(own, folder),
+                recall(later, theirs),
+            ]
+        else:
+            shared = [None] * 3
+        torch.distributed.broadcast_object_list(shared, group=comm.group, group_src=0)
+    return Recalls(*shared)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 and "WHOLESTORE_DATA" not in os.environ:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--attach", metavar="NAME", help="only recommend, from served tables")
+    options = parser.parse_args()
+    if options.folder is None and "WHOLESTORE_DATA" not in os.environ:
         sys.exit(__doc__)
-    data = sys.argv[1] if sys.argv[1:] else Path(os.environ["WHOLESTORE_DATA"], "online_retail")
+    data = options.folder or Path(os.environ["WHOLESTORE_DATA"], "online_retail")
     with ws.init() as world:
-        recalls = main(world, Path(data))
-        if world.rank == 0:
-            print("recall at 20: {:.3f} by the model, {:.3f} by popularity".format(*recalls))
+        if options.attach:
+            print(recall_of(Model(**ws.attach(world, options.attach)), read_baskets(data)[1]))
+        else:
+            recalls = main(world, data)
+            if world.rank == 0:
+                text = (
+                    "recall at 20: {:.3f} by the model, {:.3f} served in int8, {:.3f} by popularity"
+                )
+                print(text.format(*recalls))

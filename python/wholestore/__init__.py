@@ -42,7 +42,7 @@ from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, OneHop, ShadowSampler
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
-from wholestore.tensor.keyed import KeyedTensor, KeyStats, create_keyed_tensor
+from wholestore.tensor.keyed import KeyedTensor, KeyStats, create_keyed_tensor, hash_keys
 from wholestore.tensor.table_view import TableView, get_include
 from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
 
@@ -94,6 +94,7 @@ __all__ = [
     "from_tensor",
     "full_state_dict",
     "get_include",
+    "hash_keys",
     "infer_layerwise",
     "init",
     "launch",

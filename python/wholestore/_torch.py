@@ -45,6 +45,11 @@ def backward_pass() -> int:
     return torch._C._current_graph_task_id()
 
 
+def keeps_graph() -> bool:
+    """Whether the running `backward` has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def after_backward(callback: Callable[[], None], turn: int = 0) -> None:
     """Callbacks run in the order that they were queued, so a later `turn` follows all of those."""
     queue = torch.autograd.Variable._execution_engine.queue_callback

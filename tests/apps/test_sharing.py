@@ -158,14 +158,19 @@ def test_the_command_lists_servers_and_refuses_bad_requests(served, tmp_path, ca
         assert text in line
 
 
-def test_the_command_refuses_a_keyed_table(tmp_path, capsys):
+def test_keyed_tables_are_served_with_their_index_and_reach_workers(tmp_path):
     with ws.init(device="cpu") as comm:
-        table = ws.create_keyed_tensor(comm, "cpu", torch.float32, [2])
+        table, empty = (ws.create_keyed_tensor(comm, "cpu", torch.float32, [2]) for _ in range(2))
         table.scatter(torch.ones(1, 2), [-5])
-        ws.save(tmp_path, {"items": table})
-    assert main(["serve", new_name(), str(tmp_path)]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "items is a keyed table, which cannot be served" in line
+        ws.save(tmp_path, {"items": ws.EmbeddingBag(table, padding_idx=9), "empty": empty})
+    with serving(tmp_path) as name, ws.init(device="cpu") as comm:
+        served = ws.attach(comm, name)
+        assert served["items"]([[-5, 9, 3]]).tolist() == [[0.5, 0.5]]
+        assert (len(served["empty"]), served["empty"][[1]].tolist()) == (0, [[0, 0]])
+        assert served["empty"].topk(torch.ones(1, 2), 1, collective=False)[1].tolist() == [[-1]]
+        options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": "spawn"}
+        (rows,) = torch.utils.data.DataLoader(served["items"].weight, sampler=[[-5, 3]], **options)
+        assert rows.tolist() == [[1, 1], [0, 0]]
 
 
 @pytest.mark.backends("emulated")

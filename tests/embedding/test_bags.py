@@ -255,3 +255,31 @@ def test_a_collection_waits_only_for_its_exchange(comm, memory_type, waits):
     if counts.nccl_launches or not waits:  # ranks that share a GPU also wait to stage
         assert counts.host_waits == waits
     assert waits or counts.launches == 2
+
+
+@pytest.mark.ranks(1, 2)
+def test_one_table_trains_through_an_embedding_and_a_bag(comm, tmp_path):
+    theirs = torch.nn.Embedding.from_pretrained(random_rows(6, 3), freeze=False)
+    ours = ws.Embedding(ws.from_tensor(comm, theirs.weight))
+    model = torch.nn.ModuleList([ours, bag := ws.EmbeddingBag(ours.weight, mode="sum")])
+    optimizers = ws.optim.Adagrad(model, lr=0.1), torch.optim.Adagrad(theirs.parameters(), lr=0.1)
+    for _ in range(2):
+        (ours([1, 4]).square().sum() + bag([[1, 2]]).sin().sum()).backward()
+        rows = theirs(torch.tensor([[1, 4], [1, 2]]))
+        (rows[0].square().sum() + rows[1].sum(0).sin().sum()).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        torch.testing.assert_close(ws.optim.clip_grad_norm_(model, 0.5).cpu(), norm)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        ws.save(tmp_path, objects := {"model": model, "optimizer": optimizers[0]})
+        ws.load(tmp_path, objects)
+        optimizers[0].load_state_dict(optimizers[0].state_dict())
+    torch.testing.assert_close(ours.weight[:].cpu(), theirs.weight.detach())
+
+
+@pytest.mark.ranks(1)
+def test_max_norm_refuses_to_pool_rows_that_it_cannot_shrink(comm):
+    (table := ws.from_tensor(comm, torch.full((2, 2), 9.0))).freeze()
+    with pytest.raises(ws.InvalidValueError, match="max_norm"):
+        ws.EmbeddingBag(table, max_norm=1.0)([[0, 1]])

@@ -3,6 +3,7 @@
 import gc
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from support.values import (
     random_rows,
     shared_file,
 )
+from wholestore.store.keyed import usage
 
 KEYS = awkward_keys(30)
 
@@ -84,6 +86,9 @@ def test_a_collection_mixes_keyed_and_plain_tables_in_one_exchange(comm):
     plain = ws.Embedding(ws.from_tensor(comm, full, memory_type="distributed"))
     bag = ws.EmbeddingBag(filled(comm, full), mode="sum")
     rare = ws.Embedding(keyed(comm, admit_after=2, capacity=50))
+    rare.weight.scatter(
+        full, range(100, 130)
+    )  # so that no rank has new memory for the others to map
     tables = ws.EmbeddingCollection({"plain": plain, "bag": bag, "a": rare, "b": rare})
     optimizer = ws.optim.SGD(tables, lr=1)
     ids = torch.tensor([[0, 1], [1, 6]])
@@ -99,7 +104,7 @@ def test_a_collection_mixes_keyed_and_plain_tables_in_one_exchange(comm):
     sum(each.sum() for each in rows.values()).backward()
     votes.clear()
     optimizer.step()
-    assert len(votes) <= 3
+    assert len(votes) <= 4  # with an inbox that grows, and the wait of mapped rows' readers
     assert_same(bag.weight[KEYS], everything(plain.weight))
     torch.testing.assert_close(
         rare.weight[[7, 8]].cpu(), rows["a"].cpu() - torch.tensor([[1], [2]])
@@ -171,14 +176,138 @@ def test_keys_are_admitted_after_an_optimizer_was_dropped_before_its_step(comm):
 
 
 @pytest.mark.ranks(2)
-def test_a_reentrant_checkpoint_that_inserts_keys_warns(comm):
+def test_a_reentrant_checkpoint_is_refused_if_it_lacks_keys(comm):
     embedding = ws.Embedding(keyed(comm))
     optimizer = ws.optim.SGD(embedding, lr=1)
     factor = torch.ones(4, device=comm.device, requires_grad=True)
-    loss = checkpoint(lambda f: (embedding(KEYS) * f).sum(), factor, use_reentrant=True)
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
+
+    def train():
+        checkpoint(lambda f: (embedding(KEYS) * f).sum(), factor, use_reentrant=True).backward()
+        optimizer.step()
+
+    with pytest.raises(ws.InvalidValueError, match="use_reentrant=False"):
+        train()
+    assert len(embedding.weight) == 0
+    embedding.weight.scatter(torch.ones(30, 4), KEYS)
+    train()
+    assert not embedding.weight[KEYS].any()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("pooled", [False, True])
+def test_evaluation_inserts_and_evicts_nothing(comm, pooled):
+    module = (ws.EmbeddingBag if pooled else ws.Embedding)(table := keyed(comm, capacity=10))
+    optimizer = ws.optim.SGD(module, lr=1)
+    module(KEYS[:10, None])
+    before = table[KEYS]
+    rows = module.eval()(KEYS[:, None])
+    assert_same(rows.view(30, 4), before)
+    assert (len(table), table.stats().evictions) == (10, 0)
+    rows.sum().backward()  # as in torch, the rows that there are still train
+    optimizer.step()
+    assert_same(table[KEYS[:10]], before[:10] - 1)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("way", ["ahead", "on one rank", "retained", "evaluated"])
+def test_a_key_stays_until_its_gradient_is_used_or_dropped(comm, way):
+    embedding = ws.Embedding(table := keyed(comm, capacity=3))
+    optimizer = ws.optim.SGD(embedding, lr=1, reduce="sum")
+
+    def other_steps():
+        for key in KEYS[1:9].tolist():
+            embedding([key]).sum().backward()
+            optimizer.step()
+            assert table.contains([key]).item()
+
+    embedding(KEYS[:1])
+    loss, senders = embedding.train(way != "evaluated")(KEYS[:1]).sum(), comm.size
+    embedding.train()
+    if way == "retained":
+        loss.backward(retain_graph=True)
+        optimizer.step()
+    elif way == "on one rank":
+        loss, senders = loss if comm.rank == 0 else None, 1
+    before = table[KEYS[:1]]
+    other_steps()
+    if loss is not None:
         loss.backward()
     optimizer.step()
+    assert_same(table[KEYS[:1]], before - senders)
+    embedding(KEYS[:1]).sum().backward()
+    optimizer.zero_grad()
+    for first in range(100, 130, 3):  # though `loss` lives on
+        assert embedding(range(first, first + 3)).any(1).all()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_lfu_lets_go_of_keys_that_are_no_longer_used(comm):
+    embedding = ws.Embedding(table := keyed(comm, width=1, capacity=1000, evict="lfu"))
+    for first, steps in (0, 40), (10_000, 250):
+        for step in range(steps):
+            embedding(first + random_ids(900, 500, seed=step))
+    assert table.contains(10_000 + torch.arange(900)).all()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_removals_and_admissions_do_not_make_eviction_read_all_scores(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(usage, "MOST_WAITING", 20_000)
+        embedding = ws.Embedding(table := keyed(comm, width=1, capacity=20_000, admit_after=2))
+        table.scatter(torch.ones(20_000, 1), range(20_000))
+        embedding(range(10**6, 10**6 + 20_000))
+        scans, scan = [], usage.Usage._find_candidates
+        patch.setattr(usage.Usage, "_find_candidates", lambda *a: scans.append(scan(*a)))
+        for step in range(20):
+            embedding([-step - 1, -step - 2, -step - 3, 10**7 + step, 10**8 + step])
+            table.remove([step * 1000 + 500] * (step % 2))
+    assert table.stats().evictions > 5
+    assert len(scans) <= 2
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("pooled", [False, True])
+def test_max_norm_shrinks_new_rows_and_old_as_torch_does(comm, pooled):
+    first = ws.Embedding(keyed(comm, seed=1))(KEYS).detach().cpu()
+    kinds = (
+        (ws.EmbeddingBag, torch.nn.EmbeddingBag) if pooled else (ws.Embedding, torch.nn.Embedding)
+    )
+    ours, theirs = (
+        kinds[0](keyed(comm, seed=1), max_norm=0.9),
+        kinds[1].from_pretrained(first, max_norm=0.9),
+    )
+    ids = torch.arange(20).view(5, 4)
+    torch.testing.assert_close(ours(KEYS[ids]).cpu(), theirs(ids))
+    torch.testing.assert_close(ours.weight[KEYS[:20]].cpu(), theirs.weight[:20])
+    assert not ours.gather(KEYS[20:]).any()
+    assert len(ours.weight) == 20
+
+
+@pytest.mark.ranks(1, 2)
+def test_reset_parameters_gives_each_key_the_row_of_a_new_one(comm):
+    embeddings = [
+        ws.Embedding(t, padding_idx=0) for t in (filled(comm, torch.ones(30, 4)), keyed(comm))
+    ]
+    for embedding in embeddings:
+        torch.manual_seed(3)
+        embedding.reset_parameters()
+    assert_same(embeddings[0].gather(KEYS), embeddings[1](KEYS).detach())
+    assert embeddings[0].gather(KEYS).std().item() == pytest.approx(0.5, rel=0.3)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_loader_takes_keyed_features(comm):
+    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, [0, 1, 2, 3], [1, 2, 3, 0]), [1])
+    (table := keyed(comm, width=1)).scatter([[5.0]], [1])
+    learned = ws.Embedding(keyed(comm))
+    for batch in ws.NodeLoader(
+        sampler, range(4), batch_size=1, features={"x": table, "h": learned}
+    ):
+        assert_same(batch.x[:, 0], 5.0 * (batch.n_id == 1))
+        assert_same(batch.h.detach(), learned.gather(batch.n_id))
+    assert (len(table), len(learned.weight)) == (1, 4)
 
 
 @pytest.mark.ranks(1, 2)
@@ -245,11 +374,12 @@ def test_a_model_with_a_keyed_table_trains_under_ddp(comm):
     torch.testing.assert_close(models[0][1].weight.cpu(), models[1][1].weight)
 
 
-def test_the_example_recommends_better_than_popularity(pool):
+def test_the_example_recommends_better_than_popularity_and_as_well_when_served(pool):
     def recalls(comm, folder):
         example = runpy.run_path(str(Path(__file__).parents[2] / "examples/baskets.py"))
-        return example["main"](comm, folder, steps=30)
+        return SimpleNamespace(**example["main"](comm, folder, steps=30)._asdict())
 
     first, second = pool.run(recalls, "cpu", 2, folder=shared_file("online_retail"))
     assert first == second
-    assert first[0] > first[1] > 0.04
+    assert first.trained > first.popular > 0.04
+    assert abs(first.served - first.trained) < 0.005

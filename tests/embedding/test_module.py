@@ -85,7 +85,7 @@ def test_a_clone_keeps_a_moving_average(comm, place):
     table.freeze()
     average = table.clone()
     assert (average.memory_type, average.row_range) == (table.memory_type, table.row_range)
-    average.local().lerp_(3 * table.local(), 0.5)
+    average.local().lerp_(3 * table[slice(*table.row_range)].to(average.local().device), 0.5)
     comm.barrier()
     torch.testing.assert_close(everything(average), 2 * FULL)
     assert_same(everything(table), FULL)

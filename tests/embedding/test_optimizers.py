@@ -238,7 +238,7 @@ def test_bad_optimizers_are_refused(comm):
         (TypeError, "not a Parameter", torch.nn.Linear(1, 1).parameters(), {}),
         (TypeError, "not a WholeTensor", [good.weight], {}),
         (ValueError, "no wholestore Embedding", [], {}),
-        (ValueError, "twice", [good, ws.Embedding(good.weight)], {}),
+        (ValueError, "twice", [{"params": good}, {"params": ws.Embedding(good.weight)}], {}),
         (ValueError, "lr must be at least 0", [good], {"lr": -1}),
         (ValueError, "betas", [good], {"betas": (0.9, 1.0)}),
         (ValueError, "reduce must be one of", [good], {"reduce": "avg"}),

@@ -6,7 +6,7 @@ import torch
 import wholestore as ws
 from support.quantized import round_trip
 from support.values import assert_same, random_ids, random_rows
-from wholestore.store.codec import FORMATS, Codec
+from wholestore.store.codec import FORMATS, Quantized
 
 ROWS = 40
 IDS, OFFSETS = random_ids(ROWS, 50, seed=0), torch.tensor([0, 0, 1, 5, 12, 12, 43, 50])
@@ -31,7 +31,7 @@ def test_every_mode_and_width_pools_straight_from_the_codes(comm, name):
         for mode, factors in [("sum", None), ("mean", None), ("max", None), ("sum", weights)]:
             bags = [frozen_bag(table, mode=mode, padding_idx=padding) for table in tables]
             with pytest.MonkeyPatch.context() as patch:
-                patch.delattr(Codec, "decode")
+                patch.delattr(Quantized, "decode")
                 assert_same(*(bag(IDS, OFFSETS, factors) for bag in bags))
 
 

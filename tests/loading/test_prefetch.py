@@ -21,7 +21,7 @@ def make_loader(comm, place, seeds=40, source=None, **options):
 
 
 def on_each_gather(table, action):
-    source = table_of(table, "table").contents().source
+    source = table_of(table, "table").source
     read = source.read
 
     def watched(*arguments):

@@ -76,3 +76,16 @@ def test_a_scatter_writes_all_rows_or_none(comm, write):
         comm, lambda: getattr(table, write)(rows, range(20)), lambda: [everything(table)]
     )
     assert_same(everything(table), rows.double() * (2 if write == "scatter_add" else 1))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("options", [{}, {"capacity": 25, "admit_after": 2}])
+def test_a_keyed_scatter_inserts_evicts_and_writes_all_or_nothing(comm, options):
+    table, keys = ws.create_keyed_tensor(comm, "cpu", torch.float64, 2, **options), range(30)
+    table.scatter(torch.ones(20, 2), keys[:20])
+    retry_until_it_fits(
+        comm,
+        lambda: table.scatter_add(torch.ones(15, 2), keys[15:]),
+        lambda: [table[keys], table.contains(keys)],
+    )
+    assert table[keys[15:]][:, 0].tolist() == [1 + comm.size] * 5 + [comm.size] * 10

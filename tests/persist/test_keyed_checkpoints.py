@@ -70,7 +70,8 @@ def test_a_full_table_loses_no_key_on_other_ranks(comm, tmp_path):
         ws.save(tmp_path, {"t": ws.EmbeddingBag(table, padding_idx=-9)}, comm=part)
     comm.barrier()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("wholestore.persist.keyed.rows_per_chunk", lambda _: 700)
+        for module in "keyed", "filling":
+            patch.setattr(f"wholestore.persist.{module}.rows_per_chunk", lambda _: 700)
         bag = ws.open(comm, tmp_path)["t"]
     assert (type(bag), bag.padding_idx, bag.weight.capacity) == (ws.EmbeddingBag, -9, 3000)
     assert_same(bag.weight[KEYS], random_rows(3000, 4))
@@ -87,6 +88,14 @@ def test_a_resumed_run_evicts_what_an_unbroken_one_does(comm, tmp_path, evict):
     ws.load(tmp_path, (resumed := Run(comm, capacity=90, evict=evict)).objects)
     assert_same(resumed.train(range(4, 9)).contents(), expected)
     assert resumed.table.stats().evictions > 50
+
+
+def test_loading_only_the_optimizer_removes_no_row(comm, tmp_path):
+    run = Run(comm).train([0])
+    ws.save(tmp_path, run.objects)
+    saved, later = run.contents(), run.train([1, 2]).contents()
+    ws.load(tmp_path, {"optimizer": run.optimizer})
+    assert_same(run.contents(), torch.cat([later[:, :5], saved[:, 5:]], 1))
 
 
 def test_an_increment_holds_little_more_than_the_changed_keys(comm, tmp_path):
@@ -123,8 +132,6 @@ def test_what_does_not_fit_is_refused_before_anything_changes(comm, tmp_path):
     ]:
         with pytest.raises(ws.InvalidValueError, match=message):
             ws.load(tmp_path, objects)
-    with pytest.raises(ws.InvalidValueError, match="keyed table"):
-        ws.open(comm, tmp_path, memory_location="disk")
     assert_same(table[KEYS[:8]], random_rows(8, 4))
 
 

@@ -66,7 +66,7 @@ def test_a_signal_handler_in_the_middle_of_a_call_is_refused(comm, tmp_path, int
                 call()
             refused.append(call)
 
-    middle = (KeySlots, "replace") if interrupted == "write" else (parts, "write_data_file")
+    middle = (KeySlots, "apply") if interrupted == "write" else (parts, "write_data_file")
     earlier = signal.signal(signal.SIGTERM, handler)
     try:
         with before(*middle, lambda: signal.raise_signal(signal.SIGTERM)):

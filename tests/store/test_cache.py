@@ -48,6 +48,7 @@ def test_a_barrier_expires_values_and_keeps_ids_unless_frozen(comm, place):
         if value % 255 < 3:
             assert table[:].tolist() == table[:].tolist() == [value] * 20
             assert hits_and_misses(table) == (far, far)
+    del own
     table.freeze()
     for expected in ((0, far), (far, 0)):
         assert table[:].tolist() == [299] * 20
@@ -133,7 +134,7 @@ def test_a_frozen_table_refuses_every_write(comm, place, tmp_path):
     table = ws.from_tensor(comm, torch.ones(4, 2), **place.options)
     embedding = ws.Embedding(table)
     optimizer = ws.optim.SGD(embedding, lr=1)
-    ws.save(tmp_path, {"t": table})
+    ws.save(tmp_path, {"t": ws.from_tensor(comm, torch.zeros(4, 2))})
     embedding([0]).sum().backward()
     table.freeze()
     for write in (
@@ -160,3 +161,18 @@ def test_bad_policies_are_refused(comm):
     if comm.size > 1:
         with pytest.raises(ws.MismatchError, match=r"rows=0.*rows=1"):
             ws.from_tensor(comm, torch.ones(4), cache_policy=ws.CachePolicy(rows=comm.rank))
+
+
+@pytest.mark.ranks(2)
+def test_a_frozen_table_gives_no_view_and_an_earlier_one_leaves_no_stale_rows(comm):
+    policy = ws.CachePolicy(rows=8)
+    table = ws.from_tensor(comm, torch.zeros(4), memory_type="distributed", cache_policy=policy)
+    view = table.local()
+    table.freeze()
+    with pytest.raises(ws.InvalidValueError, match="frozen"):
+        table.local()
+    table[:], table[:]
+    comm.barrier()
+    view.add_(1)
+    comm.barrier()
+    assert table[:].tolist() == [1] * 4

@@ -7,7 +7,7 @@ import torch
 import wholestore as ws
 from support.quantized import round_trip, torchs_bytes
 from support.values import assert_same, everything, random_ids, random_rows
-from wholestore.store.codec import Codec
+from wholestore.store.codec import Quantized
 
 FORMATS = ["int8", "int4", "fp8"]
 
@@ -23,7 +23,10 @@ def varied_rows(count, width):
 @pytest.mark.parametrize("name", ["int8", "int4"])
 def test_the_bytes_are_torchs(comm, name):
     rows = varied_rows(5000, 64)
-    assert_same(Codec(name, (64,)).encode(rows.to(comm.device), 0), torchs_bytes(name, rows))
+    assert_same(
+        Quantized(name, (64,)).encode(rows.to(comm.device), range(len(rows))),
+        torchs_bytes(name, rows),
+    )
 
 
 def test_quantized_rows_read_alike_in_every_memory_type(comm, place):

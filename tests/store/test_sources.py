@@ -15,7 +15,7 @@ from wholestore.tensor.whole_tensor import table_of
 
 def carry_out(table, ask):
     with table.job.vote("test") as vote:
-        ask(table.contents().source, plan := Plan(vote))
+        ask(table.source, plan := Plan(vote))
         plan.prepare()
     plan.start()()
 

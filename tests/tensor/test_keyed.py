@@ -3,6 +3,8 @@
 import copy
 import gc
 import os
+import resource
+import threading
 import weakref
 
 import numpy as np
@@ -40,7 +42,7 @@ def all_keys(comm, table):
 
 
 @pytest.mark.ranks(1, 2)
-def test_it_grows_in_place_and_keeps_every_row(comm):
+def test_it_grows_and_keeps_every_row(comm):
     keys, rows = awkward_keys(12_000), random_rows(12_000, 100)
     for location in locations(comm):
         table = ws.create_keyed_tensor(comm, location, torch.float32, [100])
@@ -50,7 +52,6 @@ def test_it_grows_in_place_and_keeps_every_row(comm):
             own = part[comm.rank :: comm.size]
             table.scatter(rows[own], keys[own])
         assert table.shape == (12_000, 100)
-        assert table.local().data_ptr() == early.data_ptr()
         assert_same(table[table.local_keys()[: len(early)]], early)
         table.remove(keys[::3])
         assert_same(table[keys], rows.index_fill(0, torch.arange(0, len(keys), 3), 0))
@@ -79,7 +80,7 @@ def test_keys_come_signed_or_not_and_in_any_shape(comm):
     assert table.gather([]).shape == (0, 2, 3)
     assert all_keys(comm, table) == sorted(keys.tolist())
     with pytest.raises(ws.InvalidIdError):
-        table.gather([2**64] if comm.rank == 0 else [1])
+        table.gather([2**64])
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e4m3fn, torch.complex128])
@@ -96,8 +97,8 @@ def test_keys_in_a_pattern_spread_over_ranks_and_buckets(comm):
         keys = torch.arange(3000) * step
         table = filled(comm, keys, torch.ones(3000, 1))
         assert len(table.local_keys()) == pytest.approx(3000 / comm.size, rel=0.1)
-        buckets = table_of(table, "t").key_set.slots._buckets
-        passed = buckets.tensor().view(torch.int32)[:, -1].sum()
+        buckets = table_of(table, "t").ids.slots.buckets
+        passed = buckets.tensor.view(torch.int32)[:, -1].sum()
         assert passed < 0.3 * len(table.local_keys())
 
 
@@ -147,7 +148,7 @@ def test_waiting_keys_take_bounded_memory(comm):
     embedding(torch.arange(1000, 1500))
     assert all_keys(comm, table) == [-2, -1]
     assert table.stats().refusals == 2 * 2 + 8 * 40 + 500
-    assert table_of(table, "t").key_set.waiting.slots.count == 50
+    assert table_of(table, "t").ids.waiting.slots.count == 50
 
 
 @pytest.mark.ranks(2)
@@ -163,7 +164,7 @@ def test_a_rank_that_cannot_grow_fails_all_and_loses_nothing(comm):
             patch.setattr(GrowingRows, "_extend", refuse)
         with pytest.raises(ws.OutOfMemoryError, match="rank 1"):
             table.scatter(rows, keys)
-    assert len(table) == len(all_keys(comm, table))
+    assert len(table) == len(all_keys(comm, table)) == 100
     assert_same(table[keys[:100]], rows[:100])
     table.scatter(rows, keys)
     assert_same(table[keys], rows)
@@ -231,16 +232,16 @@ def test_ctrl_c_while_rows_move_leaves_each_with_its_key(comm, tmp_path, method)
 
 
 @pytest.mark.ranks(2)
-def test_a_gather_takes_one_vote_and_inserting_one_or_two_more(comm):
+def test_a_mapped_gather_takes_no_vote_and_inserting_two_or_three(comm):
     keys = awkward_keys(50)
     for capacity, extra in (None, 1), (100, 2):
         embedding = ws.Embedding(keyed(comm, capacity=capacity))
         embedding(keys)
         votes = record_votes(comm)
         embedding.gather(keys)
-        assert len(votes) == 1
+        assert len(votes) == 0
         embedding(keys)
-        assert len(votes) == 2 + extra
+        assert len(votes) == 1 + extra
 
 
 @pytest.mark.ranks(2)
@@ -251,7 +252,7 @@ def test_bad_arguments_fail_on_all_ranks(comm):
     with pytest.raises(ws.MismatchError):
         keyed(comm, capacity=10 + comm.rank)
     table = keyed(comm)
-    for call in table.gather, table.contains, table.remove, ws.Embedding(table):
+    for call in table.remove, ws.Embedding(table):
         with pytest.raises(ws.InvalidTypeError, match="rank 1"):
             call([0.5] if comm.rank == 1 else [1])
     assert len(table) == 0
@@ -261,19 +262,13 @@ def test_bad_arguments_fail_on_all_ranks(comm):
 def test_what_needs_numbered_rows_is_refused(comm):
     table = filled(comm, awkward_keys(8), random_rows(8, 4))
     embedding = ws.Embedding(table)
-    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, [0, 1], [1, 0]), [1])
     for call in (
-        lambda: ws.NodeLoader(sampler, [0], features={"x": table}),
         table.view,
-        table.clone,
         lambda: table[:],
         lambda: 3 in table,
-        lambda: table.quantize("int8"),
-        lambda: table.warm([1]),
         lambda: table.gather([1], skip_negative=True),
-        lambda: table.set_cache_policy(ws.CachePolicy(rows=4)),
-        lambda: ws.Embedding(table, max_norm=1.0),
-        embedding.reset_parameters,
+        lambda: embedding.reset_parameters(init=torch.nn.init.ones_),
+        lambda: ws.TableView(table),
         lambda: ws.full_state_dict(embedding),
         lambda: copy.deepcopy(embedding.state_dict()),
         lambda: embedding.load_state_dict({"weight": torch.zeros(8, 4)}),
@@ -300,7 +295,7 @@ def test_a_frozen_table_inserts_nothing_and_a_closed_one_raises(comm):
         with pytest.raises(ws.InvalidValueError, match="frozen"):
             write()
     assert len(table) == 8
-    slots = weakref.ref(table_of(table, "t").key_set.slots)
+    slots = weakref.ref(table_of(table, "t").ids.slots)
     table.close()
     gc.collect()
     assert slots() is None
@@ -311,7 +306,7 @@ def test_a_frozen_table_inserts_nothing_and_a_closed_one_raises(comm):
 
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
-def test_a_forked_worker_is_refused(comm):
+def test_a_forked_worker_is_refused_while_keys_may_move(comm):
     table = filled(comm, awkward_keys(8), random_rows(8, 4))
     if (child := os.fork()) == 0:
         try:
@@ -321,3 +316,65 @@ def test_a_forked_worker_is_refused(comm):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_a_frozen_table(comm, start):
+    table = filled(comm, torch.arange(0, 40, 2), rows := random_rows(20, 4))
+    table.freeze()
+    if comm.rank == 1:
+        options = {"batch_size": None, "num_workers": 1, "multiprocessing_context": start}
+        found = torch.utils.data.DataLoader(table, sampler=[[0, 1], [38]], **options)
+        assert_same(torch.cat(list(found)), torch.stack([rows[0], torch.zeros(4), rows[19]]))
+    comm.barrier()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_tables_reserve_addresses_in_proportion_to_their_size(comm):
+    limits, used = resource.getrlimit(resource.RLIMIT_AS), kilobytes("/proc/self/status", "VmSize")
+    resource.setrlimit(resource.RLIMIT_AS, (1024 * used + 2**29, limits[1]))
+    try:
+        tables = [keyed(comm, 64, capacity=10**9, admit_after=2) for _ in range(1000)]
+        for table in tables[:20]:
+            table.scatter(torch.ones(10, 64), range(10))
+        tables[0].scatter(torch.ones(2**17, 64), torch.arange(2**17))
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert tables[0][[2**17 - 1]].all()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_a_thread_reads_right_rows_while_other_ranks_move_them(comm):
+    table, stop, wrong = keyed(comm, 1, capacity=300), threading.Event(), []
+    keys = torch.arange(2000, device=comm.device)
+
+    def read():
+        while not stop.is_set():
+            rows = table[keys][:, 0]
+            wrong.extend(keys[(rows != 0) & (rows != keys)].tolist())
+
+    (thread := threading.Thread(target=read)).start()
+    try:
+        for part in keys.split(100):
+            table.scatter(part[:, None].float(), part)
+            table.remove(part[::7])
+    finally:
+        stop.set()
+        thread.join()
+    assert not wrong
+
+
+def test_strings_have_the_same_keys_in_every_release():
+    # The digests of `printf STRING | b2sum -l 64`.
+    expected = [0xE4A6A0577479B2B4, 0xBCF9A2BA94C6992B, 0x789FB70695EF899A]
+    strings = ["", "85123A", "Zoë"]
+    for given in strings, np.array(strings), pyarrow.array(strings), map(str.encode, strings):
+        assert ws.hash_keys(given).view(torch.uint64).tolist() == expected
+    assert ws.hash_keys([]).shape == (0,)
+    for bad in "one", ["a", None], [7]:
+        with pytest.raises(ws.InvalidTypeError, match="hash_keys"):
+            ws.hash_keys(bad)

@@ -126,3 +126,13 @@ def test_a_shared_table_is_held_once(comm, place):
     for first in range(0, 50_000 if place.mapped else 0, 20):
         table[first : first + 20]
     assert 0.95 < (held() - before) / (50_000 * 4096) < 1.05
+
+
+def test_finalize_frees_a_table_that_only_a_kept_traceback_holds():
+    before = segment_bytes()
+    with ws.init(device="cpu") as comm:
+        embedding = ws.create_embedding(comm, "chunked", "cpu", torch.float32, [100_000, 16])
+        with pytest.raises(ws.InvalidIdError) as kept:
+            embedding([10**9])
+    assert segment_bytes() == before
+    assert kept.value.__traceback__ is not None

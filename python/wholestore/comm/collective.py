@@ -17,7 +17,7 @@ def collective(
         @functools.wraps(function)
         def call(comm: Any, *arguments: Any, **options: Any) -> Result:
             with job_of(comm, operation).section(operation):
-                return function(comm, *arguments, **options)  # type: ignore[arg-type]
+                return function(comm, *arguments, **options)
 
         return traced(operation)(cast("Callable[Arguments, Result]", call))
 

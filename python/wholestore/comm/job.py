@@ -1,12 +1,16 @@
 """One rank's place among the others, and the collective steps that all operations are made of."""
 
+import gc
+import inspect
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from types import FrameType
 from typing import Any, Protocol
 
 import torch.distributed as dist
 
+from wholestore.bindings.section import Section
 from wholestore.comm.background import Background
 from wholestore.comm.channel import Channel
 from wholestore.comm.connection import Connection
@@ -23,6 +27,7 @@ from wholestore.errors import Explaining
 class Held(Protocol):
     def close(self) -> None: ...
     def leave_to_parent(self) -> None: ...
+    def memory_in_use(self) -> list[Callable[[], object]]: ...
 
 
 class Pending(Protocol):
@@ -45,6 +50,7 @@ class Job:
         self.rank, self.size, self.hosts = channel.rank, channel.size, channel.hosts
         self.runtime, self.peers, self.groups, self.store = runtime, peers, groups, store
         self.background = Background(channel, runtime, groups, store)
+        self.key_lock = Section()  # held from finding a key's slot to using it
         self.saver, self._callers = Saver(channel), channel
         self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
         self.gradients: weakref.WeakSet[Pending] = weakref.WeakSet()
@@ -82,6 +88,21 @@ class Job:
         if here.inside and channel is self._callers:
             return nullcontext()
         return channel.section(operation)
+
+    def moving_keys(self, operation: str, moves: bool = True) -> AbstractContextManager[None, None]:
+        """Within a section, from before the first vote of a call that may move keys.
+
+        Ranks read each other's keys without asking. Once that vote is over, none is doing so.
+        """
+        return self.key_lock(operation) if moves else nullcontext()
+
+    def close_tables(self) -> None:
+        """A kept traceback, as in a notebook, must not keep their memory through our frames."""
+        memories = [memory for table in self.tables for memory in table.memory_in_use()]
+        for table in list(self.tables):
+            table.close()
+        if any(memory() is not None for memory in memories):
+            _clear_our_finished_frames()
 
     def vote(self, operation: str) -> Vote:
         return Vote(self.channel, operation)
@@ -123,7 +144,7 @@ class Job:
                 self.runtime.backend.raise_deferred()
 
 
-def sections_of(operation: str, jobs: Sequence[Job]) -> AbstractContextManager[object, None]:
+def sections_of(operation: str, jobs: Sequence[Job]) -> AbstractContextManager[object]:
     """For a call on the tables of any number of jobs."""
     return jobs[0].section(operation) if len(jobs) == 1 else _several_sections(operation, jobs)
 
@@ -134,3 +155,12 @@ def _several_sections(operation: str, jobs: Sequence[Job]) -> Iterator[None]:
         for job in sorted(jobs, key=id):  # in one order for all threads
             sections.enter_context(job.section(operation))
         yield
+
+
+def _clear_our_finished_frames() -> None:
+    for frame in gc.get_objects():
+        if type(frame) is not FrameType or frame.f_code.co_flags & inspect.CO_GENERATOR:
+            continue
+        if str(frame.f_globals.get("__name__")).startswith("wholestore."):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()

@@ -75,7 +75,7 @@ def close(job: Job, after_error: bool) -> None:
     ]
     steps.append(functools.partial(job.saver.close, after_error))
     steps += [job.background.close, channel.close, runtime.stop_thread]
-    steps += [table.close for table in job.tables]
+    steps.append(job.close_tables)
     # NCCL's orderly end waits for the other ranks, and so may any stream with a transfer on it.
     if out_of_step:
         steps.append(groups.abort)

@@ -13,6 +13,7 @@ from wholestore.comm.communicator import live_jobs
 from wholestore.comm.job import Job, sections_of
 from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, embedding_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.store.table import Table
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 Group = dict[str, Any]
@@ -32,7 +33,7 @@ def vote_among(operation: str, items: list[Any]) -> AbstractContextManager[Any]:
     return jobs[0].vote(operation) if len(jobs) == 1 else Explaining(operation)
 
 
-def section_among(operation: str, items: list[Any]) -> AbstractContextManager[object, None]:
+def section_among(operation: str, items: list[Any]) -> AbstractContextManager[object]:
     return sections_of(operation, _jobs_among(items))
 
 
@@ -65,14 +66,12 @@ def _is_fixed(embedding: Embedding) -> bool:
     return embedding.weight.frozen and not embedding.gradients.anchor.requires_grad
 
 
-def check_trainable(embedding: Embedding, others: set[WholeTensor]) -> None:
-    if embedding.weight.dtype not in TRAINABLE_DTYPES:
-        raise InvalidTypeError(
-            f"a table of {embedding.weight.dtype} cannot be trained; use a float dtype"
-        )
-    if embedding.weight in others:
-        raise InvalidValueError("a table appears twice; share one Embedding between its uses")
-    table_of(embedding.weight, "weight").writable()
+def check_trainable(table: Table, of_other_groups: set[Table]) -> None:
+    if table.row.dtype not in TRAINABLE_DTYPES:
+        raise InvalidTypeError(f"a table of {table.row.dtype} cannot be trained; use a float dtype")
+    if table in of_other_groups:
+        raise InvalidValueError("a table appears twice; put all its modules in one parameter group")
+    table.writable()
 
 
 def check_settings(group: Group) -> None:

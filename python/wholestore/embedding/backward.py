@@ -9,6 +9,7 @@ from wholestore import _torch
 from wholestore.embedding.advice import Advice
 from wholestore.embedding.gradients import RowGradients
 from wholestore.embedding.sparse_gradient import Lookup, Pooled
+from wholestore.store.keyed.holds import Hold
 
 _running: dict[int, list[Lookup]] = {}  # the latest `backward`, and its lookups so far
 
@@ -18,10 +19,12 @@ class Tracked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, anchor: torch.Tensor, given: tuple[RowGradients, torch.Tensor, bool, torch.Tensor]
+        ctx: Any,
+        anchor: torch.Tensor,
+        given: tuple[RowGradients, torch.Tensor, bool, Hold | None, torch.Tensor],
     ) -> torch.Tensor:
         # In a tuple, since autograd would take rows that are an input for a view of it.
-        ctx.gradients, ctx.ids, ctx.padded, rows = given
+        ctx.gradients, ctx.ids, ctx.padded, ctx.hold, rows = given
         ctx.gradients.current()  # a `backward` that failed is known for one only outside another
         return rows
 
@@ -39,6 +42,11 @@ def take_gradient(
     pooled: Pooled | None = None,
 ) -> torch.Tensor | None:
     """In the `backward` of a node whose first input is the anchor. Returns that one's gradient."""
+    if (hold := node.hold) is not None:
+        if not _torch.keeps_graph():
+            node.hold = None
+        if hold.before_gradient is not None:
+            hold.before_gradient()
     if not _torch.accumulates(node.next_functions[0][0]):
         gradients.adviser.warn(Advice.NOT_ACCUMULATED)
         return torch.zeros_like(gradients.anchor)
@@ -48,7 +56,7 @@ def take_gradient(
         rows = rows.to_dense()
     if rows.requires_grad:
         rows = rows.detach()
-    lookup = Lookup(ids, rows, 1.0, _torch.version_of(rows), padded, pooled)
+    lookup = Lookup(ids, rows, 1.0, _torch.version_of(rows), padded, pooled, hold)
     _lookups_of_this_pass().append(lookup)
     return gradients.record(lookup)
 

@@ -11,8 +11,10 @@ from wholestore.comm.job import Job
 from wholestore.embedding.arguments import listed, vote_among
 from wholestore.embedding.module import Embedding, embedding_of
 from wholestore.embedding.reduction import Reduction
+from wholestore.embedding.sparse_gradient import Lookup
 from wholestore.embedding.step import for_reduction
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.table import Table
 from wholestore.tensor.whole_tensor import table_of
 
 _OPERATION = "clip_grad_norm_"
@@ -101,9 +103,13 @@ def _row_norms(
     with job.section(_OPERATION):
         with job.vote(_OPERATION) as vote:
             vote.signature = settings
-            rows = [for_reduction(each.gradients.current().scaled()) for each in embeddings]
-            tables = [table_of(embedding.weight, "weight") for embedding in embeddings]
-            reduction = Reduction(vote, tables, rows, _averaged(embeddings))
+            lookups: dict[Table, list[Lookup]] = {}  # of all the modules of each
+            averaged = {}
+            for embedding, averages in zip(embeddings, _averaged(embeddings), strict=True):
+                averaged[table := table_of(embedding.weight, "weight")] = averages
+                lookups.setdefault(table, []).extend(embedding.gradients.current().scaled())
+            rows = list(map(for_reduction, lookups.values()))
+            reduction = Reduction(vote, list(lookups), rows, list(averaged.values()))
         reduction.deliver()
         with job.vote(_OPERATION) as vote:
             sums = [part for part in reduction.sums() if part.numel()]

@@ -10,7 +10,7 @@ from wholestore._torch import with_grad_mode
 from wholestore.comm.job import sections_of
 from wholestore.embedding.arguments import Group
 from wholestore.embedding.module import embedding_of
-from wholestore.embedding.optimizer import RowOptimizer, jobs_of
+from wholestore.embedding.optimizer import RowOptimizer, jobs_of, step_after
 from wholestore.embedding.saved_state import saved_groups, vote_on_loading
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.whole_tensor import table_of
@@ -93,19 +93,14 @@ class Combined(torch.optim.Optimizer):
         Args:
             closure: Computes the loss, which is returned. It is called once.
         """
-        loss = None if closure is None else with_grad_mode(True, closure)
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._step)()
-        else:
-            self._step()
-        return loss
+        return step_after(closure, self._step)
 
     def _step(self) -> None:
         # A GradScaler sets these two for the time of the call.
         scaler = {name: getattr(self, name, None) for name in ("found_inf", "grad_scale")}
         with self._section("step"):  # so that no save finds only the rows moved
-            for optimizer in row_optimizers(self):
-                _step_with(optimizer, scaler)
+            for rows in row_optimizers(self):
+                _step_with(rows, scaler)
             if scaler["found_inf"] is None or not scaler["found_inf"]:
                 for optimizer in self.optimizers:
                     if not isinstance(optimizer, RowOptimizer):
@@ -113,7 +108,7 @@ class Combined(torch.optim.Optimizer):
                         # torch's optimizers set the mode too, and Ctrl-C may leave it so.
                         with_grad_mode(torch.is_grad_enabled(), optimizer.step)
 
-    def _section(self, operation: str) -> AbstractContextManager[object, None]:
+    def _section(self, operation: str) -> AbstractContextManager[object]:
         jobs = {job for optimizer in row_optimizers(self) for job in jobs_of(optimizer)}
         return sections_of(operation, list(jobs))
 

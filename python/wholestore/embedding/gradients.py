@@ -37,7 +37,7 @@ class RowGradients:
         self._used_by: int | None = None
         # Never None, since a GradScaler needs a gradient to check on a rank without lookups too.
         # The reference is weak because the collector does not see through `.grad`.
-        current, last = weakref.WeakMethod(self.current), self._gradient.copy
+        current, last = weakref.WeakMethod(self.current), self._gradient.copy().copy
         self._handles_own = StandIn(self.handle, lambda: (current() or last)(), "handle")
         self.handle.grad = self._handles_own
         key = id(anchor)

@@ -12,6 +12,8 @@ from wholestore.device.host import CPU, as_bytes
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import BYTES, element_of
 from wholestore.memory.rows import Rows
+from wholestore.store.keyed.key_set import KeySet
+from wholestore.store.keyed.shards import GrowingShards
 from wholestore.tensor.create import draw_seed, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
@@ -24,19 +26,25 @@ def reset_rows(weight: WholeTensor, init: Init | None, padding: int | None) -> N
     """Collective."""
     table = table_of(weight, "weight")
     with table.job.publishing("reset_parameters") as vote:  # so that all reads are over
-        table.writable()
-        if table.keyed:
-            raise InvalidTypeError("a keyed table's seed decides its new rows; scatter others")
+        shards = table.writable()
+        if table.keyed and init is not None:
+            raise InvalidTypeError(
+                "the rows of a keyed table's later keys could not follow `init`; leave it out"
+            )
         if init is None and not (weight.dtype.is_floating_point or weight.dtype.is_complex):
             raise InvalidTypeError(f"a table of {weight.dtype} needs an `init`")
         vote.signature, seeds = f"{table.name}, default {init is None}", draw_seed(vote)
     with table.job.publishing("reset_parameters"):
-        if init is None:
-            fill_with_normal(weight, seeds.value[0], 1)
+        if isinstance(keys := table.ids, KeySet):
+            assert isinstance(shards, GrowingShards)
+            keys.reseed(seeds.value[0], shards.column)
         else:
-            fill_with(weight, seeds.value[0], init)
-        zero_row(weight, padding)
-        if (cache := table.contents().caching[2]) is not None:
+            if init is None:
+                fill_with_normal(weight, seeds.value[0], 1)
+            else:
+                fill_with(weight, seeds.value[0], init)
+            zero_row(weight, padding)
+        if (cache := table.caching.cache) is not None:
             cache.expire()
 
 
@@ -48,7 +56,7 @@ def fill_with_normal(weight: WholeTensor, seed: int, precision: int) -> None:
         return
     deviation = (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5
     if element_of(weight.dtype) != BYTES:
-        fill_normal(runtime.backend, table.contents().shard.view, seed, first, deviation)
+        fill_normal(runtime.backend, table.shards.own.view, seed, first, deviation)
         return
     local, step = weight.local(), rows_per_chunk(4 * width)
     for start in range(0, end - first, step):

@@ -1,52 +1,96 @@
 """What differs in a lookup by key. Gradients keep their keys, so rows may move before the step."""
 
+import functools
+from typing import NamedTuple, Self
+
 import torch
 
+from wholestore._torch import backward_pass
 from wholestore.checks import whole_number
 from wholestore.embedding.gradients import RowGradients
 from wholestore.errors import InvalidValueError
 from wholestore.memory.row_format import check_cast, check_dtype
 from wholestore.store.gather import read_together
-from wholestore.store.keyed.table import KeyedTable
-from wholestore.store.source import Plan, RowSource
+from wholestore.store.keyed.admission import read_for_training
+from wholestore.store.keyed.holds import Hold
+from wholestore.store.keyed.membership import contains
+from wholestore.store.source import Plan
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, refuse_tracers, signed_keys
+from wholestore.tensor.keyed import keys_of
 
 
 def ids_for(table: Table, ids: ArrayLike) -> ArrayLike:
     return signed_keys(ids) if table.keyed else ids
 
 
-def take_options(table: KeyedTable, padding_idx: int | None, max_norm: float | None) -> int | None:
-    """Returns the padding key, which the table from now on leaves out of training."""
-    if max_norm is not None:
-        raise InvalidValueError("max_norm does not apply to a keyed table; normalize the lookups")
+def padding_key(table: Table, padding_idx: int | None) -> int | None:
+    """The table from now on leaves it out of training."""
     if padding_idx is None:
         return None
     key: int = signed_keys(whole_number("padding_idx", padding_idx, -(2**63), 2**64 - 1))
-    if (known := table.key_set.padding) not in (None, key):
+    if (known := keys_of(table).padding) not in (None, key):
         raise InvalidValueError(f"a keyed table has one padding_idx, and this one's is {known}")
-    table.key_set.padding = key
+    keys_of(table).padding = key
     return key
 
 
-def training_source(table: Table, gradients: RowGradients) -> RowSource:
-    assert isinstance(table, KeyedTable)
-    return table.source_for_training(until_step=bool(gradients.owners))
+class Training(NamedTuple):
+    """How a keyed lookup that takes a gradient goes."""
+
+    table: Table
+    inserts: bool
+    involves_owners: bool  # who may insert keys, or must keep some from eviction
+    until_step: bool
+    repeated: bool  # by `backward`, for activation checkpointing
+
+    @classmethod
+    def of(cls, table: Table, gradients: RowGradients, training_mode: bool) -> Self:
+        changes, repeated = not table.frozen, backward_pass() >= 0
+        inserts = changes and training_mode and not repeated
+        evicts = changes and not table.closed and keys_of(table).rules.capacity is not None
+        repeated &= changes and training_mode
+        return cls(table, inserts, inserts or evicts, bool(gradients.owners), repeated)
+
+    def read(self, keys: torch.Tensor, out: torch.Tensor, plan: Plan | None) -> Hold:
+        table, hold = self.table, Hold()
+        if self.involves_owners:
+            assert plan is not None
+            read_for_training(table, keys, out, plan, hold, self.inserts, self.until_step)
+        else:
+            table.source.read(keys, out, 0, plan)
+        if self.repeated:
+            hold.before_gradient = functools.partial(_require_rows, table, keys)
+        return hold
+
+    def gather(self, keys: torch.Tensor, dtype: torch.dtype | None) -> tuple[torch.Tensor, Hold]:
+        table, results = self.table, []
+
+        def read(_: int, plan: Plan | None) -> None:
+            refuse_tracers()
+            wanted = table.row.dtype if dtype is None else check_dtype(dtype)
+            check_cast(table.row.dtype, wanted)
+            rows = table.runtime.empty((*keys.shape, *table.row.shape), wanted)
+            results.append((rows, self.read(keys, rows, plan)))
+
+        read_together("gather", [table], read, [table] * self.involves_owners)
+        return results.pop()
+
+    def refuse(self, error: Exception) -> None:
+        """In place of the vote that the other ranks are in, if there is one."""
+        job = self.table.job
+        with job.vote_if("gather", self.involves_owners or self.table.exchanges):
+            raise error
 
 
-def gather_inserting(
-    table: Table, gradients: RowGradients, keys: torch.Tensor, dtype: torch.dtype | None
-) -> torch.Tensor:
-    """Collective."""
-    results = []
-
-    def read(_: int, plan: Plan | None) -> None:
-        refuse_tracers()
-        wanted = table.row.dtype if dtype is None else check_dtype(dtype)
-        check_cast(table.row.dtype, wanted)
-        results.append(table.runtime.empty((*keys.shape, *table.row.shape), wanted))
-        training_source(table, gradients).read(keys, results[0], 0, plan)
-
-    read_together("gather", [table], read)
-    return results[0]
+def _require_rows(table: Table, keys: torch.Tensor) -> None:
+    """Collective. Only a reentrant checkpoint takes the gradient of the lookup that it repeats."""
+    held = contains(table, "backward", lambda: keys)
+    with table.job.vote("backward"):
+        if (padding := keys_of(table).padding) is not None:
+            held |= keys.long() == padding
+        if not held.all():
+            raise InvalidValueError(
+                "a reentrant checkpoint's first pass takes no gradient, and so inserted no keys; "
+                "pass use_reentrant=False to torch.utils.checkpoint"
+            )

@@ -14,11 +14,10 @@ from wholestore.embedding.advice import Advice
 from wholestore.embedding.backward import Tracked
 from wholestore.embedding.gradients import RowGradients
 from wholestore.embedding.initial import Init, reset_rows
-from wholestore.embedding.keyed import gather_inserting, ids_for, take_options
-from wholestore.embedding.renorm import check_max_norm, gather_renormed
+from wholestore.embedding.keyed import Training, ids_for, padding_key
+from wholestore.embedding.renorm import check_max_norm, renormed
 from wholestore.embedding.watching import watch_torch
 from wholestore.errors import Explaining, InvalidTypeError
-from wholestore.store.keyed.table import KeyedTable
 from wholestore.tensor.arguments import ArrayLike, as_ids
 from wholestore.tensor.create import from_tensor
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
@@ -66,8 +65,8 @@ class Embedding(torch.nn.Module):
         super().__init__()
         with Explaining("Embedding"):
             self._table = table_of(weight, "weight")
-            if isinstance(self._table, KeyedTable):
-                self.padding_idx = take_options(self._table, padding_idx, max_norm)
+            if self._table.keyed:
+                self.padding_idx = padding_key(self._table, padding_idx)
             else:
                 self.padding_idx = padding_row(padding_idx, len(weight))
             check_max_norm(max_norm, norm_type, weight.dtype)
@@ -134,6 +133,7 @@ class Embedding(torch.nn.Module):
         """Collective. New rows from the standard normal law, and zero padding.
 
         The rows depend on one draw from rank 0's torch generator, and not on the number of ranks.
+        A keyed table takes that draw as its seed, and gives each key the row of a new one.
 
         Args:
             init: Another law, such as `nn.init.uniform_`. It gets a block of rows at a time.
@@ -168,7 +168,7 @@ class Embedding(torch.nn.Module):
         if self.max_norm is None:
             return self._weight.gather(ids, dtype=dtype or self.lookup_dtype)
         with self._table.job.section("max_norm"):
-            rows = gather_renormed(self._weight, ids, self.max_norm, self.norm_type)
+            rows = renormed(self._weight, ids, self.max_norm, self.norm_type)
         return rows.to(dtype or self.lookup_dtype or rows.dtype)
 
     def extra_repr(self) -> str:
@@ -195,25 +195,29 @@ class Embedding(torch.nn.Module):
         if not takes_gradient(self):
             return self.gather(ids, dtype=dtype)
         anchor = self.gradients.anchor
-        kept = self._copy_of(ids)
+        hold, padding = None, self.padding_idx
         if self._table.keyed:  # which itself leaves the padding key out of a step
-            rows = gather_inserting(self._table, self.gradients, kept, dtype or self.lookup_dtype)
-            padding = None
+            training, padding = Training.of(self._table, self.gradients, self.training), None
+            kept = self._copy_of(ids, training.refuse)
+            rows, hold = training.gather(kept, dtype or self.lookup_dtype)
+            if self.max_norm is not None:
+                rows = self.gather(kept, dtype=dtype)
         else:
-            rows, padding = self.gather(kept, dtype=dtype), self.padding_idx
+            kept = self._copy_of(ids, lambda _: self.gather(ids))
+            rows = self.gather(kept, dtype=dtype)
         kept, padded = kept if kept.dim() == 1 else kept.view(-1), padding is not None
         if padding is not None and padding <= torch.iinfo(kept.dtype).max:
             kept.masked_fill_(kept == padding, -1)
-        tracked: torch.Tensor = Tracked.apply(anchor, (self.gradients, kept, padded, rows))  # type: ignore[no-untyped-call]
+        tracked: torch.Tensor = Tracked.apply(anchor, (self.gradients, kept, padded, hold, rows))  # type: ignore[no-untyped-call]
         return tracked
 
-    def _copy_of(self, ids: ArrayLike) -> torch.Tensor:
+    def _copy_of(self, ids: ArrayLike, refuse: Callable[[Exception], object]) -> torch.Tensor:
         """The caller may change its ids as soon as the lookup returns."""
         runtime = self._table.runtime
         try:
             kept = as_ids(ids_for(self._table, ids), runtime).clone()
-        except Exception:
-            self.gather(ids)  # which says what is wrong, on all ranks if it is collective
+        except Exception as error:
+            refuse(error)  # which says what is wrong, on all ranks if the lookup is collective
             raise
         runtime.hand_back(ids)
         return kept

@@ -1,7 +1,6 @@
 """What all row optimizers share."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +18,14 @@ from wholestore.embedding.arguments import (
     section_among,
     vote_among,
 )
+from wholestore.embedding.module import Embedding
 from wholestore.embedding.rule import UpdateRule
 from wholestore.embedding.saved_state import saved_groups, saved_row_states, vote_on_loading
 from wholestore.embedding.step import Member, Plan, Scaler, step_tables
-from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.keyed.table import KeyedTable
 from wholestore.store.table import Table
 from wholestore.tensor.cache_policy import prepare_for_training
-from wholestore.tensor.create import build
-from wholestore.tensor.keyed import KeyedTensor
+from wholestore.tensor.keyed import front_of
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
@@ -46,7 +43,8 @@ class StateTable(NamedTuple):
 class RowOptimizer(torch.optim.Optimizer):
     """Updates the rows that some rank has looked up. Making it and `step` are collective.
 
-    `state[handle]` holds "step" and WholeTensors that are sharded as the embedding is.
+    `state[handle]` holds "step" and WholeTensors that are sharded as the embedding is. Where
+    modules share a table, the first one's handle has it.
     """
 
     _step_supports_amp_scaling = True  # so a GradScaler always calls `step`, on every rank
@@ -84,22 +82,31 @@ class RowOptimizer(torch.optim.Optimizer):
         with vote_among(name, items) as vote:
             embeddings, group = find_embeddings(items), {**self.defaults, **param_group}
             check_settings(group)
-            known = {member.weight for member in self._members}
-            for embedding in embeddings:
-                check_trainable(embedding, known)
-                known.add(embedding.weight)
-            members = [Member.of(embedding, len(self.param_groups)) for embedding in embeddings]
-            numbers = [member.table.number for member in members]
+            members, known = self._join(embeddings), {member.table for member in self._members}
+            for member in members:
+                check_trainable(member.table, known)
+            numbers = [(member.table.number, len(member.gradients)) for member in members]
             vote.signature = f"tables {numbers}, {describe_settings(group, self.defaults)}"
         for member in members:
             prepare_for_training(member.table, name)
         states = [self._complete({"step": 0}, member.table, group) for member in members]
-        super().add_param_group({**group, "params": [m.gradients.handle for m in members]})
-        for member, state in zip(members, states, strict=True):
-            self.state[member.gradients.handle] = state
-            member.gradients.owners.add(self)
+        gradients = [each for member in members for each in member.gradients]
+        super().add_param_group({**group, "params": [each.handle for each in gradients]})
+        self.state.update(zip([member.handle for member in members], states, strict=True))
+        for each in gradients:
+            each.owners.add(self)
         self._members += members
         self._jobs = list(dict.fromkeys(member.table.job for member in self._members))
+
+    def _join(self, embeddings: list[Embedding]) -> list[Member]:
+        """The modules of one table are one member, so that each row still gets one update."""
+        by_table: dict[Table, list[Embedding]] = {}
+        for embedding in dict.fromkeys(embeddings):
+            by_table.setdefault(table_of(embedding.weight, "weight"), []).append(embedding)
+        return [
+            Member(its, table, [each.gradients for each in its], len(self.param_groups))
+            for table, its in by_table.items()
+        ]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has used.
@@ -108,7 +115,8 @@ class RowOptimizer(torch.optim.Optimizer):
             set_to_none: As for torch's optimizers. Row gradients are dropped either way.
         """
         for member in self._members:
-            member.gradients.forget()
+            for gradients in member.gradients:
+                gradients.forget()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Gives each row that has a gradient one update, and uses the gradients up.
@@ -120,12 +128,7 @@ class RowOptimizer(torch.optim.Optimizer):
             MismatchError: The ranks have different settings or tables.
             InvalidValueError: A table is frozen, or a setting is out of range.
         """
-        loss = None if closure is None else with_grad_mode(True, closure)
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(self._step)()
-        else:
-            self._step()
-        return loss
+        return step_after(closure, self._step)
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's layout. Its tensors are the live state tables, and no copies."""
@@ -164,7 +167,7 @@ class RowOptimizer(torch.optim.Optimizer):
             if vote is not None:
                 vote.signature = f"{type(self).__name__}, {settings}, step counts {steps}"
         for member, saved, step in zip(self._members, saved_states, steps, strict=True):
-            state = self.state[member.gradients.handle]
+            state = self.state[member.handle]
             for name in sorted(state.keys() - {"step"}):
                 load_rows(state[name], saved[name], name)
             state["step"] = step
@@ -174,30 +177,17 @@ class RowOptimizer(torch.optim.Optimizer):
     def _complete_all(self) -> None:
         """Collective. A scheduler may have turned momentum on, which needs more tables."""
         for group in self.param_groups:
-            if not self._state_tables(group).keys() <= self.state[group["params"][-1]].keys():
+            last = next(handle for handle in reversed(group["params"]) if self.state.get(handle))
+            if not self._state_tables(group).keys() <= self.state[last].keys():
                 for member in self._members:
-                    state = self.state[member.gradients.handle]
+                    state = self.state[member.handle]
                     self._complete(state, member.table, self.param_groups[member.group])
 
     def _complete(self, state: dict[str, Any], table: Table, group: Group) -> dict[str, Any]:
-        # Only owners train it. But where one rank can save the rows alone, it can save this too.
-        placement = Placement("distributed", table.placement.location)
-        if table.placement.mapped:
-            placement = replace(table.placement, memory_type="chunked", for_workers=False)
         for name, wanted in self._state_tables(group).items():
-            if name in state:
-                continue
-            row = RowFormat(wanted.dtype, table.row.shape if wanted.per_element else ())
-
-            def fill(new: WholeTensor, value: float = wanted.initial) -> None:
-                if value:
-                    new.local().fill_(value)
-
-            operation = type(self).__name__
-            if isinstance(table, KeyedTable):
-                state[name] = KeyedTensor(table.beside(operation, row, wanted.initial))
-            else:
-                state[name] = build(table.job, operation, placement, table.partition, row, fill)
+            if name not in state:
+                row = RowFormat(wanted.dtype, table.row.shape if wanted.per_element else ())
+                state[name] = front_of(table.beside(type(self).__name__, row, wanted.initial))
         return state
 
     @traced("step")
@@ -219,13 +209,20 @@ class RowOptimizer(torch.optim.Optimizer):
         needed = [self._state_tables(group) for group in groups]
         plan = Plan(f"{type(self).__name__}, {settings}", [], [], [])
         for member in members:
-            state, group = self.state[member.gradients.handle], groups[member.group]
+            state, group = self.state[member.handle], groups[member.group]
             member.table.writable()
-            views = {n: table_of(state[n], n).writable().shard.view for n in needed[member.group]}
+            views = {n: table_of(state[n], n).writable().own.view for n in needed[member.group]}
             plan.states.append(state)
             plan.rules.append(self._rule(group, state["step"] + 1, views))
             plan.averaged.append(group["reduce"] == "mean")
         return plan
+
+
+def step_after(closure: Callable[[], Any] | None, step: Callable[[], None]) -> Any:
+    """Returns the closure's loss. The closure is the user's, and so runs outside the section."""
+    loss = None if closure is None else with_grad_mode(True, closure)
+    (torch.compiler.disable(step) if torch.compiler.is_compiling() else step)()
+    return loss
 
 
 def jobs_of(optimizer: RowOptimizer) -> list[Job]:

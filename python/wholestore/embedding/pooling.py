@@ -10,13 +10,14 @@ import torch
 from wholestore.bindings.pooling import pool
 from wholestore.embedding.backward import take_gradient
 from wholestore.embedding.bags import Bags, single_ids
-from wholestore.embedding.keyed import ids_for, training_source
+from wholestore.embedding.keyed import Training, ids_for
 from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, takes_gradient
 from wholestore.embedding.sparse_gradient import Pooled
-from wholestore.errors import Explaining, InvalidTypeError
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.rows import Rows
 from wholestore.store.distinct import Reachable, make_reachable, read_distinct_keys
 from wholestore.store.gather import read_rows, read_together
+from wholestore.store.keyed.holds import Hold
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, refuse_tracers
@@ -52,6 +53,11 @@ def look_up_together(
     """
     lookups: dict[int, _Lookup] = {}
     rows: dict[int, torch.Tensor] = {}
+    trainings = {
+        place: Training.of(table, embedding.gradients, embedding.training)
+        for place, (embedding, table, _, _) in enumerate(requests)
+        if table.keyed and takes_gradient(embedding)
+    }
 
     def read(place: int, plan: Plan | None) -> None:
         if place >= len(requests):
@@ -61,18 +67,27 @@ def look_up_together(
         request = requests[place]
         bags = request.check()
         if request.table.keyed:
-            lookups[place] = _KeyedLookup(request, bags, plan)
+            lookups[place] = _KeyedLookup(request, bags, trainings.get(place), plan)
         else:
             lookups[place] = _Lookup(request, bags, make_reachable(request.table, bags.ids, plan))
 
-    for embedding, table, _, check in requests:
+    for place, (embedding, table, _, check) in enumerate(requests):
         if embedding.max_norm is not None:  # a lookup then writes, in a call of its own
             with table.job.section(operation):
                 with table.job.vote(operation):
                     ids = check().ids
+                    if table.frozen:
+                        raise InvalidValueError(
+                            f"the table {table.why_frozen}, so max_norm cannot shrink the rows "
+                            "that it pools; use a clone(), or leave max_norm out"
+                        )
+                if place in trainings:  # so that new keys have the rows to shrink
+                    trainings[place].gather(ids, None)
                 embedding.gather(ids)
     tables = [request.table for request in requests] + [table for table, _ in gathers]
-    read_together(operation, tables, read)
+    read_together(
+        operation, tables, read, {t.table for t in trainings.values() if t.involves_owners}
+    )
     with Explaining(operation):
         for runtime in {request.table.runtime for request in requests}:
             pool(runtime.backend, [each for each in lookups.values() if each.runtime is runtime])
@@ -82,12 +97,14 @@ def look_up_together(
 class _Lookup:
     """Its attributes are those of PooledLookup in pooling.hpp."""
 
+    hold: Hold | None = None
+
     def __init__(self, request: Request, bags: Bags, reachable: Reachable) -> None:
         embedding, table, self.mode, _ = request
         self.runtime, self.gradients = table.runtime, embedding.gradients
         self._given, self._dtype = bags, embedding.lookup_dtype
         self.rows, self.slots, self.codec = reachable
-        self.table, self.id_bound = self.rows.view, table.partition.rows
+        self.table, self.id_bound = self.rows.view, table.count
         self.ids, self.offsets = bags.ids, bags.offsets
         self.bags, self.bag_size = math.prod(bags.shape), bags.size
         self.padding = -1 if embedding.padding_idx is None else embedding.padding_idx
@@ -153,12 +170,18 @@ class _Lookup:
 class _KeyedLookup(_Lookup):
     """Pools from a buffer of the distinct keys' rows, with their places in it as the ids."""
 
-    def __init__(self, request: Request, bags: Bags, plan: Plan | None) -> None:
+    def __init__(
+        self, request: Request, bags: Bags, training: Training | None, plan: Plan | None
+    ) -> None:
         embedding, table, keys = request.embedding, request.table, bags.ids
-        source = table.contents().source
-        if takes_gradient(embedding):
-            source, self._keys = training_source(table, embedding.gradients), keys.clone()
-        buffer, places = read_distinct_keys(table, source, keys, plan)
+
+        def read(distinct: torch.Tensor, buffer: torch.Tensor) -> None:
+            if training is None:
+                table.source.read(distinct, buffer, 0, plan)
+            else:
+                self.hold, self._keys = training.read(distinct, buffer, plan), keys.clone()
+
+        buffer, places = read_distinct_keys(table, keys, read)
         reachable = Reachable(Rows.of(table.runtime, buffer), None)
         super().__init__(request, bags._replace(ids=places), reachable)
         self.id_bound, self.padding = len(buffer), -1
@@ -180,6 +203,7 @@ class _Tracked(torch.autograd.Function):
         given: tuple[_Lookup, torch.Tensor],
     ) -> torch.Tensor:
         ctx.lookup, out = given
+        ctx.hold, ctx.lookup.hold = ctx.lookup.hold, None
         ctx.like = None if weights is None else (weights.shape, weights.device, weights.dtype)
         ctx.lookup.gradients.current()
         return out

@@ -52,7 +52,7 @@ class Reduction:
         averaged: Sequence[bool],
     ) -> None:
         self._operation, self._tables = vote.operation, tables
-        self._contents = [table.contents() for table in tables]
+        self._shards = [(table.shards, table.caching) for table in tables]
         layout = tuple(zip([table.number for table in tables], averaged, strict=True))
         vote.signature += f"tables, and whether their gradients are averaged: {layout}"
         known = _stacks.setdefault(tables[0], {})
@@ -108,13 +108,12 @@ class Reduction:
             grouped = push.arrived(stacked.scale)
             shard_rows, updates = grouped.route.shard_rows, []
             for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
-                table, contents, cached = self._tables[place], self._contents[place], None
-                _, at_owner, cache = contents.caching
+                (shards, (_, at_owner, cache)), cached = self._shards[place], None
                 # No other rank writes these rows, so the barrier does not expire them.
-                if cache is not None and (at_owner or table.job.size == 1):
+                if cache is not None and (at_owner or shards.job.size == 1):
                     slots = caches.enter_context(cache.writing(shard_rows - first))
                     cached = cache.rows.view, slots
-                shard, first_id = contents.shard.view, table.row_range[0]
+                shard, first_id = shards.own.view, shards.first
                 updates.append((shard, first, first_id, steps[place], rules[place], cached))
             prepared.append(grouped.groups.prepare_update(shard_rows, updates))
         return prepared
@@ -126,22 +125,21 @@ _stacks = weakref.WeakKeyDictionary()
 
 
 def _stack(tables: Sequence[Table], averaged: Sequence[bool]) -> list[_Stacked]:
-    contents = [table.contents() for table in tables]
     alike: dict[tuple[int, bool, object], list[int]] = {}
     # A GPU updates neighbours of one dtype in one launch.
     for place in sorted(range(len(tables)), key=lambda place: str(tables[place].row.dtype)):
-        exchange = contents[place].exchange
+        exchange = tables[place].exchange
         way: object = exchange if tables[place].keyed else type(exchange)
         kind = math.prod(tables[place].row.shape), averaged[place], way
         alike.setdefault(kind, []).append(place)
     stacks = []
     for (width, average, way), places in alike.items():
-        members = [contents[place] for place in places]
+        members = [tables[place] for place in places]
         stack: Stack | KeyStack
         if isinstance(way, KeyExchange):
             stack = KeyStack(way)
         else:
-            stack = Stack([c.exchange for c in members], [c.meter for c in members], width)
+            stack = Stack([t.exchange for t in members], [t.shards.meter for t in members], width)
         stacks.append(_Stacked(stack, places, width, 1 / tables[0].job.size if average else 1))
     return stacks
 

@@ -7,7 +7,7 @@ import numbers
 import torch
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.tensor.arguments import ArrayLike
+from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
@@ -21,25 +21,30 @@ def check_max_norm(max_norm: object, norm_type: object, dtype: torch.dtype) -> N
         raise InvalidTypeError(f"max_norm needs floats of 16 bits or more, not {dtype}")
 
 
-def gather_renormed(
+def renormed(
     weight: WholeTensor, ids: ArrayLike, max_norm: float, norm_type: float
 ) -> torch.Tensor:
     """Collective. The rows, which are also written back, as by `torch.embedding_renorm_`."""
-    job = table_of(weight, "weight").job
+    job = (table := table_of(weight, "weight")).job
     one_sided = job.size > 1 and not weight.collective
     # No rank may read a row while another writes it. Ranks that write one row write the same.
     with job.vote("max_norm") if one_sided else contextlib.nullcontext():
         rows = weight.gather(ids)
         if one_sided:
-            table_of(weight, "weight").runtime.synchronize()
+            table.runtime.synchronize()
     flat = rows.view(
         math.prod(rows.shape[: rows.dim() - weight.ndim + 1]), weight.shape[1:].numel()
     )
     precise = torch.promote_types(rows.dtype, torch.float32)
     norms = torch.linalg.vector_norm(flat, norm_type, dim=1, keepdim=True, dtype=precise)
     flat.mul_(torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1))
-    if not weight.frozen:
+    if weight.frozen:
+        return rows
+    if table.keyed:  # into which a write would insert the keys that read as zeros
+        keys, shrunk = as_ids(signed_keys(ids), table.runtime).view(-1), (norms > max_norm)[:, 0]
+        weight.scatter(flat[shrunk].view(-1, *table.row.shape), keys[shrunk])
+    else:
         weight.scatter(rows, ids)
-        if job.size > 1:
-            job.barrier("max_norm")
+    if job.size > 1:
+        job.barrier("max_norm")
     return rows

@@ -28,21 +28,21 @@ def saved_groups(optimizer: torch.optim.Optimizer, state_dict: Any) -> list[Grou
 
 
 def saved_row_states(optimizer: torch.optim.Optimizer, state_dict: Any) -> list[dict[str, Any]]:
-    """For each embedding of a row optimizer whose groups are known to fit."""
+    """For each table of a row optimizer whose groups are known to fit."""
     # torch.distributed.checkpoint adds what it cannot load in place under the key as a string.
     by_index: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for index, state in state_dict["state"].items():
         by_index[str(index)].update(state)
     states = [by_index[str(index)] for index in _parameters(state_dict["param_groups"])]
     for handle, saved in zip(_parameters(optimizer.param_groups), states, strict=True):
-        state = optimizer.state[handle]
+        state = optimizer.state.get(handle, {})
         if state.keys() != saved.keys():
             raise InvalidValueError(
                 f"{type(optimizer).__name__} keeps {list(state)}, but {list(saved)} were saved"
             )
         for name in state.keys() - {"step"}:
             check_rows(state[name], saved[name], name)
-    return states
+    return list(filter(None, states))
 
 
 def vote_on_loading(optimizer: torch.optim.Optimizer) -> AbstractContextManager[Any]:

@@ -34,6 +34,7 @@ class Lookup:
     version: int | None = None  # of `rows`, while others may change them
     padded: bool = False
     pooled: Pooled | None = None
+    hold: object = None  # whatever keeps its keys from eviction
 
     def for_step(self) -> GradientRows:
         return self.rows if self.pooled is None else BagRows(self.rows, *self.pooled[:3])
@@ -152,7 +153,8 @@ class SparseGradient:
             rows = torch.cat([lookup.row_for_each_id() for lookup in lookups])
             sums = rows.new_zeros(len(ids), rows.shape[1])
             change(sums.index_put_((places,), rows, accumulate=True))
-            lookups = [Lookup(ids, sums, padded=any(lookup.padded for lookup in lookups))]
+            padded, holds = any(each.padded for each in lookups), [each.hold for each in lookups]
+            lookups = [Lookup(ids, sums, padded=padded, hold=holds)]
         self._replace(lookups)
         self.factor, self.averaged = 1 / self.unscale, averaged
 

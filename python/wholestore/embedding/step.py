@@ -1,7 +1,7 @@
 """One optimizer step, over any number of tables."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,22 +15,20 @@ from wholestore.embedding.rule import UpdateRule
 from wholestore.embedding.sparse_gradient import Lookup
 from wholestore.embedding.stand_in import as_factor
 from wholestore.store.table import Table
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
 class Member(NamedTuple):
-    """An embedding of an optimizer."""
+    """A table of an optimizer, with the modules that look it up."""
 
-    embedding: Embedding  # which stays known by its parameters for as long as it lives
-    weight: WholeTensor
+    embeddings: list[Embedding]  # which stay known by their parameters for as long as they live
     table: Table
-    gradients: RowGradients
+    gradients: list[RowGradients]
     group: int
 
-    @classmethod
-    def of(cls, embedding: Embedding, group: int) -> Self:
-        weight = embedding.weight
-        return cls(embedding, weight, table_of(weight, "weight"), embedding.gradients, group)
+    @property
+    def handle(self) -> torch.nn.Parameter:
+        """Under which the optimizer keeps the table's state."""
+        return self.gradients[0].handle
 
 
 class Plan(NamedTuple):
@@ -76,7 +74,10 @@ def _step(
         plan = make_plan(members)
         vote.signature = f"{plan.settings}, "
         unscale = None if scaler.scale is None else 1 / as_factor(scaler.scale)
-        rows = [for_reduction(m.gradients.for_step(optimizer, unscale)) for m in members]
+        rows = [
+            for_reduction([x for each in m.gradients for x in each.for_step(optimizer, unscale)])
+            for m in members
+        ]
         reduction = Reduction(vote, [member.table for member in members], rows, plan.averaged)
         overflows = vote.greatest(overflowed)
     overflowed = bool(overflows.value[0])
@@ -84,8 +85,9 @@ def _step(
 
     def use_up() -> None:
         for member, state, step in zip(members, plan.states, steps, strict=True):
-            member.gradients.use_up(optimizer)
-            member.table.end_step()
+            for gradients in member.gradients:
+                gradients.use_up(optimizer)
+            member.table.ids.end_step()
             if not overflowed:
                 state["step"] = step
 

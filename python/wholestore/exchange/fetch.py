@@ -23,20 +23,31 @@ class Served(NamedTuple):
 
 
 class Fetch:
-    """One table's distinct ids on their way to the owners. `rows` gets the row of each."""
+    """One table's distinct ids on their way to the owners. `rows` gets the row of each.
 
-    def __init__(self, owners: Owners, served: Served, ids: torch.Tensor, skips: int) -> None:
-        self.route, self._served, self._skips = Route(owners, ids, skips), served, NEGATIVE | skips
+    With `own_last`, this rank reads its own ids as late as the others', whose arrival may add rows.
+    """
+
+    def __init__(self, route: Route, served: Served, skips: int, own_last: bool = False) -> None:
+        self.route, self._served, self._skips = route, served, NEGATIVE | skips
+        self._own_last = own_last
 
     def prepare(self, vote: Vote) -> None:
         """With the route's counts read, it does all that might fail."""
         stored, wire = self._served.mapped.row, self._served.wire
         self._set_aside(vote, *[wire] if is_fused(stored.dtype, wire.dtype) else [wire, stored])
-        self._served.read_shard(self.route.own_rows, self.rows[self.route.remote :])
+        if not self._own_last:
+            self._read_own()
+
+    def arrived(self) -> list[torch.Tensor]:
+        """All ranks' ids of this rank's rows, between their arrival and the `answer`."""
+        return [self.inbox.ids, self.route.own_rows]
 
     def answer(self) -> None:
         """Fills the inbox's rows. The other ranks count on them, so it allocates nothing."""
         inbox = self.inbox
+        if self._own_last:
+            self._read_own()
         self._served.read_shard(inbox.ids, inbox.arrays[-1])
         if len(inbox.arrays) > 1:
             inbox.rows.copy_(inbox.arrays[-1])
@@ -49,6 +60,9 @@ class Fetch:
             route.owners.runtime, self._served.wire, route.distinct, rows.data_ptr(), rows
         )
         held.gather(route.slots if slots is None else slots, out, self._skips)
+
+    def _read_own(self) -> None:
+        self._served.read_shard(self.route.own_rows, self.rows[self.route.remote :])
 
     def _set_aside(self, vote: Vote, wire: RowFormat, *others: RowFormat) -> None:
         runtime = self.route.owners.runtime
@@ -70,7 +84,7 @@ class RelayedFetch(Fetch):
     ) -> None:
         self._owners, self._out = owners, out
         self._near, far = relays.split(ids, skips)
-        super().__init__(relays, served, far, skips | ABSENT)
+        super().__init__(Route(relays, far, skips | ABSENT), served, skips | ABSENT)
 
     def prepare(self, vote: Vote) -> None:
         self._set_aside(vote, self._served.wire)
@@ -79,7 +93,7 @@ class RelayedFetch(Fetch):
         """Inside the second vote, so that it reads what the owners would have sent."""
         self._served.mapped.gather(self._near, self._out, ABSENT)
         asked = torch.cat([self.inbox.ids, self.route.own_rows]).add_(self.route.owners.own[0])
-        self._onward = Fetch(self._owners, self._served, asked, 0)
+        self._onward = Fetch(Route(self._owners, asked), self._served, 0)
         return self._onward
 
     def answer(self) -> None:

@@ -6,14 +6,15 @@ import torch
 
 from wholestore.bindings.keys import number_keys
 from wholestore.comm.job import Job
-from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
+from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch, Served
 from wholestore.exchange.owners import Owners, RouteMeter
 from wholestore.exchange.push import Gradients, Grouped, Push
 from wholestore.exchange.route import Route
 from wholestore.memory.partition import Partition
-from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
+from wholestore.memory.row_format import is_fused
+from wholestore.memory.rows import ABSENT, Rows
 
 
 def numbered(runtime: Runtime, keys: torch.Tensor, ranks: int = 1, share: int = 0) -> torch.Tensor:
@@ -30,6 +31,11 @@ def owners_of(job: Job, keys: torch.Tensor) -> torch.Tensor:
 def distinct(runtime: Runtime, keys: torch.Tensor) -> torch.Tensor:
     """Flat keys, each once, in the order in which they first come."""
     return keys[numbered(runtime, keys) == torch.arange(len(keys), device=keys.device)]
+
+
+def refuse_skips(skips: int) -> None:
+    if skips:
+        raise InvalidValueError("a keyed table has no skip_negative, since -1 too is a key")
 
 
 class KeyOwners(Owners):
@@ -66,23 +72,6 @@ class KeyRoute(Route):
         self.owners = owners
 
 
-class KeyFetch(Fetch):
-    """Reads this rank's own keys as late as the others', since their arrival may insert some."""
-
-    def __init__(self, owners: Owners, served: Served, keys: torch.Tensor) -> None:
-        self.route, self._served, self._skips = KeyRoute(owners, keys), served, NEGATIVE
-
-    def prepare(self, vote: Vote) -> None:
-        self._set_aside(vote, self._served.wire)
-
-    def arrived(self) -> list[torch.Tensor]:
-        return [self.inbox.ids, self.route.own_rows]
-
-    def answer(self) -> None:
-        self._served.read_shard(self.route.own_rows, self.rows[self.route.remote :])
-        super().answer()
-
-
 class KeyExchange:
     """`trained_slots` gives the slot of each of this rank's keys, or -1 where none is to change."""
 
@@ -94,8 +83,14 @@ class KeyExchange:
         self.owners = self._key_owners = owners
         self._trained_slots = trained_slots
 
-    def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> KeyFetch:
-        return KeyFetch(self.owners, served, ids)
+    def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
+        refuse_skips(skips)
+        if not is_fused(served.mapped.row.dtype, served.wire.dtype):  # a late cast would allocate
+            served = served._replace(wire=served.mapped.row)
+        return Fetch(self.route(ids), served, 0, own_last=True)
+
+    def route(self, ids: torch.Tensor) -> Route:
+        return KeyRoute(self.owners, ids)
 
     def push(self, gradients: Gradients) -> Push:
         if self.owners.job.size == 1:

@@ -9,7 +9,7 @@ from wholestore.bindings.rows import stack_ids
 from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners, int64_tensor
 from wholestore.exchange.route import Route
-from wholestore.exchange.ways import Exchange
+from wholestore.exchange.ways import Exchange, FlatExchange
 from wholestore.memory.partition import Partition
 
 _PAST_ALL_ROWS = 2**63 - 1
@@ -33,7 +33,9 @@ class Stack:
         self.first_rows: list[int] = (firsts[job.rank] - firsts[job.rank, 0]).tolist()
         meter = _StackMeter(upload(int64_tensor(pieces)), meters, 4 * width)
         partition = Partition(tuple(pieces[:: len(tables)].tolist()))
-        self.exchange = type(exchanges[0])(Owners(job, partition, meter))
+        way = exchanges[0]
+        assert isinstance(way, FlatExchange)
+        self.exchange = type(way)(Owners(job, partition, meter))
 
     def join(self, lookups: Sequence[tuple[int, torch.Tensor]]) -> torch.Tensor:
         """The stack's ids, from each lookup's table and ids. Negative ones stay so."""

@@ -8,6 +8,7 @@ from wholestore.exchange.fetch import Fetch, RelayedFetch, Served
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.push import Gradients, Push, RelayedPush
 from wholestore.exchange.relays import Relays
+from wholestore.exchange.route import Route
 
 
 class Exchange(Protocol):
@@ -15,7 +16,8 @@ class Exchange(Protocol):
 
     owners: Owners
 
-    def __init__(self, owners: Owners) -> None: ...
+    def route(self, ids: torch.Tensor) -> Route:
+        """Straight to the owners."""
 
     def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
         """`Fetch.expand(out)` completes `out`."""
@@ -27,14 +29,17 @@ class FlatExchange:
     def __init__(self, owners: Owners) -> None:
         self.owners = owners
 
+    def route(self, ids: torch.Tensor) -> Route:
+        return Route(self.owners, ids)
+
     def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
-        return Fetch(self.owners, served, ids, skips)
+        return Fetch(Route(self.owners, ids, skips), served, skips)
 
     def push(self, gradients: Gradients) -> Push:
         return Push(self.owners, gradients)
 
 
-class RelayedExchange:
+class RelayedExchange(FlatExchange):
     def __init__(self, owners: Owners) -> None:
         self.owners, self._relays = owners, Relays(owners)
 

@@ -162,8 +162,6 @@ def _check_source(maker: BatchMaker, feature: _Feature) -> None:
             f"{where} must be a WholeTensor or an Embedding, not {type(source).__name__}; make one "
             "with from_tensor()"
         )
-    if table_of(source.weight if isinstance(source, Embedding) else source, name).keyed:
-        raise InvalidTypeError(f"{where} is a keyed table; look it up with the batch's ids instead")
     if argument != "edge_features":
         needed = topology.nodes[topology.node_type(kind)].size
         fact = f"{needed} nodes"
@@ -175,5 +173,6 @@ def _check_source(maker: BatchMaker, feature: _Feature) -> None:
         own = read_local(topology.edges[edge_type].csc.edge_ids)
         needed = int(own.max()) + 1 if len(own) else 0
         fact = f"an edge with the id {needed - 1}"
-    if (rows := len(source.weight if isinstance(source, Embedding) else source)) < needed:
-        raise InvalidValueError(f"{where} has {rows} rows, but the graph has {fact}")
+    table = table_of(source.weight if isinstance(source, Embedding) else source, name)
+    if table.count < needed and not table.keyed:  # to which any id is a key
+        raise InvalidValueError(f"{where} has {table.count} rows, but the graph has {fact}")

@@ -53,9 +53,9 @@ class TableLock:
         """Collective, on one host. A job's tables share one file, since open files are few."""
         known = _by_job.get(job)
         with job.vote(operation) as vote:
-            file = known and known()
+            file = known() if known else None
             lacking = vote.greatest(file is None)
-            made = [_adopt(os.memfd_create("locks"))] if job.rank == 0 else []
+            made = [LockFile.adopt(os.memfd_create("locks"))] if job.rank == 0 else []
         if lacking.value[0]:
             own = made[0].fileno() if made else None
             if job.size > 1:
@@ -67,7 +67,7 @@ class TableLock:
 
     @classmethod
     def open(cls, path: LockPath) -> "TableLock":
-        file = _by_inode.get(path.file.inode) or _adopt(path.file.open())
+        file = _by_inode.get(path.file.inode) or LockFile.adopt(path.file.open())
         return cls(file, path.byte, path.timeout)
 
     @property
@@ -134,13 +134,6 @@ class Additions:
             runtime.synchronize()
 
         return add() if lock is None else lock.run(add_and_wait)
-
-
-def _adopt(descriptor: int) -> LockFile:
-    try:
-        return LockFile(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _count_fork() -> None:

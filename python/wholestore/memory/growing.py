@@ -1,114 +1,176 @@
-"""Rows of one rank that grow in place, as segments join a reserved address range."""
+"""Rows of one rank that grow, as memory joins a reserved address range."""
 
+import fcntl
 import mmap
 import os
+from typing import NamedTuple
 
 import torch
 
 from wholestore.bindings.constants import HUGE_PAGE
 from wholestore.bindings.memory import Region
-from wholestore.checks import size_text
+from wholestore.checks import MAX_IDS, size_text
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, export, make_room, typed
 from wholestore.errors import OutOfMemoryError
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
+from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import Block, commit_in_steps
 
+# Addresses for each byte. Rows that outgrow theirs are copied, unless they lie in one file.
+_ADDRESSES, _ADDRESSES_OF_A_FILE = 64, 8
+_MOST_COPIED = 1 / 16  # of the rank's memory; a larger range is made large enough for all of it
 
-class GrowingRows:
-    """Up to `most` rows, which begin as zeros. `rows` has all that there is memory for so far.
+
+class Growth(NamedTuple):
+    """A segment for other processes to map. One at the offset 0 begins a new address range."""
+
+    reserved: int
+    offset: int
+    size: int
+    file: SegmentFile
+
+
+class AddressRange:
+    """What a rank sees of growing rows, its own or a neighbour's.
 
     The location "device" is the rank's own, whichever that is.
     """
 
-    rows: Rows
+    def __init__(self, runtime: Runtime, location: str) -> None:
+        self.runtime, self.gpu = runtime, runtime if isinstance(runtime, CudaRuntime) else None
+        self.on_host = location == "cpu" or self.gpu is None
+        self.device = CPU if self.on_host else runtime.device
+        self.block = Block(None, 0, torch.empty(0, dtype=torch.uint8, device=self.device), 0)
 
-    def __init__(self, runtime: Runtime, location: str, row: RowFormat, most: int) -> None:
-        self.runtime, self.row, self._most = runtime, row, most
-        self._gpu = runtime if isinstance(runtime, CudaRuntime) else None
-        self._on_host = location == "cpu" or self._gpu is None
-        driver = None if self._on_host or self._gpu is None else self._gpu.backend
-        self._device = CPU if self._on_host else runtime.device
-        self._granule = HUGE_PAGE if driver is None else driver.granularity()
-        physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        if self._gpu is not None and not self._on_host:
-            physical = self._gpu.total_bytes()
-        self._limit = self._rounded(min(most * row.size, physical))
-        self._region, self._size = Region(driver, self._limit), 0
-        if self._gpu is not None:
-            self._gpu.retain([self._region], None)
-        self._extend(self._rounded(1))
+    def _new_region(self, size: int) -> Region:
+        return Region(None if self.on_host or self.gpu is None else self.gpu.backend, size)
 
-    def reserve(self, count: int) -> None:
-        needed = count * self.row.size
-        if needed > self._limit:
-            raise OutOfMemoryError(f"{size_text(needed)} are more than this rank's memory")
-        if needed > self._size:
-            # Small steps waste little, but a GPU pins host rows anew at each.
-            spare = self._size // (4 if self._on_host and self._gpu is not None else 256)
-            self._extend(min(self._rounded(max(needed, self._size + spare)), self._limit))
+    def _block_of(self, region: Region, size: int) -> Block:
+        """Its first bytes, which a GPU can then reach."""
+        address, raw = region.address, export(region, 0, size, self.device)
+        if self.gpu is not None and region is not self.block.memory:
+            self.gpu.retain([region], None)
+        if self.gpu is not None and self.on_host:
+            self.gpu.backend.synchronize()
+            address = region.pin(self.gpu.backend, False, size)
+        return Block(region, 0, raw, address)
 
-    def block(self, count: int) -> Block:
-        return self._all.part(0, count * self.row.size)
 
-    def tensor(self) -> torch.Tensor:
-        """As many rows as `rows`."""
-        return typed(self._all.raw, (self._room, *self.row.shape), self.row.dtype)
+class GrowingRows(AddressRange):
+    """They begin as zeros. `rows` is one object for good, with all that there is memory for.
+
+    If they are `shared`, `unshared` collects what others have yet to map. A CPU rank then keeps
+    them in one open file, so that its workers can map them too.
+    """
+
+    def __init__(self, runtime: Runtime, location: str, row: RowFormat, shared: bool = False):
+        super().__init__(runtime, location)
+        self.row, self.unshared, self._shared = row, list[Growth](), shared
+        self.file: SegmentFile | None = None
+        self.reserved, self._in_one_file = 0, shared and self.gpu is None
+        self._granule, physical = HUGE_PAGE, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        if self.gpu is not None and not self.on_host:
+            self._granule, physical = self.gpu.backend.granularity(), self.gpu.total_bytes()
+        self._limit = self._rounded(min(MAX_IDS * row.size, physical))
+        self.rows = Rows.at(runtime, row, 0, 0, None)
+        self._describe(self.block, 0, [])
 
     @property
     def nbytes(self) -> int:
-        return self._size
+        return len(self.block.raw)
 
-    @property
-    def address(self) -> int:
-        return self._all.address
+    def reserve(self, count: int) -> None:
+        needed, size = count * self.row.size, self.nbytes
+        if needed > self._limit:
+            raise OutOfMemoryError(f"{size_text(needed)} are more than this rank's memory")
+        if needed > size:
+            # Small steps waste little, but a GPU pins host rows anew at each, and so do its peers.
+            steps = 256 if self.gpu is None else 4 if self.on_host else 8 if self._shared else 256
+            self._extend(min(self._rounded(max(needed, size + size // steps)), self._limit))
 
     def _rounded(self, size: int) -> int:
-        if self._on_host and self._gpu is None and size < HUGE_PAGE:  # so small tables stay small
+        if self.gpu is None and size < HUGE_PAGE:  # so that small tables stay small
             return max(mmap.PAGESIZE, 1 << (size - 1).bit_length())
         return max(1, -(-size // self._granule)) * self._granule
 
     def _extend(self, size: int) -> None:
-        if 0 < self._size < self._granule < size:  # a segment has huge pages only if it is aligned
+        if 0 < self.nbytes < self._granule < size:  # memory has huge pages only if it is aligned
             self._extend(self._granule)
-        offset = self._size
-        (self._map_on_host if self._on_host else self._map_on_gpu)(offset, size)
-        try:
-            self._describe(size)
-        except BaseException:
-            if offset:
-                self._describe(offset)  # which pins the rows that there are again
-            raise
+        (self._extend_file if self._in_one_file else self._add_segment)(size)
 
-    def _map_on_host(self, first: int, end: int) -> None:
-        make_room(end - first)
-        descriptor = self._region.create_segment(first, end - first)
-        try:
-            commit_in_steps(descriptor, self._region.address + first, end - first)
-        finally:
-            os.close(descriptor)
+    def _extend_file(self, size: int) -> None:
+        region, reserved, first = self.block.memory, self.reserved, self.nbytes
+        if self.file is None:
+            self.file = SegmentFile.adopt(os.memfd_create("wholestore", _MEMFD_FLAGS))
+            fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        descriptor, unshared = self.file.fileno(), self.unshared
+        if size > reserved or not isinstance(region, Region):
+            region, reserved = self._reserve(size, min(_ADDRESSES_OF_A_FILE * size, self._limit))
+            os.ftruncate(descriptor, max(reserved, os.fstat(descriptor).st_size))
+            region.import_segment(0, reserved, descriptor)
+            unshared = [Growth(reserved, 0, reserved, self.file)]
+        make_room(size - first)
+        commit_in_steps(descriptor, region.address + first, size - first, first)
+        self._describe(self._block_of(region, size), reserved, unshared)
 
-    def _map_on_gpu(self, first: int, end: int) -> None:
-        region = self._region
+    def _add_segment(self, size: int) -> None:
+        old, reserved, unshared = self.block, self.reserved, self.unshared
+        region, first = old.memory, self.nbytes
         # An interrupted growth leaves its segment, and a GPU cannot map another over that.
-        if (missing := end - region.created_end) > 0:
-            try:
-                descriptor = region.create_segment(region.created_end, missing)
-            except OutOfMemoryError:
-                self.runtime.release_dropped()
-                torch.cuda.empty_cache()  # which the driver cannot draw on
-                descriptor = region.create_segment(region.created_end, missing)
-            os.close(descriptor)
-        export(region, first, end - first, self._device).zero_()
+        if size > reserved or not isinstance(region, Region) or region.created_end != first:
+            wanted = _ADDRESSES * size
+            wanted = self._limit if wanted > _MOST_COPIED * self._limit else wanted
+            (region, reserved), first, unshared = self._reserve(size, wanted), 0, []
+        file = self._create_segment(region, first, size - first)
+        if self._shared:
+            unshared = [*unshared, Growth(reserved, first, size - first, file)]
+        try:
+            block = self._block_of(region, size)
+        except BaseException:
+            if first:
+                self._block_of(region, first)  # which pins the rows that there are again
+            raise
+        if first == 0:
+            block.raw[: len(old.raw)].copy_(old.raw)
+        self._describe(block, reserved, unshared)
 
-    def _describe(self, size: int) -> None:
-        address = self._region.address
-        if self._on_host and self._gpu is not None:
-            self._gpu.backend.synchronize()
-            address = self._region.pin(self._gpu.backend, False, size)
-        self._all = Block(self._region, 0, export(self._region, 0, size, self._device), address)
-        self._size, self._room = size, size // self.row.size if self.row.size else self._most
-        self.rows = Rows.at(self.runtime, self.row, self._room, address, self._all)
-        self.rows.view.on_host = self._on_host
+    def _reserve(self, size: int, wanted: int) -> tuple[Region, int]:
+        """Fewer addresses will do where they are limited, as by `ulimit -v`."""
+        while True:
+            try:
+                return self._new_region(wanted), wanted
+            except OutOfMemoryError:
+                if wanted == size:
+                    raise
+                wanted = max(size, self._rounded(wanted // 4) if wanted > 4 * size else 0)
+
+    def _create_segment(self, region: Region, offset: int, size: int) -> SegmentFile:
+        if self.on_host:
+            make_room(size)
+            file = SegmentFile.adopt(region.create_segment(offset, size))
+            commit_in_steps(file.fileno(), region.address + offset, size)
+            return file
+        try:
+            file = SegmentFile.adopt(region.create_segment(offset, size))
+        except OutOfMemoryError:
+            self.runtime.release_dropped()
+            torch.cuda.empty_cache()  # which the driver cannot draw on
+            file = SegmentFile.adopt(region.create_segment(offset, size))
+        export(region, offset, size, self.device).zero_()
+        return file
+
+    def _describe(self, block: Block, reserved: int, unshared: list[Growth]) -> None:
+        row = self.row
+        room = len(block.raw) // row.size if row.size else MAX_IDS
+        tensor = typed(block.raw, (room, *row.shape), row.dtype)
+        view = Rows.at(self.runtime, row, room, block.address, block).view
+        view.on_host = self.on_host
+        # With no call in between, so that Ctrl-C comes before all of it or after.
+        self.block, self.tensor, self.rows.view = block, tensor, view
+        self.reserved, self.unshared = reserved, unshared
+
+
+_MEMFD_FLAGS = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING

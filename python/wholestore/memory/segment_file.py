@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from wholestore.errors import ClosedError
 
@@ -35,6 +35,14 @@ class SegmentFile:
         own = os.dup(descriptor)
         weakref.finalize(self, os.close, own)
         self.path = SegmentPath(os.getpid(), own, os.fstat(own).st_ino)
+
+    @classmethod
+    def adopt(cls, descriptor: int) -> Self:
+        """Closes the descriptor."""
+        try:
+            return cls(descriptor)
+        finally:
+            os.close(descriptor)
 
     def fileno(self) -> int:
         return self.path.descriptor

@@ -235,10 +235,10 @@ def _block(
     return Block(memory, offset, export(memory, offset, size, device), address)
 
 
-def commit_in_steps(descriptor: int, address: int, size: int) -> None:
-    """In steps, since another job may be taking the same memory."""
+def commit_in_steps(descriptor: int, address: int, size: int, start: int = 0) -> None:
+    """From the file's `start` on, in steps, since another job may be taking the same memory."""
     for done in range(0, size, _COMMIT_STEP):
         if done > 0:
             make_room(size - done)
         step = min(_COMMIT_STEP, size - done)
-        commit(descriptor, done, address + done, step, torch.get_num_threads())
+        commit(descriptor, start + done, address + done, step, torch.get_num_threads())

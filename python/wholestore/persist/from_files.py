@@ -18,12 +18,13 @@ from wholestore.formats.parts import check_alike, open_sources
 from wholestore.formats.source import ByteSource, Progress, Source, naming
 from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.codec import Codec
+from wholestore.store.codec import Plain, codec_for
+from wholestore.store.copies import filled
 from wholestore.store.disk_files import Extent
-from wholestore.tensor.cache_policy import CachePolicy
+from wholestore.store.table import RowBlock, Table
+from wholestore.tensor.cache_policy import CachePolicy, set_policy
 from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk, stored_dtype
 from wholestore.tensor.on_disk import build_on_disk
-from wholestore.tensor.quantize import build_quantized
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _MOST_READS = 16
@@ -84,7 +85,7 @@ def from_files(
         sizes = (sum(source.shape[0] for source in sources), *model.shape[1:])
         owners, row = check_shape(job, stored_dtype(model.dtype, dtype), sizes, partition)
         vote.signature = f"{len(sources)} files, {describe(owners, row, cache_policy)}"
-        codec = None if quantize is None else Codec.for_rows(quantize, row)
+        codec = None if quantize is None else codec_for(quantize, row)
         vote.signature += f", {quantize}" * bool(quantize)
         if on_disk := memory_location == "disk":
             vote.signature += ", on disk"
@@ -98,7 +99,7 @@ def from_files(
     if on_disk:
         _verify_together(job, sources)
         return build_on_disk(
-            job, "from_files", memory_type, owners, row, lambda: (extents, []), cache_policy
+            job, "from_files", memory_type, owners, Plain(row), lambda: (extents, []), cache_policy
         )
     placement = choose_placement(job, "from_files", memory_type, memory_location)
     _verify_together(job, sources)
@@ -116,9 +117,9 @@ def from_files(
         if codec is None:
             return build(job, "from_files", placement, owners, row, fill, cache_policy)
         parts = _in_parts(sources, first, end, row, advance)
-        return WholeTensor(
-            build_quantized(job, "from_files", placement, owners, codec, parts, cache_policy)
-        )
+        table = Table.numbered(job, "from_files", placement, owners, codec)
+        set_policy(filled(table, "from_files", parts), "from_files", cache_policy)
+        return WholeTensor(table)
 
 
 def _verify_together(job: Job, sources: Sequence[Source]) -> None:
@@ -150,13 +151,13 @@ def _extents(sources: Sequence[Source]) -> list[Extent]:
 
 def _in_parts(
     sources: Sequence[Source], first: int, end: int, row: RowFormat, progress: Progress
-) -> Iterator[torch.Tensor]:
+) -> Iterator[RowBlock]:
     # Few reads, since each starts from the beginning of a compressed file.
     step = min(max(rows_per_chunk(row.size), (end - first) // _MOST_READS + 1), end - first)
     buffer = host_empty((step, *row.shape), row.dtype)
     for start in range(first, end, max(step, 1)):
         read_rows(sources, start, buffer[: end - start], progress)
-        yield buffer[: end - start]
+        yield RowBlock(range(start, end)[:step], buffer[: end - start])
 
 
 def read_rows(

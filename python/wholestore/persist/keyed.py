@@ -1,161 +1,208 @@
-"""Keyed tables in a checkpoint: rows by slot, beside arrays of their keys and usage."""
+"""Keys in a checkpoint: arrays of them and of their usage, in the order of the table's rows."""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from wholestore.comm.job import Job
-from wholestore.device.host import host_empty
+from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.keys import owners_of
 from wholestore.memory.partition import Partition
-from wholestore.memory.rows import Rows
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array
+from wholestore.persist.parts import extents_of, read_array
 from wholestore.persist.shards import Shard
-from wholestore.store.keyed.key_set import KeyRules, KeySet, changing
+from wholestore.store.disk_files import DiskFiles
+from wholestore.store.keyed.admission import shares
+from wholestore.store.keyed.key_set import KeySet, rearranging
+from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
+from wholestore.store.keyed.shards import GrowingShards
 from wholestore.store.keyed.slots import Column, KeySlots
-from wholestore.store.keyed.table import KeyedTable
-from wholestore.store.keyed.usage import Usage
+from wholestore.store.keyed.usage import Usage, scores_of
 from wholestore.store.table import Table
 from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.keyed import KeyedTensor, build_keyed
-from wholestore.tensor.whole_tensor import table_of
 
 
 def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
     """Adds the arrays of keyed tables, once for those that share keys."""
-    described: dict[KeySet, dict[str, Any]] = {}
-
-    def add(name: str, numbers: torch.Tensor, partition: Partition, rank: int) -> str:
-        while name in shards:
-            name += "~"
-        first, count = partition.starts[rank], partition.counts[rank]
-        layout = {"dtype": "int64", "shape": [partition.rows]}
-        shards[name] = Shard(layout, first, count, numbers[:count])
-        return name
+    described: dict[Keys, dict[str, Any]] = {}
 
     def describe(
-        name: str, slots: KeySlots, usage: Usage | None, partition: Partition, rank: int
+        name: str, keys: torch.Tensor | None, usage: Usage | None, partition: Partition, rank: int
     ) -> dict[str, Any]:
-        slots.check_intact()
-        arrays = {"keys": slots.keys} | ({"uses": usage.column.tensor()} if usage else {})
-        names = {part: add(f"{name}{part}", a, partition, rank) for part, a in arrays.items()}
+        (first, end), names = partition.range_of(rank), {}
+        for part, numbers in ("keys", keys), ("uses", usage.column.tensor if usage else None):
+            if numbers is not None:
+                names[part] = f"{name}{part}"
+                while names[part] in shards:
+                    names[part] += "~"
+                layout = {"dtype": "int64", "shape": [partition.rows]}
+                shards[names[part]] = Shard(layout, first, end - first, numbers[: end - first])
         return {"counts": partition.counts, "arrays": names}
 
     for name, table in tables.items():
-        if not isinstance(table, KeyedTable):
+        if not isinstance(keys := table.ids, Keys):
             continue
-        keys, rank = table.key_set, table.job.rank
-        if not keys.counts_known:
-            raise InvalidValueError(
-                f"a change to the keys of {name} was interrupted; call remove([]) on every rank, "
-                "so that the ranks count them again"
-            )
         if keys not in described:
+            rank, own = table.job.rank, table.ids.listing().keys
             entry = described[keys] = {**keys.rules._asdict(), "seed": keys.seed}
-            entry["clock"] = keys.clock
-            entry["held"] = describe(f"{name}:", keys.slots, keys.usage, keys.partition, rank)
-            if waiting := keys.waiting:
-                entry["waiting"] = describe(
-                    f"{name}:waiting_", waiting.slots, waiting.usage, keys.waiting_partition, rank
-                )
+            entry |= {"clock": keys.clock, "uses_since_aging": keys.uses_since_aging}
+            entry["held"] = describe(f"{name}:", own, keys.usage, table.partition, rank)
+            if isinstance(keys, KeySet) and (waiting := keys.waiting):
+                waiting.slots.check_intact()
+                arrays = waiting.slots.keys, waiting.usage, keys.waiting_partition
+                entry["waiting"] = describe(f"{name}:waiting_", *arrays, rank)
         shards[name] = replace(
             shards[name], layout=shards[name].layout | {"keyed": described[keys]}
         )
 
 
-def check_keyed(manifest: Manifest, array: str, target: object) -> bool:
-    """Whether a keyed table is to be filled, which then takes the saved number of rows."""
-    if manifest.is_keyed(array) != isinstance(target, KeyedTensor):
-        saved, given = ("a", "only a") if manifest.is_keyed(array) else ("no", "no")
-        raise InvalidValueError(
-            f"{array} was saved as {saved} keyed table, and fills {given} keyed table"
-        )
-    if not isinstance(target, KeyedTensor):
-        return False
-    if (count := manifest.layout(array)[1][0]) > (target.capacity or count):
-        raise InvalidValueError(
-            f"{array} has {count} keys, which a capacity of {target.capacity} cannot hold"
-        )
-    return True
-
-
-def open_keyed(job: Job, manifest: Manifest, array: str, location: str) -> KeyedTensor:
-    """Collective."""
-    if location == "disk":
-        raise InvalidValueError(f"open: {array} is a keyed table, which cannot stay on disk")
+def saved_rules(manifest: Manifest, array: str) -> tuple[KeyRules, int]:
+    """And the seed."""
     saved = manifest.arrays[array]["keyed"]
-    rules = KeyRules(*(saved[field] for field in KeyRules._fields))
-    tensor = build_keyed(job, "open", location, manifest.stored_row(array), rules, saved["seed"])
-    load_keyed("open", manifest, array, table_of(tensor, array))
-    return tensor
+    return KeyRules(*(saved[field] for field in KeyRules._fields)), saved["seed"]
 
 
-def load_keyed(operation: str, manifest: Manifest, array: str, table: Table) -> None:
-    """Collective. The table, and any that shares its keys, then has just the saved keys."""
-    assert isinstance(table, KeyedTable)
-    saved, keys = manifest.arrays[array]["keyed"], table.key_set
-    with changing(operation, [keys]):
-        keys.seed, keys.step_began = saved["seed"], None
-        held = _SavedKeys(table.job, manifest, saved["held"])
-        keys.clock = saved["clock"] if "uses" in held.arrays else max(keys.clock, saved["clock"])
-        held.restore(keys.slots, keys.usage, {array: table.source.column})
-        if keys.waiting is not None:
-            waiting = _SavedKeys(table.job, manifest, saved.get("waiting"))
-            waiting.restore(keys.waiting.slots, keys.waiting.usage, {})
-    if keys.partition.rows != sum(saved["held"]["counts"]):
-        raise InvalidValueError(f"{operation}: the keys of {array} do not lie with their owners")
+def keys_on_disk(job: Job, manifest: Manifest, array: str) -> FixedKeys:
+    """All of them, for rows that stay in their files. Reading them so checks their blocks."""
+    name, count = (
+        manifest.arrays[array]["keyed"]["held"]["arrays"]["keys"],
+        manifest.layout(array)[1][0],
+    )
+    extents, replaced = extents_of(manifest, name)
+    files = DiskFiles(extents, 8, replaced)
+
+    def parts() -> Iterator[torch.Tensor]:
+        for first in range(0, count, step := rows_per_chunk(32)):
+            places = torch.arange(first, min(first + step, count), device=CPU)
+            files.read(places, keys := host_empty(places.shape, torch.int64))
+            yield keys
+
+    return FixedKeys.of(job, *saved_rules(manifest, array), count, parts())
 
 
-class _SavedKeys:
-    """A rank has one range of the hash, so it reads only the saved ranks that overlap with it."""
+class SavedKeys(NamedTuple):
+    """This rank's, with where each lies among the saved rows, in that order."""
 
-    def __init__(self, job: Job, manifest: Manifest, entry: Mapping[str, Any] | None) -> None:
-        self._job, self._manifest = job, manifest
-        self.arrays: Mapping[str, str] = entry["arrays"] if entry else {}
+    keys: torch.Tensor
+    places: torch.Tensor
+    uses: torch.Tensor | None
+
+    @classmethod
+    def read(cls, job: Job, manifest: Manifest, entry: Mapping[str, Any] | None) -> "SavedKeys":
+        """A rank has one range of the hash, so it reads only the saved ranks that overlap it."""
+        arrays = entry["arrays"] if entry else {}
         starts = [0, *itertools.accumulate(entry["counts"] if entry else ())]
-        ranks = len(starts) - 1
-        self._first = starts[job.rank * ranks // job.size]
-        self._end = starts[-(-(job.rank + 1) * ranks // job.size)]
+        ranks, none = len(starts) - 1, job.runtime.empty((0,), torch.int64)
+        span = range(
+            starts[job.rank * ranks // job.size], starts[-(-(job.rank + 1) * ranks // job.size)]
+        )
+        keys, places, uses = [none], [none], [none]
 
-    def restore(self, slots: KeySlots, usage: Usage | None, columns: dict[str, Column]) -> None:
-        if usage is not None:
-            usage.forget_candidates()
-            columns = columns | (
-                {self.arrays["uses"]: usage.column} if "uses" in self.arrays else {}
+        def read(array: str, part: range) -> torch.Tensor:
+            read_array(
+                manifest, array, part.start, numbers := host_empty((len(part),), torch.int64)
             )
-        step = rows_per_chunk(64 + sum(column.row.size for column in columns.values()))
-        unsaved = torch.ones(slots.count + 1, dtype=torch.bool, device=slots.runtime.device)
-        count = 0
-        for _, keys, _ in self._own(step, slots.most):
-            unsaved[slots.find(keys)], count = False, count + len(keys)  # -1 is the spare last
-        slots.reserve(count)
-        slots.drop(unsaved[:-1].nonzero()[:, 0])
-        for span, keys, places in self._own(step, slots.most):
-            new = keys[slots.find(keys) < 0]
-            slots.replace(new[:0], new, next(iter(columns.values()), None))
-            targets = slots.find(keys)
-            for array, column in columns.items():
-                rows = Rows.of(slots.runtime, self._read(array, span)).take(places)
-                column.rows.scatter(targets, rows, assume_unique=True)
+            return job.runtime.upload(numbers)
 
-    def _own(self, step: int, most: int) -> Iterator[tuple[range, torch.Tensor, torch.Tensor]]:
-        """Spans of the saved rows, each with this rank's keys and their places in the span.
+        for first in range(0, len(span), step := rows_per_chunk(64)):
+            found = read(arrays["keys"], part := span[first : first + step])
+            own = (owners_of(job, found) == job.rank).nonzero()[:, 0]
+            keys.append(found[own])
+            places.append(own + part.start)
+            if "uses" in arrays:
+                uses.append(read(arrays["uses"], part)[own])
+        return cls(
+            torch.cat(keys), torch.cat(places), torch.cat(uses) if "uses" in arrays else None
+        )
 
-        Only waiting keys can be more than `most`, where ranks are merged.
-        """
-        for first in range(self._first, self._end, step):
-            keys = self._read(self.arrays["keys"], span := range(first, self._end)[:step])
-            places = (owners_of(self._job, keys) == self._job.rank).nonzero()[:most, 0]
-            most -= len(places)
-            yield span, keys[places], places.contiguous()
+    def among(self, chosen: torch.Tensor) -> "SavedKeys":
+        uses = None if self.uses is None else self.uses[chosen]
+        return SavedKeys(self.keys[chosen], self.places[chosen], uses)
 
-    def _read(self, array: str, span: range) -> torch.Tensor:
-        dtype, (_, *row_shape) = self._manifest.layout(array)
-        rows = host_empty((len(span), *row_shape), dtype)
-        read_array(self._manifest, array, span.start, rows)
-        return self._job.runtime.upload(rows)
+    def best(self, count: int, policy: str) -> "SavedKeys":
+        """Those that eviction would leave."""
+        if count >= len(self.keys):
+            return self
+        order = self.keys.argsort(descending=True)
+        if self.uses is not None:
+            order = order[scores_of(self.uses[order], policy).argsort(descending=True, stable=True)]
+        return self.among(order[:count].sort().values)
+
+
+def own_saved_keys(operation: str, manifest: Manifest, array: str, table: Table) -> SavedKeys:
+    """Collective. As many as the table's capacity holds, unless it shares another's keys."""
+    job, entry = table.job, manifest.arrays[array]["keyed"]["held"]
+    with job.vote(operation) as vote:
+        saved = SavedKeys.read(job, manifest, entry)
+        counts = vote.send_counts([len(saved.keys)] * job.size)
+    if sum(counts.value) != sum(entry["counts"]):
+        raise InvalidValueError(f"{operation}: the keys of {array} do not lie with their owners")
+    keys = table.ids
+    assert isinstance(keys, Keys)
+    if (
+        table.is_companion
+        or keys.rules.capacity is None
+        or keys.rules.capacity >= sum(counts.value)
+    ):
+        return saved
+    with job.vote(operation):
+        return saved.best(shares(keys.rules.capacity, counts.value)[job.rank], keys.rules.evict)
+
+
+def count_lacking(operation: str, table: Table, saved: SavedKeys) -> int:
+    """Collective. How many of all ranks' saved keys the table does not hold."""
+    with table.job.vote(operation) as vote:
+        own = int((table.ids.slots_of(saved.keys) < 0).sum())
+        counts = vote.send_counts([own] * table.job.size)
+    return sum(counts.value)
+
+
+def restore_keys(
+    operation: str, manifest: Manifest, array: str, table: Table, saved: SavedKeys
+) -> None:
+    """Collective. The table then has just these keys. Those that it had keep their slots."""
+    entry, keys, shards = manifest.arrays[array]["keyed"], table.ids, table.shards
+    assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
+    with rearranging(operation, keys):
+        keys.seed, keys.step_began = entry["seed"], None
+        keys.clock = max(keys.clock, entry["clock"]) if saved.uses is None else entry["clock"]
+        keys.uses_since_aging = entry.get("uses_since_aging", 0)
+        keys.holds.count_again()
+        _restore(keys.slots, keys.usage, saved, shards.column)
+        if (waiting := keys.waiting) is not None:
+            # Only these can be too many, where ranks are merged.
+            saved = SavedKeys.read(table.job, manifest, entry.get("waiting"))
+            _restore(waiting.slots, waiting.usage, saved.best(waiting.slots.most, "lru"), None)
+
+
+def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -> None:
+    """Collective, for an optimizer's state. No key goes, and an unsaved one's state begins anew."""
+    keys, shards = table.ids, table.shards
+    assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
+    with rearranging(operation, keys):
+        held = keys.slots.find(saved.keys) >= 0
+        if int(held.sum()) < keys.slots.count:
+            keys.slots.reset(shards.column)
+        if adds and not held.all():
+            keys.holds.count_again()
+            if keys.usage is not None:
+                keys.usage.note_new(saved.keys[~held], keys.clock)
+            keys.slots.add(saved.keys[~held])
+
+
+def _restore(slots: KeySlots, usage: Usage | None, saved: SavedKeys, blank: Column | None) -> None:
+    unsaved = torch.ones(slots.count + 1, dtype=torch.bool, device=slots.runtime.device)
+    found = slots.find(saved.keys)
+    unsaved[found] = False  # -1 is the spare last
+    if usage is not None:
+        usage.forget_candidates()
+        usage.note_new(saved.keys[:0], 0)
+    slots.reserve(len(saved.keys))
+    slots.drop(unsaved[:-1].nonzero()[:, 0])
+    slots.apply(slots.prepare(found[:0], saved.keys[found < 0]), blank)
+    if usage is not None and saved.uses is not None:
+        usage.column.rows.scatter(slots.find(saved.keys), saved.uses, assume_unique=True)

@@ -31,6 +31,8 @@ class Kind:
 
     name = "value"
     opens = True
+    warm_starts = True  # whether `strict=False` may fill it with what does not quite fit
+    loads_in_part = False  # whether it may then take some of its arrays without the others
     exact = True  # whether its state must come back with the same types
     stays_on_disk = True  # whether its tables can, if `open` is asked for that
     in_place: tuple[str, ...] = ("table", "tensor")  # the tags of the arrays that `load` fills
@@ -100,7 +102,7 @@ class EmbeddingKind(Kind):
 
 
 class GraphKind(Kind):
-    name, stays_on_disk = "graph", False
+    name, stays_on_disk, warm_starts = "graph", False, False
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, Graph)
@@ -124,7 +126,7 @@ class GraphKind(Kind):
 
 
 class HeteroGraphKind(Kind):
-    name, stays_on_disk, exact = "hetero_graph", False, False
+    name, stays_on_disk, exact, warm_starts = "hetero_graph", False, False, False
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, HeteroGraph)
@@ -163,7 +165,7 @@ class HeteroGraphKind(Kind):
 
 
 class ModuleKind(Kind):
-    name = "module"
+    name, loads_in_part = "module", True
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, torch.nn.Module)

@@ -1,46 +1,60 @@
 """Reading a checkpoint into objects, or into new tables. All is checked before anything changes."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from wholestore._torch import tree_leaves
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.embedding.saved_state import loading_inside_vote
-from wholestore.errors import InvalidValueError
+from wholestore.errors import Explaining, InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
 from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out
-from wholestore.persist.keyed import load_keyed, open_keyed
+from wholestore.persist.filling import Filling, holds_saved_rows
+from wholestore.persist.keyed import keys_on_disk, saved_rules
 from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
-from wholestore.persist.matching import has_own_state, is_plain, match_arrays
+from wholestore.persist.matching import Misfits, has_own_state, is_plain, match_arrays
 from wholestore.persist.objects import check_objects, check_table
 from wholestore.persist.parts import extents_of
 from wholestore.persist.reading import Reading, reading
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.tensor.create import build
+from wholestore.store.codec import Plain
+from wholestore.store.table import Table
+from wholestore.tensor.keyed import build_keyed, front_of
 from wholestore.tensor.on_disk import build_on_disk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
 
+_log = logging.getLogger("wholestore")
+_LEFT_OUT = object()
+
 
 @traced("load")
 def load(
-    path: PathLike, objects: Mapping[str, Any] | None = None, *, comm: Communicator | None = None
+    path: PathLike,
+    objects: Mapping[str, Any] | None = None,
+    *,
+    comm: Communicator | None = None,
+    strict: bool = True,
 ) -> dict[str, Any]:
     """Fills any of the saved objects in place.
 
     Collective. The number of ranks, the partitions, and the memory types and locations may all
-    differ from those at the save. Shapes and the tables' dtypes may not. A save to the same folder
-    meanwhile does not disturb it. A table that is quantized or on disk must hold the saved rows.
+    differ from those at the save. A save to the same folder meanwhile does not disturb it. A frozen
+    table must hold the saved rows. If it is cut short, its tables refuse use until the next load.
 
     Args:
         path: The checkpoint's folder.
         objects: What to fill, by the names under which it was saved.
         comm: The tables' communicator, if that is a split one.
+        strict: With False it fills what fits, and logs the rest as a warning. A table may then
+            have more or fewer rows, another dtype or a smaller capacity, and a model other names.
 
     Returns:
         The plain values that were saved, by name. One that differed by rank is this rank's. On
@@ -59,11 +73,11 @@ def load(
     with job.section("load"), reading(job, "load", path) as checkpoint:
         with job.vote("load") as vote:
             given = check_objects({} if objects is None else objects)
-            vote.signature = str(list(given))
-        return _load(checkpoint, given)
+            vote.signature = f"{list(given)}, strict={bool(strict)}"
+        return _load(checkpoint, given, Misfits(bool(strict)))
 
 
-def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
+def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[str, Any]:
     job, saved = checkpoint.job, checkpoint.manifest.objects
     entries = {name: checkpoint.entry(name) for name in saved}
     kinds = {name: kind_of(thing) for name, thing in given.items()}
@@ -71,13 +85,14 @@ def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
     _refuse_to_fill(job, given, gaps)
     for name, kind in kinds.items():
         kind.prepare(given[name])
-    with job.vote("load"):
-        targets = match_arrays(checkpoint, given)
-        tables = {array: t for array, t in targets.items() if isinstance(t, WholeTensor)}
+    with job.vote("load") as vote:
+        targets = match_arrays(checkpoint, given, misfits)
+        given = {name: thing for name, thing in given.items() if name not in misfits.objects}
+        tables = {a: table_of(t, a) for a, t in targets.items() if isinstance(t, WholeTensor)}
         for array, table in tables.items():
-            check_table(job, array, table_of(table, array))
-            if not table_of(table, array).special_form:
-                table_of(table, array).writable()
+            check_table(job, array, table, to_load=True)
+        vote.signature = f"{list(given)}, tables {list(tables)}"
+        job.runtime.before_write()
         job.runtime.synchronize()
     plain = [
         name
@@ -88,19 +103,20 @@ def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
     returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
     checkpoint.verify([*given, *returned])
     for array, rows in checkpoint.partitions(given).items():
-        if table_of(tables[array], array).partition != rows:
+        if tables[array].partition != rows:
             raise InvalidValueError(
                 f"load: {array} is of another graph than the one to fill; create it with ws.open"
             )
-
-    if read_only := [array for array, t in tables.items() if table_of(t, array).special_form]:
-        with job.vote("load"):
-            for array in read_only:
-                checkpoint.require_same(array, tables.pop(array))
+    if frozen := {array: tables.pop(array) for array in list(tables) if tables[array].frozen}:
+        _require_saved_rows(checkpoint, frozen, misfits)
+    filling = Filling(job, "load", checkpoint.manifest, tables)
 
     def fetch(tag: str, array: str) -> Any:
         own = targets.get(array)
         return own if isinstance(own, WholeTensor) else checkpoint.dense(tag, array, own)
+
+    def fetch_if_wanted(tag: str, array: str) -> Any:
+        return fetch(tag, array) if array in targets or tag == "ndarray" else _LEFT_OUT
 
     # Dense state first, since an object may still refuse it.
     with job.vote("load"), loading_inside_vote():
@@ -108,15 +124,38 @@ def _load(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Any]:
             name: turn for name in given if (turn := kinds[name].turn(given[name])) is not None
         }
         for name in sorted(turns, key=turns.__getitem__):
-            given[name].load_state_dict(decode(entries[name]["value"], fetch))
+            if misfits.strict or not kinds[name].loads_in_part:
+                given[name].load_state_dict(decode(entries[name]["value"], fetch))
+            else:
+                _load_part(given[name], decode(entries[name]["value"], fetch_if_wanted))
         values = {name: decode(entries[name]["value"], fetch) for name in plain}
-    for array in list(filter(checkpoint.manifest.is_keyed, tables)):
-        load_keyed("load", checkpoint.manifest, array, table_of(tables.pop(array), array))
-    with job.publishing("load"):
-        for array, table in tables.items():
-            checkpoint.fill(array, table)
+    filling.run()
     job.raise_deferred()
+    for misfit in misfits if job.rank == 0 else ():
+        _log.warning("load: %s", misfit)
     return explaining_gaps(values, gaps)
+
+
+def _load_part(module: Any, state: dict[str, Any]) -> None:
+    for key in [
+        key for key, value in state.items() if any(v is _LEFT_OUT for v in tree_leaves(value))
+    ]:
+        del state[key]
+    module.load_state_dict(state, strict=False)
+
+
+def _require_saved_rows(checkpoint: Reading, tables: dict[str, Table], misfits: Misfits) -> None:
+    """Collective. They cannot be filled, but the rest of a model around them can be resumed."""
+    with checkpoint.job.vote("load") as vote:
+        same = [holds_saved_rows(checkpoint.manifest, *pair) for pair in tables.items()]
+        differ = vote.greatest(*(not its for its in same))
+    for array in itertools.compress(tables, differ.value):
+        with Explaining("load"):
+            misfits.note(
+                f"{array} {tables[array].why_frozen}, and so is read-only, but it does not hold "
+                "the rows that were saved; create it with ws.open",
+                "it stays as it is",
+            )
 
 
 def _refuse_to_fill(job: Job, given: dict[str, Any], gaps: dict[str, str]) -> None:
@@ -184,19 +223,26 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
 
     def new_table(array: str) -> WholeTensor:
         manifest = checkpoint.manifest
-        if manifest.is_keyed(array):
-            return open_keyed(job, manifest, array, "disk" if array in on_disk else location)
+        codec, keyed = (
+            manifest.codec(array) or Plain(manifest.stored_row(array)),
+            manifest.is_keyed(array),
+        )
         partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
-        row, codec = manifest.stored_row(array), manifest.codec(array)
         if array in on_disk:
             extents = partial(extents_of, manifest, array)
-            table = build_on_disk(job, "open", memory_type, partition, row, extents)
+            keys = partial(keys_on_disk, job, manifest, array) if keyed else None
+            return build_on_disk(job, "open", memory_type, partition, codec, extents, None, keys)
+        if keyed:
+            rules = saved_rules(manifest, array)
+            table = table_of(build_keyed(job, "open", memory_type, location, codec, *rules), array)
         else:
-            fill = partial(checkpoint.fill_stored, array)
-            table = build(job, "open", placement, partition, row, fill)
-        if codec is not None:
-            table_of(table, array).decode_with(codec)
-        return table
+            table = Table.numbered(job, "open", placement, partition, codec)
+        try:
+            Filling(job, "open", manifest, {array: table}).run()
+        except BaseException:
+            table.close()
+            raise
+        return front_of(table)
 
     nodes = [entry["value"] for entry in entries.values()]
     tables = {array: new_table(array) for tag, array in arrays_in(nodes) if tag == "table"}

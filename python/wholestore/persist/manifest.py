@@ -19,7 +19,7 @@ from wholestore.formats.source import naming
 from wholestore.memory.row_format import RowFormat
 from wholestore.persist.locks import reader_lock
 from wholestore.persist.well_formed import check_arrays, check_objects
-from wholestore.store.codec import Codec
+from wholestore.store.codec import Codec, codec_for
 
 NAME = "manifest.json"
 FORMAT = "wholestore"
@@ -113,13 +113,13 @@ class Manifest:
         """Of its numbers, as `read_array` gives them."""
         shape = self.arrays[array]["shape"]
         if (codec := self.codec(array)) is not None:
-            return codec.decoded.dtype, (shape[0], *codec.shape)
+            return codec.decoded.dtype, (shape[0], *codec.decoded.shape)
         return self.stored_row(array).dtype, tuple(shape)
 
     def codec(self, array: str) -> Codec | None:
         if (saved := self.arrays[array].get("codec")) is None:
             return None
-        codec = Codec.for_rows(saved["name"], RowFormat(torch.float32, tuple(saved["row_shape"])))
+        codec = codec_for(saved["name"], RowFormat(torch.float32, tuple(saved["row_shape"])))
         if codec.stored != self.stored_row(array):
             raise InvalidValueError(f"the rows of {array} are not of the size of {codec.name}")
         return codec

@@ -1,15 +1,19 @@
 """Finding which of a checkpoint's arrays fills which of the caller's."""
 
+from itertools import chain
 from typing import Any
+
+import torch
 
 from wholestore.errors import InvalidValueError
 from wholestore.persist.by_rank import names_as_encoded
-from wholestore.persist.keyed import check_keyed
 from wholestore.persist.kinds import VALUE, kind_of
+from wholestore.persist.manifest import Manifest
 from wholestore.persist.objects import entry_for
 from wholestore.persist.reading import Reading
-from wholestore.persist.tree import Array, arrays_in
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.persist.tree import Array, arrays_in, decode
+from wholestore.tensor.keyed import KeyedTensor, keys_of
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
 class _Named(dict[str, Array]):
@@ -22,26 +26,98 @@ class _Named(dict[str, Array]):
         return super().__contains__(array) or self._places.get(array, self._place) < self._place
 
 
-def match_arrays(checkpoint: Reading, given: dict[str, Any]) -> dict[str, Array]:
-    """The arrays to fill in place, by their saved names. Raises if an object does not fit."""
+class Misfits(list[str]):
+    """What a load leaves out. A `strict` one raises at the first."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+        self.objects: set[str] = set()  # that stay as they are
+
+    def note(self, misfit: str, outcome: str, tolerable: bool = True) -> None:
+        if self.strict or not tolerable:
+            raise InvalidValueError(misfit + "; strict=False fills what fits" * tolerable)
+        self.append(f"{misfit}; {outcome}")
+
+
+def match_arrays(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[str, Array]:
+    """The arrays to fill in place, by their saved names."""
     entries, job = checkpoint.manifest.objects, checkpoint.job
     places = {name: place for place, name in enumerate(entries)}
     encoded = {name: names_as_encoded(entry, job) for name, entry in entries.items()}
     of_arrays = {array: places[name] for name in entries for array in encoded[name].values()}
     targets: dict[str, Array] = {}
     for name, thing in given.items():
-        entry = checkpoint.entry(name)
-        targets |= _match(name, thing, entry, encoded[name], _Named(of_arrays, places[name]))
-    for array, target in targets.items():
-        dtype, shape = checkpoint.manifest.layout(array)
-        if check_keyed(checkpoint.manifest, array, target):
-            shape = (len(target), *shape[1:])
-        if shape != target.shape or (isinstance(target, WholeTensor) and dtype != target.dtype):
-            raise InvalidValueError(
-                f"{array} was saved as {list(shape)} of {dtype}, and cannot fill "
-                f"{list(target.shape)} of {target.dtype}"
-            )
+        if name not in entries and not misfits.strict:
+            misfits.note(f"the checkpoint has no {name!r}", "it stays as it is")
+            misfits.objects.add(name)
+            continue
+        entry, kind = checkpoint.entry(name), kind_of(thing)
+        own = _match(name, thing, entry, encoded[name], _Named(of_arrays, places[name]), misfits)
+        fitting = {
+            array: target
+            for array, target in (own or {}).items()
+            if _fits(checkpoint.manifest, array, target, misfits, kind.warm_starts)
+        }
+        whole = own is not None and (kind.loads_in_part or len(fitting) == len(own))
+        if whole and (misfits.strict or _has_its_shapes(checkpoint, thing, entry)):
+            targets |= fitting
+        else:
+            misfits.note(f"{name!r} cannot be loaded in part", "it stays as it is")
+            misfits.objects.add(name)
     return targets
+
+
+def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, tolerable: bool) -> bool:
+    """Whether any of it does."""
+    (dtype, shape), keyed = manifest.layout(array), isinstance(target, KeyedTensor)
+    if manifest.is_keyed(array) != keyed:
+        saved, given = ("no", "no") if keyed else ("a", "only a")
+        misfit = f"{array} was saved as {saved} keyed table, and fills {given} keyed table"
+        misfits.note(misfit, "it is left out", tolerable)
+        return False
+    misfit = (
+        f"{array} was saved as {list(shape)} of {dtype}, and cannot fill {list(target.shape)} of "
+        f"{target.dtype}"
+    )
+    if not isinstance(target, WholeTensor):
+        if shape != target.shape:
+            misfits.note(misfit, "it is left out", tolerable)
+        return shape == target.shape
+    casts = dtype == target.dtype or dtype.is_floating_point == target.dtype.is_floating_point
+    if (
+        len(shape) == 0
+        or shape[1:] != target.shape[1:]
+        or not casts
+        or dtype.is_complex > target.dtype.is_complex
+    ):
+        misfits.note(misfit, "it is left out", tolerable)
+        return False
+    if dtype != target.dtype:
+        misfits.note(misfit, "its rows are cast", tolerable)
+    table = table_of(target, array).stand_in()
+    if not keyed and shape[0] != len(target):
+        misfits.note(misfit, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
+    elif keyed and shape[0] > (capacity := keys_of(table).rules.capacity or shape[0]):
+        misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"
+        misfits.note(misfit, "those that eviction would leave are loaded", tolerable)
+    return True
+
+
+def _has_its_shapes(checkpoint: Reading, thing: Any, entry: Any) -> bool:
+    """torch's optimizers take any state, and would fail only at their next step."""
+    if not isinstance(thing, torch.optim.Optimizer):
+        return True
+    saved = decode(entry["value"], lambda tag, a: tag == "tensor" and tuple(checkpoint.shape(a)))
+    groups = thing.param_groups, saved["param_groups"]
+    ours, theirs = ([group["params"] for group in each] for each in groups)
+    if list(map(len, ours)) != list(map(len, theirs)):
+        return False
+    return all(
+        value in ((), parameter.shape)
+        for parameter, index in zip(chain(*ours), chain(*theirs), strict=True)
+        for value in saved["state"].get(index, {}).values()
+        if isinstance(value, tuple)
+    )
 
 
 def is_plain(entry: Any) -> bool:
@@ -50,8 +126,9 @@ def is_plain(entry: Any) -> bool:
 
 
 def _match(
-    name: str, thing: Any, entry: Any, encoded: dict[str, str], found: _Named
-) -> dict[str, Array]:
+    name: str, thing: Any, entry: Any, encoded: dict[str, str], found: _Named, misfits: Misfits
+) -> dict[str, Array] | None:
+    """None for an object of which nothing can be loaded."""
     kind, own_node = kind_of(thing), entry_for(name, thing, found, exact=False)["value"]
     saved = {encoded[a]: a for tag, a in arrays_in(entry["value"]) if tag in kind.in_place}
     own = {array: found[array] for tag, array in arrays_in(own_node) if tag in kind.in_place}
@@ -60,15 +137,20 @@ def _match(
     if entry["kind"] in kind.alike:
         return dict(zip(saved.values(), own.values(), strict=True))
     if kind.name != entry["kind"]:
-        raise InvalidValueError(
+        misfit = (
             f"{name!r} was saved as a {entry['kind']}, and cannot fill a {type(thing).__name__}"
         )
+        misfits.note(misfit, "it is left out")
+        return None
     if own.keys() != saved.keys():
-        raise InvalidValueError(
+        misfit = (
             f"{name!r} does not fit: the checkpoint lacks {sorted(own.keys() - saved)}, and the "
             f"object lacks {sorted(saved.keys() - own)}"
         )
-    return {saved[array]: target for array, target in own.items()}
+        misfits.note(misfit, "those are left out", kind.warm_starts)
+        if not kind.loads_in_part:
+            return None
+    return {saved[array]: target for array, target in own.items() if array in saved}
 
 
 def has_own_state(name: str, thing: Any) -> bool:

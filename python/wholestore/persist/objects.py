@@ -43,8 +43,8 @@ def unwrapped(thing: Any) -> Any:
     return thing
 
 
-def check_table(job: Job, name: str, table: Table) -> None:
-    table.contents()
+def check_table(job: Job, name: str, table: Table, to_load: bool = False) -> None:
+    (table.check_loadable if to_load else table.check_usable)()
     if table.job is not job:
         raise InvalidValueError(
             f"{name} belongs to another communicator; pass that as comm=, in a call of its own"

@@ -8,18 +8,15 @@ import torch
 
 from wholestore.comm.job import Job
 from wholestore.comm.saver import raise_failed_save
-from wholestore.device.host import CPU, as_bytes, host_empty
+from wholestore.device.host import CPU
 from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.memory.partition import Partition
 from wholestore.persist.by_rank import copies, copy_for
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array, read_stored
-from wholestore.persist.shards import Shard
+from wholestore.persist.parts import read_array
 from wholestore.persist.tree import arrays_in
-from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
 @contextmanager
@@ -83,31 +80,6 @@ class Reading:
         number = torch.empty(1, dtype=torch.int64, device=CPU)
         read_array(self.manifest, array, row, number)
         return int(number)
-
-    def fill(self, array: str, table: WholeTensor) -> None:
-        read_array(self.manifest, array, table.row_range[0], table.local())
-
-    def fill_stored(self, array: str, table: WholeTensor) -> None:
-        """For a table of the bytes of quantized rows, too."""
-        read_stored(self.manifest, array, table.row_range[0], table.local())
-
-    def require_same(self, array: str, table: WholeTensor) -> None:
-        """For a table that cannot be filled, as in a model of which the rest is being resumed."""
-        shard, own = Shard.of(table), table_of(table, array)
-
-        def differs(start: int) -> bool:
-            rows = shard.span(start, start + step)
-            saved = host_empty(rows.shape, rows.dtype)
-            read_stored(self.manifest, array, shard.first + start, saved)
-            return not as_bytes(saved).equal(as_bytes(rows))
-
-        step = rows_per_chunk(shard.row_bytes)
-        starts = range(0, shard.count if shard.row_bytes else 0, step)
-        if own.codec != self.manifest.codec(array) or any(map(differs, starts)):
-            raise InvalidValueError(
-                f"{array} {own.special_form}, and so is read-only, but it does not hold the rows "
-                "that were saved; create it with ws.open"
-            )
 
     def dense(self, tag: str, array: str, own: torch.Tensor | None = None) -> Any:
         """Into the object's own tensor where that fits, so that a large model is not held twice."""

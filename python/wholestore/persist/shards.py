@@ -1,6 +1,7 @@
 """The rows of an array that one rank saves, in their stored form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +9,6 @@ import torch
 
 from wholestore.device.host import CPU, as_bytes, copy_into, host_empty, typed
 from wholestore.persist.tree import Array
-from wholestore.store.disk import DiskSource
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
@@ -17,8 +17,8 @@ class Shard:
     layout: dict[str, Any]  # the whole array's entry in a manifest, without its files
     first: int
     count: int
-    rows: torch.Tensor  # none, if they are on disk
-    disk: DiskSource | None = None
+    rows: torch.Tensor  # none, if they have to be fetched
+    fetch: Callable[[torch.Tensor], torch.Tensor] | None = None  # `take`, for read-only rows
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -27,25 +27,36 @@ class Shard:
             rows = with_rows(array)
             return cls(_layout(array.dtype, array.shape), 0, len(rows), rows)
         table = table_of(array, "table")
-        row, (first, end), disk = table.stored_row, table.row_range, table.contents().disk
+        row, listing, shards = table.codec.stored, table.ids.listing(), table.shards
         layout = _layout(row.dtype, (len(array), *row.shape))
-        if table.codec is not None:
-            layout["codec"] = {"name": table.codec.name, "row_shape": list(table.codec.shape)}
-        rows = table.stored_rows() if disk is None else host_empty((0, *row.shape), row.dtype)
-        return cls(layout, first, end - first, rows, disk)
+        if table.codec.name:
+            layout["codec"] = {"name": table.codec.name, "row_shape": list(table.row.shape)}
+        first, view = table.row_range[0], table.stored_view(listing)
+        if view is not None:
+            return cls(layout, first, listing.size, view)
+        listing = listing._replace(
+            keys=None, slots=None if listing.slots is None else listing.slots.cpu()
+        )
+        return cls(
+            layout,
+            first,
+            listing.size,
+            host_empty((0, *row.shape), row.dtype),
+            lambda places: shards.on_host(listing.slots_at(places)),
+        )
 
     @property
     def row_bytes(self) -> int:
         return math.prod(self.rows.shape[1:]) * self.rows.itemsize
 
     def captured(self) -> Self:
-        """With a copy on the host, which takes `rows.nbytes`. Rows on disk never change."""
+        """With a copy on the host, which takes `rows.nbytes`. Fetched rows never change."""
         rows = copy_into(host_empty(self.rows.shape, self.rows.dtype), self.rows)
         return replace(self, rows=rows)
 
     def span(self, start: int, stop: int) -> torch.Tensor:
         """Contiguous and on the host, and a copy only if it has to be. Rows count from 0."""
-        if self.disk is not None:
+        if self.fetch is not None:
             return self.take(torch.arange(start, min(stop, self.count), device=CPU))
         rows = self.rows[start:stop]
         if rows.is_cpu and rows.is_contiguous():
@@ -54,8 +65,8 @@ class Shard:
 
     def take(self, ids: torch.Tensor) -> torch.Tensor:
         """A copy on the host, for ascending int64 ids on the host."""
-        if self.disk is not None:
-            return self.disk.on_host(ids + self.first)
+        if self.fetch is not None:
+            return self.fetch(ids)
         rows = self.rows if self.rows.is_contiguous() else self.span(0, self.count)
         taken = as_bytes(rows).view(self.count, -1).index_select(0, ids.to(rows.device))
         return typed(taken.cpu(), (len(ids), *rows.shape[1:]), rows.dtype)

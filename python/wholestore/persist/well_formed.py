@@ -84,13 +84,18 @@ def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
             _check_keys(array, entry["keyed"], rows, arrays)
 
 
-def _check_keys(array: str, keyed: Mapping[str, Any], rows: int, arrays: Mapping[str, Any]) -> None:
+def check_key_rules(keyed: Mapping[str, Any]) -> None:
     if keyed["capacity"] is not None:
         whole_number("capacity", keyed["capacity"], 1)
     one_of("evict", keyed["evict"], POLICIES)
     whole_number("admit_after", keyed["admit_after"], 1, MOST_USES)
-    whole_number("the clock", keyed["clock"])
     seed_bits(keyed["seed"])
+
+
+def _check_keys(array: str, keyed: Mapping[str, Any], rows: int, arrays: Mapping[str, Any]) -> None:
+    check_key_rules(keyed)
+    whole_number("the clock", keyed["clock"])
+    whole_number("the uses since aging", keyed.get("uses_since_aging", 0))
     for keys in [keyed[which] for which in ("held", "waiting") if which in keyed]:
         count = sum(whole_number("a count of keys", count) for count in keys["counts"])
         layouts = [(arrays[a]["dtype"], arrays[a]["shape"]) for a in keys["arrays"].values()]

@@ -34,7 +34,7 @@ class MappedEngine(Engine):
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         csc = self.topology.edges[edge_type].csc
         ranges = csc.offsets.gather(torch.stack([centres.ids, centres.ids + 1], 1))
-        view = csc.stored("sources").contents().mapped.view
+        view = csc.stored("sources").shards.mapped.view
         places, sources, targets = edges_within(
             self.runtime, members, centres.sets, set_count, ranges, view
         )

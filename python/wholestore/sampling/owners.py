@@ -111,7 +111,7 @@ class OwnerEngine(Engine):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """For rows from `_tagged`: a row for each edge as in `Induced`, and its centre's row."""
         names = "offsets", "sources", "edge_ids"
-        offsets, edge_sources, edge_ids = (csc.stored(name).contents().shard for name in names)
+        offsets, edge_sources, edge_ids = (csc.stored(name).shards.own for name in names)
         distinct, sets = torch.cat([members[:, 0], centres[:, 0]]).unique(return_inverse=True)
         (first_node, end_node), (first_edge, end_edge) = (
             csc.offsets.row_range,

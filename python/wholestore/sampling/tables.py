@@ -17,11 +17,11 @@ class EdgeTables:
     def whole(self, times_as_ids: bool = False) -> Relation:
         """With `times_as_ids`, a draw gives each edge's time, if it has one, in place of its id."""
         tables = self._with_times_as_ids if times_as_ids else self._tables
-        views = {name: table.contents().mapped.view for name, table in tables.items()}
+        views = {name: table.shards.mapped.view for name, table in tables.items()}
         return Relation(**views, first_node=0, first_edge=0)
 
     def own(self, times_as_ids: bool = False) -> Relation:
         tables = self._with_times_as_ids if times_as_ids else self._tables
-        views = {name: table.contents().shard.view for name, table in tables.items()}
+        views = {name: table.shards.own.view for name, table in tables.items()}
         first_node, first_edge = self.offsets.row_range[0], self._tables["sources"].row_range[0]
         return Relation(**views, first_node=first_node, first_edge=first_edge)

@@ -97,7 +97,8 @@ class Cache:
     def offer(self, ids: torch.Tensor, rows: torch.Tensor, uses: int) -> None:
         """Current rows of int64 ids that the cache takes, as if each had been used so often."""
         with self._turn():
-            self._view.fill(ids, torch.ones_like(ids, dtype=torch.int32), rows, uses)
+            if len(ids):
+                self._view.fill(ids, torch.ones_like(ids, dtype=torch.int32), rows, uses)
 
     @contextmanager
     def writing(self, ids: torch.Tensor) -> Iterator[torch.Tensor]:

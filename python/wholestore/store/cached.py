@@ -23,6 +23,13 @@ class CachedSource:
         self._source.read(misses.ids, rows, skips | ABSENT, plan)
         afterwards(plan, lambda: cache.admit(misses, rows, out))
 
+    def warm(self, ids: torch.Tensor, uses: int, plan: Plan | None) -> None:
+        """Reads past the cache, and offers it the rows as if each had been used so often."""
+        cache, row = self._cache, self._cache.rows.row
+        rows = cache.rows.runtime.empty((len(ids), *row.shape), row.dtype)
+        self._source.read(ids, rows, 0, plan)
+        afterwards(plan, lambda: cache.offer(ids, rows, uses))
+
     def write(self, write: Write, plan: Plan | None) -> None:
         self._source.write(write, plan)
         afterwards(plan, self._cache.expire)

@@ -1,8 +1,10 @@
-"""The formats of quantized rows. codec.hpp reads what is written here."""
+"""How stored bytes become numbers. codec.hpp reads the quantized rows that are written here."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import torch
 
@@ -16,20 +18,46 @@ from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE, Rows
 _LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
+class Codec(Protocol):
+    @property
+    def name(self) -> str | None:
+        """As in a checkpoint. Rows with one cannot be written or viewed as numbers."""
+
+    @property
+    def decoded(self) -> RowFormat: ...
+
+    @property
+    def stored(self) -> RowFormat: ...
+
+    def encode(self, rows: torch.Tensor, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        """The stored form, which is the same on every device. An error names its row's id."""
+
+    def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
+        """`stored.gather`, of the numbers that the bytes stand for."""
+
+
 @dataclass(frozen=True)
-class Codec:
+class Plain:
+    stored: RowFormat
+    name = None
+
+    @property
+    def decoded(self) -> RowFormat:
+        return self.stored
+
+    def encode(self, rows: torch.Tensor, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        return rows
+
+    def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
+        stored.gather(ids, out, skips)
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The row-wise formats, which the kernels decode."""
+
     name: str
     shape: tuple[int, ...]  # of a row, whose numbers share one scale
-
-    @classmethod
-    def for_rows(cls, name: str, row: RowFormat) -> "Codec":
-        one_of("the format", name, _ENCODERS)
-        if not row.dtype.is_floating_point:
-            raise InvalidTypeError(f"only floating-point rows can be quantized, not {row.dtype}")
-        check_cast(row.dtype, torch.float32)
-        if row.size == 0:
-            raise InvalidValueError(f"rows of shape {row.shape} hold nothing to quantize")
-        return cls(name, row.shape)
 
     @cached_property
     def width(self) -> int:
@@ -47,22 +75,20 @@ class Codec:
     def stored(self) -> RowFormat:
         return RowFormat(torch.uint8, (native.coded_bytes(self.kind, self.width),))
 
-    def encode(self, rows: torch.Tensor, first_id: int) -> torch.Tensor:
-        """The stored bytes, which are the same on every device. An error names its row."""
+    def encode(self, rows: torch.Tensor, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
         numbers = rows.reshape(len(rows), self.width).float()
         codes, factors = _ENCODERS[self.name](numbers)
         for row in factors.isfinite().all(1).logical_not_().nonzero()[:1, 0].tolist():
             low, high = (bound.item() for bound in rows[row].double().aminmax())
             if not math.isfinite(low) or not math.isfinite(high):
-                raise InvalidValueError(f"row {first_id + row} holds NaN or an infinity")
+                raise InvalidValueError(f"row {int(ids[row])} holds NaN or an infinity")
             raise InvalidValueError(
-                f"row {first_id + row} runs from {low:g} to {high:g}, which {self.name} cannot "
+                f"row {int(ids[row])} runs from {low:g} to {high:g}, which {self.name} cannot "
                 "hold; scale the numbers down"
             )
         return torch.cat([codes, factors.view(torch.uint8)], 1)
 
     def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
-        """`stored.gather`, of the numbers that the bytes stand for."""
         runtime = stored.runtime
         if skips & ABSENT:
             every_row = runtime.empty((ids.numel(), *self.shape), torch.float32)
@@ -120,4 +146,17 @@ def _encode_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 _ENCODERS = {"int8": _encode_int8, "int4": _encode_int4, "fp8": _encode_fp8}
-FORMATS = tuple(_ENCODERS)
+
+# By name, each with what makes it for rows of a shape.
+CODECS: dict[str, Callable[[str, tuple[int, ...]], Codec]] = dict.fromkeys(_ENCODERS, Quantized)
+FORMATS = tuple(CODECS)
+
+
+def codec_for(name: str, row: RowFormat) -> Codec:
+    one_of("the format", name, CODECS)
+    if not row.dtype.is_floating_point:
+        raise InvalidTypeError(f"only floating-point rows can be quantized, not {row.dtype}")
+    check_cast(row.dtype, torch.float32)
+    if row.size == 0:
+        raise InvalidValueError(f"rows of shape {row.shape} hold nothing to quantize")
+    return CODECS[name](name, row.shape)

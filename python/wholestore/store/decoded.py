@@ -5,7 +5,17 @@ import torch
 from wholestore.device.cpu import Runtime
 from wholestore.memory.rows import Rows
 from wholestore.store.codec import Codec, places_of
+from wholestore.store.mapped import MappedSource
 from wholestore.store.source import Plan, ReadOnly, RowSource, afterwards
+
+
+def decoding(runtime: Runtime, source: RowSource, codec: Codec) -> RowSource:
+    """A source of numbers, over one of stored rows."""
+    if codec.name is None:
+        return source
+    if isinstance(source, MappedSource):
+        return MappedDecodedSource(source.rows, codec)
+    return DecodedSource(runtime, source, codec)
 
 
 class DecodedSource(ReadOnly):

@@ -1,17 +1,46 @@
 """Rows that stay in their files."""
 
+from typing import NoReturn
+
 import torch
 
 from wholestore.bindings.rows import raise_bad_id
+from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import host_empty, typed
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.meter import Meter
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import ON_DISK
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE, Rows
 from wholestore.store.disk_files import DiskFiles
+from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, ReadOnly
+
+
+class FileShards(Shards):
+    """Every rank has every file open, and so reads any row without the others."""
+
+    why_read_only, in_memory = "lies on disk", False
+
+    def __init__(self, job: Job, slots: Partition, row: RowFormat, files: DiskFiles) -> None:
+        super().__init__(job, ON_DISK, slots, row)
+        self._files, self.source = files, DiskSource(job.runtime, files, row, self.meter)
+
+    def reach(self, slots: torch.Tensor) -> tuple[Rows, torch.Tensor]:
+        runtime = self.job.runtime
+        distinct, places = slots.cpu().unique(return_inverse=True)
+        return Rows.of(runtime, runtime.upload(self.on_host(distinct))), runtime.upload(places)
+
+    def on_host(self, slots: torch.Tensor) -> torch.Tensor:
+        rows = host_empty((len(slots), *self.row.shape), self.row.dtype)
+        self._files.read(slots, rows)
+        return rows
+
+    def for_worker(self) -> NoReturn:
+        raise self._no_workers("only its rank reads the files")
 
 
 class DiskSource(ReadOnly):
@@ -33,12 +62,6 @@ class DiskSource(ReadOnly):
         self._meter.count_own(len(rows))
         places = runtime.upload(torch.where(ids < 0, ids, places - skipped))
         Rows.of(runtime, rows.to(runtime.device, non_blocking=True)).gather(places, out, skips)
-
-    def on_host(self, ids: torch.Tensor) -> torch.Tensor:
-        """For ascending, distinct int64 ids in range. It uses no GPU, so any thread may call it."""
-        rows = host_empty((len(ids), *self._row.shape), self._row.dtype)
-        self._files.read(ids, rows)
-        return rows
 
     def _check(self, ids: list[int], skips: int) -> None:
         for id in ids:

@@ -1,19 +1,21 @@
 """Rows that come from their owners, in a collective call."""
 
+import functools
+
 import torch
 
-from wholestore.errors import Explaining, OutOfMemoryError, class_for
-from wholestore.exchange.fetch import Served
-from wholestore.exchange.route import Route
+from wholestore.errors import OutOfMemoryError, class_for
+from wholestore.exchange.fetch import Fetch, Served
 from wholestore.exchange.ways import Exchange
 from wholestore.exchange.write import WriteExchange
 from wholestore.memory.row_format import RowFormat, narrower
-from wholestore.memory.rows import Rows
+from wholestore.store.ids import Arrived, Ids
+from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 
 
 class ExchangedSource:
-    """This rank serves from `own`, which is `shard` or a cache of it.
+    """This rank serves from `own`, which is its shard or a cache of it.
 
     Rows travel in the narrower dtype, unless `as_stored`, which is how a cache takes them.
     """
@@ -21,46 +23,54 @@ class ExchangedSource:
     def __init__(
         self,
         name: str,
+        ids: Ids,
+        shards: Shards,
         exchange: Exchange,
-        mapped: Rows,
-        shard: Rows,
         own: RowSource,
         as_stored: bool,
     ) -> None:
-        self._name, self._exchange, self._as_stored = name, exchange, as_stored
-        self._mapped, self._shard, self._own = mapped, shard, own
+        self._name, self._ids, self._shards, self._exchange = name, ids, shards, exchange
+        self._own, self._as_stored = own, as_stored
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
         assert plan is not None
-        wire = self._shard.row
+        self.fetch(ids, out, skips, plan)
+
+    def fetch(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan) -> Fetch:
+        wire = self._shards.row
         if not self._as_stored and narrower(wire.dtype, out.dtype) != wire.dtype:
             wire = RowFormat(out.dtype, wire.shape)
         plan.vote.signature += f"{self._name}, rows as {wire.dtype}; "
-        fetch = self._exchange.fetch(Served(self._read_own, self._mapped, wire), ids, out, skips)
-        plan.fetches.append(fetch)
+        served = Served(self._serve, self._shards.mapped, wire)
+        plan.fetches.append(fetch := self._exchange.fetch(served, ids, out, skips))
         plan.last_steps.append(lambda: fetch.expand(out))
+        return fetch
 
     def write(self, write: Write, plan: Plan | None) -> None:
         assert plan is not None
-        plan.vote.signature += self._name
-        route, operation = Route(self._exchange.owners, write.ids), plan.vote.operation
-        exchange = WriteExchange(plan.vote, route, self._shard.row, write.values, write.adds)
+        vote, shards = plan.vote, self._shards
+        vote.signature += self._name
+        at_owners = self._ids.writer(vote, shards)
 
-        def write_at_owners() -> None:
-            job, parts = route.owners.job, exchange.deliver(operation)
-            with job.vote(operation) as vote:  # so that no rank writes unless all can
-                prepared = Plan(vote)
-                for ids, rows in parts:
-                    self._own.write(Write(ids, rows, write.adds), prepared)
-            with job.channel.committed(operation), Explaining(operation):
-                prepared.start()()
+        def prepare(arrived: Arrived, prepared: Plan) -> None:
+            for slots, rows in arrived:
+                self._own.write(Write(slots, rows, write.adds), prepared)
 
-        plan.writes.append(write_at_owners)
+        if shards.job.size == 1:
+            shards.meter.count_own(write.ids.numel())
+            return plan.writes.append(lambda: at_owners([(write.ids, write.values)], prepare))
+        route = self._exchange.route(write.ids)
+        exchange = WriteExchange(vote, route, shards.row, write.values, write.adds)
+        plan.writes.append(lambda: at_owners(exchange.deliver(vote.operation), prepare))
 
-    def _read_own(self, ids: torch.Tensor, out: torch.Tensor) -> None:
+    def _serve(self, ids: torch.Tensor, out: torch.Tensor) -> None:
+        self._ids.serve(ids, functools.partial(self._read_own, out))
+
+    def _read_own(self, out: torch.Tensor, slots: torch.Tensor, skips: int) -> None:
         try:
-            self._own.read(ids, out, 0, None)
+            self._own.read(slots, out, skips, None)
         except Exception as error:
             if class_for(error) is not OutOfMemoryError:
                 raise
-            self._shard.gather(ids, out)  # others wait for these rows, and this needs no memory
+            # Others wait for these rows, and this needs no memory.
+            self._shards.own.gather(slots, out, skips)

@@ -1,6 +1,6 @@
 """Gathering from any number of tables in one exchange."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 
@@ -25,24 +25,33 @@ def gather_together(
 def read_rows(table: Table, ids: torch.Tensor, plan: Plan | None) -> torch.Tensor:
     """A new tensor, which holds the rows once the plan is complete."""
     rows = table.runtime.empty((*ids.shape, *table.row.shape), table.row.dtype)
-    table.contents().source.read(ids, rows, 0, plan)
+    table.source.read(ids, rows, 0, plan)
     return rows
 
 
 def read_together(
-    operation: str, tables: Sequence[Table], read: Callable[[int, Plan | None], None]
+    operation: str,
+    tables: Sequence[Table],
+    read: Callable[[int, Plan | None], None],
+    training: Container[Table] = (),
 ) -> None:
-    """Calls `read` with each table's place. It takes one vote for those of each communicator."""
+    """Calls `read` with each table's place. It takes one vote for those of each communicator.
+
+    The owners of the keyed tables in `training` must hear of the call, and may insert keys.
+    """
     for job in dict.fromkeys(table.job for table in tables):
         places = [place for place, table in enumerate(tables) if table.job is job]
-        if not any(tables[place].exchanges or tables[place].keyed for place in places):
+        moves_keys = any(tables[place] in training for place in places)
+        if not (moves_keys or any(tables[place].exchanges for place in places)):
             with Explaining(operation):
                 for place in places:
                     read(place, None)
             continue
-        with job.section(operation):
+        with job.section(operation), job.moving_keys(operation, moves_keys):
             with job.vote(operation) as vote:
                 plan = Plan(vote)
+                if moves_keys:
+                    job.runtime.before_write()
                 for place in places:
                     read(place, plan)
                 plan.prepare()

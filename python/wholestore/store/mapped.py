@@ -13,18 +13,18 @@ class MappedSource:
     """With a plan, a write only allocates what it needs, and takes place as the plan starts."""
 
     def __init__(self, rows: Rows, additions: Additions) -> None:
-        self._rows, self._additions = rows, additions
+        self.rows, self._additions = rows, additions
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
-        self._rows.gather(ids, out, skips)
+        self.rows.gather(ids, out, skips)
 
     def write(self, write: Write, plan: Plan | None) -> None:
         ids, values, adds, assume_unique = write
         if plan is not None:
-            prepared = self._rows.prepare_write(ids, values, adds)
+            prepared = self.rows.prepare_write(ids, values, adds)
             in_turn = functools.partial(self._additions.in_turn, prepared)
             plan.writes.append(in_turn if adds else prepared)
         elif adds:
-            self._additions.in_turn(functools.partial(self._rows.add, ids, values))
+            self._additions.in_turn(functools.partial(self.rows.add, ids, values))
         else:
-            self._rows.scatter(ids, values, assume_unique)
+            self.rows.scatter(ids, values, assume_unique)

@@ -9,7 +9,6 @@ from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch, prepare_fetches, start_fetches
 from wholestore.exchange.route import Route
-from wholestore.store.keyed.admission import Arrival, admit
 
 
 class Write(NamedTuple):
@@ -42,7 +41,7 @@ class Plan:
         self.vote = vote
         self.fetches: list[Fetch] = []
         self.checked: list[Route] = []
-        self.arrivals: list[Arrival] = []  # of keys that a read inserts
+        self.once_ids_arrive: Callable[[], None] = lambda: None  # at their owners; it may vote
         self.writes: list[Callable[[], None]] = []
         self.last_steps: list[Callable[[], None]] = []
 
@@ -58,19 +57,15 @@ class Plan:
             self._finish()  # some rows may have changed, and caches must hear of that
             raise
         if not self.fetches:
-            self._admit()
+            self.once_ids_arrive()
             return self._finish
-        wait = start_fetches(self.vote.operation, self.fetches, self._admit)
+        wait = start_fetches(self.vote.operation, self.fetches, self.once_ids_arrive)
 
         def finish() -> None:
             wait()
             self._finish()
 
         return finish
-
-    def _admit(self) -> None:
-        if self.arrivals:
-            admit(self.vote.operation, self.arrivals)
 
     def _finish(self) -> None:
         for step in self.last_steps:

@@ -1,128 +1,226 @@
-"""A table's layout and lifetime."""
+"""A table: its ids, its shards and its codec, and the sources that are stacked on them."""
 
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 
 from wholestore.comm.job import Job
 from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
-from wholestore.device.host import export, typed
-from wholestore.errors import ClosedError, InvalidTypeError, InvalidValueError
-from wholestore.memory.additions import LockPath, TableLock
+from wholestore.device.host import copy_into, export, typed
+from wholestore.errors import BackendError, ClosedError, InvalidTypeError, InvalidValueError
+from wholestore.exchange.ways import Exchange
 from wholestore.memory.partition import Partition
-from wholestore.memory.placement import ON_DISK, Placement
+from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.storage import Block, Segments, Storage, allocate, map_in_worker
-from wholestore.store.codec import Codec
-from wholestore.store.contents import Caching, Contents
-from wholestore.store.disk import DiskSource
-from wholestore.store.disk_files import DiskFiles
+from wholestore.memory.storage import Block
+from wholestore.store.cache import Cache
+from wholestore.store.cached import CachedSource
+from wholestore.store.codec import Codec, Plain
+from wholestore.store.decoded import decoding
+from wholestore.store.exchanged import ExchangedSource
+from wholestore.store.ids import Ids, Listing, RangeIds
+from wholestore.store.mapped import MappedSource
+from wholestore.store.shards import Shards
+from wholestore.store.source import Plan, RowSource, Write
 from wholestore.store.views import Views
 
 _log = logging.getLogger("wholestore")
 
+Part = TypeVar("Part")
+
+
+class Caching(NamedTuple):
+    rows: int = 0  # that were asked for, which like `at_owner` is the same on every rank
+    at_owner: bool = False  # of the rank's own shard, and not of what it reads
+    cache: Cache | None = None  # absent where it would bring no row nearer
+
+
+class RowBlock(NamedTuple):
+    """Some rows of one rank, with their ids."""
+
+    ids: range | torch.Tensor
+    rows: torch.Tensor
+
+
+class _WhileUsable(Generic[Part]):
+    """An attribute that costs nothing to read, and raises once the table has put it away."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, table: "Table", owner: type) -> Part:
+        table.check_usable()
+        part: Part = vars(table)[self._name]
+        return part
+
 
 class Table:
-    keyed = False  # whether its ids are keys, and not the numbers of its rows
+    """A call keeps the parts that it reads, so `close()` on another thread frees nothing in use."""
 
-    def __init__(
-        self,
-        job: Job,
-        operation: str,
-        placement: Placement,
-        partition: Partition,
-        row: RowFormat,
-        storage: Storage | None = None,
-    ) -> None:
-        """Collective. Other ranks may use the table after a barrier."""
-        self.job, self.runtime = job, job.runtime
-        self.placement, self.partition, self.row = placement, partition, row
-        self.row_range = partition.range_of(job.rank)
-        # Whether gather and scatter go through the other ranks.
-        self.exchanges = not placement.mapped and job.size > 1
+    ids = _WhileUsable[Ids]()
+    shards = _WhileUsable[Shards]()
+    caching = _WhileUsable[Caching]()
+    exchange = _WhileUsable[Exchange]()
+    source = _WhileUsable[RowSource]()  # of numbers by id
+    at_owners = _WhileUsable[ExchangedSource]()  # of stored rows, for a collective call
+    cached = _WhileUsable[CachedSource | None]()  # the one among the sources that has the cache
+
+    def __init__(self, job: Job, ids: Ids, shards: Shards, codec: Codec) -> None:
+        """Every rank makes it, so that they number their tables alike."""
+        self.job, self.runtime, self.codec, self.placement = (
+            job,
+            job.runtime,
+            codec,
+            shards.placement,
+        )
+        self.row, self.keyed = codec.decoded, ids.keyed
+        self.exchanges = not shards.direct  # whether reading goes through the other ranks
         self.views, self.writes = Views(), 0
-        self.codec: Codec | None = None
-        self.stored_row = row  # which differs from `row` once there is a codec
-        self._parents: Contents | None = None
-        storage = storage or allocate(job, operation, placement, partition, row.size)
-        self.frozen = storage.read_only
-        self.number, self.name = job.tables_made, f"table {job.tables_made}"
-        job.tables_made += 1
-        self._contents: Contents | None = self._over(storage)
+        self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
+        self.settled = self.frozen  # whether no view is left through which rows might change
+        # The tables that have a row for each of its rows, and what a new one of theirs is full of.
+        self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
+        self.is_companion = self.closed = False
+        self._put_away: dict[str, Any] = {}
+        self._when_used: Callable[[Table], None] | None = None
+        self.replace_parts(ids, shards)
         job.tables.add(self)
-        _log.debug("%s: %d rows of %s, %s", self.name, partition.rows, row, placement)
+        _log.debug("%s: %d rows of %s, %s", self.name, ids.count, self.row, self.placement)
+
+    @classmethod
+    def numbered(
+        cls, job: Job, operation: str, placement: Placement, partition: Partition, codec: Codec
+    ) -> Self:
+        """Collective. Zeros in memory, which other ranks may use after a barrier."""
+        ids = RangeIds(job, partition)
+        return cls(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
+
+    def beside(self, operation: str, row: RowFormat, value: float) -> "Table":
+        """Collective. A table whose rows come and go with this one's, and begin full of `value`."""
+        # Only owners train it. But where one rank can save the rows alone, it can save this too.
+        placement = Placement("distributed", self.placement.location)
+        if self.placement.mapped:
+            placement = replace(self.placement, memory_type="chunked", for_workers=False)
+        shards = self.ids.allocate(operation, placement, row, value)
+        companion = Table(self.job, self.ids, shards, Plain(row))
+        self.companions[companion], companion.is_companion = value, True
+        return companion
+
+    # What it is. All of this can be asked of a closed table too.
 
     @property
-    def closed(self) -> bool:
-        return self._contents is None and self._parents is None
+    def count(self) -> int:
+        return self._last_count if (ids := vars(self).get("ids")) is None else ids.count
 
     @property
-    def special_form(self) -> str | None:
-        """Why its memory does not hold its rows as plain numbers, if it does not."""
-        if self.placement == ON_DISK:
-            return "lies on disk"
-        return None if self.codec is None else "is quantized"
+    def partition(self) -> Partition:
+        """How many ids each rank owns."""
+        return self._last_partition if (ids := vars(self).get("ids")) is None else ids.partition
 
-    def contents(self) -> Contents:
-        """Raises if the table is closed."""
-        return self._contents or self._reopen()
+    @property
+    def row_range(self) -> tuple[int, int]:
+        return self.partition.range_of(self.job.rank)
+
+    @property
+    def frozen(self) -> bool:
+        return self.why_frozen is not None
 
     @property
     def version(self) -> int:
         """Changes with this rank's writes and barriers, and so on all ranks if it exchanges."""
-        return 0 if self.frozen else 1 + self.writes + self.job.users_barriers
+        if self.settled or "ids" not in vars(self):
+            return 0
+        return 1 + self.writes + self.ids.changes + self.job.users_barriers
 
-    def writable(self) -> Contents:
+    # Reading and writing.
+
+    def check_usable(self) -> None:
+        if self._when_used is not None:
+            self._when_used(self)
+
+    def check_loadable(self) -> None:
+        """A load is the one use of a table that the last one has left half filled."""
+        if not self._put_away:
+            self.check_usable()
+
+    def writable(self) -> Shards:
         """Every write begins here."""
-        contents = self.contents()
+        shards = self.shards
         self.writes += 1
-        if self.frozen:
-            cause = "is attached" if contents.storage.read_only else "was frozen"
-            cause = self.special_form or cause
-            raise InvalidValueError(f"the table {cause}, and so is read-only; write to a copy")
-        return contents
+        if self.why_frozen:
+            raise InvalidValueError(
+                f"the table {self.why_frozen}, and so is read-only; write to a copy"
+            )
+        return shards
 
-    def set_caching(self, caching: Caching) -> None:
-        self._contents = self.contents().with_caching(self.name, not self.exchanges, caching)
+    def write_at_owners(self, write: Write, plan: Plan) -> None:
+        """Whatever the memory type."""
+        self.at_owners.write(write, plan)
+        if (cache := self.caching.cache) is not None:
+            plan.last_steps.append(cache.expire)
 
-    def decode_with(self, codec: Codec) -> None:
-        """From now on the table's bytes read as the numbers that they stand for. It is frozen."""
-        self._contents = self.contents().with_codec(self.name, not self.exchanges, codec)
-        self.codec, self.row, self.frozen = codec, codec.decoded, True
+    def take(self, slots: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The rows of slots that this rank reaches: as numbers of `dtype`, or else as stored."""
+        rows, places = self.shards.reach(slots)
+        if dtype is None:
+            return rows.take(places)
+        out = self.runtime.empty((*slots.shape, *self.row.shape), dtype)
+        self.codec.decode(rows, places, out)
+        return out
 
-    def read_from(self, files: DiskFiles) -> None:
-        """For a table on disk. It is frozen."""
-        contents = self.contents()
-        disk = DiskSource(self.runtime, files, self.row, contents.meter)
-        self._contents = replace(contents, disk=disk).with_caching(self.name, True, Caching())
-        self.frozen = True
+    def blocks(self, step: int, decoded: bool = False) -> Iterator[RowBlock]:
+        """This rank's rows on its device, as stored unless `decoded`. They must only be read."""
+        listing, dtype = self.ids.listing(), self.row.dtype if decoded else None
+        for start in range(0, listing.size, step):
+            stop = min(start + step, listing.size)
+            yield RowBlock(listing.ids_in(start, stop), self.span(listing, start, stop, dtype))
 
-    def own_parts(self, step: int) -> Iterator[torch.Tensor]:
-        """Copies of this rank's rows on its device, `step` at a time, in whatever form they lie."""
-        contents, count = self.contents(), self.partition.counts[self.job.rank]
-        for first in range(0, count, step):
-            rows = torch.arange(first, min(first + step, count), device=self.runtime.device)
-            yield contents.take_own(rows, self.row.dtype)
+    def put(self, block: RowBlock) -> None:
+        """Stores rows of this rank's, even in a frozen table. A barrier must follow."""
+        (ids, rows), shards = block, self.shards
+        if isinstance(ids, range):
+            self.await_writes_to_host()
+            own = shards.own_tensor(ids.stop - shards.first)
+            copy_into(own[ids.start - shards.first :], rows)
+        else:
+            slots = self.ids.slots_of(ids) - shards.first
+            shards.own.scatter(slots, self.runtime.upload(rows), assume_unique=True)
+
+    def span(
+        self, listing: Listing, start: int, stop: int, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """`take` for those places of a listing, without a copy where the rows lie so."""
+        as_stored = dtype is None or (dtype == self.row.dtype and self.codec.name is None)
+        if as_stored and self.placement.location == self.runtime.device.type:
+            own = self.stored_view(listing)
+            if own is not None:
+                return own[start:stop]
+        places = torch.arange(start, stop, device=self.runtime.device)
+        return self.take(listing.slots_at(places), dtype)
+
+    def stored_view(self, listing: Listing) -> torch.Tensor | None:
+        """The listing's rows for reading, if they are those of this rank's memory, in order."""
+        shards, own = self.shards, self.ids.listing()
+        if not shards.in_memory or listing.slots is not None or listing[:2] != own[:2]:
+            return None
+        self.await_writes_to_host()
+        return shards.own_tensor(listing.size)
+
+    # Views.
 
     def own_rows(self, on_device: bool = False) -> torch.Tensor:
-        """This rank's rows, without a copy. Those of an attached table must only be read.
+        """This rank's rows, without a copy. Those of a frozen table must only be read.
 
         With `on_device`, host rows come as a tensor of the rank's GPU, where that can be done.
         """
-        first, end = self.row_range
-        return self._expose(self.contents().storage.own, end - first, on_device)
-
-    def stored_rows(self) -> torch.Tensor:
-        """`own_rows` for reading only, of which a quantized table gives the bytes."""
-        if self.codec is None:
-            return self.own_rows()
-        self.await_writes_to_host()
-        shape = self.partition.counts[self.job.rank], self.stored_row.size
-        return self.contents().storage.own.raw[: shape[0] * shape[1]].view(shape)
+        count = self.partition.counts[self.job.rank]
+        return self._expose(self.viewable().own_block(), count, on_device)
 
     def all_rows(self, on_device: bool = False) -> torch.Tensor:
         if self.placement.memory_type != "continuous":
@@ -130,52 +228,31 @@ class Table:
                 f"a {self.placement.memory_type} table does not lie in one address range; create "
                 "it with memory_type='continuous', or use local() or gather()"
             )
-        return self._expose(self.contents().storage.blocks[0], self.partition.rows, on_device)
+        return self._expose(self.viewable().blocks()[0], self.count, on_device)
 
     def rows_of(self, rank: int, on_device: bool = False) -> torch.Tensor:
         """Of a continuous or chunked table."""
         first, end = self.partition.range_of(rank)
         if self.placement.memory_type == "continuous":
             return self.all_rows(on_device)[first:end]
-        return self._expose(self.contents().storage.blocks[rank], end - first, on_device)
+        return self._expose(self.viewable().blocks()[rank], end - first, on_device)
 
     def await_writes_to_host(self) -> None:
         """No stream puts the host's use of a view behind a GPU's writes."""
         if self.placement.location == "cpu" and not self.runtime.capturing():
             self.runtime.synchronize()
 
-    def end_step(self) -> None:
-        """An optimizer has used up the gradients of the lookups so far."""
-
-    def close(self) -> None:
-        self._contents = self._parents = None
-
-    def leave_to_parent(self) -> None:
-        """In a forked process, which must not call CUDA, not even to free something."""
-        _kept_for_ever.append(self._contents)
-        if isinstance(self.runtime, CudaRuntime):
-            self._parents, self._contents = self._contents, None
-            self.job = Job.for_worker(self.job.rank, self.job.peers)
-            self.runtime = self.job.runtime
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For a worker that is being spawned."""
-        job, segments = self.job, self._segments(self.contents())
-        layout, lock = (
-            (self.placement, self.partition, self.stored_row),
-            self.contents().storage.lock,
-        )
-        shared = segments, lock and lock.for_worker()
-        return _in_worker, (job.rank, job.peers, *layout, *shared, self.frozen, self.codec)
-
-    def _expose(self, block: Block, rows: int, on_device: bool) -> torch.Tensor:
-        if self.special_form:
+    def viewable(self) -> Shards:
+        if self.codec.name or not self.shards.in_memory:
             raise InvalidValueError(
-                f"the table {self.special_form}, and so has no rows of numbers to view; "
+                f"the table {self.why_frozen}, and so has no rows of numbers to view; "
                 "read it with gather(), or make a plain copy with clone()"
             )
+        return self.shards
+
+    def _expose(self, block: Block, rows: int, on_device: bool) -> torch.Tensor:
         # A storage of its own, so that nothing done to the tensor reaches the table's.
-        raw = block.part(0, len(block.raw)).raw
+        raw = block.part(0, rows * self.row.size).raw
         # A GPU sees registered host memory at the host's own address, on all but old systems.
         if on_device and block.memory is not None and block.address == raw.data_ptr():
             raw = export(block.memory, block.offset, len(raw), self.runtime.device)
@@ -186,52 +263,134 @@ class Table:
         self.views.add(raw)
         return typed(raw, (rows, *self.row.shape), self.row.dtype)
 
-    def _over(self, storage: Storage) -> Contents:
-        layout = self.placement, self.partition, self.stored_row
-        contents = Contents.over(self.job, self.name, *layout, storage)
-        return contents.with_codec(self.name, not self.exchanges, self.codec)
+    # Its parts.
 
-    def _reopen(self) -> Contents:
-        if self._parents is None:
-            cause = "its communicator was finalized" if self.job.channel.closed else "it was closed"
-            raise ClosedError(f"the table cannot be used, because {cause}; create it again")
-        layout = self.placement, self.partition, self.stored_row.size
-        shared = self._segments(self._parents), self._parents.storage.lock
-        self._contents = self._over(map_in_worker(self.job, *layout, *shared))
-        return self._contents
+    def replace_parts(self, ids: Ids, shards: Shards, caching: Caching = Caching()) -> None:  # noqa: B008
+        """On every rank. It takes a new number, since steps remember a table's layout by that."""
+        self.number, self.name = self.job.tables_made, f"table {self.job.tables_made}"
+        self.job.tables_made += 1
+        self.writes += 1
+        self._stack(ids, shards, ids.exchange(shards), caching)
 
-    def _segments(self, contents: Contents) -> Segments:
-        if contents.storage.segments is None:
-            cause = "its rows lie on a GPU" if self.placement.mapped else "reading it is collective"
-            cause = "only its rank reads the files" if self.placement == ON_DISK else cause
-            raise InvalidTypeError(
-                f"a worker process cannot use a {self.placement.memory_type} table on "
-                f"{self.placement.location}, since {cause}; make it chunked or continuous on cpu, "
-                "or use no workers"
+    def set_caching(self, caching: Caching) -> None:
+        self._stack(self.ids, self.shards, self.exchange, caching)
+
+    def _stack(self, ids: Ids, shards: Shards, exchange: Exchange, caching: Caching) -> None:
+        rows, at_owner, cache = caching
+        cached: CachedSource | None = None
+        own: RowSource = MappedSource(shards.own, shards.additions)
+        if cache is not None and at_owner:
+            own = cached = CachedSource(own, cache)
+        at_owners = ExchangedSource(self.name, ids, shards, exchange, own, as_stored=rows > 0)
+        stored = shards.source if shards.direct else at_owners
+        if cache is not None and not at_owner:
+            by_slot = CachedSource(stored, cache)
+            stored = cached = by_slot if shards.direct else ids.caching(stored, cache, shards.row)
+            ids.watch(cache)
+        source = decoding(self.runtime, stored, self.codec)
+        source = ids.locating(source) if shards.direct else source
+        parts = ids, shards, caching, exchange, source, at_owners, cached
+        vars(self).update(zip(_PARTS, parts, strict=True))
+
+    def _take_parts(self, when_used: Callable[["Table"], None]) -> dict[str, Any]:
+        if "ids" in vars(self):
+            self._last_count = self.count
+            self._last_partition = vars(self.ids).get("partition") or Partition.even(
+                self.count, self.job.size
             )
-        return contents.storage.segments
+        self._when_used = when_used
+        return {name: vars(self).pop(name) for name in _PARTS if name in vars(self)}
+
+    # Its life.
+
+    def stand_in(self) -> "Table":
+        """The same parts, which can be used even while this table is half loaded."""
+        self.check_loadable()
+        stand_in = Table.__new__(Table)
+        vars(stand_in).update(vars(self), **self._put_away, _when_used=None)
+        return stand_in
+
+    def begin_load(self) -> "Table":
+        """The table refuses use until `end_load`. Returns a stand-in through which to fill it."""
+        stand_in = self.stand_in()
+        self._put_away = {name: getattr(stand_in, name) for name in _PARTS}
+        self._take_parts(_refuse_half_loaded)
+        self.writes += 1
+        return stand_in
+
+    def end_load(self) -> None:
+        """After a barrier."""
+        if (cache := self._put_away["caching"].cache) is not None:
+            cache.expire()
+        vars(self).update(self._put_away, _put_away={}, _when_used=None)
+
+    def close(self) -> None:
+        self._take_parts(_refuse_closed)
+        self._put_away, self.closed = {}, True
+
+    def memory_in_use(self) -> list[Callable[[], object]]:
+        """Weak references to what every call on the table keeps alive."""
+        shards = vars(self).get("shards") or self._put_away.get("shards")
+        return [weakref.ref(block) for block in shards.blocks()] if shards else []
+
+    def leave_to_parent(self) -> None:
+        """In a forked process, which must not call CUDA, not even to free something."""
+        _kept_for_ever.append(dict(vars(self)))
+        if "ids" not in vars(self):
+            return
+        on_gpu = isinstance(self.runtime, CudaRuntime)
+        try:
+            if on_gpu:
+                recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
+                self._take_parts(functools.partial(_map_again, *recipes))
+            elif not self.frozen:  # it goes on with its parent's mappings, if the ids allow that
+                self.ids.for_worker(False)
+        except InvalidTypeError as error:
+            self._take_parts(functools.partial(_refuse_worker, str(error)))
+        if on_gpu:
+            self.job = Job.for_worker(self.job.rank, self.job.peers)
+            self.runtime = self.job.runtime
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker that is being spawned."""
+        recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
+        return _in_worker, (self.job.rank, self.job.peers, *recipes, self.codec, self.why_frozen)
 
 
-_kept_for_ever: list[Contents | None] = []
+_PARTS = "ids", "shards", "caching", "exchange", "source", "at_owners", "cached"
+
+_kept_for_ever: list[object] = []
+
+
+def _refuse_closed(table: Table) -> None:
+    cause = "its communicator was finalized" if table.job.channel.closed else "it was closed"
+    raise ClosedError(f"the table cannot be used, because {cause}; create it again")
+
+
+def _refuse_half_loaded(table: Table) -> None:
+    raise BackendError(
+        "a load into the table was cut short, and left it with old rows and new; load it again"
+    )
+
+
+def _refuse_worker(message: str, table: Table) -> None:
+    raise InvalidTypeError(message)
+
+
+def _map_again(ids: Callable[[Job], Ids], shards: Callable[[Job], Shards], table: Table) -> None:
+    table.replace_parts(ids(table.job), shards(table.job))
+    table._when_used = None  # noqa: SLF001
 
 
 def _in_worker(
     rank: int,
     peers: Sequence[Peer],
-    placement: Placement,
-    partition: Partition,
-    row: RowFormat,
-    segments: Segments,
-    lock: LockPath | None,
-    frozen: bool,
-    codec: Codec | None,
+    ids: Callable[[Job], Ids],
+    shards: Callable[[Job], Shards],
+    codec: Codec,
+    why_frozen: str | None,
 ) -> Table:
     job = Job.for_worker(rank, peers)
-    storage = map_in_worker(
-        job, placement, partition, row.size, segments, lock and TableLock.open(lock)
-    )
-    table = Table(job, "worker", placement, partition, row, storage)
-    table.frozen = frozen
-    if codec is not None:
-        table.decode_with(codec)
+    table = Table(job, ids(job), shards(job), codec)
+    table.why_frozen = why_frozen
     return table

@@ -15,6 +15,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement, choose_placement
 from wholestore.memory.row_format import RowFormat, check_cast, check_dtype
+from wholestore.store.codec import Plain
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_tensor
 from wholestore.tensor.cache_policy import CachePolicy, check_policy, set_policy
@@ -164,7 +165,7 @@ def build(
     cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
     """Allocates a table, and lets `fill` write this rank's rows before any rank reads them."""
-    table = Table(job, operation, placement, partition, row)
+    table = Table.numbered(job, operation, placement, partition, Plain(row))
     tensor = WholeTensor(table)
     try:
         with job.publishing(operation):

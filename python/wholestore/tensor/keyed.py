@@ -1,25 +1,26 @@
 """The table whose ids are any 64-bit keys, as users see it."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from wholestore.checks import one_of, seed_bits, whole_number
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
-from wholestore.device.cuda import CudaRuntime
-from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.errors import Explaining, InvalidTypeError
 from wholestore.exchange.meter import TableStats
-from wholestore.memory.placement import choose_placement
-from wholestore.memory.row_format import RowFormat
-from wholestore.store.contents import Contents
-from wholestore.store.keyed.key_set import KeyRules, KeySet
-from wholestore.store.keyed.membership import ask_owners
-from wholestore.store.keyed.table import KeyedTable, normal_rows
+from wholestore.store.codec import Codec, Plain
+from wholestore.store.keyed.admission import set_capacity
+from wholestore.store.keyed.key_set import KeySet, choose_keyed_placement
+from wholestore.store.keyed.keys import KeyRules, Keys
+from wholestore.store.keyed.membership import contains, remove
 from wholestore.store.keyed.usage import MOST_USES, POLICIES
+from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.tensor.create import check_shape, draw_seed
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -38,7 +39,7 @@ class KeyStats(TableStats):
             rare or there was no room.
         local_rows, same_host_rows, remote_rows: As in `TableStats`.
         local_bytes, same_host_bytes, remote_bytes: As in `TableStats`.
-        cache_hits, cache_misses: 0, since a keyed table has no cache.
+        cache_hits, cache_misses: As in `TableStats`.
     """
 
     keys: int
@@ -52,20 +53,19 @@ class KeyedTensor(WholeTensor):
 
     Any int64 or uint64 is a key, and two with the same bits are the same key. A key without a row
     reads as zeros. `scatter`, `scatter_add` and a lookup that takes a gradient insert keys.
-    `len(t)` is the number of keys, and is not collective.
+    Those calls are collective even where reading is not. `len(t)` is the number of keys.
     """
 
     __slots__ = ()
-    _table: KeyedTable
 
     @property
     def capacity(self) -> int | None:
         """The most keys that the whole table holds, if there is a limit."""
-        return self._table.key_set.rules.capacity
+        return keys_of(self._table).rules.capacity
 
     @traced("contains")
     def contains(self, keys: ArrayLike) -> torch.Tensor:
-        """Collective. Whether each key has a row.
+        """Whether each key has a row. Collective if the table is.
 
         Args:
             keys: This rank's, of any shape.
@@ -73,7 +73,9 @@ class KeyedTensor(WholeTensor):
         Returns:
             A tensor of bool with that shape.
         """
-        return self._ask("contains", keys, removes=False)
+        held = contains(self._table, "contains", lambda: self._checked(keys))
+        self._table.runtime.hand_back(keys)
+        return held
 
     @traced("remove")
     def remove(self, keys: ArrayLike) -> None:
@@ -85,12 +87,34 @@ class KeyedTensor(WholeTensor):
         Raises:
             InvalidValueError: If the table is frozen.
         """
-        self._ask("remove", keys, removes=True)
+
+        def check() -> torch.Tensor:
+            self._table.writable()
+            return self._checked(keys)
+
+        remove(self._table, check)
+        self._table.runtime.hand_back(keys)
+
+    @traced("resize")
+    def resize(self, rows: int | None) -> None:
+        """Collective. Sets the capacity. Keys that no longer fit are evicted, by the table's rule.
+
+        Args:
+            rows: The most keys from now on, or None for no limit.
+
+        Raises:
+            InvalidValueError: The table is frozen, or more keys than that await their step.
+        """
+        job = self._table.job
+        with job.section("resize"), job.moving_keys("resize"):
+            set_capacity(self._table, rows)
 
     def local_keys(self) -> torch.Tensor:
         """A copy of this rank's keys as int64, in the order of the rows of `local()`."""
         with Explaining("local_keys"):
-            return self._table.key_set.slots.keys.clone()
+            keys = self._table.ids.listing().keys
+            assert keys is not None
+            return keys.clone()
 
     def stats(self, *, reset: bool = False) -> KeyStats:
         """The counts since the table was made, or since the last `reset`. Not collective.
@@ -98,7 +122,7 @@ class KeyedTensor(WholeTensor):
         Args:
             reset: Starts the counts again.
         """
-        moved, events = super().stats(reset=reset), self._table.key_set.events
+        moved, events = super().stats(reset=reset), keys_of(self._table).events
         stats = KeyStats(
             **asdict(moved),
             keys=len(self),
@@ -114,34 +138,6 @@ class KeyedTensor(WholeTensor):
         """Raises InvalidTypeError, since each rank's rows lie apart."""
         raise _refusal("view", "use local() with local_keys(), or gather()")
 
-    def clone(self) -> NoReturn:
-        """Raises InvalidTypeError."""
-        raise _refusal("clone", "scatter local() by local_keys() into a new one")
-
-    def quantize(self, format: str) -> NoReturn:
-        """Raises InvalidTypeError.
-
-        Args:
-            format: Is not read.
-        """
-        raise _refusal("quantize", "copy its rows with from_local(comm, t.local()) first")
-
-    def set_cache_policy(self, policy: object) -> NoReturn:
-        """Raises InvalidTypeError.
-
-        Args:
-            policy: Is not read.
-        """
-        raise _refusal("set_cache_policy", "it has no cache")
-
-    def warm(self, ids: ArrayLike) -> NoReturn:
-        """Raises InvalidTypeError.
-
-        Args:
-            ids: Is not read.
-        """
-        raise _refusal("warm", "it has no cache")
-
     def __contains__(self, key: object) -> NoReturn:
         raise _refusal("`in`", "call contains(keys) on every rank")
 
@@ -149,10 +145,11 @@ class KeyedTensor(WholeTensor):
         return True
 
     def __repr__(self) -> str:
-        state = "closed" if self._table.closed else f"capacity={self.capacity}"
+        keys = vars(self._table).get("ids")
         return (
             f"KeyedTensor({len(self):,} keys, row_shape={tuple(self.shape[1:])}, "
-            f"dtype={self.dtype}, on {self.memory_location}, {state}{', frozen' * self.frozen})"
+            f"dtype={self.dtype}, on {self.memory_location}, "
+            f"{self._state(f'capacity={keys and keys.rules.capacity}')})"
         )
 
     def _index(self, index: Any) -> ArrayLike:
@@ -160,27 +157,62 @@ class KeyedTensor(WholeTensor):
             raise _refusal("a slice", "pass keys, such as local_keys()")
         return super()._index(index)
 
+    def _given(self, ids: ArrayLike) -> ArrayLike:
+        return signed_keys(ids)
+
+    def _checked(self, keys: ArrayLike) -> torch.Tensor:
+        return as_ids(signed_keys(keys), self._table.runtime, "keys")
+
     def _prepare_gather(
-        self, contents: Contents, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None
+        self, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        return super()._prepare_gather(contents, signed_keys(ids), out, dtype)
+        return super()._prepare_gather(signed_keys(ids), out, dtype)
 
-    def _write(
-        self, operation: str, values: ArrayLike, ids: ArrayLike, exchanges: bool, **options: bool
-    ) -> None:
-        super()._write(operation, values, signed_keys(ids), True, **options)
+    def _start(self, read: Callable[[], None], result: torch.Tensor) -> Callable[[], None]:
+        """On this thread, since a call that moves keys waits for the runtime's."""
+        read()
+        return self._table.runtime.start(lambda: None, result)
 
-    def _ask(self, operation: str, keys: ArrayLike, removes: bool) -> torch.Tensor:
-        table = self._table
 
-        def check() -> torch.Tensor:
-            if removes:
-                table.writable()
-            return as_ids(signed_keys(keys), table.runtime, "keys")
+def keys_of(table: Table) -> Keys:
+    keys = table.ids
+    assert isinstance(keys, Keys)
+    return keys
 
-        held = ask_owners(table, operation, check, removes)
-        table.runtime.hand_back(keys)
-        return held
+
+def front_of(table: Table) -> WholeTensor:
+    return (KeyedTensor if table.keyed else WholeTensor)(table)
+
+
+def hash_keys(strings: Iterable[str | bytes]) -> torch.Tensor:
+    """An int64 key for each string, which is the same in every process and release.
+
+    It is the 8-byte BLAKE2b digest of the string's UTF-8, read as a signed big-endian number. Among
+    a billion strings, the chance that any two share a key is 3%.
+
+    Args:
+        strings: A list, or an array from NumPy, pandas or Arrow. Bytes are hashed as they are.
+
+    Returns:
+        A tensor on the host, in one dimension.
+
+    Raises:
+        InvalidTypeError: An entry is missing or is no string, or `strings` is a single one.
+
+    Example:
+        >>> ws.hash_keys(["85123A", "71053", "85123A"]).unique().shape
+        torch.Size([2])
+    """
+    digests = bytearray()
+    with Explaining("hash_keys"):
+        if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
+            raise InvalidTypeError(f"pass a list of strings, not one {type(strings).__name__}")
+        for place, entry in enumerate(getattr(strings, "to_pylist", lambda: strings)()):
+            if not isinstance(entry, str | bytes):
+                raise InvalidTypeError(f"entry {place} is {entry!r}, and not a string")
+            data = entry.encode() if isinstance(entry, str) else entry
+            digests += hashlib.blake2b(data, digest_size=8).digest()
+    return torch.from_numpy(np.frombuffer(digests, ">i8").astype(np.int64))
 
 
 def _refusal(what: str, advice: str) -> InvalidTypeError:
@@ -237,21 +269,21 @@ def create_keyed_tensor(
         if seed is None:
             drawn = draw_seed(vote)
     seed = drawn.value[0] if seed is None else seed
-    return build_keyed(job, operation, memory_location, row, rules, seed)
+    return build_keyed(job, operation, "auto", memory_location, Plain(row), rules, seed)
 
 
 def build_keyed(
-    job: Job, operation: str, location: str, row: RowFormat, rules: KeyRules, seed: int
+    job: Job,
+    operation: str,
+    memory_type: str,
+    location: str,
+    codec: Codec,
+    rules: KeyRules,
+    seed: int,
 ) -> KeyedTensor:
     """Collective."""
-    choose_placement(job, operation, "distributed", location)
+    placement = choose_keyed_placement(job, operation, memory_type, location)
     with job.vote(operation):
-        if isinstance(job.runtime, CudaRuntime) and not job.runtime.backend.shares_memory():
-            raise InvalidValueError(
-                f"a keyed table grows by mapping memory, which {job.runtime.device} cannot do; "
-                "use init(device='cpu')"
-            )
-        key_set = KeySet(job, rules, seed)
-    return KeyedTensor(
-        KeyedTable.over(operation, key_set, location, row, normal_rows(key_set, row))
-    )
+        keys = KeySet(job, rules, seed, placement.mapped)
+    shards = keys.allocate(operation, placement, codec.stored, None)
+    return KeyedTensor(Table(job, keys, shards, codec))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 
 from wholestore.errors import InvalidValueError
+from wholestore.store.ids import Listing
 from wholestore.store.table import Table
-from wholestore.tensor.row_order import RowOrder
 
 METRICS = ("dot", "cosine", "l2")
 
@@ -43,26 +43,29 @@ class Found(NamedTuple):
 
 
 class ShardScorer:
-    """For this rank's rows of a table."""
+    """For the rows of a listing whose ids ascend."""
 
-    def __init__(self, table: Table, metric: str, order: RowOrder) -> None:
-        self.order, self._take = order, order.take
-        self._metric, self._count = metric, table.partition.counts[table.job.rank]
+    def __init__(self, table: Table, metric: str, listing: Listing) -> None:
+        self._table, self._listing, self._metric, self._count = table, listing, metric, listing.size
         self._device, (self._width,) = table.runtime.device, table.row.shape
         self._numbers = _BLOCK_NUMBERS[self._device.type]
 
     def search(self, queries: torch.Tensor, k: int, excluded: torch.Tensor) -> Found:
         """For float64 queries. Each row of `excluded` holds a query's number and an id."""
         result = self._nothing(len(queries), k)
-        excluded = self.order.places(excluded)
+        if self._count == 0:
+            return result
+        places = self._listing.places_of(excluded[:, 1].contiguous())
+        excluded = torch.stack([excluded[:, 0], places], 1)[places >= 0]
+        k = min(k, self._count)
         with torch.autocast(self._device.type, enabled=False):
-            for first in range(0, len(queries) if self._count else 0, _QUERIES_AT_A_TIME):
+            for first in range(0, len(queries), _QUERIES_AT_A_TIME):
                 part = slice(first, first + _QUERIES_AT_A_TIME)
                 pairs = excluded[(excluded[:, 0] >= first) & (excluded[:, 0] < part.stop)]
                 pairs = pairs - pairs.new_tensor([first, 0])
                 scores, rows = self._search(queries[part], k, pairs[pairs[:, 1].argsort()])
-                result.scores[part] = scores
-                result.ids[part] = torch.where(scores == _NONE, -1, self.order.ids(rows))
+                result.scores[part, :k] = scores
+                result.ids[part, :k] = torch.where(scores == _NONE, -1, self._listing.ids_at(rows))
         return result
 
     def _search(self, queries: torch.Tensor, k: int, excluded: torch.Tensor) -> Found:
@@ -109,7 +112,7 @@ class ShardScorer:
         scores = torch.empty_like(shortlist.scores)
         step = max(1, self._numbers // (ids.shape[1] * max(self._width, 1)))
         for part in (slice(first, first + step) for first in range(0, len(ids), step)):
-            rows = self._take(ids[part].clamp(min=0), torch.float64)
+            rows = self._table.take(self._listing.slots_at(ids[part].clamp(min=0)), torch.float64)
             scores[part] = self._exact(queries[part, None], rows)[:, 0]
         return Found(scores.masked_fill_(ids < 0, _NONE), ids)
 
@@ -118,7 +121,7 @@ class ShardScorer:
         for first, rows, left_out in self._blocks(len(queries), k, torch.float64, excluded):
             for row in rows.isfinite().all(1).logical_not_().nonzero()[:1, 0]:
                 raise InvalidValueError(
-                    f"row {int(self.order.ids(first + row))} holds NaN or an infinity"
+                    f"row {int(self._listing.ids_at(first + row))} holds NaN or an infinity"
                 )
             scores = self._exact(queries, rows)
             scores[left_out] = _NONE
@@ -143,7 +146,7 @@ class ShardScorer:
         firsts = torch.arange(0, self._count + step, step, device=self._device)
         bounds = torch.searchsorted(excluded[:, 1].contiguous(), firsts).tolist()
         for block, first in enumerate(range(0, self._count, step)):
-            rows = self.order.block(first, min(first + step, self._count), dtype)
+            rows = self._table.span(self._listing, first, min(first + step, self._count), dtype)
             query, row = excluded[bounds[block] : bounds[block + 1]].T
             yield first, rows, (query, row - first)
 

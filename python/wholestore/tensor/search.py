@@ -2,39 +2,51 @@
 
 import torch
 
-from wholestore.checks import one_of, whole_number
+from wholestore.checks import MAX_IDS, one_of, whole_number
 from wholestore.comm.payload import Payload
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import check_cast
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_ids, as_tensor, check_ids
-from wholestore.tensor.row_order import order_of
 from wholestore.tensor.scoring import METRICS, Found, ShardScorer
 
 _ROUND_BYTES = 64 * 2**20  # of the queries and answers that a rank holds at a time, about
 
 
 def topk(
-    table: Table, queries: ArrayLike, k: int, metric: str, exclude: ArrayLike
+    table: Table, queries: ArrayLike, k: int, metric: str, exclude: ArrayLike, collective: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Collective. `WholeTensor.topk` describes it."""
+    """`WholeTensor.topk` describes it."""
     job, runtime = table.job, table.runtime
-    with job.section("topk"):
-        with job.vote("topk") as vote:
-            asked = _check_queries(table, queries)
-            order = order_of(table)
-            scorer = ShardScorer(table, metric, order)
-            k = whole_number("k", k, 1, order.most_results)
-            vote.signature = f"{table.name}, {k=}, {one_of('metric', metric, METRICS)}"
-            excluded = order.by_owner(_excluded_pairs(table, order.given(exclude), len(asked)))
-            scores = runtime.empty((len(asked), k), torch.float32)
-            ids = runtime.empty((len(asked), k), torch.int64)
-            most = vote.greatest(len(asked))
-        step = max(1, _ROUND_BYTES // (job.size * (16 * asked.shape[1] + 24 * k)))
-        for first in range(0, most.value[0], step):
-            part = slice(first, first + step)
-            _search_round(table, scorer, asked, excluded, part, Found(scores[part], ids[part]))
+    with job.section("topk") if collective else job.moving_keys("topk", table.keyed):
+        with job.vote_if("topk", collective) as vote:
+            if table.exchanges and not collective:
+                raise InvalidValueError(
+                    f"a rank cannot read a {table.placement.memory_type} table alone; search it "
+                    "on every rank, without collective=False"
+                )
+            asked, metric = _check_queries(table, queries), one_of("metric", metric, METRICS)
+            k = whole_number("k", k, 1, MAX_IDS)
+            whole = not collective and job.size > 1
+            scorer = ShardScorer(table, metric, table.ids.listing(whole, ascending=True))
+            excluded = _excluded_pairs(table, exclude, len(asked))
+            excluded = excluded[table.ids.may_exist(excluded[:, 1])]
+            scores = runtime.empty((len(asked), k), torch.float32).fill_(-torch.inf)
+            ids = runtime.empty((len(asked), k), torch.int64).fill_(-1)
+            found = Found(scores[:, : table.count], ids[:, : table.count])
+            if collective:
+                vote.signature, most = f"{table.name}, {k=}, {metric}", vote.greatest(len(asked))
+                excluded = excluded[table.ids.owners_of(excluded[:, 1].contiguous()).argsort()]
+            else:
+                wide = runtime.upload(asked, torch.float64)
+                found.scores[:], found.ids[:] = scorer.search(wide, found.ids.shape[1], excluded)
+        if collective and table.count:
+            size = job.size * (16 * asked.shape[1] + 24 * found.ids.shape[1])
+            for first in range(0, most.value[0], step := max(1, _ROUND_BYTES // size)):
+                part = slice(first, first + step)
+                result = Found(found.scores[part], found.ids[part])
+                _search_round(table, scorer, asked, excluded, part, result)
     runtime.hand_back(queries, exclude)
     return scores.neg_().add_(0) if metric == "l2" else scores, ids
 
@@ -54,7 +66,8 @@ def _search_round(
         copies = runtime.upload(queries[part], torch.float64).repeat(job.size, 1)
         pairs = excluded[(excluded[:, 0] >= part.start) & (excluded[:, 0] < part.stop)]
         pairs[:, 0] -= part.start
-        pair_counts = scorer.order.counts(pairs)
+        owners = table.ids.owners_of(pairs[:, 1].contiguous())
+        pair_counts = owners.bincount(minlength=job.size).tolist()
         query_arrivals, pair_arrivals = vote.send_counts(own), vote.send_counts(pair_counts)
     with job.vote("topk") as vote:
         asking = _payload(table, copies, own, query_arrivals.value)
@@ -70,8 +83,11 @@ def _search_round(
         answers = [_payload(table, column, query_arrivals.value, own) for column in found]
     _transfer(table, vote, answers)
     with job.vote("topk"):
-        columns = (a.received.view(job.size, count, k).transpose(0, 1).flatten(1) for a in answers)
-        result.scores[:], result.ids[:] = Found(*scorer.order.ascending(*columns)).best(k)
+        scores, ids = (
+            a.received.view(job.size, count, k).transpose(0, 1).flatten(1) for a in answers
+        )
+        ids, places = ids.sort(dim=1)  # so that of equal scores the lower id is further left
+        result.scores[:], result.ids[:] = Found(scores.gather(1, places), ids).best(k)
 
 
 def _payload(table: Table, rows: torch.Tensor, sent: list[int], arrivals: list[int]) -> Payload:

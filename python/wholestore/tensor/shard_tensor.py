@@ -19,6 +19,7 @@ class ShardTensor(torch.Tensor):
 
     table: WholeTensor
     _copy: torch.Tensor | None = None  # that a raw pointer has been given out for
+    _is_being_saved = False  # and so only read, which a frozen table allows
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
@@ -127,6 +128,7 @@ class ShardTensor(torch.Tensor):
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+        self._is_being_saved = True
         properties = TensorProperties(dtype=self.dtype)
         return [
             WriteItem(
@@ -138,7 +140,7 @@ class ShardTensor(torch.Tensor):
         ]
 
     def __get_tensor_shard__(self, index: object) -> torch.Tensor:
-        return self.table.local()
+        return read_local(self.table) if self._is_being_saved else self.table.local()
 
 
 def refuse_keyed(table: WholeTensor, operation: str) -> None:
@@ -164,8 +166,7 @@ def check_rows(table: WholeTensor, value: Any, name: str) -> None:
     source = value.table if isinstance(value, ShardTensor) else table
     refuse_keyed(table, name)
     refuse_keyed(source, name)
-    if not table_of(table, name).special_form:
-        table_of(table, name).writable()
+    table_of(table, name).check_loadable()
     if not isinstance(value, torch.Tensor) or value.shape != table.shape:
         found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
         raise InvalidValueError(f"{name} must have the shape {tuple(table.shape)}, not {found}")
@@ -185,15 +186,20 @@ def load_rows(table: WholeTensor, value: Any, name: str) -> None:
         with job.vote("load_state_dict"):
             check_rows(table, value, name)
             job.runtime.synchronize()
-        if table_of(table, name).special_form:
+        if table.frozen:
             return _require_same(table, value, name)
+        if isinstance(value, ShardTensor) and value.table is table:
+            return job.barrier("load_state_dict")
+        own = table_of(table, name)
+        stand_in = WholeTensor(own.begin_load())
         with job.publishing("load_state_dict"):
             if not isinstance(value, ShardTensor):
-                copy_rows(table.local(), value.detach()[slice(*table.row_range)])
+                copy_rows(stand_in.local(), value.detach()[slice(*table.row_range)])
             elif value.table.row_range != table.row_range:
-                read_rows(value.table, table.row_range[0], table.local())
-            elif value.table is not table:
-                copy_into(table.local(), read_local(value.table))
+                read_rows(value.table, table.row_range[0], stand_in.local())
+            else:
+                copy_into(stand_in.local(), read_local(value.table))
+        own.end_load()
 
 
 def _require_same(table: WholeTensor, value: torch.Tensor, name: str) -> None:
@@ -209,6 +215,6 @@ def _require_same(table: WholeTensor, value: torch.Tensor, name: str) -> None:
     with own.job.vote("load_state_dict"):
         if differs:
             raise InvalidValueError(
-                f"{name} {own.special_form}, and so is read-only, but it does not hold these rows; "
+                f"{name} {own.why_frozen}, and so is read-only, but it does not hold these rows; "
                 "make a table of them, or leave them out and pass strict=False"
             )

@@ -27,11 +27,9 @@ class TableView:
     def __init__(self, table: WholeTensor) -> None:
         with Explaining("TableView"):
             inner = table_of(table, "table")
-            if inner.special_form:
-                raise InvalidValueError(
-                    f"the table {inner.special_form}; gather() rows for your kernel"
-                )
-            self._native = inner.contents().mapped.view
+            if inner.keyed:
+                raise InvalidValueError("a keyed table's rows move; gather() them for your kernel")
+            self._native = inner.viewable().mapped.view
             # A lone rank reaches all rows of any table, but the same code would fail on two.
             if table.collective:
                 raise InvalidValueError(

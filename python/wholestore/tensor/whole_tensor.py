@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, explained
 from wholestore.exchange.meter import TableStats
 from wholestore.memory.row_format import BYTES, check_cast, check_dtype, element_of
-from wholestore.store.clone import clone_table
-from wholestore.store.contents import Contents
+from wholestore.store.copies import copy_table, resize
 from wholestore.store.source import Plan, Write
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_ids, as_output, as_values, refuse_tracers
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
-from wholestore.tensor.quantize import quantize
 from wholestore.tensor.search import topk
 from wholestore.tensor.warm import warm
 from wholestore.tracing import traced
@@ -58,7 +56,7 @@ class WholeTensor:
     @property
     def shape(self) -> torch.Size:
         """The number of rows on all ranks, and then the shape of one."""
-        return torch.Size((self._table.partition.rows, *self._table.row.shape))
+        return torch.Size((self._table.count, *self._table.row.shape))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -115,10 +113,10 @@ class WholeTensor:
         """This rank's rows, without a copy.
 
         Raises:
-            InvalidValueError: The table is attached, quantized or on disk.
+            InvalidValueError: The table is frozen, since a view could be written to.
         """
         with Explaining("local"):
-            self._refuse_attached()
+            self._refuse_frozen()
             return self._table.own_rows()
 
     def view(self) -> torch.Tensor:
@@ -128,7 +126,7 @@ class WholeTensor:
             InvalidValueError: The table has another memory type, or has no `local()`.
         """
         with Explaining("view"):
-            self._refuse_attached()
+            self._refuse_frozen()
             return self._table.all_rows()
 
     @traced("gather")
@@ -158,9 +156,9 @@ class WholeTensor:
             return self._gather_collectively(ids, out, dtype, skip_negative).wait()
         self._table.job.raise_deferred()
         try:  # a `with` block would cost as much as gathering a few rows
-            contents = self._table.contents()
-            wanted, result = self._prepare_gather(contents, ids, out, dtype)
-            contents.source.read(wanted, result, bool(skip_negative), None)
+            source = self._table.source
+            wanted, result = self._prepare_gather(ids, out, dtype)
+            source.read(wanted, result, bool(skip_negative), None)
             self._table.runtime.hand_back(ids, out)
         except Exception as error:
             raise explained("gather", error)  # noqa: B904
@@ -188,12 +186,13 @@ class WholeTensor:
         if self._table.exchanges:
             return self._gather_collectively(ids, out, dtype, skip_negative)
         with Explaining("gather_async"):
-            contents = self._table.contents()
-            wanted, result = self._prepare_gather(contents, ids, out, dtype)
+            source, runtime = self._table.source, self._table.runtime
+            wanted, result = self._prepare_gather(ids, out, dtype)
             # The caller may reuse its ids at once. On a GPU the stream keeps that in order.
             kept = wanted.clone() if wanted.is_cpu else wanted
-            runtime, skips = self._table.runtime, bool(skip_negative)
-            finish = runtime.start(lambda: contents.source.read(kept, result, skips, None), result)
+            finish = self._start(
+                lambda: source.read(kept, result, bool(skip_negative), None), result
+            )
             runtime.hand_back(ids, out)
         return PendingGather(finish, result if out is None else out)
 
@@ -232,10 +231,10 @@ class WholeTensor:
                 `chunked` or `continuous` among several GPUs and the call is not `collective`.
         """
         table = self._table
-        exchanges = table.exchanges or (bool(collective) and table.job.size > 1)
+        exchanges = table.exchanges or table.keyed or (bool(collective) and table.job.size > 1)
         if not exchanges and not table.frozen:
             with Explaining("scatter_add"):
-                exchanges = not table.contents().additions.one_sided
+                exchanges = not table.shards.additions.one_sided
                 if exchanges and not table.placement.automatic:
                     raise InvalidValueError(
                         "ranks on different GPUs would lose each other's additions to a "
@@ -245,11 +244,18 @@ class WholeTensor:
 
     @traced("topk")
     def topk(
-        self, queries: ArrayLike, k: int, *, metric: str = "dot", exclude: ArrayLike = None
+        self,
+        queries: ArrayLike,
+        k: int,
+        *,
+        metric: str = "dot",
+        exclude: ArrayLike = None,
+        collective: bool = True,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The float32 scores and the ids of each query's `k` best rows, the best first.
 
-        Collective. Ties go to the lower id. Where fewer than `k` rows remain, the last ids are -1.
+        Collective by default. Ties go to the lower id. Where fewer than `k` rows remain, the last
+        ids are -1.
 
         Args:
             queries: This rank's own, one in each row. It may have none.
@@ -257,6 +263,7 @@ class WholeTensor:
             metric: "dot", "cosine" or "l2", whose score is the squared distance.
             exclude: Ids to leave out for each query: as lists, or as a matrix padded with
                 negative ids.
+            collective: With False, this rank searches all rows of a mapped table by itself.
 
         Raises:
             InvalidValueError: A query or a row is not finite.
@@ -267,7 +274,7 @@ class WholeTensor:
             >>> table.topk(torch.tensor([[1.0, 3.0, 2.0]]), 2)[1].tolist()
             [[1, 2]]
         """
-        return topk(self._table, queries, k, metric, exclude)
+        return topk(self._table, queries, k, metric, self._given(exclude), bool(collective))
 
     @property
     def frozen(self) -> bool:
@@ -279,15 +286,17 @@ class WholeTensor:
         table = self._table
         with table.job.section("freeze"):
             with table.job.publishing("freeze") as vote:
-                vote.signature, cache = table.name, table.contents().caching.cache
-            if cache is not None and not table.frozen:
+                vote.signature, cache = table.name, table.caching.cache
+                viewed = vote.greatest(table.views.any_alive())
+            # An earlier view can still be written to, so caches then go on expiring at barriers.
+            table.settled, table.why_frozen = not viewed.value[0], table.why_frozen or "was frozen"
+            if cache is not None and not cache.frozen:
                 cache.expire()
-                cache.frozen = True
-            table.frozen = True
+                cache.frozen = table.settled
         table.job.raise_deferred()
 
     @traced("quantize")
-    def quantize(self, format: str) -> "WholeTensor":
+    def quantize(self, format: str) -> Self:
         """A frozen copy in fewer bytes, whose `gather` gives float32.
 
         Collective. The copy has this table's partition and placement, and no cache.
@@ -299,7 +308,7 @@ class WholeTensor:
             InvalidValueError: A row holds NaN, an infinity or a range that the format cannot.
         """
         with self._table.job.section("quantize"):
-            return WholeTensor(quantize(self._table, format))
+            return type(self)(copy_table(self._table, "quantize", format))
 
     def set_cache_policy(self, policy: CachePolicy | None) -> None:
         """Collective. Replaces the table's cache with an empty one.
@@ -324,7 +333,7 @@ class WholeTensor:
             InvalidIdError: An id is out of range.
         """
         with self._table.job.section("warm"):
-            warm(self._table, ids)
+            warm(self._table, self._given(ids))
 
     def stats(self, *, reset: bool = False) -> TableStats:
         """What this rank has moved since the table was made, or since the last `reset`.
@@ -334,16 +343,37 @@ class WholeTensor:
         """
         with Explaining("stats"):
             self._table.runtime.before_write()
-            return self._table.contents().meter.read(reset)
+            return self._table.shards.meter.read(reset)
 
     @traced("clone")
-    def clone(self) -> "WholeTensor":
+    def clone(self) -> Self:
         """Collective. A writable copy with the same partition and placement, and no cache.
 
         That of a quantized table holds float32, and that of a table on disk lies in host memory.
         """
         with self._table.job.section("clone"):
-            return WholeTensor(clone_table(self._table))
+            return type(self)(copy_table(self._table, "clone", None))
+
+    @traced("resize")
+    def resize(self, rows: int) -> None:
+        """Collective. Grows or cuts the table at its end, with the state of its optimizers.
+
+        New rows are zeros, and have a new optimizer's state. The rows move to new memory, evenly
+        divided among the ranks, so earlier views no longer show them. A cache starts empty.
+
+        Args:
+            rows: How many it has afterwards.
+
+        Raises:
+            InvalidValueError: The table is frozen.
+            OutOfMemoryError: The old rows and the new do not fit together. Nothing has changed.
+        """
+        table = self._table
+        with table.job.section("resize"):
+            cached = 0 if table.closed else table.caching.rows
+            resize(table, rows)
+            if cached:
+                set_policy(table, "resize", CachePolicy(rows=cached))
 
     def close(self) -> None:
         """Lets go of the table on this rank. Its memory goes when no rank or view uses it."""
@@ -351,7 +381,7 @@ class WholeTensor:
         self._table.runtime.release_dropped()
 
     def __len__(self) -> int:
-        return self._table.partition.rows
+        return self._table.count
 
     def __getitem__(self, ids: ArrayLike) -> torch.Tensor:
         return self.gather(self._index(ids))
@@ -365,7 +395,7 @@ class WholeTensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is not None:  # as for a DataLoader's worker
-            return WholeTensor, (self._table,)
+            return type(self), (self._table,)
         raise InvalidTypeError(
             "a WholeTensor belongs to its job and cannot be pickled or copied; pass on rows from "
             "gather() instead"
@@ -373,24 +403,33 @@ class WholeTensor:
 
     def __repr__(self) -> str:
         table = self._table
-        state = "closed"
-        if not table.closed:
-            cached = table.contents().caching.rows
-            state = (
-                f"{len(self) * table.stored_row.size / 2**20:,.1f} MiB, row_range={self.row_range}"
-            )
-            state += "" if table.codec is None else f", quantized to {table.codec.name}"
-            state += f", cache of {cached} rows" * bool(cached) + ", frozen" * table.frozen
+        size = f"{len(self) * table.codec.stored.size / 2**20:,.1f} MiB, row_range={self.row_range}"
         return (
             f"WholeTensor(shape={tuple(self.shape)}, dtype={self.dtype}, "
-            f"{self.memory_type} on {self.memory_location}, {state})"
+            f"{self.memory_type} on {self.memory_location}, {self._state(size)})"
         )
 
-    def _refuse_attached(self) -> None:
-        if self._table.contents().storage.read_only:
+    def _state(self, while_open: str) -> str:
+        table = self._table
+        if table.closed:
+            return "closed"
+        cached = vars(table).get("caching", (0,))[0]
+        while_open += f", quantized to {table.codec.name}" * bool(table.codec.name)
+        return while_open + f", cache of {cached} rows" * bool(cached) + ", frozen" * table.frozen
+
+    def _given(self, ids: ArrayLike) -> ArrayLike:
+        """What a user has passed, ready for `as_ids`."""
+        return ids
+
+    def _start(self, read: Callable[[], None], result: torch.Tensor) -> Callable[[], None]:
+        return self._table.runtime.start(read, result)
+
+    def _refuse_frozen(self) -> None:
+        if cause := self._table.why_frozen:
+            self._table.viewable()
             raise InvalidValueError(
-                "an attached table is read-only, and torch has no read-only views; use gather(), "
-                "or from_local(comm, t[slice(*t.row_range)]) for a copy to write to"
+                f"the table {cause}, and so is read-only, but torch has no read-only views; use "
+                "gather(), or clone() for a copy to write to"
             )
 
     def _index(self, index: Any) -> ArrayLike:
@@ -403,7 +442,7 @@ class WholeTensor:
         return index
 
     def _prepare_gather(
-        self, contents: Contents, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None
+        self, ids: ArrayLike, out: ArrayLike, dtype: torch.dtype | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         runtime, row = self._table.runtime, self._table.row
         refuse_tracers()
@@ -413,7 +452,7 @@ class WholeTensor:
             result = runtime.empty(shape, row.dtype if dtype is None else check_dtype(dtype))
         else:
             result = as_output(out, shape, dtype, runtime)
-            if contents.storage.overlaps(result):
+            if self._table.shards.overlaps(result):
                 raise InvalidValueError("out is a view of the table itself; pass other memory")
             if -ids.nbytes < ids.data_ptr() - result.data_ptr() < result.nbytes:
                 ids = ids.clone()
@@ -428,9 +467,9 @@ class WholeTensor:
         table, runtime = self._table, self._table.runtime
         with table.job.section("gather"):
             with table.job.vote("gather") as vote:
-                contents, plan = table.contents(), Plan(vote)
-                wanted, result = self._prepare_gather(contents, ids, out, dtype)
-                contents.source.read(wanted, result, bool(skip_negative), plan)
+                source, plan = table.source, Plan(vote)
+                wanted, result = self._prepare_gather(ids, out, dtype)
+                source.read(wanted, result, bool(skip_negative), plan)
                 plan.prepare()
             complete = plan.start()
 
@@ -454,39 +493,35 @@ class WholeTensor:
     ) -> None:
         table, options = self._table, (operation == "scatter_add", assume_unique, broadcast)
         with table.job.section(operation):
-            if exchanges:
-                with table.job.vote(operation) as vote:
-                    contents, plan = table.writable(), Plan(vote)
-                    write = self._prepare_write(contents, values, ids, *options)
-                    contents.through_owners.write(write, plan)
-                plan.start()()
-                if not table.exchanges and table.job.size > 1:  # or it would miss its own writes
-                    table.job.barrier(operation)
+            if exchanges or table.keyed:
+                with table.job.moving_keys(operation, table.keyed):
+                    with table.job.vote(operation) as vote:
+                        write = self._prepare_write(values, ids, *options)
+                        table.write_at_owners(write, plan := Plan(vote))
+                    plan.start()()
             else:
                 with Explaining(operation):
-                    contents = table.writable()
-                    write = self._prepare_write(contents, values, ids, *options)
-                    contents.source.write(write, None)
+                    write = self._prepare_write(values, ids, *options)
+                    table.source.write(write, None)
         if table.views.any_alive():
             table.await_writes_to_host()
         table.runtime.hand_back(ids, values)
 
     def _prepare_write(
         self,
-        contents: Contents,
         values: ArrayLike,
         ids: ArrayLike,
         adds: bool,
         assume_unique: bool,
         broadcast: bool,
     ) -> Write:
-        runtime, row = self._table.runtime, self._table.row
+        runtime, row, shards = self._table.runtime, self._table.row, self._table.writable()
         if adds and element_of(row.dtype) == BYTES:
             raise InvalidTypeError(f"there is no addition of {row.dtype}; use a wider dtype")
-        ids = as_ids(ids, runtime)
+        ids = as_ids(self._given(ids), runtime)
         values = as_values(values, (*ids.shape, *row.shape), row.dtype, runtime, broadcast)
         runtime.before_write()
-        ids, values = (t.clone() if contents.storage.overlaps(t) else t for t in (ids, values))
+        ids, values = (t.clone() if shards.overlaps(t) else t for t in (ids, values))
         return Write(ids, values, adds, assume_unique)
 
 

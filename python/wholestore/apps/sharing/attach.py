@@ -1,5 +1,6 @@
 """Mapping what a server holds into a job."""
 
+import functools
 import json
 import mmap
 import os
@@ -15,15 +16,20 @@ from wholestore.apps.sharing.catalog import Catalog
 from wholestore.apps.sharing.client import Client, connect
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.job import Job
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.memory.storage import Storage, map_sealed
+from wholestore.memory.storage import map_sealed
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in, decode
+from wholestore.store.codec import Plain
+from wholestore.store.ids import Ids, RangeIds
+from wholestore.store.keyed.keys import FixedKeys, KeyRules
+from wholestore.store.shards import MemoryShards, Shards
 from wholestore.store.table import Table
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tensor.keyed import front_of
 
 _PLACEMENT = Placement("continuous", "cpu")
 
@@ -56,27 +62,39 @@ def attach(comm: Communicator, name: str, *, names: Iterable[str] | None = None)
         checksum = zlib.crc32(json.dumps(vars(catalog)).encode())
         vote.signature = f"{name!r} with the layout {checksum:08x}, {list(objects)}"
         partitions = _partitions(job.size, _Served(server), objects)
-        storages: dict[str, Storage] = {}
+        parts: dict[str, tuple[Ids, Shards]] = {}
         arrays: dict[str, Any] = {}
         for tag, array in arrays_in([entry["value"] for entry in objects.values()]):
-            with _descriptor(server, array) as descriptor:
-                if tag == "table":
-                    even = Partition.even(catalog.shape(array)[0], job.size)
-                    layout = partitions.setdefault(array, even), catalog.row(array).size
-                    storages[array] = map_sealed(job, _PLACEMENT, *layout, descriptor)
-                else:
+            if tag == "table":
+                shards = _map(server, array, partitions.get(array), job)
+                parts[array] = _ids(job, server, array, shards.slots), shards
+            else:
+                with _descriptor(server, array) as descriptor:
                     private = _map_privately(catalog, array, descriptor)
-                    arrays[array] = private.numpy() if tag == "ndarray" else private
+                arrays[array] = private.numpy() if tag == "ndarray" else private
 
     # Only now that no rank can fail, since all must number their tables alike.
-    for array, storage in storages.items():
-        table = Table(job, "attach", _PLACEMENT, partitions[array], catalog.row(array), storage)
-        if (codec := catalog.codec(array)) is not None:
-            table.decode_with(codec)
-        arrays[array] = WholeTensor(table)
+    for array, (ids, shards) in parts.items():
+        arrays[array] = front_of(Table(job, ids, shards, catalog.codec(array) or Plain(shards.row)))
     with Explaining("attach"):
         states = {key: decode(e["value"], lambda _, a: arrays[a]) for key, e in objects.items()}
         return {key: saved_kind(objects[key]).make(state) for key, state in states.items()}
+
+
+def _map(server: Client, array: str, partition: Partition | None, job: Job) -> Shards:
+    partition = partition or Partition.even(server.catalog.shape(array)[0], job.size)
+    row = server.catalog.row(array)
+    with _descriptor(server, array) as descriptor:
+        storage = map_sealed(job, _PLACEMENT, partition, row.size, descriptor)
+    return MemoryShards(job, _PLACEMENT, partition, row, storage)
+
+
+def _ids(job: Job, server: Client, array: str, slots: Partition) -> Ids:
+    if (keys := server.catalog.keys.get(array)) is None:
+        return RangeIds(job, slots)
+    rules = KeyRules(*(keys[field] for field in KeyRules._fields))
+    index = functools.partial(_map, server, keys["index"], None)
+    return FixedKeys.attached(rules, keys["seed"], slots.rows, index, job)
 
 
 def _choose(catalog: Catalog, name: str, names: Iterable[str] | None) -> dict[str, Any]:

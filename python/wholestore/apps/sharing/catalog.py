@@ -10,10 +10,11 @@ import torch
 from wholestore.memory.row_format import RowFormat, check_dtype
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in
-from wholestore.persist.well_formed import check_objects, checked_size
-from wholestore.store.codec import Codec
+from wholestore.persist.well_formed import check_key_rules, check_objects, checked_size, require
+from wholestore.store.codec import Codec, codec_for
+from wholestore.store.keyed.directory import BUCKET
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,17 @@ class Catalog:
     objects: dict[str, dict[str, Any]]  # each with its "kind" and its encoded "value"
     arrays: dict[str, tuple[str, list[int]]]  # dtype and shape
     codecs: dict[str, str]  # of the tables that are quantized
+    keys: dict[str, dict[str, Any]]  # of those that are keyed: rules, seed and the index's array
 
     def check(self) -> None:
         """Raises unless it is well formed."""
         for array, layout in self.arrays.items():
             checked_size(array, *layout)
             self.size(array)
+        for array, keys in self.keys.items():
+            check_key_rules(keys)
+            fits = array in self.arrays and self.row(keys["index"]) == BUCKET
+            require(fits, f"{array} has no index")
         check_objects(self.objects, self.shape)
         list(self.lines())
 
@@ -38,7 +44,8 @@ class Catalog:
 
     def codec(self, array: str) -> Codec | None:
         name = self.codecs.get(array)
-        return None if name is None else Codec(name, tuple(self.shape(array)[1:]))
+        row = RowFormat(torch.float32, tuple(self.shape(array)[1:]))
+        return None if name is None else codec_for(name, row)
 
     def row(self, array: str) -> RowFormat:
         """As it is stored."""

@@ -23,9 +23,12 @@ from wholestore.comm.communicator import Communicator
 from wholestore.comm.descriptors import is_own_user
 from wholestore.device.host import as_bytes
 from wholestore.errors import InvalidValueError
-from wholestore.memory.storage import Storage
+from wholestore.memory.segment_file import SegmentFile
 from wholestore.persist.objects import entry_for
 from wholestore.persist.tree import Array
+from wholestore.store.keyed.directory import BUCKET
+from wholestore.store.keyed.key_set import KeySet
+from wholestore.store.shards import Shards
 from wholestore.tensor.create import from_tensor
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
@@ -42,7 +45,8 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def __init__(self, name: str) -> None:
         super().__init__(address_of(name), _Session, bind_and_activate=False)
         self.greeting = b""
-        self.segments: dict[str, Storage] = {}
+        self.segments: dict[str, SegmentFile | None] = {}
+        self._mapped: list[Shards] = []  # so that tools count the memory as this process's
         try:
             self.server_bind()
         except OSError as error:
@@ -57,38 +61,43 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def load(self, comm: Communicator, paths: Iterable[str]) -> Catalog:
         """Reads the paths in a job of one rank, seals the memory and starts to listen."""
         arrays: dict[str, Array] = {}
-        codecs: dict[str, str] = {}
         inputs = load_inputs(comm, paths)
         objects = {name: entry_for(name, thing, arrays) for name, thing in inputs.items()}
+        catalog = Catalog(objects, {}, {}, {})
         for name, array in arrays.items():
+            catalog.arrays[name] = str(array.dtype).removeprefix("torch."), list(array.shape)
             if not isinstance(array, WholeTensor):
                 array = from_tensor(comm, as_bytes(array.contiguous()))
             table = table_of(array, name)
-            if table.keyed:
-                raise InvalidValueError(f"{name} is a keyed table, which cannot be served")
-            if table.codec is not None:
-                codecs[name] = table.codec.name
-            self.segments[name] = storage = table.contents().storage
-            if storage.file is not None:
-                # From here on the kernel refuses every write and every writable mapping.
-                fcntl.fcntl(storage.file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
-        layouts = {
-            name: (str(array.dtype).removeprefix("torch."), list(array.shape))
-            for name, array in arrays.items()
-        }
-        catalog = Catalog(objects, layouts, codecs)
+            self._mapped.append(table.shards)
+            self._offer(name, table.shards.file())
+            if table.codec.name:
+                catalog.codecs[name] = table.codec.name
+            if isinstance(keys := table.ids, KeySet):
+                index = f"{name}:index"
+                while index in arrays:
+                    index += "~"
+                catalog.arrays[index] = "uint8", [keys.slots.index.buckets, *BUCKET.shape]
+                catalog.keys[name] = {**keys.rules._asdict(), "seed": keys.seed, "index": index}
+                self._offer(index, keys.slots.buckets.file)
         greeting = {"protocol": PROTOCOL, "process": os.getpid(), "catalog": vars(catalog)}
         self.greeting = f"{json.dumps(greeting)}\n".encode()
         _return_temporaries()
         self.server_activate()
         return catalog
 
+    def _offer(self, array: str, file: SegmentFile | None) -> None:
+        self.segments[array] = file
+        if file is not None:
+            # From here on the kernel refuses every write and every writable mapping.
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
+
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return is_own_user(request)
 
     def server_close(self) -> None:
         super().server_close()
-        self.segments = {}
+        self.segments, self._mapped = {}, []
 
 
 def _return_temporaries() -> None:
@@ -105,5 +114,5 @@ class _Session(socketserver.StreamRequestHandler):
         with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
             self.wfile.write(self.server.greeting)
             while line := self.rfile.readline(_LONGEST_REQUEST):
-                file = self.server.segments[json.loads(line)].file
+                file = self.server.segments[json.loads(line)]
                 socket.send_fds(self.connection, [b"."], [file.fileno()] if file else [])

@@ -123,11 +123,11 @@ def _check_options_of_x(settings: Settings) -> None:
 
 def _quantized(x: WholeTensor, settings: Settings) -> WholeTensor:
     """Collective."""
-    codec = table_of(x, "x").codec
-    if settings.quantize is None or (codec is not None and codec.name == settings.quantize):
+    format = table_of(x, "x").codec.name
+    if settings.quantize in (None, format):
         return x
-    if codec is not None:
-        raise InvalidValueError(f"{settings.source}: x is {codec.name} already; drop --quantize")
+    if format is not None:
+        raise InvalidValueError(f"{settings.source}: x is {format} already; drop --quantize")
     if settings.x_on_disk:
         raise InvalidValueError(
             "x on disk stays as it is stored; pass --quantize to `wholestore convert` instead"
@@ -196,11 +196,9 @@ def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
 def _check_features(x: WholeTensor, nodes: int) -> None:
     dataset.check_feature_shape(x.shape, nodes)
     table = table_of(x, "x")
-    if table.codec is not None:  # which holds only finite numbers
+    if table.codec.name:  # which holds only finite numbers
         return
     step = rows_per_chunk(table.row.size, _CHECKED_BYTES)
-    for index, rows in enumerate(table.own_parts(step)):
+    for ids, rows in table.blocks(step):
         if len(bad := rows.isfinite().all(1).logical_not().nonzero()):
-            raise InvalidValueError(
-                f"x is not finite in row {x.row_range[0] + index * step + int(bad[0])}"
-            )
+            raise InvalidValueError(f"x is not finite in row {int(ids[int(bad[0])])}")

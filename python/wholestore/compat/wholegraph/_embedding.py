@@ -129,6 +129,8 @@ class WholeMemoryEmbedding:
                         raise ws.InvalidValueError(
                             "the embedding has no optimizer; create one first"
                         )
+                    if any(len(state) != table.count for state in states.values()):
+                        raise ws.InvalidValueError("the table was resized without these states")
                     rule = self.wmb_optimizer.for_step(states, check_number("lr", lr))
                     gradients = [self._checked(*pair) for pair in queued]
                 with job.vote("step") as vote:

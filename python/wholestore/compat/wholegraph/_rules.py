@@ -41,7 +41,7 @@ class Rule:
     def for_step(self, states: Mapping[str, WholeTensor], rate: float) -> UpdateRule:
         values = self._values
         views = {
-            field: table_of(states[name], name).writable().shard.view
+            field: table_of(states[name], name).writable().own.view
             for name, field in _STATES[self._kind].items()
         }
         decoupled = values.get("adam_w", 0) > 0.5

@@ -1,41 +1,57 @@
-"""Asking the owners whether they hold keys, and having them remove some."""
+"""Whether a table holds keys, and removing some."""
 
 from collections.abc import Callable
 
 import torch
 
-from wholestore.exchange.fetch import Served, prepare_fetches, start_fetches
-from wholestore.exchange.keys import KeyFetch, distinct
+from wholestore.errors import Explaining
+from wholestore.exchange.fetch import Fetch, Served, prepare_fetches, start_fetches
+from wholestore.exchange.keys import distinct
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.keyed.key_set import changing
-from wholestore.store.keyed.table import KeyedTable
+from wholestore.memory.rows import Rows
+from wholestore.store.keyed.key_set import KeySet, changing
+from wholestore.store.table import Table
 
 _FLAG = RowFormat(torch.bool, ())
 
 
-def ask_owners(
-    table: KeyedTable, operation: str, check: Callable[[], torch.Tensor], removes: bool
-) -> torch.Tensor:
-    """Collective. Whether the table held each of the keys that `check` gives inside the vote."""
+def contains(table: Table, operation: str, check: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """For each key that `check` gives. Collective if the table is."""
+    if table.exchanges:
+        with table.job.section(operation):
+            return _ask_owners(table, operation, check)[0]
+    with Explaining(operation), table.job.key_lock(operation):
+        return table.ids.slots_of(check()) >= 0
+
+
+def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
+    """Collective."""
     job = table.job
-    with job.section(operation):
-        with job.vote(operation) as vote:
-            vote.signature, source, keys = table.name, table.source, check()
-            key_set, slots = source.key_set, source.key_set.slots
-            slots.check_intact()
+    with job.section("remove"), job.moving_keys("remove"):
+        _, fetch = _ask_owners(table, "remove", check)
+        key_set = table.ids
+        assert isinstance(key_set, KeySet)
+        with changing("remove", [key_set]):
+            found = torch.cat(fetch.arrived())  # which by now are slots
+            key_set.drop(distinct(job.runtime, found[found >= 0]))
 
-            def read_own(own: torch.Tensor, flags: torch.Tensor) -> None:
-                torch.ge(slots.find(own, own), 0, out=flags)
 
-            held = job.runtime.empty(keys.shape, torch.bool)
-            fetch = KeyFetch(
-                source.exchange.owners, Served(read_own, source.column.rows, _FLAG), keys
-            )
-            prepare_fetches(vote, [fetch])
-        start_fetches(operation, [fetch])()
-        fetch.expand(held)
-        if removes:
-            with changing(operation, [key_set]):
-                found = torch.cat(fetch.arrived())  # which by now are slots
-                key_set.drop(distinct(job.runtime, found[found >= 0]))
-    return held
+def _ask_owners(
+    table: Table, operation: str, check: Callable[[], torch.Tensor]
+) -> tuple[torch.Tensor, Fetch]:
+    job = table.job
+    with job.vote(operation) as vote:
+        vote.signature, keys, key_set = table.name, check(), table.ids
+        assert isinstance(key_set, KeySet)
+        key_set.slots.check_intact()
+        job.runtime.before_write()
+
+        def read_own(own: torch.Tensor, flags: torch.Tensor) -> None:
+            torch.ge(key_set.slots.find(own, own), 0, out=flags)
+
+        held = job.runtime.empty(keys.shape, torch.bool)
+        served = Served(read_own, Rows.at(job.runtime, _FLAG, 0, 0, None), _FLAG)
+        prepare_fetches(vote, [fetch := table.exchange.fetch(served, keys, held, 0)])
+    start_fetches(operation, [fetch])()
+    fetch.expand(held)
+    return held, fetch

@@ -1,0 +1,72 @@
+"""Finding keys in the hash tables of one rank, or of all."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from wholestore.bindings.keys import (
+    BUCKET_BYTES,
+    BUCKET_ENTRIES,
+    SLOTS_OF_RANK,
+    KeyDirectory,
+    KeyIndex,
+)
+from wholestore.device.cpu import Runtime
+from wholestore.exchange.owners import int64_tensor
+from wholestore.memory.row_format import RowFormat
+from wholestore.memory.storage import Block
+
+BUCKET = RowFormat(torch.uint8, (BUCKET_BYTES,))
+
+_LOAD_WHEN_NEW, _MOST_LOAD = 0.45, 0.64  # which bound an index to 29 bytes a key
+
+
+class Index(NamedTuple):
+    memory: Block
+    buckets: int
+
+    @property
+    def room(self) -> int:
+        """For how many keys."""
+        return int(self.buckets * BUCKET_ENTRIES * _MOST_LOAD)
+
+    def native(self, runtime: Runtime) -> KeyIndex:
+        return KeyIndex(runtime.backend, self.memory.address, self.buckets, self.memory)
+
+
+def buckets_for(keys: int) -> int:
+    return math.ceil(max(keys, 64) / _LOAD_WHEN_NEW / BUCKET_ENTRIES)
+
+
+class Directory:
+    """The slots of the r-th index begin at r * SLOTS_OF_RANK."""
+
+    def __init__(self, runtime: Runtime, indexes: Sequence[Index]) -> None:
+        self._runtime, self.indexes = runtime, indexes
+        self._native: KeyIndex | KeyDirectory | None = None
+        if len(indexes) > 1:
+            places = int64_tensor([(memory.address, buckets) for memory, buckets in indexes])
+            self._native = KeyDirectory(runtime.backend, runtime.upload(places), indexes)
+        elif indexes[0].buckets:
+            self._native = indexes[0].native(runtime)
+
+    def find(self, keys: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor:
+        """Each key's slot, or -1. `slots` may be `keys`."""
+        slots = self._runtime.empty(keys.shape, torch.int64) if slots is None else slots
+        if self._native is None:
+            return slots.fill_(-1)
+        self._native.find(keys, slots)
+        return slots
+
+    def entries(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """All keys and their slots, in no order. keys.hpp has the layout of a bucket."""
+        keys, slots = [], []
+        for rank, (memory, buckets) in enumerate(self.indexes):
+            raw = memory.raw[: buckets * BUCKET_BYTES] if buckets else memory.raw.new_empty(0)
+            raw = raw.view(buckets, BUCKET_BYTES)
+            held = raw.view(torch.int32)[:, 2 * BUCKET_ENTRIES : 3 * BUCKET_ENTRIES]
+            keys.append(raw.view(torch.int64)[:, :BUCKET_ENTRIES][used := held != 0])
+            slots.append(held[used].long() + (rank * SLOTS_OF_RANK - 1))
+        return self._runtime.upload(torch.cat(keys)), self._runtime.upload(torch.cat(slots))

@@ -1,0 +1,212 @@
+"""Ids that are any int64, with an owner by their hash. `FixedKeys` never come or go."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from wholestore.bindings.keys import SLOTS_OF_RANK
+from wholestore.checks import MAX_IDS
+from wholestore.comm.job import Job
+from wholestore.comm.vote import Vote
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.exchange.keys import KeyExchange, KeyOwners, owners_of, refuse_skips
+from wholestore.exchange.ways import Exchange
+from wholestore.memory.growing import GrowingRows
+from wholestore.memory.neighbours import FileRange, open_in_worker
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import Placement
+from wholestore.memory.row_format import RowFormat
+from wholestore.memory.rows import NEGATIVE
+from wholestore.store.cache import Cache
+from wholestore.store.cached import CachedSource
+from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
+from wholestore.store.keyed.cached import CachedByKey
+from wholestore.store.keyed.directory import BUCKET, Directory, Index, buckets_for
+from wholestore.store.keyed.usage import Usage
+from wholestore.store.shards import Shards
+from wholestore.store.source import Plan, ReadOnly, RowSource
+
+
+class KeyRules(NamedTuple):
+    capacity: int | None
+    evict: str
+    admit_after: int
+
+
+class Keys:
+    """What all keys have in common, as `Ids`."""
+
+    keyed, changes = True, 0
+    usage: Usage | None = None  # where there is a capacity
+    clock = 0  # counts the calls that use keys
+    uses_since_aging = 0  # on all ranks, under "lfu"
+
+    def __init__(self, job: Job, rules: KeyRules, seed: int) -> None:
+        self.job, self.rules, self.seed = job, rules, seed
+        self.events: Counter[str] = Counter()
+        self.padding: int | None = None  # a key that training leaves alone
+        self._ascending: dict[bool, Listing] = {}  # until the keys change
+
+    def directory(self) -> Directory:
+        """Of the keys whose rows this rank reaches by itself, with their slots among all."""
+        raise NotImplementedError
+
+    def listing(self, whole: bool = False, ascending: bool = False) -> Listing:
+        if not ascending:
+            return self._all() if whole else self._own()
+        if whole not in self._ascending:
+            listing = self.listing(whole)
+            assert listing.keys is not None
+            keys, places = listing.keys.sort()
+            self._ascending[whole] = Listing(len(keys), 0, listing.slots_at(places), keys)
+        return self._ascending[whole]
+
+    def slots_of(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.directory().find(ids)
+
+    def owners_of(self, ids: torch.Tensor) -> torch.Tensor:
+        return owners_of(self.job, ids)
+
+    def may_exist(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(ids, dtype=torch.bool)
+
+    def locating(self, by_slot: RowSource) -> RowSource:
+        return _Located(self, by_slot)
+
+    def exchange(self, shards: Shards) -> Exchange:
+        return KeyExchange(KeyOwners(self.job, shards.meter), _not_trained)
+
+    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
+        return CachedByKey(exchanged, cache, row)
+
+    def watch(self, cache: Cache) -> None:
+        pass
+
+    def end_step(self) -> None:
+        pass
+
+    def copy(self, operation: str, placement: Placement) -> tuple[Ids, Placement]:
+        from wholestore.store.keyed.key_set import KeySet  # which derives from this class
+
+        return KeySet.copy_of(self, operation, placement)
+
+    def check_outside_graphs(self) -> None:
+        if self.job.runtime.capturing():
+            raise InvalidValueError("a CUDA graph cannot hold a keyed table, whose index moves")
+
+    def _all(self) -> Listing:
+        keys, slots = self.directory().entries()
+        return Listing(len(keys), 0, slots, keys)
+
+    def _own(self) -> Listing:
+        raise NotImplementedError
+
+
+class _Located(ReadOnly):
+    """A key without a row reads as zeros. Writes go through the owners, who insert keys."""
+
+    def __init__(self, keys: Keys, by_slot: RowSource) -> None:
+        self._keys, self._by_slot = keys, by_slot
+
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+        keys = self._keys
+        refuse_skips(skips)
+        keys.check_outside_graphs()
+        with keys.job.key_lock("gather"):
+            self._by_slot.read(keys.directory().find(ids), out, NEGATIVE, None)
+
+
+class FixedKeys(Keys):
+    """Those of read-only rows, which every rank reaches: on disk, attached, or in a worker."""
+
+    def __init__(
+        self, job: Job, rules: KeyRules, seed: int, count: int, indexes: Sequence[Index]
+    ) -> None:
+        super().__init__(job, rules, seed)
+        self.count, self._directory = count, Directory(job.runtime, indexes)
+        self.index_shards: Shards | None = None  # of an attached table, for its workers
+        self._listing: Listing | None = None
+
+    @classmethod
+    def of(
+        cls, job: Job, rules: KeyRules, seed: int, count: int, parts: Iterable[torch.Tensor]
+    ) -> "FixedKeys":
+        """The parts hold the keys in the order of their slots."""
+        if count > MAX_IDS:
+            raise InvalidValueError(f"a table on disk has at most {MAX_IDS} keys, not {count}")
+        runtime, first = job.runtime, 0
+        memory = GrowingRows(runtime, "device", BUCKET)
+        memory.reserve(buckets_for(count))
+        index = Index(memory.block, len(memory.tensor))
+        for keys in parts:
+            slots = torch.arange(first, first := first + len(keys), device=runtime.device)
+            index.native(runtime).insert(runtime.upload(keys), slots)
+        runtime.synchronize()
+        return cls(job, rules, seed, count, [index])
+
+    @classmethod
+    def attached(
+        cls, rules: KeyRules, seed: int, count: int, index: Callable[[Job], Shards], job: Job
+    ) -> "FixedKeys":
+        """`index` maps the buckets, as a table's rows."""
+        shards = index(job)
+        keys = cls(job, rules, seed, count, [Index(shards.blocks()[0], shards.slots.rows)])
+        keys.index_shards = shards
+        return keys
+
+    @classmethod
+    def of_ranks(
+        cls,
+        rules: KeyRules,
+        seed: int,
+        count: int,
+        files: Sequence[FileRange | None],
+        buckets: Sequence[int],
+        job: Job,
+    ) -> "FixedKeys":
+        """In a worker."""
+        return cls(job, rules, seed, count, list(map(Index, open_in_worker(job, files), buckets)))
+
+    @functools.cached_property
+    def partition(self) -> Partition:
+        owners = owners_of(self.job, self._directory.entries()[0])
+        return Partition.from_counts(owners.bincount(minlength=self.job.size).tolist())
+
+    def directory(self) -> Directory:
+        return self._directory
+
+    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
+        raise AssertionError("no call goes to the owners")
+
+    def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
+        raise AssertionError("no call goes to the owners")
+
+    def allocate(
+        self, operation: str, placement: Placement, row: RowFormat, value: float | None
+    ) -> Shards:
+        raise AssertionError("a read-only table has no optimizer")
+
+    def for_worker(self, frozen: bool) -> Callable[[Job], Ids]:
+        if self.index_shards is None:
+            raise InvalidTypeError("a worker process cannot use a keyed table on disk")
+        facts = self.rules, self.seed, self.count, self.index_shards.for_worker()
+        return functools.partial(FixedKeys.attached, *facts)
+
+    def _own(self) -> Listing:
+        if self._listing is None:
+            keys, slots = self._directory.entries()
+            own = owners_of(self.job, keys) == self.job.rank
+            slots, order = slots[own].sort()
+            self._listing = Listing(len(slots), 0, slots, keys[own][order])
+        return self._listing
+
+
+def slots_of_ranks(job: Job) -> Partition:
+    return Partition.even(job.size * SLOTS_OF_RANK, job.size)
+
+
+def _not_trained(keys: torch.Tensor) -> NoReturn:
+    raise AssertionError("a read-only table has no optimizer")
