@@ -55,7 +55,9 @@ def by_plain_pyg(model):
 @pytest.mark.parametrize("kind", ["sage", "gcn"])
 def test_predictions_are_exact_and_in_the_users_words(comm, settings, kind):
     hidden, out = by_plain_pyg(train(comm, settings, model=kind, fanouts=[3, 3], hidden=24)[1])
-    confidence, classes = out.softmax(1).max(1)
+    data = ws.open(comm, settings.data)
+    counts = data["y"][data["train_idx"]].cpu().bincount() + 0.5
+    confidence, classes = (out + counts.log()).softmax(1).max(1)
 
     table = columns(predict(comm, settings, "p.parquet"))
     assert list(table) == ["node", "prediction", "confidence"]

@@ -19,16 +19,12 @@ class Objective:
     typical: list[float]  # for each output
     spread: float = 1.0
 
-    baseline: ClassVar[str]  # what `guess` answers
+    baseline: ClassVar[str]  # what outputs of zero answer
     preferred: ClassVar[tuple[str, ...]]  # the first of these that is defined tells the best epoch
 
     @classmethod
     def fit(cls, labels: torch.Tensor, outputs: int) -> Self:
         raise NotImplementedError
-
-    def guess(self) -> torch.Tensor:
-        """The outputs of a model that knows nothing of the node."""
-        return torch.zeros(len(self.typical))
 
     def loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -42,30 +38,37 @@ class Objective:
         """The columns of a table, and an array with a row for each node."""
         raise NotImplementedError
 
+    def _odds(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs + outputs.new_tensor(self.typical)
+
 
 class Classes(Objective):
+    """An output adds to the logarithm of its class's frequency among the training nodes.
+
+    Otherwise a model spends its first steps, and its hidden units, on saying that a class is rare.
+    """
+
     baseline = "the commonest class"
     preferred = ("auc", "accuracy")  # one of two classes is often rare, and accuracy says little
 
     @classmethod
     def fit(cls, labels: torch.Tensor, outputs: int) -> Self:
-        return cls((labels.flatten().long().bincount(minlength=outputs) / len(labels)).tolist())
-
-    def guess(self) -> torch.Tensor:
-        return torch.tensor(self.typical)
+        logs = (labels.flatten().long().bincount(minlength=outputs).double() + 0.5).log()
+        return cls((logs - logs.max()).tolist())
 
     def loss(self, outputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(outputs, labels.flatten().long())
+        return functional.cross_entropy(self._odds(outputs), labels.flatten().long())
 
     def judge(self, outputs: torch.Tensor, labels: torch.Tensor, scores: Scores) -> None:
-        scores.add("accuracy", (outputs.argmax(1) == labels.flatten()).sum(), len(labels))
-        if outputs.shape[1] == 2:
-            scores.add_binary(outputs[:, 1] - outputs[:, 0], labels.flatten())
+        odds = self._odds(outputs)
+        scores.add("accuracy", (odds.argmax(1) == labels.flatten()).sum(), len(labels))
+        if odds.shape[1] == 2:
+            scores.add_binary(odds[:, 1] - odds[:, 0], labels.flatten())
 
     def answers(
         self, outputs: torch.Tensor, nodes: np.ndarray, names: np.ndarray
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        confidence, classes = (found.numpy() for found in outputs.softmax(1).max(1))
+        confidence, classes = (found.numpy() for found in self._odds(outputs).softmax(1).max(1))
         return {"node": nodes, "prediction": names[classes], "confidence": confidence}, classes
 
 
@@ -122,9 +125,6 @@ class Labels(Objective):
         chances = self._odds(outputs).sigmoid().numpy()
         pairs = {"node": nodes.repeat(len(names)), "label": np.tile(names, len(nodes))}
         return pairs | {"confidence": chances.flatten()}, chances
-
-    def _odds(self, outputs: torch.Tensor) -> torch.Tensor:
-        return outputs + outputs.new_tensor(self.typical)
 
 
 OBJECTIVES: dict[str, type[Objective]] = {"classes": Classes, "numbers": Numbers, "labels": Labels}

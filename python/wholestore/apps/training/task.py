@@ -98,7 +98,7 @@ class NodeTask(Task):
 
     def judge_baseline(self, use: int, scores: Scores) -> None:
         comm, split = self._comm, self._splits[use]
-        guess = self._objective.guess().to(comm.device)
+        guess = torch.zeros(len(self._objective.typical), device=comm.device)
         step = rows_per_chunk(32 * len(guess)) * comm.size
         for start in range(0, len(split), step):
             labels = self._labels(split[start : start + step][comm.rank :: comm.size])
