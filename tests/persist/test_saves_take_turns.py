@@ -1,5 +1,6 @@
 """A save or a load never sees half of a write, nor a write half of a load."""
 
+import multiprocessing
 import signal
 import threading
 from unittest import mock
@@ -76,3 +77,30 @@ def test_a_signal_handler_in_the_middle_of_a_call_is_refused(comm, tmp_path, int
     assert len(refused) >= 5
     assert things["table"].local()[:, 0].equal(things["table"].local_keys().float())
     assert ws.load(tmp_path)["step"] == 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("operation", ["scatter", "scatter_add"])
+def test_a_worker_waits_for_a_save(comm, tmp_path, operation):
+    table, fork = ws.from_tensor(comm, torch.zeros(4, 2)), multiprocessing.get_context("fork")
+    saving, written = fork.Event(), fork.Event()
+
+    def write():
+        saving.wait()
+        getattr(table, operation)(torch.ones(4, 2), range(4))
+        written.set()
+
+    def give_it_time():
+        saving.set()
+        assert not written.wait(0.2)
+
+    worker = fork.Process(target=write)
+    if comm.rank == 1:
+        worker.start()
+    with before(parts.PartWriter, "add", give_it_time):
+        ws.save(tmp_path, {"table": table})
+    if comm.rank == 1:
+        worker.join()
+    comm.barrier()
+    assert table[:].eq(1).all()
+    assert not ws.open(comm, tmp_path)["table"][:].any()

@@ -4,7 +4,8 @@ import fcntl
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from wholestore.bindings.section import Section
@@ -16,6 +17,7 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.segment_file import SegmentFile, SegmentPath
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
+_TO_THE_END = 0  # as the length of a lock
 
 
 class LockFile(SegmentFile):
@@ -79,27 +81,34 @@ class TableLock:
         return self._path
 
     def run(self, work: Callable[[], None]) -> None:
-        _, byte, timeout = self._path
         with self._file.threads("scatter_add"):
             try:
-                pause, deadline = _FIRST_PAUSE, time.monotonic() + timeout
-                while not self._take(byte):
-                    if time.monotonic() > deadline:
-                        raise DeadlineError(
-                            f"another process has been adding to the table for {timeout:g} s; "
-                            "it may be suspended"
-                        )
-                    time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                self._take(1, self._path.byte)
                 work()
             finally:
-                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN, 1, byte)
+                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN, 1, self._path.byte)
 
-    def _take(self, byte: int) -> bool:
-        try:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
+    @contextmanager
+    def of_all_tables(self, operation: str) -> Iterator[None]:
+        """Holds the locks of all the job's tables."""
+        with self._file.threads(operation):
+            try:
+                self._take(_TO_THE_END, 0)
+                yield
+            finally:
+                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN)
+
+    def _take(self, length: int, start: int) -> None:
+        pause, deadline = _FIRST_PAUSE, time.monotonic() + self._path.timeout
+        while True:
+            with suppress(BlockingIOError, PermissionError):
+                return fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+            if time.monotonic() > deadline:
+                raise DeadlineError(
+                    f"another process has been writing to the table, or saving, for "
+                    f"{self._path.timeout:g} s; it may be suspended"
+                )
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
 
 class Additions:
@@ -113,10 +122,20 @@ class Additions:
         self.one_sided = len({peer.gpu for peer in job.peers} - {None}) <= 1
         self._lock = lock if self.one_sided else None
         self._has_company = job.size > 1 or job.channel.in_worker
+        self.table_lock, self._channel = lock, job.channel
+
+    @property
+    def workers_lock(self) -> TableLock | None:
+        """In a worker, which holds it for any write, since a save cannot see that write coming."""
+        return self.table_lock if self._channel.in_worker else None
+
+    @property
+    def may_have_workers(self) -> bool:
+        return self._on_host and self.table_lock is not None and self.table_lock.may_have_workers
 
     def in_turn(self, add: Callable[[], None]) -> None:
         runtime, lock = self._runtime, self._lock
-        if lock and not self._has_company and not (self._on_host and lock.may_have_workers):
+        if lock and not self._has_company and not self.may_have_workers:
             lock = None
         if not isinstance(runtime, CudaRuntime):
             return add() if lock is None else lock.run(add)

@@ -89,12 +89,17 @@ def save(
         >>> saving.wait()
     """
     job = live_job("save") if comm is None else job_of(comm, "save")
-    with job.section("save"):
-        return _save(job, path, objects, wait, incremental)
+    with job.section("save"), ExitStack() as held:
+        return _save(job, path, objects, wait, incremental, held)
 
 
 def _save(
-    job: Job, path: PathLike, objects: Mapping[str, Any], wait: bool, incremental: bool
+    job: Job,
+    path: PathLike,
+    objects: Mapping[str, Any],
+    wait: bool,
+    incremental: bool,
+    held: ExitStack,
 ) -> PendingSave | None:
     with job.vote("save") as vote:
         folder = as_path(path) if wait else as_path(path).absolute()
@@ -111,6 +116,13 @@ def _save(
         add_keys(shards, tables)
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
+        additions = [table.shards.additions for table in tables.values()]
+        has_workers = vote.greatest(any(each.may_have_workers for each in additions))
+    if has_workers.value[0]:
+        with job.vote("save"):  # only now, since another rank may have been adding
+            if job.rank == 0:
+                lock = next(each.table_lock for each in additions if each.table_lock)
+                held.enter_context(lock.of_all_tables("save"))
     own = keep_each_ranks(job, things, entries, arrays)
     remembered = job.saver.fingerprints if incremental else None
     saving = _Save(folder, entries, shards, own, remembered)

@@ -26,5 +26,7 @@ class MappedSource:
             plan.writes.append(in_turn if adds else prepared)
         elif adds:
             self._additions.in_turn(functools.partial(self.rows.add, ids, values))
+        elif lock := self._additions.workers_lock:
+            lock.run(lambda: self.rows.scatter(ids, values, assume_unique))
         else:
             self.rows.scatter(ids, values, assume_unique)
