@@ -247,3 +247,27 @@ def test_on_another_number_of_ranks_the_rest_loads(comm, tmp_path):
             found["noise"]
         with pytest.raises(KeyError, match=r"^'never'$"):
             found["never"]
+
+
+@pytest.mark.backends("cpu")
+def test_rank_zeros_copy_loads_on_any_number_of_ranks(comm, tmp_path):
+    def weights(rank):
+        return {"weight": torch.ones(2), "running_mean": torch.full((2,), rank + 1.0)}
+
+    ws.save(tmp_path, {"best": weights(comm.rank), "loss": comm.rank + 0.5})
+    for ranks in (comm, comm.split(comm.rank)):
+        best = weights(7)
+        assert ws.load(tmp_path, {"best": best}, comm=ranks, by_rank=False)["loss"] == 0.5
+        torch.testing.assert_close(best, weights(0))
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+def test_a_tensor_is_filled_only_where_the_cast_at_worst_rounds(comm, tmp_path):
+    ws.save(tmp_path, {"floats": torch.tensor([1.5]).double(), "ints": torch.tensor([300]).short()})
+    for name, dtype in (("floats", torch.int64), ("ints", torch.int8), ("ints", torch.uint16)):
+        with pytest.raises(ValueError, match=f"cannot fill .1. of {dtype}"):
+            ws.load(tmp_path, {name: torch.zeros(1, dtype=dtype)})
+    filled = {"floats": torch.zeros(1).half(), "ints": torch.zeros(1).long()}
+    ws.load(tmp_path, filled)
+    assert [tensor.item() for tensor in filled.values()] == [1.5, 300]

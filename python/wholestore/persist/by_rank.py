@@ -44,7 +44,7 @@ def left_out(entries: Mapping[str, Any], names: Iterable[str], ranks: int) -> di
     counts = {name: len(copies(entries[name])) for name in names}
     return {
         name: f"{name!r} differed between the {count} ranks that saved it, so a job of {ranks} "
-        f"cannot load it; use {count} ranks, or go on without it"
+        f"cannot load it; use {count} ranks, or load(..., by_rank=False) for rank 0's"
         for name, count in counts.items()
         if count not in (1, ranks)
     }
@@ -53,6 +53,10 @@ def left_out(entries: Mapping[str, Any], names: Iterable[str], ranks: int) -> di
 def copies(entry: dict[str, Any]) -> list[dict[str, Any]]:
     """An object's entries by rank, or its only one."""
     return [entry, *entry.get("other_ranks", ())]
+
+
+def rank_zeros(entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry | {"other_ranks": []} for name, entry in entries.items()}
 
 
 def copy_for(entry: dict[str, Any], job: Job) -> dict[str, Any]:

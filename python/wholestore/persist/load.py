@@ -15,7 +15,7 @@ from wholestore.errors import Explaining, InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
-from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out
+from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out, rank_zeros
 from wholestore.persist.filling import Filling, holds_saved_rows
 from wholestore.persist.keyed import keys_on_disk, saved_rules
 from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
@@ -42,6 +42,7 @@ def load(
     *,
     comm: Communicator | None = None,
     strict: bool = True,
+    by_rank: bool = True,
 ) -> dict[str, Any]:
     """Fills any of the saved objects in place.
 
@@ -55,6 +56,7 @@ def load(
         comm: The tables' communicator, if that is a split one.
         strict: With False it fills what fits, and logs the rest as a warning. A table may then
             have more or fewer rows, another dtype or a smaller capacity, and a model other names.
+        by_rank: With False, every rank gets rank 0's copy of what differed by rank.
 
     Returns:
         The plain values that were saved, by name. One that differed by rank is this rank's. On
@@ -73,7 +75,9 @@ def load(
     with job.section("load"), reading(job, "load", path) as checkpoint:
         with job.vote("load") as vote:
             given = check_objects({} if objects is None else objects)
-            vote.signature = f"{list(given)}, strict={bool(strict)}"
+            vote.signature = f"{list(given)}, strict={bool(strict)}, by_rank={bool(by_rank)}"
+        if not by_rank:
+            checkpoint.manifest.objects = rank_zeros(checkpoint.manifest.objects)
         return _load(checkpoint, given, Misfits(bool(strict)))
 
 

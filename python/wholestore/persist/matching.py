@@ -80,9 +80,10 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
         f"{target.dtype}"
     )
     if not isinstance(target, WholeTensor):
-        if shape != target.shape:
+        fits = shape == target.shape and _holds(target.dtype, dtype)
+        if not fits:
             misfits.note(misfit, "it is left out", tolerable)
-        return shape == target.shape
+        return fits
     casts = dtype == target.dtype or dtype.is_floating_point == target.dtype.is_floating_point
     if (
         len(shape) == 0
@@ -101,6 +102,16 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
         misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"
         misfits.note(misfit, "those that eviction would leave are loaded", tolerable)
     return True
+
+
+def _holds(target: torch.dtype, saved: torch.dtype) -> bool:
+    """Whether a cast at worst rounds."""
+    if not torch.can_cast(saved, target):
+        return False
+    if saved in (target, torch.bool) or target.is_floating_point or target.is_complex:
+        return True
+    theirs, ours = torch.iinfo(saved), torch.iinfo(target)
+    return ours.min <= theirs.min and theirs.max <= ours.max
 
 
 def _has_its_shapes(checkpoint: Reading, thing: Any, entry: Any) -> bool:
