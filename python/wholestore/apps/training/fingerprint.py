@@ -66,9 +66,9 @@ def _terms(comm: Communicator, thing: Any) -> Iterator[int]:
 def _sum_of_rows(whole: WholeTensor) -> int:
     """Each row's hash times an odd number for its place, which wraps around."""
     table, total, first = table_of(whole, "train"), 0, whole.row_range[0]
-    for rows in table.own_parts(rows_per_chunk(table.row.size, _BYTES_AT_ONCE)):
+    for _, rows in table.blocks(rows_per_chunk(table.row.size, _BYTES_AT_ONCE)):
         places = torch.arange(first, first := first + len(rows), device=CPU)
         hashes = torch.empty_like(places)
-        hash_rows(rows.cpu().reshape(len(rows), -1).view(torch.uint8), 0, hashes)
+        hash_rows(rows.cpu().contiguous().view(len(rows), -1).view(torch.uint8), 0, hashes)
         total += int((hashes * (2 * places + 1)).sum())
     return total
