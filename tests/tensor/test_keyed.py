@@ -378,3 +378,12 @@ def test_strings_have_the_same_keys_in_every_release():
     for bad in "one", ["a", None], [7]:
         with pytest.raises(ws.InvalidTypeError, match="hash_keys"):
             ws.hash_keys(bad)
+
+
+@pytest.mark.ranks(1)
+def test_a_table_that_grew_under_inference_mode_goes_on_outside(comm):
+    table = keyed(comm, capacity=5000)
+    with torch.inference_mode():
+        table.scatter(torch.ones(100, 4), range(100))
+    ws.Embedding(table)(range(50, 120))
+    assert len(table) == 120

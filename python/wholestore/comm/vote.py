@@ -8,7 +8,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from wholestore import errors
 from wholestore.bindings.section import refuse_handler
 from wholestore.comm.channel import Channel
-from wholestore.comm.control import Ballot
+from wholestore.comm.control import Ballot, Tally
 from wholestore.comm.roll_call import ranks_text
 
 Value = TypeVar("Value")
@@ -78,6 +78,11 @@ class Vote:
             return
         if channel.size == 1 and error is not None:
             raise errors.explained(self.operation, error).with_traceback(traceback)
+        if channel.size == 1 and not self._shared:  # it takes no turn, and has nothing to compare
+            self._adopt(
+                channel.control.vote(self.operation, Ballot(0, self._numbers, self._counts), None)
+            )
+            return
         call = f"{self.operation}({self.signature})"
         with channel.section(self.operation), channel.committed(self.operation):
             unanimous = self._tally(call, error)
@@ -100,7 +105,10 @@ class Vote:
             shape = len(self._numbers), len(self._counts), len(self._shared)
             ballot = Ballot(zlib.crc32(f"{call}{shape}".encode()), self._numbers, self._counts)
         tally = self._channel.control.vote(self.operation, ballot, self.timeout)
-        if tally is None or error is not None:
+        return error is None and self._adopt(tally)
+
+    def _adopt(self, tally: Tally | None) -> bool:
+        if tally is None:
             return False
         first = 0
         for outcome, count in self._greatest:

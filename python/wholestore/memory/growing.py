@@ -82,6 +82,13 @@ class GrowingRows(AddressRange):
     def nbytes(self) -> int:
         return len(self.block.raw)
 
+    @property
+    def tensor(self) -> torch.Tensor:
+        """As many rows as `rows`."""
+        if self._tensor.is_inference():  # since they last grew, and so not to be written later
+            self._tensor = typed(self.block.raw, self._tensor.shape, self.row.dtype)
+        return self._tensor
+
     def reserve(self, count: int) -> None:
         needed, size = count * self.row.size, self.nbytes
         if needed > self._limit:
@@ -169,7 +176,7 @@ class GrowingRows(AddressRange):
         view = Rows.at(self.runtime, row, room, block.address, block).view
         view.on_host = self.on_host
         # With no call in between, so that Ctrl-C comes before all of it or after.
-        self.block, self.tensor, self.rows.view = block, tensor, view
+        self.block, self._tensor, self.rows.view = block, tensor, view
         self.reserved, self.unshared = reserved, unshared
 
 

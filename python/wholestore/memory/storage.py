@@ -40,10 +40,6 @@ class Block:
             self.memory, self.offset + first, end - first, self.raw.device, self.address + first
         )
 
-    def overlaps(self, tensor: torch.Tensor) -> bool:
-        start = self.raw.data_ptr()
-        return start - tensor.nbytes < tensor.data_ptr() < start + len(self.raw)
-
 
 class Segments(NamedTuple):
     """What another process needs to map a host table."""
@@ -64,9 +60,6 @@ class Storage:
     segments: Segments | None = None  # of a mapped host table
     read_only: bool = False  # a write to it would end the process
     lock: TableLock | None = None  # for additions to a mapped table
-
-    def overlaps(self, tensor: torch.Tensor) -> bool:
-        return any(block.overlaps(tensor) for block in self.blocks)
 
 
 def allocate(

@@ -25,7 +25,7 @@ class MappedSource:
             in_turn = functools.partial(self._additions.in_turn, prepared)
             plan.writes.append(in_turn if adds else prepared)
         elif adds:
-            self._additions.in_turn(functools.partial(self.rows.add, ids, values))
+            self._additions.in_turn(lambda: self.rows.add(ids, values))
         elif lock := self._additions.workers_lock:
             lock.run(lambda: self.rows.scatter(ids, values, assume_unique))
         else:

@@ -70,7 +70,13 @@ class Shards:
         return typed(self.own_block().raw, (count, *self.row.shape), self.row.dtype)
 
     def overlaps(self, tensor: torch.Tensor) -> bool:
-        return any(block.overlaps(tensor) for block in self.blocks())
+        start = tensor.data_ptr()
+        end = start + tensor.nbytes
+        for block in self.blocks():
+            first = block.raw.data_ptr()
+            if first < end and start < first + block.raw.nbytes:
+                return True
+        return False
 
     def file(self) -> SegmentFile | None:
         """What a lone CPU rank's rows lie in, if they have any bytes."""

@@ -81,6 +81,7 @@ class Table:
         )
         self.row, self.keyed = codec.decoded, ids.keyed
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
+        self.adds_one_sidedly = shards.additions.one_sided
         self.views, self.writes = Views(), 0
         self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
         self.settled = self.frozen  # whether no view is left through which rows might change

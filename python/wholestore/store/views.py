@@ -17,7 +17,7 @@ class Views:
         self._written = True
 
     def any_alive(self) -> bool:
-        return not all(view.expired() for view in self._alive)
+        return bool(self._alive) and not all(view.expired() for view in self._alive)
 
     def take_writes(self) -> bool:
         """Since the last call."""

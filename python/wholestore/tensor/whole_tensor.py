@@ -232,14 +232,13 @@ class WholeTensor:
         """
         table = self._table
         exchanges = table.exchanges or table.keyed or (bool(collective) and table.job.size > 1)
-        if not exchanges and not table.frozen:
-            with Explaining("scatter_add"):
-                exchanges = not table.shards.additions.one_sided
-                if exchanges and not table.placement.automatic:
-                    raise InvalidValueError(
-                        "ranks on different GPUs would lose each other's additions to a "
-                        f"{self.memory_type} table; pass collective=True on every rank"
-                    )
+        if not (exchanges or table.why_frozen or table.adds_one_sidedly):
+            if not table.placement.automatic:
+                raise InvalidValueError(
+                    "scatter_add: ranks on different GPUs would lose each other's additions to a "
+                    f"{self.memory_type} table; pass collective=True on every rank"
+                )
+            exchanges = True
         self._write("scatter_add", values, ids, exchanges)
 
     @traced("topk")
@@ -500,9 +499,11 @@ class WholeTensor:
                         table.write_at_owners(write, plan := Plan(vote))
                     plan.start()()
             else:
-                with Explaining(operation):
+                try:
                     write = self._prepare_write(values, ids, *options)
                     table.source.write(write, None)
+                except Exception as error:
+                    raise explained(operation, error)  # noqa: B904
         if table.views.any_alive():
             table.await_writes_to_host()
         table.runtime.hand_back(ids, values)
@@ -521,7 +522,8 @@ class WholeTensor:
         ids = as_ids(self._given(ids), runtime)
         values = as_values(values, (*ids.shape, *row.shape), row.dtype, runtime, broadcast)
         runtime.before_write()
-        ids, values = (t.clone() if shards.overlaps(t) else t for t in (ids, values))
+        ids = ids.clone() if shards.overlaps(ids) else ids
+        values = values.clone() if shards.overlaps(values) else values
         return Write(ids, values, adds, assume_unique)
 
 

@@ -90,12 +90,11 @@ class _Admission:
 
     def conclude(self) -> None:
         key_set, (capacity, policy, _) = self.key_set, self.key_set.rules
-        key_set.events.update(
-            inserts=key_set.count - self._held + self._evicted,
-            evictions=self._evicted,
-            without_room=self._without_room,
-            too_rare=sum(self._all_too_rare.value),
-        )
+        events = key_set.events
+        events["inserts"] += key_set.count - self._held + self._evicted
+        events["evictions"] += self._evicted
+        events["without_room"] += self._without_room
+        events["too_rare"] += sum(self._all_too_rare.value)
         if key_set.usage is None or capacity is None:
             return
         if self.inserting.holds:
@@ -109,7 +108,8 @@ class _Admission:
         key_set, runtime, usage = self.key_set, self.key_set.job.runtime, self.key_set.usage
         keys, step_began = self.inserting.keys(), key_set.tick(self.until_step)
         if usage is None:
-            new = distinct(runtime, keys[key_set.slots.find(keys) < 0])
+            new = keys[key_set.slots.find(keys) < 0]
+            new = distinct(runtime, new) if len(new) else new
         else:
             self._spared_from = key_set.holds.spare(key_set.slots, usage, key_set.clock)
             slots = key_set.slots.find(keys := distinct(runtime, keys))
@@ -156,7 +156,8 @@ class _Admission:
 
 
 def _ask_for_room(operation: str, admissions: Sequence[_Admission]) -> None:
-    bounded = [each for each in admissions if each.key_set.usage is not None]
+    if not (bounded := [each for each in admissions if each.key_set.usage is not None]):
+        return
     for admission in bounded:
         admission.release()
     if reading := [each for each in bounded if each.reading.parts]:
@@ -222,19 +223,31 @@ def writer(key_set: KeySet, vote: Vote, column: Column) -> Callable[[Arrived, Pr
     admission, operation = _Admission(key_set, vote, column), vote.operation
     runtime = key_set.job.runtime
 
-    def write(arrived: Arrived, prepare: PrepareWrite) -> None:
-        admission.inserting.parts.append(lambda: [keys for keys, _ in arrived])
-        _ask_for_room(operation, [admission])
-        with changing(operation, [key_set]) as vote:  # so that no rank changes a row unless all can
-            admission.prepare()
-            by_slot = [(runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
-            prepare(by_slot, plan := Plan(vote))
-        with changing(operation, [key_set]) as vote:
+    def prepared(vote: Vote, arrived: Arrived, prepare: PrepareWrite) -> Callable[[Vote], None]:
+        """It takes all the memory, so that no rank changes a row unless all can."""
+        admission.prepare()
+        by_slot = [(runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
+        prepare(by_slot, plan := Plan(vote))
+
+        def carry_out(vote: Vote) -> None:
             admission.apply(vote)
             for (keys, _), (slots, _) in zip(arrived, by_slot, strict=True):
                 key_set.slots.find(keys, slots)
             plan.start()()
-            if key_set.job.size > 1:
+
+        return carry_out
+
+    def write(arrived: Arrived, prepare: PrepareWrite) -> None:
+        admission.inserting.parts.append(lambda: [keys for keys, _ in arrived])
+        _ask_for_room(operation, [admission])
+        if key_set.job.size == 1:  # which need not hear that the others are ready
+            with changing(operation, [key_set]) as vote:
+                prepared(vote, arrived, prepare)(vote)
+        else:
+            with changing(operation, [key_set]) as vote:
+                carry_out = prepared(vote, arrived, prepare)
+            with changing(operation, [key_set]) as vote:
+                carry_out(vote)
                 runtime.synchronize()  # for those who read these rows without asking
         admission.conclude()
 

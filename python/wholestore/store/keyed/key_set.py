@@ -224,24 +224,33 @@ class KeySet(Keys):
         slots, size, has_peers = self.slots, self.job.size, self._shared and self.job.size > 1
         if has_peers and slots.changes != self._changes_told:
             self.job.runtime.synchronize()  # they read without asking, once the vote is over
-        counts = slots.count, self.waiting.slots.count if self.waiting else 0, slots.index.buckets
         has_grown = has_peers and any(rows and rows.own.unshared for rows in self._mapped())
-        news = vote.greatest(has_grown, slots.changes != self._changes_told)
-        return [news, *(vote.send_counts([count] * size) for count in counts)]
+        told = [vote.greatest(has_grown, slots.changes != self._changes_told)]
+        told += (
+            vote.send_counts([slots.count] * size),
+            vote.send_counts([slots.index.buckets] * size),
+        )
+        if self.waiting is not None:
+            told.append(vote.send_counts([self.waiting.slots.count] * size))
+        return told
 
     def adopt(self, operation: str, told: Told) -> None:
         """Collective, after the vote."""
-        (has_grown, has_changed), held, waiting, buckets = (outcome.value for outcome in told)
-        self.waiting_partition = Partition.from_counts(waiting)
+        news, held, buckets, *waiting = told
+        has_grown, has_changed = news.value
+        for counts in waiting:
+            self.waiting_partition = Partition.from_counts(counts.value)
+        if not (has_grown or has_changed) and self.counts_known:
+            return
         if has_grown:
             share_growth(self.job, operation, self._mapped())
         if self._indexes is not None and self.job.size > 1:
             known = self._of_ranks and [index.buckets for index in self._of_ranks.indexes]
-            if has_grown or buckets != known:
-                indexes = list(map(Index, self._indexes.blocks(), buckets))
+            if has_grown or buckets.value != known:
+                indexes = list(map(Index, self._indexes.blocks(), buckets.value))
                 self._of_ranks = Directory(self.job.runtime, indexes)
                 self.job.runtime.synchronize()  # for other streams
-        self._follow(Partition.from_counts(held), bool(has_changed) or not self.counts_known)
+        self._follow(Partition.from_counts(held.value))
         self.counts_known, self._changes_told = True, self.slots.changes
 
     def recover(self) -> None:
@@ -253,7 +262,7 @@ class KeySet(Keys):
         if self.usage is not None:
             self.usage.forget_candidates()
         self.holds.count_again()
-        self._follow(self._with_own(self.partition, self.slots), True)
+        self._follow(self._with_own(self.partition, self.slots))
 
     def _mapped(self) -> list[SharedRows | None]:
         rows = self._rows()
@@ -264,17 +273,16 @@ class KeySet(Keys):
         counts[self.job.rank] = slots.count
         return Partition.from_counts(counts)
 
-    def _follow(self, partition: Partition, has_changed: bool) -> None:
-        self.partition = partition
+    def _follow(self, partition: Partition) -> None:
+        self.partition, keys = partition, self.slots.keys
         for shards in self._shards:
             shards.follow()
-            shards.own.view.row_ids = self.slots.keys
-        if has_changed:
-            self.changes, self._ascending = self.changes + 1, {}
-            if self.job.size > 1 or self.slots.moves != self._moves_seen:
-                for cache in self._caches:
-                    cache.expire()
-            self._moves_seen = self.slots.moves
+            shards.own.view.row_ids = keys
+        self.changes, self._ascending = self.changes + 1, {}
+        if self.job.size > 1 or self.slots.moves != self._moves_seen:
+            for cache in self._caches:
+                cache.expire()
+        self._moves_seen = self.slots.moves
 
 
 @contextmanager

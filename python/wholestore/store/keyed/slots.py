@@ -87,6 +87,7 @@ class KeySlots:
         column.initial = initial
         column.reserve(self.count)
         self._columns.add(column)
+        self.changes += 1
         return column
 
     def reset(self, column: Column) -> None:
@@ -102,6 +103,7 @@ class KeySlots:
     def reserve(self, count: int) -> None:
         if count > self.most:
             raise InvalidValueError(f"a rank holds at most {self.most} keys; use more ranks")
+        self.changes += count > self.count  # since a column may move as it grows
         for column in self._columns:
             column.reserve(count)
         if count > self.index.room:
@@ -178,7 +180,7 @@ class KeySlots:
 
     def _build_index(self) -> None:
         index = Index(self.buckets.block, len(self.buckets.tensor))
-        index.memory.raw.zero_()
+        self.buckets.tensor.zero_()
         index.native(self.runtime).insert(self.keys, None)
         self.index, self.directory = index, Directory(self.runtime, [index])
         self.runtime.release_dropped()
