@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.utils import _pytree
+from torch.utils.data._utils import signal_handling
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 Arguments = ParamSpec("Arguments")
@@ -178,3 +179,10 @@ def is_recording() -> bool:
 def own_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     """The one that is registered, even where an attribute of that name hides it."""
     return module._parameters.get(name)
+
+
+def around_loader_workers_handlers(wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """As a DataLoader's worker starts, `wrapper` gets the call that sets its signal handlers."""
+    module: Any = signal_handling
+    torchs = module._set_worker_signal_handlers
+    module._set_worker_signal_handlers = functools.partial(wrapper, torchs)

@@ -92,7 +92,7 @@ def test_bad_arguments_name_their_cause(comm, place):
         (TypeError, "asks for", lambda: table.gather([0], out=empty(1, 4), dtype=torch.half)),
         (ValueError, r"shape \(2, 4\)", lambda: table.scatter(empty(4), [0, 1])),
         (TypeError, "imaginary", lambda: table.scatter(empty(4, dtype=torch.cfloat), 0)),
-        (TypeError, "no addition", lambda: float8.scatter_add([1.0], [0])),
+        (TypeError, "no addition", lambda: float8.scatter_add([1.0], [0], collective=True)),
     ]:
         with pytest.raises(error, match=text) as raised:
             call()

@@ -5,12 +5,11 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from torch.utils.data._utils import signal_handling
-
+from wholestore._torch import around_loader_workers_handlers
 from wholestore.bindings.signals import leave_to_rank
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import ClosedError, Explaining, InvalidTypeError, InvalidValueError
@@ -181,15 +180,14 @@ def _close_in_child() -> None:
     with _deferring(numbers):
         _restore_unused_signals()
         leave_to_rank(rank, numbers, False)
-    set_torchs_handlers = signal_handling._set_worker_signal_handlers  # noqa: SLF001
 
-    def start_loader_worker() -> None:
+    def start_loader_worker(set_torchs_handlers: Callable[[], None]) -> None:
         """torch's handler would end it, and torch takes any status but 0 for a failure."""
         with _deferring(numbers):
             set_torchs_handlers()
             leave_to_rank(os.getppid(), numbers, True)
 
-    signal_handling._set_worker_signal_handlers = start_loader_worker  # noqa: SLF001
+    around_loader_workers_handlers(start_loader_worker)
 
 
 @contextmanager
