@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "common/element.hpp"
+#include "common/codec.hpp"
 #include "common/execution.hpp"
 
 namespace wholestore {
@@ -14,9 +14,12 @@ struct BagSpan {
   int64_t first, end;
 };
 
-// One lookup of bags of ids in a table of floats. The result has the table's element type.
+// One lookup of bags of ids in a table of floats, whose element type the result has, or of
+// quantized rows, which give floats.
 struct PooledLookup {
   TableView table;
+  Codec codec = Codec::int8;
+  int32_t coded_width = 0;  // the numbers in a row that `codec` decodes, or 0 for plain rows
   Tally tally;
   IdView ids;
   // Where `table` holds only the rows of the distinct ids: each id's row there, or -1.
@@ -35,6 +38,11 @@ struct PooledLookup {
   int32_t* bag_of = nullptr;       // of each id
   int32_t* sizes = nullptr;        // of each bag, without padding
   int32_t* winners = nullptr;      // for each element of a maximum, its id's position, or -1
+
+  bool reads_as(const PooledLookup& other) const {
+    if (coded_width == 0) return other.coded_width == 0 && table.element == other.table.element;
+    return other.coded_width != 0 && codec == other.codec;
+  }
 
   WHOLESTORE_HD BagSpan span(int64_t bag) const {
     if (offsets.count == 0) return {bag * bag_size, (bag + 1) * bag_size};
@@ -59,6 +67,18 @@ struct PooledLookup {
     return ids[position] == padding ? -1 : ids[position];
   }
 };
+
+// Calls `body` with the type_identity of Plain<the float type> or of Coded<the codec>.
+template <template <class> class Plain, template <Codec> class Coded, class Body>
+void with_reader(const PooledLookup& lookup, Body&& body) {
+  if (lookup.coded_width == 0) {
+    with_float_type(lookup.table.element,
+                    [&](auto number) { body(std::type_identity<Plain<decltype(number)>>{}); });
+  } else {
+    with_codec(lookup.codec,
+               [&](auto codec) { body(std::type_identity<Coded<decltype(codec)::value>>{}); });
+  }
+}
 
 template <class Number>
 using SumOf = std::conditional_t<std::is_same_v<Number, double>, double, float>;

@@ -1,4 +1,3 @@
-#include "common/coded_view.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/decode.hpp"
 #include "cpu/pool_floats.hpp"
@@ -15,7 +14,7 @@ template <class Stored>
 struct PlainReader {
   using Number = Stored;
 
-  static int64_t width(const TableView& table) { return table.width(); }
+  static int64_t width(const PooledLookup& lookup) { return lookup.table.width(); }
 
   const Number* read(Portable, const TableView&, const std::byte* row, int64_t column, int64_t) {
     return reinterpret_cast<const Number*>(row) + column;
@@ -27,7 +26,7 @@ template <>
 struct PlainReader<Half> {
   using Number = Half;
 
-  static int64_t width(const TableView& table) { return table.width(); }
+  static int64_t width(const PooledLookup& lookup) { return lookup.table.width(); }
 
   const float* read(auto simd, const TableView&, const std::byte* row, int64_t column,
                     int64_t count) {
@@ -49,7 +48,7 @@ struct CodedReader {
     float operator[](int64_t i) const { return decoder(codes[i]); }
   };
 
-  static int64_t width(const TableView& table) { return coded_width<kCodec>(table); }
+  static int64_t width(const PooledLookup& lookup) { return lookup.coded_width; }
 
   Numbers read(Portable, const TableView& table, const std::byte* row, int64_t column,
                int64_t count) {
@@ -104,7 +103,7 @@ class BagPooler {
 
  private:
   void end_bag() {
-    const int64_t at = bag_ * Reader::width(lookup_.table) + column_;
+    const int64_t at = bag_ * Reader::width(lookup_) + column_;
     if (size_ == 0) {
       std::fill_n(sums_, count_, Sum{0});
       std::fill_n(winners_, count_, -1);
@@ -132,7 +131,7 @@ class BagPooler {
 
 template <class Reader>
 void pool_bags(auto simd, const PooledLookup lookup, int64_t begin, int64_t end) {
-  const int64_t width = Reader::width(lookup.table);
+  const int64_t width = Reader::width(lookup);
   const auto locate = [&](int64_t i) {
     return lookup.leaves_out(lookup.ids[i]) ? nullptr : lookup.table.row(lookup.row_of(i));
   };
@@ -180,7 +179,7 @@ void CpuBackend::pool(std::span<const PooledLookup> lookups, const Execution& ex
         with_instruction_set(instructions_,
                              [&](auto simd) { pool_bags<Reader>(simd, lookup, first, past); });
       };
-      with_reader<PlainReader, CodedReader>(lookup.table.element, pool_with);
+      with_reader<PlainReader, CodedReader>(lookup, pool_with);
       note_for_gradient(lookup, first, past);
     }
   });

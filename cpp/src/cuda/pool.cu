@@ -1,4 +1,3 @@
-#include "common/coded_view.hpp"
 #include "cuda/batch.cuh"
 #include "cuda/decode.cuh"
 #include "cuda/gradient_sums.cuh"
@@ -26,11 +25,11 @@ struct PlainReader {
     __device__ SumOf<Number> operator[](int k) const { return cast<SumOf<Number>>(pack.values[k]); }
   };
 
-  WHOLESTORE_HD static int64_t width(const TableView& table) {
-    return table.row_bytes / sizeof(Number);
+  WHOLESTORE_HD static int64_t width(const PooledLookup& lookup) {
+    return lookup.table.row_bytes / sizeof(Number);
   }
-  static uintptr_t alignment(const TableView& table) {
-    return alignment_bits(table.base, table.row_bytes);
+  static uintptr_t alignment(const PooledLookup& lookup) {
+    return alignment_bits(lookup.table.base, lookup.table.row_bytes);
   }
 };
 
@@ -53,9 +52,10 @@ struct CodedReader {
     }
   };
 
-  WHOLESTORE_HD static int64_t width(const TableView& table) { return coded_width<kCodec>(table); }
-  static uintptr_t alignment(const TableView& table) {
-    return (alignment_bits(table.base, table.row_bytes) | width(table)) * sizeof(Number);
+  WHOLESTORE_HD static int64_t width(const PooledLookup& lookup) { return lookup.coded_width; }
+  static uintptr_t alignment(const PooledLookup& lookup) {
+    const TableView& table = lookup.table;
+    return (alignment_bits(table.base, table.row_bytes) | width(lookup)) * sizeof(Number);
   }
 };
 
@@ -109,7 +109,7 @@ __device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan
       ++size;
     }
   }
-  const int64_t at = bag * Reader::width(lookup.table) + column;
+  const int64_t at = bag * Reader::width(lookup) + column;
   const bool averages = lookup.pooling == Pooling::mean && size > 0;
   Pack<Number, N> result;
 #pragma unroll
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
       report_bad_id(report, bag, BadId::kOffsets - 1);
       span = {0, 0};
     }
-    const int64_t width = Reader::width(lookup.table);
+    const int64_t width = Reader::width(lookup);
     int32_t size = 0;
 #pragma unroll 1
     for (int64_t column = teams.lane() * N; column < width; column += teams.size() * N) {
@@ -184,16 +184,16 @@ __global__ void note_for_gradient_kernel(const __grid_constant__ Lookups lookups
 void CudaBackend::pool(std::span<const PooledLookup> lookups, const Execution& execution) {
   const ContextScope scope(context_);
   for (auto first = lookups.begin(), end = first; first != lookups.end(); first = end) {
-    while (end != lookups.end() && end->table.element == first->table.element) ++end;
+    while (end != lookups.end() && end->reads_as(*first)) ++end;
     const std::span<const PooledLookup> alike(first, end);
-    with_reader<PlainReader, CodedReader>(first->table.element, [&](auto reader) {
+    with_reader<PlainReader, CodedReader>(*first, [&](auto reader) {
       using Reader = typename decltype(reader)::type;
       using Number = typename Reader::Number;
       uintptr_t alignment = 0;
       int64_t widest = 1;
       for (const PooledLookup& lookup : alike) {
-        alignment |= Reader::alignment(lookup.table) | alignment_bits(lookup.out, 0);
-        widest = std::max(widest, Reader::width(lookup.table));
+        alignment |= Reader::alignment(lookup) | alignment_bits(lookup.out, 0);
+        widest = std::max(widest, Reader::width(lookup));
       }
       const auto launch = [&](auto n) {
         constexpr int N = decltype(n)::value;

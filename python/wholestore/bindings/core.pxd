@@ -106,6 +106,8 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
 
     cdef cppclass PooledLookup:
         TableView table
+        Codec codec
+        int32_t coded_width
         Tally tally
         IdView ids, offsets
         const int32_t* slots

@@ -8,10 +8,6 @@ from wholestore.bindings.backend cimport Backend, Call, address, address_or_null
 from wholestore.bindings.rows cimport TableView
 
 
-cdef extern from "common/coded_view.hpp" namespace "wholestore":
-    core.TableView coded_view(core.CodedTable&)
-
-
 MODES = {
     "none": <int>core.Pooling.none,
     "sum": <int>core.Pooling.sum,
@@ -28,16 +24,14 @@ def pool(Backend backend, lookups):
     cdef vector[core.PooledLookup] native
     cdef core.PooledLookup* made
     cdef TableView table
-    cdef core.CodedTable coded
     lookups = tuple(lookups)
     native.resize(len(lookups))
     for index, lookup in enumerate(lookups):
         made, table = &native[index], lookup.table
         made.table, made.tally = table.view, table.tally
         if lookup.codec is not None:
-            coded.rows, coded.width = table.view, lookup.codec.width
-            coded.codec = <core.Codec><int32_t>lookup.codec.kind
-            made.table = coded_view(coded)
+            made.codec = <core.Codec><int32_t>lookup.codec.kind
+            made.coded_width = lookup.codec.width
         made.ids, made.id_bound = id_view(lookup.ids), lookup.id_bound
         made.slots = <int32_t*>address_or_null(lookup.slots)
         if lookup.offsets is not None:
