@@ -78,6 +78,8 @@ def test_training_never_inserts_the_padding_key(comm):
     assert not bag(torch.zeros(0, dtype=torch.int64), [0]).any()
     with pytest.raises(ws.InvalidValueError, match="one padding_idx"):
         ws.Embedding(table, padding_idx=0)
+    with pytest.raises(ws.InvalidValueError, match="padding_idx=-1"):
+        ws.Embedding(table)([5])
 
 
 @pytest.mark.ranks(1, 2)
@@ -235,7 +237,7 @@ def test_a_key_stays_until_its_gradient_is_used_or_dropped(comm, way):
     optimizer.step()
     assert_same(table[KEYS[:1]], before - senders)
     embedding(KEYS[:1]).sum().backward()
-    optimizer.zero_grad()
+    (optimizer if way == "ahead" else embedding).zero_grad()
     for first in range(100, 130, 3):  # though `loss` lives on
         assert embedding(range(first, first + 3)).any(1).all()
 

@@ -152,3 +152,20 @@ def test_a_model_takes_its_own_state_dict_after_its_table_has_grown(comm):
     expected = run.train([1]).contents()
     run.model.load_state_dict(state)
     assert_same(run.contents(), expected)
+
+
+def test_a_table_under_two_names_opens_as_one(comm, tmp_path):
+    for table in keyed(comm), ws.from_tensor(comm, torch.ones(3, 2)):
+        ws.save(tmp_path, {"rows": ws.Embedding(table), "bags": ws.EmbeddingBag(table)})
+        opened = ws.open(comm, tmp_path)
+        assert opened["rows"].weight is opened["bags"].weight
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_optimizer_brings_no_key_into_a_table_that_is_frozen_or_left_out(comm, tmp_path, strict):
+    ws.save(tmp_path, Run(comm).train([0]).objects)
+    run = Run(comm)
+    if strict:
+        run.table.freeze()
+    ws.load(tmp_path, {"optimizer": run.optimizer}, strict=strict)
+    assert len(run.table) == 0

@@ -95,3 +95,15 @@ def test_a_table_whose_load_was_cut_short_refuses_use_until_the_next(comm, tmp_p
             call()
     ws.load(tmp_path, objects)
     assert table[range(10)].eq(1).all()
+
+
+def test_a_cast_never_wraps_or_overflows(comm, tmp_path):
+    saved = {"counts": torch.tensor([2**40 + 5]), "sizes": torch.tensor([1e6])}
+    ws.save(tmp_path, {name: ws.from_tensor(comm, rows) for name, rows in saved.items()})
+    counts, sizes = (
+        ws.create_tensor(comm, "auto", "cpu", d, [1]) for d in (torch.int32, torch.half)
+    )
+    ws.load(tmp_path, {"counts": counts}, strict=False)
+    with pytest.raises(ws.InvalidValueError, match="cannot hold"):
+        ws.load(tmp_path, {"sizes": sizes}, strict=False)
+    assert counts[0].item() == sizes[0].item() == 0

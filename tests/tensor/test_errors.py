@@ -25,16 +25,20 @@ def raised_for_bad_id(comm, call):
 def test_a_bad_id_is_named_and_the_job_goes_on(comm, place, operation):
     full = random_rows(10, 4)
     table = ws.from_tensor(comm, full, **place.options)
+    options = {"collective": True} if operation == "scatter_add" and on_gpu(comm) else {}
+    one_sided = place.mapped and not options
     for bad in (10, -1, 2**40):
         ids = [bad] if comm.rank == 1 else []
         arguments = (ids,) if operation == "gather" else (torch.ones(len(ids), 4), ids)
-        error = raised_for_bad_id(comm, lambda a=arguments: getattr(table, operation)(*a))
-        if place.mapped and comm.rank == 0:
+        error = raised_for_bad_id(
+            comm, lambda a=arguments: getattr(table, operation)(*a, **options)
+        )
+        if one_sided and comm.rank == 0:
             assert error is None
         else:
             assert isinstance(error, ws.WholeStoreError)
             assert f"id {bad} is out of range for 10 rows" in str(error)
-            assert place.mapped or f"{operation} failed on rank 1" in str(error)
+            assert one_sided or f"{operation} failed on rank 1" in str(error)
         assert_same(everything(table), full)
 
 

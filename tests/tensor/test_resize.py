@@ -66,3 +66,15 @@ def test_a_smaller_capacity_evicts_the_oldest_keys(comm):
     table.resize(None)
     embedding(range(100))
     assert (table.capacity, len(table)) == (None, 100)
+
+
+@pytest.mark.ranks(2)
+def test_padding_and_rows_that_await_their_step_are_not_cut(comm):
+    embedding = ws.Embedding(table := ws.from_tensor(comm, torch.ones(10, 2)), padding_idx=4)
+    optimizer = ws.optim.SGD(embedding, lr=1)
+    embedding([8 * comm.rank]).sum().backward()
+    for rows, cause in (4, "padding_idx=4"), (8, "await their step"):
+        with pytest.raises(ws.InvalidValueError, match=cause):
+            table.resize(rows)
+    optimizer.step()
+    table.resize(5)

@@ -45,8 +45,16 @@ class Training(NamedTuple):
     repeated: bool  # by `backward`, for activation checkpointing
 
     @classmethod
-    def of(cls, table: Table, gradients: RowGradients, training_mode: bool) -> Self:
+    def of(
+        cls, table: Table, gradients: RowGradients, training_mode: bool, padding: int | None
+    ) -> Self:
+        gradients.current()  # which drops what `zero_grad` has cleared, and so lets go of its keys
         changes, repeated = not table.frozen, backward_pass() >= 0
+        if changes and padding is None and not table.closed and keys_of(table).padding is not None:
+            raise InvalidValueError(
+                "a keyed table leaves its padding key out of all training; give every module that "
+                f"trains it padding_idx={keys_of(table).padding}"
+            )
         inserts = changes and training_mode and not repeated
         evicts = changes and not table.closed and keys_of(table).rules.capacity is not None
         repeated &= changes and training_mode

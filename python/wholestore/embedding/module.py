@@ -17,7 +17,7 @@ from wholestore.embedding.initial import Init, reset_rows
 from wholestore.embedding.keyed import Training, ids_for, padding_key
 from wholestore.embedding.renorm import check_max_norm, renormed
 from wholestore.embedding.watching import watch_torch
-from wholestore.errors import Explaining, InvalidTypeError
+from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.arguments import ArrayLike, as_ids
 from wholestore.tensor.create import from_tensor
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
@@ -77,6 +77,7 @@ class Embedding(torch.nn.Module):
         self.register_parameter("anchor", anchor)
         self.gradients = RowGradients(anchor, self._table.job.size)
         self._table.job.gradients.add(self.gradients)
+        self._table.cut_checks[self.gradients] = functools.partial(_check_cut, weakref.ref(self))
         _by_parameter[id(anchor)] = _by_parameter[id(self.gradients.handle)] = self
         watch_torch()
 
@@ -197,7 +198,8 @@ class Embedding(torch.nn.Module):
         anchor = self.gradients.anchor
         hold, padding = None, self.padding_idx
         if self._table.keyed:  # which itself leaves the padding key out of a step
-            training, padding = Training.of(self._table, self.gradients, self.training), None
+            training = Training.of(self._table, self.gradients, self.training, padding)
+            padding = None
             kept = self._copy_of(ids, training.refuse)
             rows, hold = training.gather(kept, dtype or self.lookup_dtype)
             if self.max_norm is not None:
@@ -257,6 +259,15 @@ class Embedding(torch.nn.Module):
             load_rows(self.weight, state_dict[name], name)
         else:
             missing_keys.append(name)
+
+
+def _check_cut(module: "weakref.ref[Embedding]", rows: int) -> None:
+    if (embedding := module()) is None:
+        return
+    if embedding.padding_idx is not None and embedding.padding_idx >= rows:
+        raise InvalidValueError(f"{rows} rows would not hold padding_idx={embedding.padding_idx}")
+    if any((lookup.ids >= rows).any() for lookup in embedding.gradients.current().lookups):
+        raise InvalidValueError("rows to be cut await their step; call step() or zero_grad() first")
 
 
 def outside_graphs(look_up: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -54,7 +54,7 @@ def look_up_together(
     lookups: dict[int, _Lookup] = {}
     rows: dict[int, torch.Tensor] = {}
     trainings = {
-        place: Training.of(table, embedding.gradients, embedding.training)
+        place: Training.of(table, embedding.gradients, embedding.training, embedding.padding_idx)
         for place, (embedding, table, _, _) in enumerate(requests)
         if table.keyed and takes_gradient(embedding)
     }

@@ -76,6 +76,7 @@ class GrowingRows(AddressRange):
             self._granule, physical = self.gpu.backend.granularity(), self.gpu.total_bytes()
         self._limit = self._rounded(min(MAX_IDS * row.size, physical))
         self.rows = Rows.at(runtime, row, 0, 0, None)
+        self._tensor = self.block.raw
         self._describe(self.block, 0, [])
 
     @property

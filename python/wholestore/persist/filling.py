@@ -28,18 +28,24 @@ class Filling:
     """Making it is collective, changes nothing, and raises if the saved keys do not fit."""
 
     def __init__(
-        self, job: Job, operation: str, manifest: Manifest, tables: Mapping[str, Table]
+        self,
+        job: Job,
+        operation: str,
+        manifest: Manifest,
+        tables: Mapping[str, Table],
+        strict: bool = True,
     ) -> None:
         self._job, self._operation, self._manifest = job, operation, manifest
         # A table decides the keys, and its optimizer's state follows.
         self._tables = dict(sorted(tables.items(), key=lambda pair: pair[1].is_companion))
         self._keys: dict[str, SavedKeys] = {}
-        self._adding: set[str] = set()  # states whose table is not loaded with them
+        self._adding: set[str] = set()  # states that bring their keys into the table
         keyed = {array: table.stand_in() for array, table in self._tables.items() if table.keyed}
         decided = {table.ids for table in keyed.values() if not table.is_companion}
         for array, table in keyed.items():
             self._keys[array] = own_saved_keys(operation, manifest, array, table)
-            if table.ids not in decided:
+            # A warm start may have left the table out, and then must not change it.
+            if table.ids not in decided and strict and not keys_of(table).frozen:
                 self._adding.add(array)
                 needed = table.count + count_lacking(operation, table, self._keys[array])
                 if needed > (keys_of(table).rules.capacity or needed):
@@ -47,6 +53,10 @@ class Filling:
                         f"{operation}: the keys of {array} and those of its table are more than "
                         "the capacity; load the table and its optimizer in one call"
                     )
+        for array, table in tables.items():
+            if manifest.layout(array)[0] != table.row.dtype and table.row.dtype.is_floating_point:
+                with job.vote(operation):
+                    _check_range(manifest, array, table, self._keys.get(array))
 
     def run(self) -> None:
         """Collective. If it is cut short, the tables refuse use until they are loaded again."""
@@ -79,6 +89,14 @@ def holds_saved_rows(manifest: Manifest, array: str, table: Table) -> bool:
         if (slots < 0).any() or not as_bytes(table.take(slots)).cpu().equal(as_bytes(rows).cpu()):
             return False
     return True
+
+
+def _check_range(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
+    largest = torch.finfo(table.row.dtype).max
+    for _, rows in _saved_blocks(manifest, array, table, keys):
+        sizes = rows.double().abs_()
+        if ((sizes > largest) & sizes.isfinite()).any():
+            raise InvalidValueError(f"{array} has numbers that {table.row.dtype} cannot hold")
 
 
 def _fill(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:

@@ -113,7 +113,7 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
             )
     if frozen := {array: tables.pop(array) for array in list(tables) if tables[array].frozen}:
         _require_saved_rows(checkpoint, frozen, misfits)
-    filling = Filling(job, "load", checkpoint.manifest, tables)
+    filling = Filling(job, "load", checkpoint.manifest, tables, misfits.strict)
 
     def fetch(tag: str, array: str) -> Any:
         own = targets.get(array)
@@ -249,7 +249,13 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         return front_of(table)
 
     nodes = [entry["value"] for entry in entries.values()]
-    tables = {array: new_table(array) for tag, array in arrays_in(nodes) if tag == "table"}
+    tables, made = dict[str, WholeTensor](), dict[object, WholeTensor]()
+    for array in (array for tag, array in arrays_in(nodes) if tag == "table"):
+        # What was one table under several names is one again.
+        first = checkpoint.manifest.arrays[array].get("same_as", array)
+        if (key := (first, array in on_disk, partitions.get(array))) not in made:
+            made[key] = new_table(array)
+        tables[array] = made[key]
 
     def fetch(tag: str, array: str) -> Any:
         return tables[array] if tag == "table" else checkpoint.dense(tag, array)

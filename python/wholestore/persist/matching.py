@@ -88,16 +88,17 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
     if (
         len(shape) == 0
         or shape[1:] != target.shape[1:]
-        or not casts
+        or not (casts and _holds(target.dtype, dtype))
         or dtype.is_complex > target.dtype.is_complex
     ):
         misfits.note(misfit, "it is left out", tolerable)
         return False
+    differs = misfit if misfits.strict else misfit.replace("cannot fill", "goes into")
     if dtype != target.dtype:
-        misfits.note(misfit, "its rows are cast", tolerable)
+        misfits.note(differs, "its rows are cast", tolerable)
     table = table_of(target, array).stand_in()
     if not keyed and shape[0] != len(target):
-        misfits.note(misfit, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
+        misfits.note(differs, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
     elif keyed and shape[0] > (capacity := keys_of(table).rules.capacity or shape[0]):
         misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"
         misfits.note(misfit, "those that eviction would leave are loaded", tolerable)

@@ -27,6 +27,7 @@ from wholestore.persist.objects import check_objects, check_table, entry_for
 from wholestore.persist.parts import PartWriter
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import Array
+from wholestore.store.table import Table
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
 
@@ -114,6 +115,10 @@ def _save(
             check_table(job, name, table)
         shards = {n: Shard.of(a) for n, a in arrays.items() if job.rank == 0 or n in tables}
         add_keys(shards, tables)
+        first_names: dict[Table, str] = {}
+        for name, table in tables.items():
+            if (first := first_names.setdefault(table, name)) != name:
+                shards[name].layout["same_as"] = first
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
         additions = [table.shards.additions for table in tables.values()]

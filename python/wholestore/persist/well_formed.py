@@ -80,6 +80,9 @@ def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
         require(joined or not (size or spans), f"the parts of {array} do not hold each row once")
         held = sum(sizes[file] for file in {part["file"] for part in parts})
         require(size <= held, f"{array} is larger than its files")
+        if (first := entry.get("same_as")) is not None:
+            alike = all(arrays[first].get(f) == entry.get(f) for f in ("dtype", "shape", "codec"))
+            require(alike, f"{array} is not the same as {first}")
         if "keyed" in entry:
             _check_keys(array, entry["keyed"], rows, arrays)
 

@@ -59,6 +59,8 @@ def resize(table: Table, rows: int) -> None:
         if table.is_companion:
             raise InvalidValueError("an optimizer's state follows its table; resize that")
         ids = RangeIds(job, Partition.even(whole_number("rows", rows, 0, MAX_ROWS), job.size))
+        for check in table.cut_checks.values():
+            check(ids.count)
         # An optimizer that was dropped may still await the collector on some ranks.
         numbers = vote.share([each.number for each in table.companions if not each.closed])
         vote.signature = f"{table.name}, {rows} rows"

@@ -87,6 +87,8 @@ class Table:
         self.settled = self.frozen  # whether no view is left through which rows might change
         # The tables that have a row for each of its rows, and what a new one of theirs is full of.
         self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
+        # By whoever has a say, what raises if the table cannot be cut to so many rows.
+        self.cut_checks = weakref.WeakKeyDictionary[object, Callable[[int], None]]()
         self.is_companion = self.closed = False
         self._put_away: dict[str, Any] = {}
         self._when_used: Callable[[Table], None] | None = None

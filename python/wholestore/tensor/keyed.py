@@ -109,6 +109,11 @@ class KeyedTensor(WholeTensor):
         with job.section("resize"), job.moving_keys("resize"):
             set_capacity(self._table, rows)
 
+    def freeze(self) -> None:
+        """Collective. Refuses all later writes, and keeps the keys as they are."""
+        super().freeze()
+        keys_of(self._table).frozen |= not self._table.is_companion
+
     def local_keys(self) -> torch.Tensor:
         """A copy of this rank's keys as int64, in the order of the rows of `local()`."""
         with Explaining("local_keys"):
@@ -139,7 +144,7 @@ class KeyedTensor(WholeTensor):
         raise _refusal("view", "use local() with local_keys(), or gather()")
 
     def __contains__(self, key: object) -> NoReturn:
-        raise _refusal("`in`", "call contains(keys) on every rank")
+        raise _refusal("`in`", "call contains(keys)")
 
     def __bool__(self) -> bool:
         return True

@@ -364,7 +364,7 @@ class WholeTensor:
             rows: How many it has afterwards.
 
         Raises:
-            InvalidValueError: The table is frozen.
+            InvalidValueError: The table is frozen, or a row to be cut has a gradient or is padding.
             OutOfMemoryError: The old rows and the new do not fit together. Nothing has changed.
         """
         table = self._table

@@ -40,6 +40,7 @@ class Keys:
     """What all keys have in common, as `Ids`."""
 
     keyed, changes = True, 0
+    frozen = False  # whether the table whose keys they are is
     usage: Usage | None = None  # where there is a capacity
     clock = 0  # counts the calls that use keys
     uses_since_aging = 0  # on all ranks, under "lfu"
