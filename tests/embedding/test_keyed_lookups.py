@@ -242,6 +242,33 @@ def test_a_key_stays_until_its_gradient_is_used_or_dropped(comm, way):
         assert embedding(range(first, first + 3)).any(1).all()
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("mode", [None, "sum", "max"])
+@pytest.mark.parametrize("way", ["ahead", "evaluated", "recomputed"])
+def test_a_lookup_that_read_zeros_does_not_train_the_row_that_comes_later(comm, way, mode):
+    table = keyed(comm, admit_after=1 if way == "evaluated" else 2)
+    table.scatter(torch.full((1, 4), -9.0), [6])
+    module = ws.Embedding(table) if mode is None else ws.EmbeddingBag(table, mode=mode)
+    optimizer = ws.optim.SGD(module, lr=1)
+    factor = torch.full((), 10.0, device=comm.device, requires_grad=True)
+
+    def loss(factor):
+        return (module([[5, 5], [6, 6]]) * factor).sum()
+
+    module.train(way != "evaluated")
+    early = checkpoint(loss, factor, use_reentrant=False) if way == "recomputed" else loss(factor)
+    optimizer.step()
+    late = module.train()([[5]])
+    if way == "recomputed":
+        with pytest.raises(ws.InvalidValueError, match="recomputed"):
+            early.backward()
+        return
+    (early + late.sum()).backward()
+    optimizer.step()
+    assert_same(table[5], late.detach().view(4) - 1)
+    assert table[6].tolist() == [-19 if mode == "max" else -29] * 4
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
 def test_lfu_lets_go_of_keys_that_are_no_longer_used(comm):

@@ -42,11 +42,12 @@ def take_gradient(
     pooled: Pooled | None = None,
 ) -> torch.Tensor | None:
     """In the `backward` of a node whose first input is the anchor. Returns that one's gradient."""
+    lacking = None
     if (hold := node.hold) is not None:
         if not _torch.keeps_graph():
             node.hold = None
         if hold.before_gradient is not None:
-            hold.before_gradient()
+            lacking = hold.before_gradient()
     if not _torch.accumulates(node.next_functions[0][0]):
         gradients.adviser.warn(Advice.NOT_ACCUMULATED)
         return torch.zeros_like(gradients.anchor)
@@ -56,6 +57,12 @@ def take_gradient(
         rows = rows.to_dense()
     if rows.requires_grad:
         rows = rows.detach()
+    if lacking is not None and pooled is not None:
+        factors = torch.ones_like(lacking, dtype=torch.float32)
+        factors = factors if pooled.factors is None else pooled.factors
+        pooled = pooled._replace(factors=factors.masked_fill(lacking, 0))
+    elif lacking is not None and rows.numel():
+        rows = rows.reshape(len(ids), -1).masked_fill(lacking[:, None], 0)
     lookup = Lookup(ids, rows, 1.0, _torch.version_of(rows), padded, pooled, hold)
     _lookups_of_this_pass().append(lookup)
     return gradients.record(lookup)

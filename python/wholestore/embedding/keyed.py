@@ -43,6 +43,7 @@ class Training(NamedTuple):
     involves_owners: bool  # who may insert keys, or must keep some from eviction
     until_step: bool
     repeated: bool  # by `backward`, for activation checkpointing
+    refusals: int  # before it
 
     @classmethod
     def of(
@@ -57,8 +58,21 @@ class Training(NamedTuple):
             )
         inserts = changes and training_mode and not repeated
         evicts = changes and not table.closed and keys_of(table).rules.capacity is not None
+        if repeated and changes:
+            keys_of(table).repeated_by = backward_pass()
         repeated &= changes and training_mode
-        return cls(table, inserts, inserts or evicts, bool(gradients.owners), repeated)
+        refusals = 0 if table.closed else _refusals(table)
+        return cls(table, inserts, inserts or evicts, bool(gradients.owners), repeated, refusals)
+
+    def note_zeros(self, keys: torch.Tensor, hold: Hold) -> None:
+        """After the lookup. Keys that read as zeros take no gradient, even if they get a row."""
+        table = self.table
+        if table.frozen or self.repeated or (self.inserts and _refusals(table) == self.refusals):
+            return
+        lacking = ~contains(table, "gather", lambda: keys).view(-1)
+        # Until the next step, no other lookup admits a key that an inserting one was refused.
+        safe_at = keys_of(table).steps if self.inserts else None
+        hold.before_gradient = functools.partial(_lacking, table, keys, lacking, safe_at)
 
     def read(self, keys: torch.Tensor, out: torch.Tensor, plan: Plan | None) -> Hold:
         table, hold = self.table, Hold()
@@ -89,6 +103,27 @@ class Training(NamedTuple):
         job = self.table.job
         with job.vote_if("gather", self.involves_owners or self.table.exchanges):
             raise error
+
+
+def _refusals(table: Table) -> int:
+    events = keys_of(table).events
+    return events["too_rare"] + events["without_room"]
+
+
+def _lacking(
+    table: Table, keys: torch.Tensor, lacking: torch.Tensor, safe_at: int | None
+) -> torch.Tensor | None:
+    if table.closed or keys_of(table).steps == safe_at:
+        return None
+    if keys_of(table).repeated_by == backward_pass():
+        held = contains(table, "backward", lambda: keys).view(-1)
+        with table.job.vote("backward"):
+            if (held & lacking).any():
+                raise InvalidValueError(
+                    "a checkpoint has recomputed a lookup with rows that its keys have got since; "
+                    "call backward() before the next lookup, or look up outside the checkpoint"
+                )
+    return lacking
 
 
 def _require_rows(table: Table, keys: torch.Tensor) -> None:

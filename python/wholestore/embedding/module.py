@@ -202,6 +202,7 @@ class Embedding(torch.nn.Module):
             padding = None
             kept = self._copy_of(ids, training.refuse)
             rows, hold = training.gather(kept, dtype or self.lookup_dtype)
+            training.note_zeros(kept, hold)
             if self.max_norm is not None:
                 rows = self.gather(kept, dtype=dtype)
         else:

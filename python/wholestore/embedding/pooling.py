@@ -88,6 +88,9 @@ def look_up_together(
     read_together(
         operation, tables, read, {t.table for t in trainings.values() if t.involves_owners}
     )
+    for place, training in trainings.items():
+        if (hold := lookups[place].hold) is not None:
+            training.note_zeros(lookups[place].ids_for_step()[0], hold)
     with Explaining(operation):
         for runtime in {request.table.runtime for request in requests}:
             pool(runtime.backend, [each for each in lookups.values() if each.runtime is runtime])

@@ -102,7 +102,8 @@ class TableLock:
         pause, deadline = _FIRST_PAUSE, time.monotonic() + self._path.timeout
         while True:
             with suppress(BlockingIOError, PermissionError):
-                return fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+                return
             if time.monotonic() > deadline:
                 raise DeadlineError(
                     f"another process has been writing to the table, or saving, for "

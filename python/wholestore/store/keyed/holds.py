@@ -15,7 +15,8 @@ from wholestore.store.keyed.usage import Usage
 class Hold:
     """A lookup's keys stay while any rank keeps this: in the graph, and then with the gradient."""
 
-    before_gradient: Callable[[], None] | None = None  # may refuse it
+    # It may refuse the gradient, and gives a mask of the ids that are to have none, if any are.
+    before_gradient: Callable[[], torch.Tensor | None] | None = None
 
 
 @dataclass

@@ -175,7 +175,7 @@ class KeySet(Keys):
         return self.step_began if until_step and self.step_began else self.clock
 
     def end_step(self) -> None:
-        self.step_began = None
+        self.step_began, self.steps = None, self.steps + 1
 
     def forget(self) -> None:
         """The ranks were out of step, and have dropped their gradients."""

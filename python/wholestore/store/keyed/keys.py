@@ -41,6 +41,8 @@ class Keys:
 
     keyed, changes = True, 0
     frozen = False  # whether the table whose keys they are is
+    steps = 0  # of its optimizers
+    repeated_by = -1  # the last `backward` that repeated a lookup
     usage: Usage | None = None  # where there is a capacity
     clock = 0  # counts the calls that use keys
     uses_since_aging = 0  # on all ranks, under "lfu"
