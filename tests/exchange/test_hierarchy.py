@@ -1,5 +1,7 @@
 """Split communicators, and tables on several hosts. Here the hosts are only named as such."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -89,7 +91,7 @@ def test_stats_tell_own_rows_from_a_neighbours(comm, place):
     sent_id = 8 * (place.memory_type == "distributed")
     assert (read.local_rows, read.same_host_rows, read.remote_rows) == (5, 1, 0)
     assert (read.local_bytes, read.same_host_bytes) == (6000, 1200 + sent_id)
-    for write in (table.scatter, table.scatter_add):
+    for write in (table.scatter, partial(table.scatter_add, collective=on_gpu(comm))):
         write(torch.ones(6, 300), ids)
         written = table.stats(reset=True)
         assert (written.local_rows, written.same_host_rows) == (5, 1)
