@@ -3,6 +3,7 @@
 import calendar
 import contextlib
 import shlex
+import tomllib
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,8 @@ import wholestore as ws
 from wholestore.apps.cli import convert as command
 from wholestore.apps.cli.main import make_parser
 from wholestore.apps.conversion import folder as conversions
+from wholestore.formats.tables.times import TimeOptions, as_times
+from wholestore.formats.tables.values import Cells
 
 pytestmark = [pytest.mark.backends("cpu")]
 
@@ -164,6 +167,49 @@ def test_a_row_with_only_a_date_is_not_seen_on_its_own_day(comm, tmp_path):
     for day, visits in ((8, [0]), (9, [0, 2])):
         time = calendar.timegm((2020, 1, day, 9, 0, 0))
         assert sorted(sampler.sample(("users", [0]), seed_time=[time]).n_id["visits"]) == visits
+
+
+@pytest.mark.ranks(1, 2)
+def test_numbers_that_may_be_dates_or_have_two_origins(comm, tmp_path):
+    def seen(asked, events, delay=0, of_asked="", of_events=""):
+        """How many events and outcomes the last prediction sees."""
+        table = '[tables.{}]\ntime = "t"\nlinks = {{ c = "c" }}\n{}\n'
+        schema = table.format("q", of_asked) + table.format("e", of_events)
+        schema += f'[target]\ntable = "q"\ncolumn = "y"\nknown = ["c"]\ndelay = {delay}'
+        q = "c,t,y\n" + "".join(f"1,{t},{'ab'[i % 2]}\n" for i, t in enumerate(asked))
+        e = "c,t\n" + "".join(f"1,{t}\n" for t in events)
+        graph = convert(comm, tmp_path, "s.toml", s=schema, q=q, e=e)["graph"]
+        options = TimeOptions(**{k[5:]: v for k, v in tomllib.loads(of_asked).items()})
+        (time,) = as_times(Cells(pa.array([str(asked[-1])]), str), options).values
+        sampler = ws.NeighborSampler(graph, [-1], temporal="uniform")
+        nodes = sampler.sample(("c", [0]), seed_time=[time - 1]).n_id
+        return len(nodes["e"]), len(nodes["q_outcomes"])
+
+    days, form, plain = [20200131, 20200201], "time_format='%Y%m%d'", "time_unit='plain'"
+    for delay in (30, '"30 days"'):
+        with pytest.raises(ValueError, match=f"look like dates.*{form}.*{plain}"):
+            seen(days, days, delay)
+    assert seen(days, days) == (1, 1)
+    assert seen(days, days, '"30 days"', form, form) == (1, 0)
+    assert seen(days, days, 30, plain, plain) == (1, 1)
+    for events in ([202001], [202001311200], [20200100, 20200299]):
+        with pytest.raises(ValueError, match=r"beside the numbers of.*time_format"):
+            seen(days, events)
+    assert seen([20200115, 20200215], [202001, 202002], 0, form, "time_format='%Y%m'") == (1, 1)
+
+    serials, since_1970 = [43831, 43833], [18263, 18264, 18265]  # 1 and 3, and 2 to 4 January
+    with pytest.raises(ValueError, match=f"different days.*time_unit='excel'.*{plain}"):
+        seen(serials, since_1970)
+    assert seen(serials, since_1970, 0, "time_unit='excel'", "time_unit='days'") == (1, 1)
+    assert seen(serials, since_1970, 0, plain, plain) == (3, 1)
+
+    asked = ["2020-01-01", "2020-01-02 15:00"]
+    for midnight in ("", " 00:00:00"):
+        events = [f"2020-01-0{day}{midnight}" for day in (1, 2, 2)] + ["2020-01-02 09:00:00"]
+        assert seen(asked, events, '"1 day"') == (2, 0)
+    assert seen(asked, ["2020-01-02", "2020-01-02 00:00", *["2020-01-02 09:00"] * 2]) == (3, 1)
+    with pytest.raises(ValueError, match="either could come first"):
+        seen(["2020-01-02", asked[1]], asked)
 
 
 @pytest.mark.ranks(1, 2)

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--relation", type=_column, metavar="COLUMN", help="names each edge's type")
     add("--time", type=_column, metavar="COLUMN", help="the edges' times: ISO 8601 or numbers")
     add("--time-format", metavar="FORM", help="of other dates, such as %%d/%%m/%%Y")
-    add("--time-unit", metavar="UNIT", help="of numbers since 1970: days, s, ms, us or ns")
+    add("--time-unit", metavar="UNIT", help="days, s, ms, us or ns since 1970, excel, or plain")
     add("--time-zone", metavar="ZONE", help="of dates that name none, such as Europe/Paris")
 
     for name, flag in (("features", "x"), ("labels", "y")):

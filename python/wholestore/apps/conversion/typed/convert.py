@@ -110,9 +110,12 @@ class TypedConversion:
                 self._form["its kind of times"] = span.kind
         trained_spans = self.like.recipe.get("times", []) if self.like and self.like.recipe else []
         earlier = [timeline.Span(f"the run's {its[0]}", *its[1:]) for its in trained_spans]
-        timeline.check_alike([*self._spans.values(), *earlier])
-        for name in timeline.end_days(self._parts, self._spans, target.table) if target else ():
-            report.lines.append(f"The rows of {name} count as known at the end of their days.")
+        timeline.check_alike(list(self._spans.values()), earlier)
+        if target and target.delay and (span := self._spans[target.table]).form:
+            raise InvalidValueError(f"a delay is to be added, but {span.as_dates}")
+        moved = timeline.end_days(comm, self._parts, self._spans, target.table) if target else []
+        for name in moved:
+            report.lines.append(f"Rows of {name} with only a date count as known at its end.")
 
     def _labels(self, part: Part, target: Target) -> Labels:
         marks = part.spec.missing if self.schema.no_label is None else self.schema.no_label

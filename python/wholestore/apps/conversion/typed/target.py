@@ -16,7 +16,7 @@ from wholestore.apps.conversion.splits import USES, split_at_random
 from wholestore.apps.conversion.typed.reading import Part
 from wholestore.apps.conversion.typed.schema import TableSpec, Target
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.times import DAY, NUMBERS, TimeOptions, as_times
+from wholestore.formats.tables.times import DAY, NUMBERS, TimeOptions, Times, as_times
 from wholestore.formats.tables.values import Cells
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY}
@@ -31,7 +31,10 @@ def delay_of(target: Target, kind: str) -> int:
     if found and kind != NUMBERS:
         return int(found[1]) * _SECONDS[found[2]]
     wanted = "30, in their unit" if kind == NUMBERS else f'"30 days", or in {"s, ".join(_SECONDS)}s'
-    raise InvalidValueError(f"the times are {kind}, so delay must be like {wanted}, not {delay!r}")
+    advice = "; if they are dates, give their time_unit or time_format" * (kind == NUMBERS)
+    raise InvalidValueError(
+        f"the times are {kind}, so delay must be like {wanted}, not {delay!r}{advice}"
+    )
 
 
 def outcomes_of(part: Part, whole: TableSpec, target: Target, rows: np.ndarray, delay: int) -> Part:
@@ -39,7 +42,7 @@ def outcomes_of(part: Part, whole: TableSpec, target: Target, rows: np.ndarray, 
     assert part.times is not None
     spec = replace(whole, name=target.outcomes, key=None)
     columns = {index: cells.take(rows) for index, cells in part.columns.items()}
-    times = part.times._replace(values=part.times.values[rows] + delay)
+    times = Times(known := part.times.ends[rows] + delay, {}, known, part.times.only_dates[rows])
     return Part(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
 
 

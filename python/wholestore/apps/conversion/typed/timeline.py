@@ -1,5 +1,6 @@
 """Making sure that the times of all tables can be compared."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,12 @@ from wholestore.apps.conversion.report import from_all
 from wholestore.apps.conversion.typed.reading import Part
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.times import DATES, DAY, NUMBERS
+from wholestore.formats.tables.times import DATES, DAY, NUMBERS, PLAIN, calendar_forms
 
-_UNITS = "time_unit=, such as time_unit='ms', or of dates such as 20241231 time_format='%Y%m%d'"
+_UNITS = (
+    "time_unit='days' if they count from 1970 (or s, ms, us, ns), time_unit='excel' for Excel's "
+    "serial dates, or for dates such as 20241231 time_format='%Y%m%d'"
+)
 _SECONDS = 10**8  # since 1970, from 1973 on
 _SPAN_FOR_ROUNDING = 1000
 
@@ -24,6 +28,16 @@ class Span(NamedTuple):
     first: int
     last: int
     whole_days: bool = False
+    plain: bool = False  # whether the user has said that they are just numbers
+    form: str | None = None  # of dates, such as %Y%m%d, that fits all of these numbers
+
+    @property
+    def as_dates(self) -> str:
+        """Advice for numbers that have such a form."""
+        return (
+            f"the times of {self.name}, {self}, look like dates; give it time_format='{self.form}'"
+            f", or time_unit='{PLAIN}' if they are plain numbers"
+        )
 
     def __str__(self) -> str:
         ends = self.first, self.last
@@ -37,8 +51,11 @@ class Span(NamedTuple):
 def span_of(comm: Communicator, part: Part) -> Span:
     """Collective."""
     assert part.times is not None
-    times, *own = part.times
-    facts = from_all(comm, [[int(times.min()), int(times.max())] if len(times) else [], *own])
+    times, own_kinds, day_ends, _, rounded = part.times
+    unit, extremes = part.spec.time_options.unit, [times.min(), times.max()] if len(times) else []
+    forms = calendar_forms(times) if unit is None and set(own_kinds) <= {NUMBERS} else []
+    whole_days = bool((day_ends > times).all())
+    facts = from_all(comm, [list(map(int, extremes)), own_kinds, whole_days, rounded, forms])
     ends = [end for its in facts for end in its[0]]
     kinds = {kind: example for its in facts for kind, example in its[1].items()}
     if len(kinds) > 1:
@@ -46,9 +63,16 @@ def span_of(comm: Communicator, part: Part) -> Span:
         advice = "write them alike" if NUMBERS in kinds else "give the zone with time_zone='UTC'"
         raise InvalidValueError(f"{part.spec.file}: its times are {listed} together; {advice}")
     span = Span(part.spec.name, next(iter(kinds)), min(ends), max(ends), all(f[2] for f in facts))
+    form = next((form for form in facts[0][4] if all(form in its[4] for its in facts)), None)
+    span = span._replace(plain=unit == PLAIN, form=form)
     between = (times // 10 > span.first) & (times < span.last // 10)
     far = span.first >= _SECONDS and span.last >= 500 * span.first
-    if span.kind == NUMBERS and far and not any(from_all(comm, bool(between.any()))):
+    if (
+        span.kind == NUMBERS
+        and far
+        and not span.plain
+        and not any(from_all(comm, bool(between.any())))
+    ):
         raise InvalidValueError(
             f"{part.spec.file}: its times, {span}, seem to be in two units; write them in one"
         )
@@ -64,30 +88,72 @@ def span_of(comm: Communicator, part: Part) -> Span:
     return span
 
 
-def check_alike(spans: Sequence[Span]) -> None:
-    for one in spans:
-        for other in spans:
-            both = f"the times of {one.name} are {one.kind} {one}, and those of {other.name}"
-            if one.kind != other.kind:
-                advice = f"give the unit of the numbers with {_UNITS}"
-                if NUMBERS not in (one.kind, other.kind):
-                    advice = "give the zone of the dates without one, as with time_zone='UTC'"
-                raise InvalidValueError(f"{both} {other.kind} {other}; {advice}")
-            if one.kind == NUMBERS and 0 < 10 * one.last < other.first and other.first > 10**4:
-                raise InvalidValueError(
-                    f"{both} {other}, so their units seem to differ; give each with {_UNITS}"
-                )
+def check_alike(spans: Sequence[Span], of_run: Sequence[Span]) -> None:
+    """New data may lie wholly after a run's, and the files of one list after each other."""
+    for one, other in itertools.permutations([*spans, *of_run], 2):
+        both = f"the times of {one.name} are {one.kind} {one}, and those of {other.name}"
+        if one.kind != other.kind:
+            advice = f"say what the numbers are, with {_UNITS}"
+            if form := one.form or other.form:
+                advice = f"give the form of the numbers with time_format='{form}'"
+            elif NUMBERS not in (one.kind, other.kind):
+                advice = "give the zone of the dates without one, as with time_zone='UTC'"
+            raise InvalidValueError(f"{both} {other.kind} {other}; {advice}")
+        if one.kind != NUMBERS or (one.plain and other.plain):
+            continue
+        meet = one in spans and other in spans and one.name != other.name
+        if meet and one.form not in (None, other.form):
+            raise InvalidValueError(f"beside the numbers of {other.name}, {one.as_dates}")
+        if (one.form or other.form) and meet:
+            continue
+        advice = f"give each {_UNITS}; if they are on one scale, give both time_unit='{PLAIN}'"
+        if 0 < 10 * one.last < other.first and other.first > 10**4:
+            raise InvalidValueError(f"{both} {other}, so their units seem to differ; {advice}")
+        if meet and one.last < other.first:
+            raise InvalidValueError(
+                f"{both} {other}, so they may count from different days; {advice}"
+            )
 
 
-def end_days(parts: Sequence[Part], spans: dict[str, Span], target: str) -> list[str]:
-    """A row with only a date may be from any hour of that day, and so later than a prediction.
+def end_days(
+    comm: Communicator, parts: Sequence[Part], spans: dict[str, Span], target: str
+) -> list[str]:
+    """Collective. A row with only a date may be from any hour of it, and so after a prediction.
 
-    Such times are moved to the day's last second. Returns the names of their tables.
+    Such times are moved to the last second of their day, or month. The target's are not, since a
+    prediction would then see its whole day. Returns the names of the tables.
     """
-    if target not in spans or spans[target].kind == NUMBERS or spans[target].whole_days:
+    if target not in spans or spans[target].kind == NUMBERS:
         return []
-    moved = [part for part in parts if part.times is not None and spans[part.spec.name].whole_days]
-    for part in moved:
-        assert part.times is not None
-        part.times = part.times._replace(values=part.times.values + DAY - 1)
-    return [part.spec.name for part in moved]
+    moved, zones = [], {part.spec.name: part.spec.time_options.zone for part in parts}
+    for part in parts:
+        if (times := part.times) is None:
+            continue
+        name, at_midnight = part.spec.name, times.ends > times.values
+        counts = from_all(comm, [int(at_midnight.sum()), part.rows])
+        midnights, rows = np.sum(counts, 0)
+        # Databases and pandas write a date as midnight, once one row has a time of day.
+        late = at_midnight if 2 * midnights > rows else times.only_dates
+        if spans[target].whole_days and zones[name] == zones[target]:
+            late = late & (times.ends - times.values > 2 * DAY) & (name != target)
+        part.times = times._replace(ends=np.where(late, times.ends, times.values))
+        if name == target:
+            _refuse_unordered_days(comm, part)
+        elif any(from_all(comm, bool(late.any()))):
+            part.times = part.times._replace(values=part.times.ends)
+            moved.append(name)
+    return moved
+
+
+def _refuse_unordered_days(comm: Communicator, part: Part) -> None:
+    assert part.times is not None
+    times, _, ends, only_dates, _ = part.times
+    own = np.unique(times[only_dates & (ends > times)]).tolist()
+    days = np.unique(np.array([day for its in from_all(comm, own) for day in its], np.int64))
+    within = np.searchsorted(days, times) > np.searchsorted(days, times - DAY, "right")
+    own = part[part.spec.time or 0].take(np.flatnonzero(within & ~only_dates)[:1]).words()
+    for time in (time for its in from_all(comm, own.to_pylist()) for time in its):
+        raise InvalidValueError(
+            f"{part.spec.file}: a row has the time {time!r}, and another only that date, so either "
+            "could come first; give all rows of that day a time of day, or none"
+        )
