@@ -260,7 +260,8 @@ def test_tables_like_a_run(comm, tmp_path):
     visits = VISITS.replace("ann", "abe")
     for labels in (True, False):
         later = orders([11, 2, 1], labels)
-        new = convert(comm, tmp_path, "s.toml --like run", orders=later, visits=visits)
+        arguments = "s.toml --like run" + " --no-outcomes" * (not labels)
+        new = convert(comm, tmp_path, arguments, orders=later, visits=visits)
         assert new["x"]["orders"][:].tolist() == [rows[10], rows[1], rows[0]]
         assert (new["classes"], "y" in new) == (["0", "1"], labels)
         assert new["graph"].edge_types == old["graph"].edge_types
@@ -274,10 +275,18 @@ def test_tables_like_a_run(comm, tmp_path):
 
     blank = {"day": ["2021-01-01"], "user": ["ann"], "price": [2], "plan": ["b"]}
     blank = pa.table(blank | dict.fromkeys(("reason", "refund", "back"), (None,)))
-    new = convert(comm, tmp_path, "s.toml --like run", orders=blank)
+    for unlabelled in (later, blank):
+        with pytest.raises(ValueError, match=r"keep the earlier rows.*--no-outcomes"):
+            convert(comm, tmp_path, "s.toml --like run", orders=unlabelled)
+    new = convert(comm, tmp_path, "s.toml --like run --no-outcomes", orders=blank)
     assert (new["x"]["orders"][:].tolist(), new["y"][:].tolist()) == (rows[:1], [-1])
 
-    convert(comm, tmp_path, "s.toml", orders=orders().replace(",2,b", ",3,b"))
+    for factor in (1, 1000, 0.001):
+        scaled = f"day,user,pages\n2020-01-01,ann,{factor}\n2020-01-02,bob,{3 * factor}\n"
+        new = convert(comm, tmp_path, "s.toml --like run", orders=orders([1, 2]), visits=scaled)
+        assert ("are far from the run's" in new["said"]) == (factor != 1)
+
+    convert(comm, tmp_path, "s.toml", orders=orders().replace(",2,b", ",3,b"), visits=visits)
     now = conversions.read_conversion(comm, tmp_path / "out")
     assert "the features of orders" in conversions.difference(trained, now)
     for files, message in [

@@ -126,6 +126,7 @@ def test_weights(tmp_path, content, options):
 RELABEL = {"relabel": True}
 REFUSED = [
     (text(after="5\n"), {}, "line 7: '5' has 1 fields"),
+    (text(after="(6 rows)\n"), {}, "line 7.*footer; delete that line"),
     (text(after="5,6,7\n"), {}, "line 7: '5,6,7' has 3 fields"),
     (text(after="5,\n"), {}, "line 7: an id is empty"),
     (text(before="5\n"), {}, "line 1"),

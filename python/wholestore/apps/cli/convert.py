@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("output", type=Path, help="the folder to write")
     add_ranks_argument(parser, default="torchrun's, else 1")
     add("--like", type=Path, metavar="RUN", help="encode new data as this run's was, to predict it")
+    add("--no-outcomes", action="store_true", help="with --like: no earlier row has a label")
     add("--quantize", choices=FORMATS, help="store x in fewer bytes")
     convert_options.add_arguments(parser)
     convert_parts.add_arguments(parser)
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(options).items() if name != "run"}
-    others = (*convert_options.OF_EDGE_LISTS, "undirected", "quantize", "like")
+    others = (*convert_options.OF_EDGE_LISTS, "undirected", "quantize", "like", "no_outcomes")
     if convert_parts.is_wanted(given, others):
         return convert_parts.run(given)
     check_output(given["output"], _CONVERTED)
@@ -58,6 +59,7 @@ def _convert(comm: Communicator, given: dict[str, Any]) -> Report:
         objects = convert_typed.read(comm, given, report, like)
     else:
         objects = read_edge_list(comm, convert_options.as_request(given, like), report, like)
+    convert_like.check_outcomes(objects, given, like)
     convert_like.complete(objects, given, like)
     if given["quantize"] is not None:
         objects["x"] = _quantized(objects.get("x"), given["quantize"])

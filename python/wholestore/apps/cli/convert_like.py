@@ -39,6 +39,21 @@ def with_options_of(run: Conversion, given: dict[str, Any]) -> dict[str, Any]:
     return given | {name: saved[name] for name in unset}
 
 
+def check_outcomes(objects: dict[str, Any], given: dict[str, Any], run: Conversion | None) -> None:
+    """A model that has learned from earlier outcomes is far worse without them."""
+    if run is None or "its delay" not in run.form or "its delay" not in objects["recipe"]["form"]:
+        if given["no_outcomes"]:
+            raise InvalidValueError("--no-outcomes is for --like, and a target with a delay")
+        return
+    table = objects["target"]["table"]
+    if not objects["graph"].num_nodes[f"{table}_outcomes"] and not given["no_outcomes"]:
+        raise InvalidValueError(
+            f"--like: the run predicts from the outcomes of earlier rows, and no row of {table} "
+            "has a label; keep the earlier rows with their labels, and leave only the new rows' "
+            "empty. If there really are none, pass --no-outcomes"
+        )
+
+
 def complete(objects: dict[str, Any], given: dict[str, Any], run: Conversion | None) -> None:
     """Records the options. Like a run, it checks the encoding, and adds what labels would tell."""
     objects["recipe"]["options"] = {name: given[name] for name in (*_REPEATED, *_REPEATED_WITH)}

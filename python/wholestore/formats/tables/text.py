@@ -102,6 +102,8 @@ class TextTable(Table):
         if len(row.fields) < width or any(row.fields[most:]):
             cause = f"has {filled(row.fields)} fields, and other rows have {width}"
             cause += "; it may leave a quote open" * ("\n" in row.text)
+            if re.fullmatch(r"\(\d+ rows?\)", row.text.strip()):
+                cause = "is psql's footer; delete that line, or export with `psql --csv`"
             raise BadRecord(f"{shown(row.text)} {cause}", row.offset)
         return row.fields + [""] * (most - len(row.fields))
 

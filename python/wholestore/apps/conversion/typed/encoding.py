@@ -20,6 +20,7 @@ from wholestore.formats.tables.values import distinct
 
 MOST_WORDS = 32
 _MOST_DEVIATIONS = 10
+_MOST_TIMES = 100  # that new numbers may be larger or smaller than a run's
 _WORDS_OF_A_RANK = 4096
 _LONGEST_WORD = 200
 _DAMAGED_NUMBER = re.compile(r".*[\d#].*|[+-]?inf.*", re.IGNORECASE)  # among numbers
@@ -55,6 +56,8 @@ def encode(
             values = _read(part, title)
         encoding = given[number] if given else {"column": title, **_fit(comm, values, training)}
         _check(comm, part, values, encoding, report)
+        if given and encoding["measure"] == "numbers":
+            _check_unit(comm, part, values.measures["numbers"], encoding, report)
         features += _apply(values, encoding)
         encodings.append(encoding)
     rows = np.stack(features, 1) if features else np.zeros((part.rows, 0), np.float32)
@@ -107,6 +110,22 @@ def _apply(values: _Values, encoding: Encoding) -> list[np.ndarray]:
     places = {word: place for place, word in enumerate(values.words)}
     features += [values.places == places.get(word, -2) for word in encoding["words"]]
     return [its.astype(np.float32) for its in (*features, *[values.gaps] * encoding["gaps"])]
+
+
+def _check_unit(
+    comm: Communicator, part: Part, numbers: np.ndarray, encoding: Encoding, report: Report
+) -> None:
+    """Of new data. Zeros are left out, since they are the same in every unit."""
+    mean, scale, numbers = encoding["mean"], encoding["scale"], numbers[abs(numbers) > 0]
+    far = abs(numbers - mean) > _MOST_DEVIATIONS * scale
+    facts = from_all(comm, [len(numbers), int(far.sum()), float(abs(numbers).max(initial=0))])
+    (count, outside, _), largest = np.sum(facts, 0), max(its[2] for its in facts)
+    if 2 * outside > count or 0 < _MOST_TIMES * largest < math.hypot(mean, scale):
+        report.warn(
+            f"{part.spec.file}: the numbers of {encoding['column']!r}, of sizes up to {largest:g}, "
+            f"are far from the run's, which had the mean {mean:g} and the deviation {scale:g}. If "
+            "their unit has changed, the predictions will be wrong; write them in the run's"
+        )
 
 
 def _check(
