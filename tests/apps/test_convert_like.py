@@ -298,6 +298,17 @@ def test_tables_like_a_run(comm, tmp_path):
             convert(comm, tmp_path, "s.toml --like run", **files)
 
 
+@pytest.mark.ranks(2)
+def test_tables_need_no_features_for_a_run_that_reads_none(comm, tmp_path):
+    convert(comm, tmp_path, "s.toml", s=SCHEMA, orders=orders(), visits=VISITS)
+    trained = conversions.read_conversion(comm, tmp_path / "out").without_features()
+    conversions.keep_conversion(comm, trained, tmp_path / "run")
+    bare = "day,user\n2020-02-01,ann\n"
+    convert(comm, tmp_path, "s.toml --like run", orders=bare, visits=bare)
+    now = conversions.read_conversion(comm, tmp_path / "out")
+    assert conversions.difference(trained, now) is None
+
+
 @pytest.mark.ranks(1, 2)
 def test_lists_like_a_run(comm, tmp_path):
     files = {"e": "from,to\n5,7\n", "n": "id,f,g,label\n5,1,2,b\n7,3,4,c\n9,5,6,a\n"}

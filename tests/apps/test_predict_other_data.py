@@ -84,6 +84,20 @@ def test_new_nodes_without_labels_are_scored_with_the_runs_scales(comm, tmp_path
         predict(comm, settings, "p.csv", data=narrow.data)
 
 
+def test_new_data_needs_features_only_if_the_run_reads_them(comm, tmp_path):
+    nodes = [["id", "a", "label"], *zip(range(60), X[:, 0], Y, strict=False)]
+    options = "e", "--features", "n", "--labels", "n"
+    settings = files(comm, tmp_path, *options, e=EDGES.T.tolist(), n=nodes)
+    settings = replace(settings, hidden=8, epochs=1)
+    train(comm, settings)
+    with pytest.raises(ValueError, match="give them with --features"):
+        files(comm, tmp_path, tmp_path / "e", "--like", settings.output, into="later")
+    train(comm, settings := replace(settings, train_embedding=True, output=tmp_path / "learned"))
+    later = files(comm, tmp_path, tmp_path / "e", "--like", settings.output, into="later")
+    old, new = (predict(comm, settings, "e.npy", True, data=its) for its in (None, later.data))
+    np.testing.assert_allclose(new, old, atol=1e-6)
+
+
 USERS = """
 [tables.users]
 key = "user"

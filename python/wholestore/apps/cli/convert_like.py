@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from wholestore.apps.conversion.folder import Conversion, first_difference, kept_conversion
+from wholestore.apps.conversion.folder import Conversion, kept_conversion
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 
@@ -58,7 +58,9 @@ def complete(objects: dict[str, Any], given: dict[str, Any], run: Conversion | N
     """Records the options. Like a run, it checks the encoding, and adds what labels would tell."""
     objects["recipe"]["options"] = {name: given[name] for name in (*_REPEATED, *_REPEATED_WITH)}
     if run is not None:
-        if cause := first_difference(run.form, objects["recipe"]["form"]):
+        if "x" not in objects and run.form.get("the shape of a node's features"):
+            raise InvalidValueError("--like: the run reads features; give them with --features")
+        if cause := run.differs_from(objects["recipe"]["form"]):
             raise InvalidValueError(f"--like: {cause}")
         objects |= {"target": run.target} if run.target else {}
         objects |= {"classes": run.classes} if run.classes else {}

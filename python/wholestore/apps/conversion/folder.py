@@ -1,6 +1,6 @@
 """What a converted folder says of its ids, target and encodings, and the copy that a run keeps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ KINDS = ("classes", "numbers", "labels")  # of targets
 KEPT = "conversion"  # the checkpoint in a run's folder
 
 _PLAIN = ""  # the node type of a plain graph, as it is stored
+_OF_FEATURES = ("the shape of a node's features", "the features")  # how their names in a form begin
 _DESCRIBING = ("ids", "target", "classes", "recipe")
 
 
@@ -44,6 +45,25 @@ class Conversion:
     @property
     def form(self) -> dict[str, Any]:
         return dict(self.recipe["form"]) if self.recipe else {}
+
+    @property
+    def reads_features(self) -> bool:
+        return not self.recipe or self.recipe.get("reads_features", True)
+
+    def without_features(self) -> "Conversion":
+        """For a run that learns a row for each node, and so needs no features in new data."""
+        if self.recipe is None:
+            return self
+        form = _without_features(self.form)
+        return replace(self, recipe=self.recipe | {"form": form, "reads_features": False})
+
+    def differs_from(self, form: dict[str, Any]) -> str | None:
+        """How a run's form does from that of new data, in what its model reads."""
+        return first_difference(self.form, form if self.reads_features else _without_features(form))
+
+
+def _without_features(form: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in form.items() if not name.startswith(_OF_FEATURES)}
 
 
 def has_label(labels: torch.Tensor) -> torch.Tensor:
@@ -84,7 +104,7 @@ def difference(trained: Conversion, now: Conversion) -> str | None:
         if now.recipe is None:
             return "it does not say how it was encoded; make it with `wholestore convert --like`"
         return "the run does not say how its data was encoded; give it that data, or train again"
-    cause = first_difference(trained.form, now.form)
+    cause = trained.differs_from(now.form)
     return cause and f"{cause}; make it with `wholestore convert --like`"
 
 

@@ -68,7 +68,8 @@ def open_folder(comm: Communicator, path: Path, settings: Settings, data: Stored
         _check_same_run(path, values["run"], settings, data)
         design = Design(**values["run"]["design"])
     if design is None:
-        keep_conversion(comm, data.conversion, path)
+        kept = data.conversion.without_features() if settings.train_embedding else data.conversion
+        keep_conversion(comm, kept, path)
     return design
 
 

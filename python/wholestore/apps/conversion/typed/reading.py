@@ -110,6 +110,8 @@ def _choose_columns(
         rest = [index for index in range(table.width) if index not in (*taken, *part.labels)]
         part.features = [index for index in rest if _may_be_feature(part, index)]
     part.features = [index for index in part.features if index not in part.labels]
+    if target and trained == []:  # the run reads no features, not even those that are known
+        target = replace(target, known=[column for column in target.known if column in spec.links])
     return _with_only_known(part, target) if target and timed else part
 
 
