@@ -74,7 +74,7 @@ def test_the_command_runs_under_torchrun_with_an_empty_last_batch(arrays, tmp_pa
     np.savez(tmp_path / "data.npz", **arrays)
     options = ("--epochs=2", "--batch-size=25", "--memory-type=distributed", "--json")
     done = torchrun(2, "-m", "wholestore", "train", tmp_path / "data.npz", *options)
-    assert done.stdout.count("test_accuracy") == 1, done.stderr
+    assert done.stdout.count('"test_accuracy"') == 1, done.stderr
     assert json.loads(done.stdout.splitlines()[-1])["memory_type"] == "distributed"
 
 
