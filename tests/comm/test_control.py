@@ -104,6 +104,7 @@ def test_payload_connections_open_when_rows_first_cross_hosts(comm, hosts, opene
     def connections():
         comm.barrier()
         found = psutil.Process().net_connections("tcp")
+        comm.barrier()  # or a quicker rank might have finalized, and closed its end
         return {(c.laddr, c.raddr) for c in found if c.status == psutil.CONN_ESTABLISHED}
 
     before = connections()

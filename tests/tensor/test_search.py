@@ -108,7 +108,7 @@ def test_too_few_rows_are_padded_and_a_rank_may_own_none(comm):
         ({"queries": [[0, 0, 0], [0, torch.nan, 0]]}, ValueError, "query 1 holds NaN"),
         ({"queries": torch.ones(2, 3) * 1j}, TypeError, "complex"),
         ({"k": 0}, ValueError, "k must be at least 1"),
-        ({"k": 11}, ValueError, "k must be at most 10"),
+        ({"k": 2**31}, ValueError, "k must be at most 2147483646"),
         ({"k": 3}, ws.MismatchError, "k=2.*k=3"),
         ({"metric": "l1"}, ValueError, "metric"),
         ({"exclude": [[1]]}, ValueError, "for each of the 2 queries"),
