@@ -92,22 +92,36 @@ __device__ inline void draw_for_hub(const Race& race, int64_t count, int64_t* ch
   __syncthreads();  // before the next node overwrites the sums
 }
 
+__device__ inline void choose_for_hub(const Drawing& drawing, int64_t i) {
+  const Candidates& item = drawing.items[i];
+  const Race race = Race::of(item, Generator(item.random));
+  const int64_t count = drawing.picks_of(i);
+  int64_t* chosen = drawing.chosen + drawing.offsets[i];
+  if (item.fanout().draws_independently()) return draw_for_hub(race, count, chosen);
+  const uint64_t cutoff = needs_race(item.fanout(), count, race.degree)
+                              ? find_cutoff(race, static_cast<uint32_t>(count))
+                              : Race::kLast;
+  list_finishers(race, cutoff, count, chosen);
+}
+
+// A block's threads each look at one of its nodes, and then take the hubs among them together.
 static __global__ void choose_for_hubs_kernel(Drawing drawing) {
+  __shared__ unsigned finders[kBlockThreads], hubs;
 #pragma unroll 1
-  for (int64_t i = blockIdx.x; i < drawing.most_items; i += gridDim.x) {
-    const int64_t count = drawing.picks_of(i);
-    const Candidates& item = drawing.items[i];
-    if (count == 0 || item.weights == nullptr || !is_for_a_block(item)) continue;
-    const Race race = Race::of(item, Generator(item.random));
-    int64_t* chosen = drawing.chosen + drawing.offsets[i];
-    if (item.fanout().draws_independently()) {
-      draw_for_hub(race, count, chosen);
-      continue;
+  for (int64_t first = blockIdx.x; first < drawing.most_items; first += item_stride()) {
+    if (threadIdx.x == 0) hubs = 0;
+    __syncthreads();
+    const int64_t i = first + int64_t{threadIdx.x} * gridDim.x;
+    if (i < drawing.most_items && drawing.picks_of(i) != 0 && drawing.items[i].weights != nullptr &&
+        is_for_a_block(drawing.items[i])) {
+      finders[atomicAdd(&hubs, 1u)] = threadIdx.x;
     }
-    const uint64_t cutoff = needs_race(item.fanout(), count, race.degree)
-                                ? find_cutoff(race, static_cast<uint32_t>(count))
-                                : Race::kLast;
-    list_finishers(race, cutoff, count, chosen);
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned n = 0; n < hubs; ++n) {
+      choose_for_hub(drawing, first + int64_t{finders[n]} * gridDim.x);
+    }
+    __syncthreads();  // before the count is cleared
   }
 }
 
