@@ -17,10 +17,10 @@ from wholestore.store.table import Table
 
 METRICS = ("dot", "cosine", "l2")
 
-_BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**25}  # of scores at a time, and twice those of rows
+_BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # of scores at a time, and twice those of rows
 _QUERIES_AT_A_TIME = 256
 _SPARE_CANDIDATES = 16
-_RUN = 32  # neighbouring scores, which are passed over together
+_RUN = 32  # scores that are passed over together
 _SMALLEST_NORM = 1e-12
 _UNDERFLOW = 1e-18  # above any length or error that float32 loses for being too small
 _FLOAT32 = torch.finfo(torch.float32)
@@ -167,9 +167,15 @@ def _leaders(scores: torch.Tensor, size: int, floors: torch.Tensor) -> Found:
     if scores.shape[1] % _RUN != 0:
         return Found(*scores.topk(min(size, scores.shape[1]), sorted=False))
     # Maxima cost far less than `topk`, and once the floors have risen few runs reach them.
-    peaks = scores.view(len(scores), -1, _RUN).amax(2)
-    runs = peaks.topk(min(size, int((peaks > floors).sum(1).max())), sorted=False).indices
-    places = (runs[:, :, None] * _RUN + torch.arange(_RUN, device=runs.device)).flatten(1)
+    members, count = torch.arange(_RUN, device=scores.device), scores.shape[1] // _RUN
+    if scores.is_cpu:
+        peaks = scores.view(len(scores), count, _RUN).amax(2)
+        runs = peaks.topk(min(size, int((peaks > floors).sum(1).max())), sorted=False).indices
+        places = (runs[:, :, None] * _RUN + members).flatten(1)
+    else:  # interleaved runs are read far faster, and the floors are not worth a wait
+        peaks = scores.view(len(scores), _RUN, count).amax(1)
+        runs = peaks.topk(min(size, count), sorted=False).indices
+        places = runs[:, :, None].add(members, alpha=count).flatten(1)
     leading, among = scores.gather(1, places).topk(min(size, places.shape[1]), sorted=False)
     return Found(leading, places.gather(1, among))
 
