@@ -17,7 +17,7 @@ from wholestore.store.table import Table
 
 METRICS = ("dot", "cosine", "l2")
 
-_BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**26}  # of scores at a time, and twice those of rows
+_BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**25}  # of scores at a time, and twice those of rows
 _QUERIES_AT_A_TIME = 256
 _SPARE_CANDIDATES = 16
 _RUN = 32  # scores that are passed over together
