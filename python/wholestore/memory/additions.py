@@ -121,7 +121,6 @@ class Additions:
         self._on_host = placement.location == "cpu"
         # A GPU would have to be waited for, with all others standing by.
         self.one_sided = len({peer.gpu for peer in job.peers} - {None}) <= 1
-        self._lock = lock if self.one_sided else None
         self._has_company = job.size > 1 or job.channel.in_worker
         self.table_lock, self._channel = lock, job.channel
 
@@ -135,9 +134,8 @@ class Additions:
         return self._on_host and self.table_lock is not None and self.table_lock.may_have_workers
 
     def in_turn(self, add: Callable[[], None]) -> None:
-        runtime, lock = self._runtime, self._lock
-        if lock and not self._has_company and not self.may_have_workers:
-            lock = None
+        takes_turns = self.one_sided and (self._has_company or self.may_have_workers)
+        runtime, lock = self._runtime, self.table_lock if takes_turns else None
         if not isinstance(runtime, CudaRuntime):
             return add() if lock is None else lock.run(add)
         if runtime.capturing():
