@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -22,8 +23,6 @@ FORMS = [
     (torch.float32, "max", False),
 ]
 
-LookUp = Callable[[torch.Tensor], list[torch.Tensor]]
-
 
 def run(scale: Scale) -> Iterator[Result]:
     with ws.init(device="cuda") as comm:
@@ -31,6 +30,17 @@ def run(scale: Scale) -> Iterator[Result]:
         for dtype, mode, weighted in FORMS:
             yield from _one_table(comm, scale, dtype, mode, weighted)
         yield from _search(comm, scale)
+
+
+def _training(
+    look_up: Callable[[torch.Tensor], Any], gradients: Any, optimizer: torch.optim.Optimizer
+) -> Call:
+    def step(ids: torch.Tensor) -> None:
+        torch.autograd.backward(look_up(ids), gradients)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
 def _pooled(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
@@ -51,15 +61,10 @@ def _pooled(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
     def one_by_one(ids: torch.Tensor) -> list[torch.Tensor]:
         return [bag(part, offsets) for bag, part in zip(loop, ids.chunk(TABLES), strict=True)]
 
-    def train(look_up: LookUp, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> None:
-        torch.autograd.backward(look_up(ids), gradients)
-        optimizer.step()
-        optimizer.zero_grad()
-
     lookups = {"ours": in_one_call, "loop": one_by_one}
     steps = {
-        "ours": functools.partial(train, in_one_call, ws.optim.SGD(fused, RATE)),
-        "loop": functools.partial(train, one_by_one, torch.optim.SGD(loop.parameters(), RATE)),
+        "ours": _training(in_one_call, gradients, ws.optim.SGD(fused, RATE)),
+        "loop": _training(one_by_one, gradients, torch.optim.SGD(loop.parameters(), RATE)),
     }
     ids = torch.randint(rows, (TABLES * bags * BAG,), device=comm.device)
     for step in steps.values():
@@ -92,15 +97,9 @@ def _one_table(
         "ours": functools.partial(ours, per_sample_weights=weights),
         "torch": functools.partial(plain, per_sample_weights=weights),
     }
-
-    def train(name: str, optimizer: torch.optim.Optimizer, ids: torch.Tensor) -> None:
-        torch.autograd.backward(lookups[name](ids), gradient)  # type: ignore[arg-type]
-        optimizer.step()
-        optimizer.zero_grad()
-
     steps: dict[str, Call] = {
-        "ours": functools.partial(train, "ours", ws.optim.SGD(ours, RATE)),
-        "torch": functools.partial(train, "torch", torch.optim.SGD(plain.parameters(), RATE)),
+        "ours": _training(lookups["ours"], gradient, ws.optim.SGD(ours, RATE)),
+        "torch": _training(lookups["torch"], gradient, torch.optim.SGD(plain.parameters(), RATE)),
     }
     new_ids = functools.partial(torch.randint, rows, (bags, BAG), device=comm.device)
     form = f"{'weighted ' * weighted}{mode} of {str(dtype).removeprefix('torch.')}"
