@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -27,6 +28,7 @@ class Shards:
 
     why_read_only: str | None = None  # such as "lies on disk"
     in_memory = True  # whether `blocks` and `own_block` hold the rows
+    paged = False  # whether `own` holds only some rows, at the places that `resident` gives
     starts: torch.Tensor | None = None  # of `slots`, on the rank's device
 
     def __init__(
@@ -49,6 +51,18 @@ class Shards:
         self.mapped = Rows.at(job.runtime, row, 0, 0, None)  # by slot: all, the host's, or none
         self._uncounted = Rows.at(job.runtime, row, 0, 0, None)
         self.source: RowSource = MappedSource(self.mapped, self.additions)  # by slot, if `direct`
+
+    def own_source(self) -> RowSource:
+        """By this rank's slots, numbered from 0. If `paged`, a read may fail, as a disk's does."""
+        return MappedSource(self.own, self.additions)
+
+    def resident(self, slots: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
+        """For changing rows in place: where this rank's slots, numbered from 0, lie in `own`.
+
+        The optimizer's state lies at the same places. A negative slot stays negative. Entering may
+        fail, so it belongs inside a vote, and the views of `own` are taken after it.
+        """
+        return nullcontext(slots)
 
     def reach(self, slots: torch.Tensor) -> tuple[Rows, torch.Tensor]:
         """Rows that hold these slots, and the place of each there. No statistics count them."""

@@ -25,7 +25,6 @@ from wholestore.store.codec import Codec, Plain
 from wholestore.store.decoded import decoding
 from wholestore.store.exchanged import ExchangedSource
 from wholestore.store.ids import Ids, Listing, RangeIds
-from wholestore.store.mapped import MappedSource
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 from wholestore.store.views import Views
@@ -281,7 +280,7 @@ class Table:
     def _stack(self, ids: Ids, shards: Shards, exchange: Exchange, caching: Caching) -> None:
         rows, at_owner, cache = caching
         cached: CachedSource | None = None
-        own: RowSource = MappedSource(shards.own, shards.additions)
+        own = shards.own_source()
         if cache is not None and at_owner:
             own = cached = CachedSource(own, cache)
         at_owners = ExchangedSource(self.name, ids, shards, exchange, own, as_stored=rows > 0)
