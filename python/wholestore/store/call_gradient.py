@@ -1,0 +1,146 @@
+"""The gradient of one lookup in a set of tables, from `backward` until the step.
+
+Nothing here communicates. Only `of_table` waits for a GPU, and only tools ask for that.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from wholestore._torch import version_of
+from wholestore.errors import InvalidValueError
+from wholestore.store.table import Table
+
+Factor = float | torch.Tensor  # a tensor while it lies on a GPU, so that nothing waits for it
+
+EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
+
+
+class Trace(NamedTuple):
+    """What a lookup keeps for its gradient. The tensors are its own, flat, and on the device.
+
+    The result's elements come in cells of `unit`, and an id's row begins at its cell. A lone lookup
+    of a row for each id has neither `table_of` nor `cell_of`, and its padding is a negative id.
+    """
+
+    tables: tuple[Table, ...]
+    trained: tuple[bool, ...]  # for each table
+    ids: torch.Tensor
+    unit: int
+    table_of: torch.Tensor | None = None  # int32; a place in `tables`, or for padding ~place
+    cell_of: torch.Tensor | None = None  # int32
+    factors: torch.Tensor | None = None  # a float for each id
+    winners: torch.Tensor | None = None  # int32; for each element of a maximum, its id's position
+    sizes: torch.Tensor | None = None  # int32, by cell: 0 for an empty bag, a mean's size, or 1
+    divides: bool = False  # whether any feature is a mean
+    padded: bool = False  # whether an id of a lookup without `sizes` may be padding
+    routes: Mapping[Any, Any] = MappingProxyType({})  # by stack, which a step need not make again
+
+    @classmethod
+    def of_rows(cls, table: Table, ids: torch.Tensor, padded: bool = False) -> Self:
+        """For a row of the table for each id."""
+        return cls((table,), (True,), ids, math.prod(table.row.shape), padded=padded)
+
+
+@dataclass(slots=True)
+class CallGradient:
+    """An id's gradient is its row in `rows`, times its own factor and `factor`."""
+
+    trace: Trace
+    rows: torch.Tensor  # laid out as the result
+    hold: object = None  # whatever keeps its keys from eviction
+    factor: float = 1.0
+    version: int | None = None  # of `rows`, while others may change them
+
+    @classmethod
+    def of(cls, trace: Trace, gradient: torch.Tensor, hold: object = None) -> Self:
+        """From the result's gradient, strided and detached, which is copied only for a mean."""
+        if trace.divides and trace.sizes is not None:
+            by_cell = gradient.reshape(len(trace.sizes), trace.unit).float()
+            return cls(trace, by_cell / trace.sizes.clamp(min=1)[:, None], hold)
+        return cls(trace, gradient, hold, 1.0, version_of(gradient))
+
+    @property
+    def tables(self) -> list[Table]:
+        """Those that it trains."""
+        pairs = zip(self.trace.tables, self.trace.trained, strict=True)
+        return [table for table, trained in pairs if trained]
+
+    def check_unchanged(self) -> None:
+        if self.version is not None and version_of(self.rows) != self.version:
+            raise InvalidValueError(
+                "a tensor that was passed to backward() has been changed in place, and the "
+                "embedding's rows still need it; pass a clone, or change it after step()"
+            )
+
+    def times(self, factor: Factor) -> "CallGradient":
+        if not isinstance(factor, torch.Tensor):
+            return replace(self, factor=self.factor * factor)
+        rows = self.rows.to(torch.float32) * factor.to(self.rows.device)
+        return replace(self, rows=rows, version=None)
+
+    def only(self, tables: Collection[Table]) -> "CallGradient | None":
+        """The gradient of these tables alone, if there is any. It copies nothing."""
+        return self._training(tuple(map(tables.__contains__, self.trace.tables)))
+
+    def without(self, tables: Collection[Table]) -> "CallGradient | None":
+        return self._training(tuple(table not in tables for table in self.trace.tables))
+
+    def _training(self, wanted: tuple[bool, ...]) -> "CallGradient | None":
+        trained = tuple(map(bool.__and__, wanted, self.trace.trained))
+        if not any(trained):
+            return None
+        if trained == self.trace.trained:
+            return self
+        return replace(self, trace=self.trace._replace(trained=trained, routes={}))
+
+    def without_ids(self, lacking: torch.Tensor) -> "CallGradient":
+        """Gives a gradient of zeros to the ids where `lacking` is true."""
+        trace = self.trace
+        if trace.cell_of is None:
+            rows = self.rows.reshape(len(lacking), trace.unit).masked_fill(lacking[:, None], 0)
+            return replace(self, rows=rows, version=None)
+        factors = trace.factors
+        factors = torch.ones_like(lacking, dtype=torch.float32) if factors is None else factors
+        return replace(self, trace=trace._replace(factors=factors.masked_fill(lacking, 0)))
+
+    def of_table(self, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
+        """The table's ids without padding, and a flat float32 row for each, with all factors."""
+        trace, width = self.trace, math.prod(table.row.shape)
+        place = trace.tables.index(table) if table in trace.tables else None
+        if place is None or not trace.trained[place]:
+            return trace.ids[:0].long(), self.rows.new_empty((0, width), dtype=torch.float32)
+        positions = torch.arange(len(trace.ids), device=trace.ids.device)
+        if trace.table_of is not None:
+            positions = positions[trace.table_of == place]
+        elif not table.keyed:
+            positions = positions[trace.ids >= 0]
+        cells = positions if trace.cell_of is None else trace.cell_of[positions].long()
+
+        def rows_in(elements: torch.Tensor) -> torch.Tensor:
+            if not len(cells) or not width:
+                return elements.new_empty((len(cells), width))
+            return elements.reshape(-1).unfold(0, width, trace.unit)[cells]
+
+        rows = rows_in(self.rows).float() * self.factor
+        if trace.winners is not None:
+            winners = rows_in(trace.winners)
+            rows.masked_fill_((winners != positions[:, None]) & (winners != EVERY_ID_WINS), 0)
+        if trace.factors is not None:
+            rows *= trace.factors[positions, None]
+        return trace.ids[positions].long(), rows
+
+    def overflow(self) -> torch.Tensor:
+        """0, or NaN if a gradient is not finite. Those of padding and of empty bags may be."""
+        trace, rows = self.trace, self.rows
+        if rows.numel() and (trace.sizes is not None or trace.padded):
+            unused = trace.ids < 0 if trace.sizes is None else trace.sizes == 0
+            rows = rows.reshape(len(unused), -1).sum(1, dtype=torch.float32).masked_fill_(unused, 0)
+        total = rows.sum(dtype=torch.float32)
+        if trace.factors is not None:
+            total += trace.factors.sum()
+        return total.mul_(0 * self.factor)
