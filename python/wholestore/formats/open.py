@@ -1,6 +1,7 @@
 """Finding array files, and telling their formats by their contents."""
 
 import glob
+import json
 import os
 import re
 import stat
@@ -63,7 +64,9 @@ def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
             "itself, such as folder / '*.npy'"
         )
     for path in map(as_path, [paths] if single else paths):  # type: ignore[arg-type]
-        if path.is_dir():
+        if shards := _shards_of_model(path):
+            found += shards
+        elif path.is_dir():
             found += _parts_in(path)
         elif path.exists() or not glob.has_magic(str(path)):
             found.append(path)
@@ -111,6 +114,18 @@ def _matches(pattern: str) -> list[Path]:
     """Without hidden files, and the markers that Spark and Dask leave, such as _SUCCESS."""
     paths = map(Path, sorted(glob.glob(pattern, recursive=True), key=_natural_order))
     return [path for path in paths if path.suffix or not path.name.startswith("_")]
+
+
+def _shards_of_model(path: Path) -> list[Path]:
+    """The weights of a folder that transformers wrote, or those that an index of such lists."""
+    if (whole := path / "model.safetensors").is_file() and (path / "config.json").is_file():
+        return [whole]
+    index = path / "model.safetensors.index.json" if path.is_dir() else path
+    if not (index.name.endswith(".safetensors.index.json") and index.is_file()):
+        return []
+    with naming(index):
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.parent / name for name in sorted(names, key=_natural_order)]
 
 
 def _parts_in(folder: Path) -> list[Path]:

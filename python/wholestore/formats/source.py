@@ -26,6 +26,11 @@ class Source:
     shape: tuple[int, ...]
     # Those of a zip file that hold it. A read verifies them, unless that has been done.
     members: Sequence[StoredMember] = field(default=(), kw_only=True)
+    name: str = field(default="", kw_only=True)  # in a file that may hold other arrays
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {self.path}" if self.name else str(self.path)
 
     @property
     def row_bytes(self) -> int:

@@ -20,9 +20,50 @@ from wholestore.tensor.arguments import as_tensor
 # Pieces of a .pt file are read through one mapping, whose pages count as the process's memory.
 _PIECES_PER_MAPPING = 4
 
+_SAFETENSORS_DTYPES = {
+    "BOOL": torch.bool,
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+class SafetensorsFile:
+    """The library checks it, but would copy each slice twice and does not tell where it lies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.keys = path, safetensors_keys(path)
+        with path.open("rb") as raw:
+            self._header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+            self._start = raw.tell()
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._header[key]["shape"])
+
+    def source(self, key: str, single_numbers: bool = False) -> ByteSource:
+        """With `single_numbers`, an array without dimensions counts as one row."""
+        entry, shape = self._header[key], self.shape(key)
+        if not shape and not single_numbers:
+            raise InvalidValueError(f"{key} is a single number, which has no rows")
+        if (dtype := _SAFETENSORS_DTYPES.get(entry["dtype"])) is None:
+            raise InvalidTypeError(f"{key} holds {entry['dtype']}, for which torch has no dtype")
+        if entry["dtype"] == "F4":  # torch counts pairs
+            shape = (*shape[:-1], shape[-1] // 2)
+        offset = self._start + entry["data_offsets"][0]
+        return ByteSource(self.path, dtype, shape or (1,), offset, name=key)
+
 
 def safetensors_keys(path: Path) -> list[str]:
-    with safe_open(path, "pt") as file:
+    # For torch, the library maps the file writable, which Linux refuses past its memory's size.
+    with safe_open(path, "numpy") as file:
         return list(file.keys())
 
 
@@ -38,17 +79,8 @@ def pt_value(path: Path, key: str) -> Any:
 
 
 def open_safetensors(path: Path, key: str | None) -> ByteSource:
-    # The library checks the file, but would copy each slice twice and does not tell where it lies.
-    with safe_open(path, "pt") as file:
-        key = choose_key(file.keys(), key)
-        shape = tuple(file.get_slice(key).get_shape())
-        if not shape:
-            raise InvalidValueError(f"{key} is a single number, which has no rows")
-        sample = file.get_tensor(key) if 0 in shape else file.get_slice(key)[:1]
-    with path.open("rb") as raw:
-        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
-        start = raw.tell() + header[key]["data_offsets"][0]
-    return ByteSource(path, sample.dtype, (shape[0], *sample.shape[1:]), start)
+    file = SafetensorsFile(path)
+    return file.source(choose_key(file.keys, key))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Making a table from array files."""
 
+import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
@@ -11,16 +12,17 @@ from tqdm import tqdm
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
-from wholestore.device.host import host_empty
+from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike, ReadOptions, find_files
 from wholestore.formats.parts import check_alike, open_sources
-from wholestore.formats.source import ByteSource, Progress, Source, naming
+from wholestore.formats.scales import Scale, refuse_unscaled, rows_in_place
+from wholestore.formats.source import Progress, Source, naming
 from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.codec import Plain, codec_for
-from wholestore.store.copies import filled
-from wholestore.store.disk_files import Extent
+from wholestore.store.copies import encoded, filled, rows_per_block
+from wholestore.store.file_rows import FileRows
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
 from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk, stored_dtype
@@ -36,6 +38,7 @@ def from_files(
     paths: PathLike | Iterable[PathLike],
     *,
     key: str | None = None,
+    scale: Scale | None = None,
     columns: str | Sequence[str] | None = None,
     file_dtype: Any = None,
     row_shape: int | Sequence[int] | None = None,
@@ -53,14 +56,16 @@ def from_files(
 
     Args:
         comm: The ranks that are to hold it.
-        paths: A path, a glob, a folder of parts or a list of them.
-        key: The array of an .npz, safetensors or .pt file.
+        paths: A path, a glob, a folder of parts, a model's folder or a list of them.
+        key: The array of an .npz, safetensors or .pt file. With `*` for any text, the arrays that
+            match are joined in the order of their numbers.
+        scale: Of FP8 rows: a number, one for each block of columns, or the key of such an array.
         columns: Those of a Parquet file.
         file_dtype: Of raw binary.
         row_shape: Of raw binary.
         memory_type: As for `create_tensor`.
         memory_location: "cpu", "cuda", or "disk", with which the rows stay in the files.
-        dtype: What to cast the rows to.
+        dtype: What to cast the rows to. Without it, rows with a scale stay quantized.
         quantize: As for `WholeTensor.quantize`, but the full-size table is never held.
         partition: Each rank's number of rows.
         cache_policy: For a cache of hot rows.
@@ -79,28 +84,31 @@ def from_files(
     """
     job = job_of(comm, "from_files")
     with job.vote("from_files") as vote:
-        options = ReadOptions(key, columns, file_dtype, row_shape)
-        sources = open_sources(find_files(paths), options)
-        model = check_alike(sources)
+        options, files = ReadOptions(key, columns, file_dtype, row_shape), find_files(paths)
+        sources = open_sources(files, options)
+        model, on_disk = check_alike(sources), memory_location == "disk"
         sizes = (sum(source.shape[0] for source in sources), *model.shape[1:])
-        owners, row = check_shape(job, stored_dtype(model.dtype, dtype), sizes, partition)
+        numbers = model.dtype if scale is None else torch.float32
+        owners, row = check_shape(job, stored_dtype(numbers, dtype), sizes, partition)
+        if scale is None and (row.dtype != numbers or quantize):
+            refuse_unscaled(files, sources)
+        codec = Plain(row) if quantize is None else codec_for(quantize, row)
+        if on_disk and (quantize or row.dtype != numbers):
+            raise InvalidValueError(
+                f"rows on disk stay {model.dtype}; leave out dtype and quantize, and pass "
+                "dtype to gather(), or call quantize() on the table"
+            )
+        in_place = rows_in_place(files, sources, scale) if on_disk or scale is not None else None
+        if in_place is not None and dtype is None and quantize is None:
+            codec = in_place.codec
         vote.signature = f"{len(sources)} files, {describe(owners, row, cache_policy)}"
-        codec = None if quantize is None else codec_for(quantize, row)
-        vote.signature += f", {quantize}" * bool(quantize)
-        if on_disk := memory_location == "disk":
-            vote.signature += ", on disk"
-            if quantize is not None or row.dtype != model.dtype:
-                raise InvalidValueError(
-                    f"rows on disk stay {model.dtype}; leave out dtype and quantize, and pass "
-                    "dtype to gather(), or call quantize() on the table"
-                )
-            extents = _extents(sources)
+        vote.signature += f", {codec.name}" * bool(codec.name) + ", on disk" * on_disk
+        if scale is not None:
+            vote.signature += f", scale={scale.tolist() if torch.is_tensor(scale) else scale}"
 
-    if on_disk:
+    if in_place is not None and on_disk:
         _verify_together(job, sources)
-        return build_on_disk(
-            job, "from_files", memory_type, owners, Plain(row), lambda: (extents, []), cache_policy
-        )
+        return build_on_disk(job, "from_files", memory_type, owners, lambda: in_place, cache_policy)
     placement = choose_placement(job, "from_files", memory_type, memory_location)
     _verify_together(job, sources)
     first, end = owners.range_of(job.rank)
@@ -114,11 +122,14 @@ def from_files(
         def fill(table: WholeTensor) -> None:
             read_rows(sources, first, table.local(), advance)
 
-        if codec is None:
+        if in_place is None and quantize is None:
             return build(job, "from_files", placement, owners, row, fill, cache_policy)
-        parts = _in_parts(sources, first, end, row, advance)
         table = Table.numbered(job, "from_files", placement, owners, codec)
-        set_policy(filled(table, "from_files", parts), "from_files", cache_policy)
+        if in_place is None:
+            blocks = encoded(table, _in_parts(sources, first, end, row, advance))
+        else:
+            blocks = _scaled(in_place, table, advance)
+        set_policy(filled(table, "from_files", blocks), "from_files", cache_policy)
         return WholeTensor(table)
 
 
@@ -137,16 +148,17 @@ def _verify_together(job: Job, sources: Sequence[Source]) -> None:
                 member.accept(reduce(operator.xor, checksums))
 
 
-def _extents(sources: Sequence[Source]) -> list[Extent]:
-    extents = []
-    for source in sources:
-        if not isinstance(source, ByteSource) or not source.readable_in_place:
-            raise InvalidValueError(
-                f"{source.path}: its rows cannot be read in place; that takes a raw, safetensors, "
-                ".npy or uncompressed .npz file, in C order and this machine's byte order"
-            )
-        extents.append(Extent(source.path, source.offset, source.shape[0]))
-    return extents
+def _scaled(files: FileRows, table: Table, progress: Progress) -> Iterator[RowBlock]:
+    """This rank's rows, as the table stores them. They are never quantized twice."""
+    own, step = range(*table.row_range), rows_per_block(table)
+    as_stored = table.codec == files.codec
+    row = table.codec.stored if as_stored else table.row
+    for span in (own[start : start + step] for start in range(0, len(own), step)):
+        rows = host_empty((len(span), *row.shape), row.dtype)
+        read = files.read if as_stored else files.read_numbers
+        read(torch.arange(span.start, span.stop, device=CPU), rows)
+        yield RowBlock(span, rows if as_stored else table.codec.encode(rows, span))
+        progress(len(span) * math.prod(table.row.shape))
 
 
 def _in_parts(

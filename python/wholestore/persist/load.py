@@ -25,6 +25,7 @@ from wholestore.persist.parts import extents_of
 from wholestore.persist.reading import Reading, reading
 from wholestore.persist.tree import arrays_in, decode
 from wholestore.store.codec import Plain
+from wholestore.store.file_rows import FileRows
 from wholestore.store.table import Table
 from wholestore.tensor.keyed import build_keyed, front_of
 from wholestore.tensor.on_disk import build_on_disk
@@ -233,9 +234,12 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         )
         partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
         if array in on_disk:
-            extents = partial(extents_of, manifest, array)
+
+            def files() -> FileRows:
+                return FileRows(codec, *extents_of(manifest, array))
+
             keys = partial(keys_on_disk, job, manifest, array) if keyed else None
-            return build_on_disk(job, "open", memory_type, partition, codec, extents, None, keys)
+            return build_on_disk(job, "open", memory_type, partition, files, None, keys)
         if keyed:
             rules = saved_rules(manifest, array)
             table = table_of(build_keyed(job, "open", memory_type, location, codec, *rules), array)

@@ -1,7 +1,8 @@
 """How stored bytes become numbers. codec.hpp reads the quantized rows that are written here."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -111,6 +112,49 @@ class Quantized:
             out.copy_(numbers)
 
 
+@dataclass(frozen=True)
+class BlockFp8:
+    """A scale for each `block` numbers. A row is so many short `fp8` rows, one after another."""
+
+    shape: tuple[int, ...]
+    block: int
+
+    @property
+    def name(self) -> str:
+        return f"fp8/{self.block}"
+
+    @cached_property
+    def blocks(self) -> int:
+        return math.prod(self.shape) // self.block
+
+    @cached_property
+    def of_block(self) -> Quantized:
+        return Quantized("fp8", (self.block,))
+
+    @cached_property
+    def decoded(self) -> RowFormat:
+        return RowFormat(torch.float32, self.shape)
+
+    @cached_property
+    def stored(self) -> RowFormat:
+        return RowFormat(torch.uint8, (self.blocks * self.of_block.stored.size,))
+
+    def encode(self, rows: torch.Tensor, ids: Sequence[int] | torch.Tensor) -> torch.Tensor:
+        owners = torch.as_tensor(ids).repeat_interleave(self.blocks)
+        stored = self.of_block.encode(rows.reshape(-1, self.block), owners)
+        return stored.view(len(rows), self.stored.size)
+
+    def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
+        runtime, count, short = stored.runtime, ids.numel(), self.of_block.stored
+        coded = runtime.empty((count, self.stored.size), torch.uint8)
+        stored.gather(ids, coded, skips)
+        blocks = Rows.at(runtime, short, count * self.blocks, coded.data_ptr(), coded)
+        places = torch.arange(count * self.blocks, device=ids.device).view(count, self.blocks)
+        if skips & ABSENT:
+            places.masked_fill_(ids.view(count, 1) == ABSENT_ID, ABSENT_ID)
+        self.of_block.decode(blocks, places, out.view(*places.shape, self.block), skips & ABSENT)
+
+
 def places_of(ids: torch.Tensor, skips: int) -> torch.Tensor:
     """Each id's position in the call, unless it is absent."""
     places = torch.arange(ids.numel(), dtype=torch.int32, device=ids.device)
@@ -147,16 +191,26 @@ def _encode_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 _ENCODERS = {"int8": _encode_int8, "int4": _encode_int4, "fp8": _encode_fp8}
 
-# By name, each with what makes it for rows of a shape.
-CODECS: dict[str, Callable[[str, tuple[int, ...]], Codec]] = dict.fromkeys(_ENCODERS, Quantized)
-FORMATS = tuple(CODECS)
+FORMATS = tuple(_ENCODERS)
 
 
 def codec_for(name: str, row: RowFormat) -> Codec:
-    one_of("the format", name, CODECS)
+    in_blocks = re.fullmatch("fp8/([1-9][0-9]{0,9})", name) if isinstance(name, str) else None
+    if not in_blocks:
+        one_of("the format", name, FORMATS)
     if not row.dtype.is_floating_point:
         raise InvalidTypeError(f"only floating-point rows can be quantized, not {row.dtype}")
     check_cast(row.dtype, torch.float32)
     if row.size == 0:
         raise InvalidValueError(f"rows of shape {row.shape} hold nothing to quantize")
-    return CODECS[name](name, row.shape)
+    if not in_blocks:
+        return Quantized(name, row.shape)
+    if (width := math.prod(row.shape)) % (block := int(in_blocks[1])):
+        raise InvalidValueError(f"rows of {width} numbers cannot be cut into blocks of {block}")
+    return fp8_in_blocks(row.shape, width // block)
+
+
+def fp8_in_blocks(shape: tuple[int, ...], blocks: int) -> Codec:
+    if (width := math.prod(shape)) == 0 or blocks == 0 or width % blocks:
+        raise InvalidValueError(f"rows of {width} numbers cannot be cut into {blocks} equal blocks")
+    return Quantized("fp8", shape) if blocks == 1 else BlockFp8(shape, width // blocks)

@@ -1,6 +1,6 @@
 """New tables from the blocks of old ones: clones, quantized copies and other sizes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -34,17 +34,23 @@ def copy_table(table: Table, operation: str, format: str | None) -> Table:
         placement = choose_placement(job, operation, "auto", "cpu")
     ids, placement = table.ids.copy(operation, placement)
     copy = Table(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
-    return filled(copy, operation, table.blocks(rows_per_block(table), decoded=True))
+    return filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
 
 
-def filled(table: Table, operation: str, numbers: Iterable[RowBlock]) -> Table:
+def encoded(table: Table, numbers: Iterable[RowBlock]) -> Iterator[RowBlock]:
+    """The same rows as the table stores them."""
+    step = rows_per_block(table)
+    for ids, rows in numbers:
+        for part in (slice(start, start + step) for start in range(0, len(ids), step)):
+            yield RowBlock(ids[part], table.codec.encode(rows[part], ids[part]))
+
+
+def filled(table: Table, operation: str, stored: Iterable[RowBlock]) -> Table:
     """Collective. A new table with these rows of each rank, or if that fails, a closed one."""
     try:
         with table.job.publishing(operation):
-            step = rows_per_block(table)
-            for ids, rows in numbers:
-                for part in (slice(start, start + step) for start in range(0, len(ids), step)):
-                    table.put(RowBlock(ids[part], table.codec.encode(rows[part], ids[part])))
+            for block in stored:
+                table.put(block)
     except BaseException:
         table.close()
         raise

@@ -1,17 +1,14 @@
 """Making a table whose rows stay in their files."""
 
-from collections.abc import Callable, Sequence
-
-import torch
+from collections.abc import Callable
 
 from wholestore.checks import one_of
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidValueError
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import MEMORY_TYPES, ON_DISK
-from wholestore.store.codec import Codec
 from wholestore.store.disk import FileShards
-from wholestore.store.disk_files import DiskFiles, Extent
+from wholestore.store.file_rows import FileRows
 from wholestore.store.ids import Ids, RangeIds
 from wholestore.store.table import Table
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
@@ -24,14 +21,12 @@ def build_on_disk(
     operation: str,
     memory_type: str,
     partition: Partition,
-    codec: Codec,
-    find_extents: Callable[[], tuple[Sequence[Extent], Sequence[torch.Tensor]]],
+    open_files: Callable[[], FileRows],
     cache_policy: CachePolicy | None = None,
     find_ids: Callable[[], Ids] | None = None,
 ) -> WholeTensor:
     """Collective. Every rank opens every file, and so reads any row without the others.
 
-    `find_extents` also gives, for each of the last extents, the ids of the rows that it replaces.
     Without `find_ids`, an id is its row's number.
     """
     with job.vote(operation) as vote:
@@ -41,14 +36,14 @@ def build_on_disk(
                 f"a table on disk cannot be {memory_type}, since every rank reads the files for "
                 "itself; leave out memory_type"
             )
-        (extents, replaced), row = find_extents(), codec.stored
-        files = DiskFiles(extents, row.size, replaced)
+        files = open_files()
+        row = files.codec.stored
         if row.size > 0 and files.rows != partition.rows:
             raise InvalidValueError(f"the files hold {files.rows} rows, and not {partition.rows}")
         files.rows = partition.rows  # rows without bytes need no file
         ids = RangeIds(job, partition) if find_ids is None else find_ids()
         shards = FileShards(job, partition, row, files)
-    table = Table(job, ids, shards, codec)
+    table = Table(job, ids, shards, files.codec)
     try:
         if cache_policy is not None:
             set_policy(table, operation, cache_policy)
