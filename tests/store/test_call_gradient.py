@@ -12,7 +12,7 @@ from wholestore.tensor.whole_tensor import table_of
 @pytest.mark.backends("cpu")
 def test_a_table_gets_its_columns_of_a_packed_gradient(comm):
     fronts = [ws.from_tensor(comm, torch.zeros(9, width)) for width in (2, 4)]
-    mean, greatest = tables = tuple(table_of(front, "table") for front in fronts)
+    tables = tuple(table_of(front, "table") for front in fronts)
 
     def int32(*values):
         return torch.tensor(values, dtype=torch.int32)
@@ -32,9 +32,9 @@ def test_a_table_gets_its_columns_of_a_packed_gradient(comm):
     rows = torch.arange(12.0).view(2, 6)
     rows[0, 2] = torch.inf  # of an empty bag
     gradient = CallGradient.of(trace, rows).times(2.0)
-    assert [x.tolist() for x in gradient.of_table(mean)] == [[1, 2], [[0, 1], [0, 1]]]
-    ids, by_id = gradient.without({mean}).of_table(greatest)
+    assert [x.tolist() for x in gradient.part(0).by_id()] == [[1, 2], [[0, 1], [0, 1]]]
+    ids, by_id = gradient.only([False, True]).part(1).by_id()
     assert (ids.tolist(), by_id.tolist()) == ([3, 4], [[16, 0, 0, 22], [0, 18, 20, 0]])
     assert gradient.overflow() == 0
-    assert gradient.only({mean}).tables == [mean]
-    assert gradient.without(tables) is None
+    assert gradient.only([True, False]).tables == [tables[0]]
+    assert gradient.only([False, False]) is None

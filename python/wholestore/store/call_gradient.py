@@ -1,10 +1,10 @@
 """The gradient of one lookup in a set of tables, from `backward` until the step.
 
-Nothing here communicates. Only `of_table` waits for a GPU, and only tools ask for that.
+Nothing here communicates. Only `part` and `by_id` wait for a GPU, and only tools ask for those.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -23,8 +23,8 @@ EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
 class Trace(NamedTuple):
     """What a lookup keeps for its gradient. The tensors are its own, flat, and on the device.
 
-    The result's elements come in cells of `unit`, and an id's row begins at its cell. A lone lookup
-    of a row for each id has neither `table_of` nor `cell_of`, and its padding is a negative id.
+    The result's elements come in cells of `unit`, and an id's row begins at its cell. Without
+    `cell_of` each id has a cell. Without `table_of` there is one table, and padding is negative.
     """
 
     tables: tuple[Table, ...]
@@ -70,6 +70,11 @@ class CallGradient:
         pairs = zip(self.trace.tables, self.trace.trained, strict=True)
         return [table for table, trained in pairs if trained]
 
+    @property
+    def nbytes(self) -> int:
+        kept = (self.rows, *self.trace)
+        return sum(tensor.nbytes for tensor in kept if isinstance(tensor, torch.Tensor))
+
     def check_unchanged(self) -> None:
         if self.version is not None and version_of(self.rows) != self.version:
             raise InvalidValueError(
@@ -83,14 +88,8 @@ class CallGradient:
         rows = self.rows.to(torch.float32) * factor.to(self.rows.device)
         return replace(self, rows=rows, version=None)
 
-    def only(self, tables: Collection[Table]) -> "CallGradient | None":
-        """The gradient of these tables alone, if there is any. It copies nothing."""
-        return self._training(tuple(map(tables.__contains__, self.trace.tables)))
-
-    def without(self, tables: Collection[Table]) -> "CallGradient | None":
-        return self._training(tuple(table not in tables for table in self.trace.tables))
-
-    def _training(self, wanted: tuple[bool, ...]) -> "CallGradient | None":
+    def only(self, wanted: Iterable[bool]) -> "CallGradient | None":
+        """The gradient of the wanted ones among its tables, if there is any. It copies nothing."""
         trained = tuple(map(bool.__and__, wanted, self.trace.trained))
         if not any(trained):
             return None
@@ -108,27 +107,43 @@ class CallGradient:
         factors = torch.ones_like(lacking, dtype=torch.float32) if factors is None else factors
         return replace(self, trace=trace._replace(factors=factors.masked_fill(lacking, 0)))
 
-    def of_table(self, table: Table) -> tuple[torch.Tensor, torch.Tensor]:
-        """The table's ids without padding, and a flat float32 row for each, with all factors."""
-        trace, width = self.trace, math.prod(table.row.shape)
-        place = trace.tables.index(table) if table in trace.tables else None
-        if place is None or not trace.trained[place]:
-            return trace.ids[:0].long(), self.rows.new_empty((0, width), dtype=torch.float32)
-        positions = torch.arange(len(trace.ids), device=trace.ids.device)
-        if trace.table_of is not None:
-            positions = positions[trace.table_of == place]
-        elif not table.keyed:
-            positions = positions[trace.ids >= 0]
+    def part(self, place: int) -> "CallGradient | None":
+        """The gradient of one of its tables, as that of a set of one, with a row for each bag."""
+        trace, table = self.trace, self.trace.tables[place]
+        if not trace.trained[place]:
+            return None
+        if trace.table_of is None:
+            return self
+        positions = (trace.table_of == place).nonzero().view(-1)
         cells = positions if trace.cell_of is None else trace.cell_of[positions].long()
+        cells, cell_of = cells.unique_consecutive(return_inverse=True)
+        part = Trace.of_rows(table, trace.ids[positions])._replace(cell_of=cell_of.int())
 
         def rows_in(elements: torch.Tensor) -> torch.Tensor:
-            if not len(cells) or not width:
-                return elements.new_empty((len(cells), width))
-            return elements.reshape(-1).unfold(0, width, trace.unit)[cells]
+            if not len(cells) or not part.unit:
+                return elements.new_empty((len(cells), part.unit))
+            return elements.reshape(-1).unfold(0, part.unit, trace.unit)[cells]
 
-        rows = rows_in(self.rows).float() * self.factor
+        if trace.factors is not None:
+            part = part._replace(factors=trace.factors[positions])
         if trace.winners is not None:
             winners = rows_in(trace.winners)
+            moved = torch.searchsorted(positions, winners.long().contiguous()).int()
+            part = part._replace(winners=torch.where(winners < 0, winners, moved).view(-1))
+        return CallGradient(part, rows_in(self.rows), self.hold, self.factor)
+
+    def by_id(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of a `part`: its ids without padding, and a flat float32 row for each, fully scaled."""
+        trace = self.trace
+        positions = torch.arange(len(trace.ids), device=trace.ids.device)
+        if not trace.tables[0].keyed:
+            positions = positions[trace.ids >= 0]
+        cells = positions if trace.cell_of is None else trace.cell_of[positions]
+        if not self.rows.numel():
+            return trace.ids[positions].long(), self.rows.new_empty(len(cells), trace.unit).float()
+        rows = self.rows.reshape(-1, trace.unit)[cells].float() * self.factor
+        if trace.winners is not None:
+            winners = trace.winners.view(-1, trace.unit)[cells]
             rows.masked_fill_((winners != positions[:, None]) & (winners != EVERY_ID_WINS), 0)
         if trace.factors is not None:
             rows *= trace.factors[positions, None]
