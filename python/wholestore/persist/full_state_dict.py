@@ -12,6 +12,7 @@ from wholestore.comm.job import Job
 from wholestore.device.host import CPU, make_room
 from wholestore.errors import InvalidTypeError
 from wholestore.persist.objects import check_table, unwrapped
+from wholestore.tensor.dtensors import whole
 from wholestore.tensor.shard_tensor import ShardTensor, read_rows, refuse_keyed
 from wholestore.tensor.whole_tensor import table_of
 
@@ -67,8 +68,8 @@ def _full_state_dict(job: Job, model: Any) -> dict[str, Any]:
     def plain(tensor: Any) -> Any:
         if isinstance(tensor, ShardTensor):
             return rows[tensor.table]
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # FSDP's
-        return whole.detach().to(CPU, copy=True) if job.rank == 0 else None
+        joined = whole(tensor)
+        return joined.detach().to(CPU, copy=True) if job.rank == 0 else None
 
     full = _with_tensors(state, plain)
     job.barrier(_OPERATION)  # so that no rank writes rows that rank 0 has yet to read

@@ -7,6 +7,7 @@ import torch
 
 from wholestore.errors import InvalidValueError
 from wholestore.persist.by_rank import names_as_encoded
+from wholestore.persist.fsdp import sharded_state
 from wholestore.persist.kinds import VALUE, kind_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.objects import entry_for
@@ -60,7 +61,7 @@ def match_arrays(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -
         }
         whole = own is not None and (kind.loads_in_part or len(fitting) == len(own))
         if whole and (misfits.strict or _has_its_shapes(checkpoint, thing, entry)):
-            targets |= fitting
+            targets |= fitting | sharded_state(checkpoint.manifest, thing, entry)
         else:
             misfits.note(f"{name!r} cannot be loaded in part", "it stays as it is")
             misfits.objects.add(name)

@@ -29,7 +29,7 @@ def entry_for(
 ) -> dict[str, Any]:
     """As a manifest lists the object. Adds its arrays to `arrays`."""
     kind = kind_of(thing)
-    encoder = Encoder(arrays, exact and kind.exact)
+    encoder = Encoder(arrays, exact and kind.exact, shared=not kind.by_rank(thing))
     return {"kind": kind.name, "value": encoder.encode(kind.state(thing), name)}
 
 

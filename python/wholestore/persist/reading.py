@@ -17,6 +17,7 @@ from wholestore.persist.kinds import saved_kind
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array
 from wholestore.persist.tree import arrays_in
+from wholestore.tensor.dtensors import is_dtensor, sharded_like
 
 
 @contextmanager
@@ -85,8 +86,9 @@ class Reading:
         """Into the object's own tensor where that fits, so that a large model is not held twice."""
         dtype, shape = self.manifest.layout(array)
         fits = own is not None and own.dtype == dtype and own.is_contiguous()
+        fits = fits and not is_dtensor(own)
         read = own if own is not None and fits else torch.empty(shape, dtype=dtype, device=CPU)
         read_array(self.manifest, array, 0, read)
         if own is not None and not fits:
-            own.copy_(read)
+            own.copy_(read := sharded_like(own, read))
         return read.numpy() if tag == "ndarray" else read

@@ -20,6 +20,7 @@ from wholestore.formats.source import naming
 from wholestore.memory.budget import require_memory
 from wholestore.persist import folder as data_folders
 from wholestore.persist.by_rank import keep_each_ranks
+from wholestore.persist.fsdp import joined, room_to_join
 from wholestore.persist.increments import Difference, Fingerprints, Increment
 from wholestore.persist.keyed import add_keys
 from wholestore.persist.manifest import Manifest
@@ -28,6 +29,7 @@ from wholestore.persist.parts import PartWriter
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import Array
 from wholestore.store.table import Table
+from wholestore.tensor.dtensors import is_dtensor
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
 
@@ -66,8 +68,9 @@ def save(
 
     Args:
         path: A folder that every rank sees.
-        objects: What to save, by name. Of modules and optimizers, rank 0's dense tensors are saved.
-            Anything else that differs by rank is saved for each.
+        objects: What to save, by name. Of modules and optimizers, rank 0's dense tensors are saved,
+            and FSDP's are joined in its host memory. Anything else that differs by rank is saved
+            for each.
         comm: The tables' communicator, if that is a split one.
         wait: With False, it returns once each rank has copied its rows into host memory, and
             writes that copy in the background.
@@ -113,16 +116,20 @@ def _save(
         tables = {n: table_of(a, n) for n, a in arrays.items() if isinstance(a, WholeTensor)}
         for name, table in tables.items():
             check_table(job, name, table)
+        of_fsdp = {name: arrays.pop(name) for name in list(arrays) if is_dtensor(arrays[name])}
         shards = {n: Shard.of(a) for n, a in arrays.items() if job.rank == 0 or n in tables}
+        copies = room_to_join(job, of_fsdp)
         add_keys(shards, tables)
         first_names: dict[Table, str] = {}
         for name, table in tables.items():
             if (first := first_names.setdefault(table, name)) != name:
                 shards[name].layout["same_as"] = first
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
+        vote.signature += f", DTensors {list(of_fsdp)}" * bool(of_fsdp)
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
         additions = [table.shards.additions for table in tables.values()]
         has_workers = vote.greatest(any(each.may_have_workers for each in additions))
+    shards |= joined(of_fsdp, copies)
     if has_workers.value[0]:
         with job.vote("save"):  # only now, since another rank may have been adding
             if job.rank == 0:

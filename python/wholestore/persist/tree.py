@@ -16,6 +16,7 @@ from torch.torch_version import TorchVersion
 from wholestore._torch import layer_versions, set_layer_versions
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.arguments import as_tensor
+from wholestore.tensor.dtensors import is_dtensor
 from wholestore.tensor.shard_tensor import ShardTensor
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -87,11 +88,11 @@ class Encoder:
     """Adds the arrays of what it encodes to `arrays`, under their dotted names.
 
     If it is `exact`, it refuses what `decode` would not give back as it was. Otherwise a subclass
-    counts as its base.
+    counts as its base. Only state that is `shared` by all ranks may hold DTensors.
     """
 
-    def __init__(self, arrays: dict[str, Array], exact: bool) -> None:
-        self._arrays, self._exact = arrays, exact
+    def __init__(self, arrays: dict[str, Array], exact: bool, shared: bool) -> None:
+        self._arrays, self._exact, self._shared = arrays, exact, shared
 
     def encode(self, value: Any, name: str, depth: int = 0) -> Any:
         if _stands_for_itself(value):
@@ -154,10 +155,12 @@ class Encoder:
         return node
 
     def _tensor(self, value: torch.Tensor, name: str) -> Any:
+        if self._shared and is_dtensor(value):
+            return self._set_aside("tensor", value.detach(), name)
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             raise InvalidTypeError(
                 f"{name} is a {type(value).__name__}, which may hold only this rank's part; save "
-                "it with torch.distributed.checkpoint"
+                "FSDP's model or optimizer itself, or use torch.distributed.checkpoint"
             )
         flags = {"parameter": type(value) is not torch.Tensor, "requires_grad": value.requires_grad}
         node = self._set_aside("tensor", as_tensor(name, value), name)
