@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Sequence
 
 import torch
 
+from wholestore.bindings.gate import Gate
 from wholestore.errors import Explaining
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
@@ -43,7 +44,7 @@ def read_together(
         places = [place for place, table in enumerate(tables) if table.job is job]
         moves_keys = any(tables[place] in training for place in places)
         if not (moves_keys or any(tables[place].exchanges for place in places)):
-            with Explaining(operation):
+            with Explaining(operation), Gate(*(tables[place].gate for place in places)):
                 for place in places:
                     read(place, None)
             continue

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import torch
 
+from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
@@ -82,6 +83,7 @@ class Table:
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
         self.adds_one_sidedly = shards.additions.one_sided
         self.views, self.writes = Views(), 0
+        self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
         self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
         self.settled = self.frozen  # whether no view is left through which rows might change
         # The tables that have a row for each of its rows, and what a new one of theirs is full of.
@@ -370,6 +372,9 @@ def _refuse_closed(table: Table) -> None:
 
 
 def _refuse_half_loaded(table: Table) -> None:
+    with table.gate:  # another thread's load may only be under way
+        if "ids" in vars(table):
+            return
     raise BackendError(
         "a load into the table was cut short, and left it with old rows and new; load it again"
     )

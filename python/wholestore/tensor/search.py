@@ -19,7 +19,10 @@ def topk(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`WholeTensor.topk` describes it."""
     job, runtime = table.job, table.runtime
-    with job.section("topk") if collective else job.moving_keys("topk", table.keyed):
+    with (
+        job.section("topk") if collective else table.gate,
+        job.moving_keys("topk", table.keyed and not collective),
+    ):
         with job.vote_if("topk", collective) as vote:
             if table.exchanges and not collective:
                 raise InvalidValueError(

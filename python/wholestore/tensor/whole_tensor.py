@@ -155,10 +155,11 @@ class WholeTensor:
         if self._table.exchanges:
             return self._gather_collectively(ids, out, dtype, skip_negative).wait()
         self._table.job.raise_deferred()
-        try:  # a `with` block would cost as much as gathering a few rows
-            source = self._table.source
-            wanted, result = self._prepare_gather(ids, out, dtype)
-            source.read(wanted, result, bool(skip_negative), None)
+        try:  # `with Explaining` would cost as much as gathering a few rows
+            with self._table.gate:
+                source = self._table.source
+                wanted, result = self._prepare_gather(ids, out, dtype)
+                source.read(wanted, result, bool(skip_negative), None)
             self._table.runtime.hand_back(ids, out)
         except Exception as error:
             raise explained("gather", error)  # noqa: B904
@@ -185,7 +186,7 @@ class WholeTensor:
         """
         if self._table.exchanges:
             return self._gather_collectively(ids, out, dtype, skip_negative)
-        with Explaining("gather_async"):
+        with Explaining("gather_async"), self._table.gate:
             source, runtime = self._table.source, self._table.runtime
             wanted, result = self._prepare_gather(ids, out, dtype)
             # The caller may reuse its ids at once. On a GPU the stream keeps that in order.

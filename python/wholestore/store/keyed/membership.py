@@ -20,7 +20,7 @@ def contains(table: Table, operation: str, check: Callable[[], torch.Tensor]) ->
     if table.exchanges:
         with table.job.section(operation):
             return _ask_owners(table, operation, check)[0]
-    with Explaining(operation), table.job.key_lock(operation):
+    with Explaining(operation), table.gate, table.job.key_lock(operation):
         return table.ids.slots_of(check()) >= 0
 
 
