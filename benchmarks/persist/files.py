@@ -1,5 +1,6 @@
-"""Loading a cached .npy file of 4 GiB, beside a plain read of it into new memory."""
+"""Loading a cached .npy file of 4 GiB, beside a plain read; opening a language model's table."""
 
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 
 import wholestore as ws
+from benchmarks.language_models import KEY, NGRAM_SHAPE, SCALE, write_sparse_table
 from benchmarks.measure import Result, Scale, numbered_rows, speedup, take_turns, with_peak
 
 
 def run(scale: Scale) -> Iterator[Result]:
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, ws.init(device="cpu") as comm:
         path, rows = Path(folder, "rows.npy"), scale.of(2**23)
@@ -35,7 +38,23 @@ def run(scale: Scale) -> Iterator[Result]:
             "read": lambda _: np.fromfile(path, np.uint8),
         }
         seconds = take_turns(contenders, lambda: None, min(scale.rounds, 5))
-        yield speedup("from_files over numpy.fromfile", seconds, "ours", "read", 0.7)
+        yield speedup("from_files over numpy.fromfile", seconds, "ours", "read", 0.8)
         yield speedup(
             "from_files over a read that allocates nothing", seconds, "ours", "reread", None
         )
+        torch.set_num_threads(threads)
+        del contenders["reread"]
+        seconds = take_turns(contenders, lambda: None, min(scale.rounds, 5))
+        yield speedup(
+            f"from_files on {threads} threads over numpy.fromfile", seconds, "ours", "read", 0.8
+        )
+
+        write_sparse_table(Path(folder), scale.of(NGRAM_SHAPE[0]), NGRAM_SHAPE[1])
+
+        def open_table(_: None) -> ws.WholeTensor:
+            return ws.from_files(comm, folder, key=KEY, scale=SCALE, memory_location="disk")
+
+        assert open_table(None)[[0, scale.of(NGRAM_SHAPE[0]) - 1]].shape == (2, NGRAM_SHAPE[1])
+        opening = statistics.median(take_turns({"open": open_table}, lambda: None, 3)["open"])
+        work = "seconds to open 320M x 160 in FP8, as 128 tensors"
+        yield Result(work, opening, 1, "a sparse file for each", at_most=True)

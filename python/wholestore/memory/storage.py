@@ -1,13 +1,15 @@
 """Allocating a table's memory across the ranks of a job."""
 
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.constants import TALLY_SHAPE
+from wholestore.bindings.constants import HUGE_PAGE, TALLY_SHAPE
 from wholestore.bindings.memory import Borrowed, Memory, Region, commit
 from wholestore.checks import size_text
 from wholestore.comm.job import Job
@@ -23,6 +25,10 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.segment_file import SegmentFile, SegmentPath
 
 _COMMIT_STEP = 256 * 2**20
+_PAGES_PER_TASK = 8
+
+# Fills a buffer with the bytes of a rank's rows from an offset on. Several threads call it at once.
+Contents = Callable[[int, memoryview], None]
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,20 @@ class Storage:
 
 
 def allocate(
-    job: Job, operation: str, placement: Placement, partition: Partition, row_bytes: int
+    job: Job,
+    operation: str,
+    placement: Placement,
+    partition: Partition,
+    row_bytes: int,
+    contents: Contents | None = None,
 ) -> Storage:
-    """Collective. The rows read as zeros once every rank has passed a barrier."""
+    """Collective. After a barrier the rows read as zeros, or on the host as their `contents`."""
     layout = plan_layout(placement.memory_type, partition, row_bytes, placement.gpu_granule)
     allocation = _Allocation(job, placement, layout)
     own = layout.segments[job.rank]
+    first, end = (row * row_bytes for row in partition.range_of(job.rank))
+    # So many bytes of a rank's rows lie in the segments before its own.
+    lead = min(own.offset, end) - first if placement.memory_type == "continuous" else 0
     for_workers = placement.for_workers and placement.mapped and allocation.on_host
     # What RMM can give depends on its pool, so there the attempt is the check.
     require_memory(job, operation, placement.location, 0 if allocation.from_rmm else own.size)
@@ -78,6 +92,8 @@ def allocate(
         cleanup.callback(allocation.hand_over)
         with job.vote(operation) as vote:
             descriptor, path = allocation.create(own, cleanup), None
+            if descriptor is not None and allocation.on_host:
+                allocation.commit(own, descriptor, contents, range(lead, end - first))
             if for_workers and descriptor is not None:
                 path = allocation.keep_open(descriptor)
             shared = vote.share(path)
@@ -86,7 +102,10 @@ def allocate(
             share_descriptors(job, operation, descriptor, allocation.map_peer)
         segments = Segments(layout, paths, False) if for_workers else None
         with job.vote(operation):
-            return replace(allocation.describe(partition, row_bytes, segments), lock=lock)
+            storage = replace(allocation.describe(partition, row_bytes, segments), lock=lock)
+            if contents is not None and lead > 0:
+                contents(0, storage.own.raw[:lead].numpy().data)
+            return storage
 
 
 def map_sealed(
@@ -147,13 +166,36 @@ class _Allocation:
         else:
             descriptor = self._region(segment.region).create_segment(segment.offset, segment.size)
             cleanup.callback(os.close, descriptor)
-        memory = self.memories[segment.region]
-        if descriptor is not None and self.on_host:
-            commit_in_steps(descriptor, memory.address + segment.offset, segment.size)
-        else:
-            export(memory, segment.offset, segment.size, self.device).zero_()
+        if not self.on_host:
+            export(self.memories[segment.region], segment.offset, segment.size, self.device).zero_()
             self.job.runtime.synchronize()
         return descriptor
+
+    def commit(
+        self, segment: Segment, descriptor: int, contents: Contents | None, span: range
+    ) -> None:
+        """Gives a host segment its pages. It begins with that `span` of the `contents`."""
+        memory = self.memories[segment.region]
+        address = memory.address + segment.offset
+        if contents is None:
+            return commit_in_steps(descriptor, address, segment.size)
+        target = export(memory, segment.offset, segment.size, CPU)[: len(span)].numpy().data
+
+        def fill(pages: range) -> None:
+            # Page by page, since the zeros that Linux has just written are still in the cache.
+            for at in pages:
+                commit(descriptor, at, address + at, min(HUGE_PAGE, segment.size - at), 1)
+                if at < len(span):
+                    contents(span[at], target[at : at + HUGE_PAGE])
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for done in range(0, segment.size, _COMMIT_STEP):
+                if done > 0:
+                    make_room(segment.size - done)
+                pages = range(done, min(done + _COMMIT_STEP, segment.size), HUGE_PAGE)
+                firsts = range(0, len(pages), _PAGES_PER_TASK)
+                run = threads.map if min(len(firsts), torch.get_num_threads()) > 1 else map
+                list(run(fill, [pages[i : i + _PAGES_PER_TASK] for i in firsts]))
 
     def keep_open(self, descriptor: int) -> SegmentPath:
         self.file = SegmentFile(descriptor)

@@ -2,9 +2,11 @@
 
 import math
 import operator
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from typing import Any
+from itertools import accumulate
+from typing import Any, TypeGuard
 
 import torch
 from tqdm import tqdm
@@ -17,12 +19,15 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike, ReadOptions, find_files
 from wholestore.formats.parts import check_alike, open_sources
 from wholestore.formats.scales import Scale, refuse_unscaled, rows_in_place
-from wholestore.formats.source import Progress, Source, naming
+from wholestore.formats.source import ByteSource, Progress, Source, naming
 from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
+from wholestore.memory.storage import Contents, allocate
 from wholestore.store.codec import Plain, codec_for
 from wholestore.store.copies import encoded, filled, rows_per_block
 from wholestore.store.file_rows import FileRows
+from wholestore.store.ids import RangeIds
+from wholestore.store.shards import MemoryShards
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
 from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk, stored_dtype
@@ -122,13 +127,20 @@ def from_files(
         def fill(table: WholeTensor) -> None:
             read_rows(sources, first, table.local(), advance)
 
+        blocks: Iterable[RowBlock] = ()
         if in_place is None and quantize is None:
-            return build(job, "from_files", placement, owners, row, fill, cache_policy)
-        table = Table.numbered(job, "from_files", placement, owners, codec)
-        if in_place is None:
-            blocks = encoded(table, _in_parts(sources, first, end, row, advance))
+            if placement.location != "cpu" or row.dtype != model.dtype or not _are_bytes(sources):
+                return build(job, "from_files", placement, owners, row, fill, cache_policy)
+            contents = _contents(sources, first * row.size, bar.update)
+            storage = allocate(job, "from_files", placement, owners, row.size, contents)
+            shards = MemoryShards(job, placement, owners, row, storage)
+            table = Table(job, RangeIds(job, owners), shards, codec)
         else:
-            blocks = _scaled(in_place, table, advance)
+            table = Table.numbered(job, "from_files", placement, owners, codec)
+            if in_place is None:
+                blocks = encoded(table, _in_parts(sources, first, end, row, advance))
+            else:
+                blocks = _scaled(in_place, table, advance)
         set_policy(filled(table, "from_files", blocks), "from_files", cache_policy)
         return WholeTensor(table)
 
@@ -146,6 +158,27 @@ def _verify_together(job: Job, sources: Sequence[Source]) -> None:
         for member, checksums in zip(members, zip(*everyones.value, strict=True), strict=True):
             with naming(member.path):
                 member.accept(reduce(operator.xor, checksums))
+
+
+def _are_bytes(sources: Sequence[Source]) -> TypeGuard[Sequence[ByteSource]]:
+    return all(isinstance(source, ByteSource) and source.readable_in_place for source in sources)
+
+
+def _contents(sources: Sequence[ByteSource], first: int, progress: Progress) -> Contents:
+    """The sources' bytes, one after another, from `first` on."""
+    starts = [0, *accumulate(source.shape[0] * source.row_bytes for source in sources)]
+
+    def read(offset: int, buffer: memoryview) -> None:
+        offset += first
+        while buffer:
+            index = bisect_right(starts, offset) - 1
+            part = buffer[: starts[index + 1] - offset]
+            with naming(sources[index].path), sources[index].opened() as read_at:
+                read_at(offset - starts[index], part)
+            offset, buffer = offset + len(part), buffer[len(part) :]
+            progress(len(part))
+
+    return read
 
 
 def _scaled(files: FileRows, table: Table, progress: Progress) -> Iterator[RowBlock]:

@@ -96,6 +96,7 @@ class DiskFiles:
     ) -> None:
         checksums = {extent.path: extent.checksums for extent in extents}
         opened = {path: OpenFile(path, stored) for path, stored in checksums.items()}
+        self.descriptors = {path: file.descriptor for path, file in opened.items()}
         self._files = [opened[extent.path] for extent in extents]
         starts = [0, *itertools.accumulate(extent.rows for extent in extents)]
         self.rows, self._starts = starts[-1 - len(replaced)], torch.tensor(starts, device=CPU)

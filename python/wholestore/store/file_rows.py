@@ -58,6 +58,11 @@ class FileRows:
         extents = [*self._extents, *(self._scales.extents if self._scales else ())]
         return list(dict.fromkeys(extent.path for extent in extents))
 
+    @property
+    def descriptors(self) -> dict[Path, int]:
+        """Of the open files, which outlast their names. They close when this is dropped."""
+        return self._files.descriptors | (self._scale_files.descriptors if self._scales else {})
+
     def read(self, ids: torch.Tensor, out: torch.Tensor) -> None:
         """The stored rows of ascending, distinct int64 ids in range. Both are on the host."""
         if self._scales is None:
