@@ -19,7 +19,7 @@ namespace wholestore {
 
 // The operations on rows. A call takes fewer than 2^31 ids. The CPU backend throws on a bad id
 // before it touches memory; a GPU skips the id and keeps it for `raise_deferred`.
-class Backend : public Sampling {
+class Backend : public Sampling, public Pooler {
  public:
   virtual void gather(const TableView& table, IdView ids, DenseRows out, Skips,
                       const Execution&) = 0;
@@ -27,7 +27,6 @@ class Backend : public Sampling {
                               const Execution&) = 0;
   // The workspace that makes a gather of so many ids faster. It works with none too.
   virtual size_t gather_workspace(const TableView&, int64_t, const Execution&) { return 0; }
-  virtual void pool(std::span<const PooledLookup>, const Execution&) = 0;
   // The last of equal ids wins.
   virtual size_t scatter(const TableView& table, IdView ids, DenseRows values, bool assume_unique,
                          const Execution&) = 0;
@@ -38,6 +37,7 @@ class Backend : public Sampling {
   virtual size_t route(const Routing&, IdView ids, Skips, const Route&, const Execution&) = 0;
   // Writes the stacked ids of one lookup after another.
   virtual void stack_ids(std::span<const StackedLookup>, int64_t* out, const Execution&) = 0;
+  virtual void stack_labelled_ids(const LabelledIds&, int64_t* out, const Execution&) = 0;
   // For a table in one address range.
   virtual void fill_normal(const TableView& table, NormalRows, const Execution&) = 0;
 

@@ -12,11 +12,14 @@ class CpuBackend final : public Backend {
 
   void gather(const TableView&, IdView, DenseRows, Skips, const Execution&) override;
   void gather_decoded(const CodedTable&, IdView, float*, bool, const Execution&) override;
-  void pool(std::span<const PooledLookup>, const Execution&) override;
+  void pack_bags(std::span<const FeatureBags>, const PackedArrays&, const Execution&) override;
+  void label_ids(const PackedBags&, const IdLabels&, const Execution&) override;
+  void pool(const PooledLookup&, std::span<const Feature>, const Execution&) override;
   size_t scatter(const TableView&, IdView, DenseRows, bool, const Execution&) override;
   size_t scatter_add(const TableView&, IdView, const std::byte*, const Execution&) override;
   size_t route(const Routing&, IdView, Skips, const Route&, const Execution&) override;
   void stack_ids(std::span<const StackedLookup>, int64_t*, const Execution&) override;
+  void stack_labelled_ids(const LabelledIds&, int64_t*, const Execution&) override;
   void fill_normal(const TableView&, NormalRows, const Execution&) override;
   void find_keys(const KeyIndex&, IdView, int64_t*, const Execution&) override;
   void locate_keys(const KeyDirectory&, IdView, int64_t*, const Execution&) override;

@@ -14,8 +14,6 @@ template <class Stored>
 struct PlainReader {
   using Number = Stored;
 
-  static int64_t width(const PooledLookup& lookup) { return lookup.table.width(); }
-
   const Number* read(Portable, const TableView&, const std::byte* row, int64_t column, int64_t) {
     return reinterpret_cast<const Number*>(row) + column;
   }
@@ -25,8 +23,6 @@ struct PlainReader {
 template <>
 struct PlainReader<Half> {
   using Number = Half;
-
-  static int64_t width(const PooledLookup& lookup) { return lookup.table.width(); }
 
   const float* read(auto simd, const TableView&, const std::byte* row, int64_t column,
                     int64_t count) {
@@ -48,8 +44,6 @@ struct CodedReader {
     float operator[](int64_t i) const { return decoder(codes[i]); }
   };
 
-  static int64_t width(const PooledLookup& lookup) { return lookup.coded_width; }
-
   Numbers read(Portable, const TableView& table, const std::byte* row, int64_t column,
                int64_t count) {
     const uint8_t* codes = codes_at<kCodec>(row, column);
@@ -63,6 +57,10 @@ struct CodedReader {
   alignas(kCacheLine) uint8_t unpacked[kColumns];
 };
 
+struct Zeros {
+  float operator[](int64_t) const { return 0; }
+};
+
 // Pools some columns of the bags of one thread, whose rows it is given in order.
 template <class Reader>
 class BagPooler {
@@ -70,23 +68,32 @@ class BagPooler {
   using Number = typename Reader::Number;
   using Sum = SumOf<Number>;
 
-  BagPooler(const PooledLookup& lookup, int64_t first_bag, int64_t column, int64_t count)
-      : lookup_(lookup), bag_(first_bag), column_(column), count_(count) {}
+  BagPooler(const FeatureRun& run, int64_t column, int64_t count)
+      : run_(run), bag_(run.begin), column_(column), count_(count) {}
 
   // Ends the bags that come before this position. `row` is null for padding.
   void add(auto simd, int64_t position, const std::byte* row) {
     while (position >= end_) end_bag();
     if (row == nullptr) return;
-    const auto values = reader_.read(simd, lookup_.table, row, column_, count_);
+    if (row == kZeroRow) return add(position, Zeros{});
+    add(position, reader_.read(simd, run_.rows, row, column_, count_));
+  }
+
+  void finish() {
+    while (bag_ < run_.end) end_bag();
+  }
+
+ private:
+  void add(int64_t position, const auto values) {
     Sum* __restrict sums = sums_;
-    if (lookup_.pooling == Pooling::max) {
+    if (run_.feature.pooling == Pooling::max) {
       for (int64_t i = 0; i < count_; ++i) {
         const bool wins = size_ == 0 || cast<Sum>(values[i]) > sums[i];
         sums[i] = wins ? cast<Sum>(values[i]) : sums[i];
         winners_[i] = wins ? static_cast<int32_t>(position) : winners_[i];
       }
-    } else if (lookup_.weights != nullptr) {
-      const Sum weight = static_cast<const Sum*>(lookup_.weights)[position];
+    } else if (run_.weighted()) {
+      const Sum weight = run_.bags().template weight<Sum>(position);
       if (size_ == 0) std::fill_n(sums, count_, Sum{0});
       for (int64_t i = 0; i < count_; ++i) sums[i] += weight * cast<Sum>(values[i]);
     } else if (size_ == 0) {
@@ -97,32 +104,41 @@ class BagPooler {
     ++size_;
   }
 
-  void finish(int64_t end_of_bags) {
-    while (bag_ < end_of_bags) end_bag();
+  // Rounded to the table's type first, so that a result does not depend on the other features.
+  template <class Out>
+  void write(int64_t at) {
+    Out* __restrict out = reinterpret_cast<Out*>(run_.lookup.out.data) + at;
+    for (int64_t i = 0; i < count_; ++i) out[i] = cast<Out>(cast<Number>(sums_[i]));
   }
 
- private:
   void end_bag() {
-    const int64_t at = bag_ * Reader::width(lookup_) + column_;
+    const PooledLookup& lookup = run_.lookup;
+    const int64_t at = run_.cell(bag_) * lookup.call.unit + column_;
     if (size_ == 0) {
       std::fill_n(sums_, count_, Sum{0});
       std::fill_n(winners_, count_, -1);
-    } else if (lookup_.pooling == Pooling::mean) {
+    } else if (run_.feature.pooling == Pooling::mean) {
       for (int64_t i = 0; i < count_; ++i) sums_[i] /= static_cast<Sum>(size_);
     }
-    Number* __restrict out = reinterpret_cast<Number*>(lookup_.out) + at;
-    for (int64_t i = 0; i < count_; ++i) out[i] = cast<Number>(sums_[i]);
-    if (lookup_.winners != nullptr) std::copy_n(winners_, count_, lookup_.winners + at);
-    if (lookup_.sizes != nullptr) lookup_.sizes[bag_] = size_;
+    if (lookup.out.element == lookup.element) {
+      write<Number>(at);
+    } else {
+      lookup.out.element == Element::f32 ? write<float>(at) : write<double>(at);
+    }
+    if (lookup.winners != nullptr) {
+      if (run_.feature.pooling != Pooling::max) std::fill_n(winners_, count_, kEveryIdWins);
+      std::copy_n(winners_, count_, lookup.winners + at);
+    }
+    run_.note_size(bag_, size_);
     size_ = 0;
-    if (++bag_ < lookup_.bags) end_ = lookup_.span(bag_).end;
+    if (++bag_ < run_.end) end_ = run_.bags().span(bag_).end;
   }
 
-  const PooledLookup lookup_;
+  const FeatureRun run_;
   int64_t bag_;
   const int64_t column_;
   const int64_t count_;
-  int64_t end_ = lookup_.span(bag_).end;
+  int64_t end_ = run_.bags().span(bag_).end;
   int32_t size_ = 0;
   Reader reader_;
   alignas(kCacheLine) Sum sums_[kColumns];
@@ -130,58 +146,80 @@ class BagPooler {
 };
 
 template <class Reader>
-void pool_bags(auto simd, const PooledLookup lookup, int64_t begin, int64_t end) {
-  const int64_t width = Reader::width(lookup);
-  const auto locate = [&](int64_t i) {
-    return lookup.leaves_out(lookup.ids[i]) ? nullptr : lookup.table.row(lookup.row_of(i));
-  };
+void pool_bags(auto simd, const FeatureRun run) {
   if constexpr (std::is_same_v<Reader, PlainReader<float>>) {
-    if (pool_common_floats(lookup, begin, end)) return;
+    if (pool_common_floats(run)) return;
   }
-  for (int64_t column = 0; column == 0 || column < width; column += kColumns) {
-    BagPooler<Reader> pooler(lookup, begin, column, std::min(kColumns, width - column));
-    visit_rows(lookup.table.row_bytes, lookup.span(begin).first, lookup.span(end - 1).end, locate,
-               [&](int64_t i, const std::byte* row) { pooler.add(simd, i, row); });
-    pooler.finish(end);
+  const int64_t width = run.feature.width;
+  const int64_t first = run.bags().span(run.begin).first, end = run.bags().span(run.end - 1).end;
+  for (int64_t column = 0; column < width; column += kColumns) {
+    BagPooler<Reader> pooler(run, column, std::min(kColumns, width - column));
+    visit_rows(
+        run.rows.row_bytes, first, end,
+        [&](int64_t i) { return const_cast<std::byte*>(run.locate(i)); },
+        [&](int64_t i, const std::byte* row) { pooler.add(simd, i, row); });
+    pooler.finish();
   }
 }
 
-void note_for_gradient(const PooledLookup& lookup, int64_t begin, int64_t end) {
-  for (int64_t bag = begin; bag < end && lookup.trained_ids != nullptr; ++bag) {
-    const auto [first, past] = lookup.span(bag);
-    for (int64_t i = first; i < past; ++i) lookup.trained_ids[i] = lookup.trained_id(i);
-    if (lookup.bag_of != nullptr) std::fill(lookup.bag_of + first, lookup.bag_of + past, bag);
+IdView slice(IdView ids, int64_t first, int64_t end) {
+  return {static_cast<const std::byte*>(ids.data) + first * (ids.wide ? 8 : 4), end - first,
+          ids.wide};
+}
+
+// Checks and counts the ids of a feature's bags, and returns how many they are.
+int64_t check_feature(InstructionSet set, const PooledLookup& lookup, int64_t index) {
+  const Bags bags = lookup.call.bags;
+  const Feature feature = lookup.call.feature(index);
+  const int64_t begin = lookup.call.first_bag(index), end = lookup.call.first_bag(index + 1);
+  if (begin == end) return 0;
+  for (int64_t bag = begin; bag < end; ++bag) {
+    const BagSpan span = bags.span(bag);
+    if (!bags.fits(bag, span) || !feature.takes(span)) throw_bad_offsets(bag);
   }
+  const int64_t first = bags.span(begin).first, past = bags.span(end - 1).end;
+  if (!lookup.has_slots()) {
+    check_and_count(set, slice(bags.ids, first, past), feature.id_bound, feature.tally);
+  } else if (feature.id_bound != Feature::kKeys) {
+    check_ids(set, slice(bags.ids, first, past), feature.id_bound);
+  } else if (!lookup.buffered) {
+    count_rows(set, slice(lookup.slots, first - lookup.first_slot, past - lookup.first_slot),
+               feature.tally);
+  }
+  return past - first;
 }
 
 }  // namespace
 
-void CpuBackend::pool(std::span<const PooledLookup> lookups, const Execution& execution) {
-  int64_t bags = 0, bytes = 0;
-  for (const PooledLookup& lookup : lookups) {
-    check_and_count(instructions_, lookup.ids, lookup.id_bound, lookup.tally);
-    for (int64_t bag = 0; bag < lookup.bags; ++bag) {
-      if (!lookup.fits(bag, lookup.span(bag))) throw_bad_offsets(bag);
+void CpuBackend::pool(const PooledLookup& lookup, std::span<const Feature> features,
+                      const Execution& execution) {
+  const PackedBags& call = lookup.call;
+  const int64_t bags = lookup.end_bag - lookup.first_bag;
+  if (bags == 0) return;
+  const auto for_each_feature = [&](int64_t begin, int64_t end, auto&& body) {
+    for (int64_t index = call.index_of(begin); call.first_bag(index) < end; ++index) {
+      const int64_t first = std::max(begin, call.first_bag(index));
+      const int64_t past = std::min(end, call.first_bag(index + 1));
+      if (features[index].reader == lookup.reader && first < past) body(index, first, past);
     }
-    bags += lookup.bags;
-    bytes += lookup.ids.count * lookup.table.row_bytes;
-  }
+  };
+  int64_t bytes = 0;
+  for_each_feature(lookup.first_bag, lookup.end_bag, [&](int64_t index, int64_t, int64_t) {
+    bytes += check_feature(instructions_, lookup, index) * lookup.rows(features[index]).row_bytes;
+  });
 
-  // Threads share out the bags of all lookups, so that many small ones keep them busy too.
-  const int64_t grain = rows_per_task(1 + bytes / std::max<int64_t>(bags, 1));
+  // Threads share out the bags of all features, so that many small ones keep them busy too.
+  const int64_t grain = rows_per_task(1 + bytes / bags);
   parallel_for(execution.threads, bags, grain, [&](int64_t begin, int64_t end) {
-    for (const PooledLookup& lookup : lookups) {
-      const int64_t first = std::max<int64_t>(begin, 0), past = std::min(end, lookup.bags);
-      begin -= lookup.bags;
-      end -= lookup.bags;
-      if (first >= past) continue;
-      const auto pool_with = [&]<class Reader>(std::type_identity<Reader>) {
-        with_instruction_set(instructions_,
-                             [&](auto simd) { pool_bags<Reader>(simd, lookup, first, past); });
-      };
-      with_reader<PlainReader, CodedReader>(lookup, pool_with);
-      note_for_gradient(lookup, first, past);
-    }
+    const auto pool_with = [&]<class Reader>(std::type_identity<Reader>) {
+      for_each_feature(lookup.first_bag + begin, lookup.first_bag + end,
+                       [&](int64_t index, int64_t first, int64_t past) {
+                         with_instruction_set(instructions_, [&](auto simd) {
+                           pool_bags<Reader>(simd, FeatureRun(lookup, index, first, past));
+                         });
+                       });
+    };
+    with_reader<PlainReader, CodedReader>(lookup, pool_with);
   });
 }
 

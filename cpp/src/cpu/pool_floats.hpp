@@ -6,60 +6,109 @@
 
 namespace wholestore::cpu {
 
+// Stands for the row of an id that has none. Only common widths are read from it.
+alignas(kCacheLine) inline constexpr std::byte kZeroRow[128 * sizeof(float)] = {};
+
+// Some bags of one feature. The loops take it by value, so that no store can seem to change it.
+struct FeatureRun {
+  PooledLookup lookup;
+  Feature feature;
+  TableView rows;
+  int64_t begin, end;
+  int64_t first_cell, cell_step;
+
+  FeatureRun(const PooledLookup& of, int64_t index, int64_t first_bag, int64_t end_bag)
+      : lookup(of),
+        feature(of.call.feature(index)),
+        rows(of.rows(feature)),
+        begin(first_bag),
+        end(end_bag),
+        first_cell(of.call.cell(index, first_bag)),
+        cell_step(of.call.cell_step(index)) {}
+
+  const Bags& bags() const { return lookup.call.bags; }
+  bool weighted() const { return bags().weights != nullptr && feature.pooling == Pooling::sum; }
+  int64_t cell(int64_t bag) const { return first_cell + (bag - begin) * cell_step; }
+
+  // An id's row, or null for padding.
+  const std::byte* locate(int64_t position) const {
+    const int64_t id = bags().ids[position];
+    if (feature.leaves_out(id)) return nullptr;
+    const int64_t row = lookup.row_of(feature, position, id);
+    return rows.contains(row) ? rows.row(row) : kZeroRow;
+  }
+
+  void note_size(int64_t bag, int32_t size) const {
+    if (lookup.divisors == nullptr) return;
+    for (int64_t k = 0; k < feature.cells; ++k) {
+      lookup.divisors[cell(bag) + k] = feature.divisor(size);
+    }
+  }
+};
+
 // The sums or means of some bags, for rows of kWidth floats, which add up in registers.
-// `locate(i)` gives an id's row, or null for padding.
 template <int kWidth, class Locate>
-void sum_in_registers(const PooledLookup& lookup, int64_t begin, int64_t end, const Locate locate) {
+void sum_in_registers(const FeatureRun& run, const Locate locate) {
   using Lanes = float __attribute__((vector_size(32), aligned(4), may_alias));
   constexpr int kVectors = kWidth / 8;
-  constexpr int64_t kAhead = 32 * 64 / kWidth, kRowBytes = kWidth * sizeof(float);
-  const int64_t last = lookup.span(end - 1).end - 1;
-  for (int64_t bag = begin; bag < end; ++bag) {
+  constexpr int64_t kAhead = 32 * 64 / kWidth, kBagsAhead = 8, kRowBytes = kWidth * sizeof(float);
+  const auto prefetch = [](uintptr_t row) {
+    for (int64_t at = 0; at < kRowBytes; at += kCacheLine) {
+      prefetch_line(reinterpret_cast<void*>(row + at));
+    }
+  };
+  const Bags bags = run.bags();
+  const int64_t first = bags.span(run.begin).first, last = bags.span(run.end - 1).end - 1;
+  for (int64_t i = first; i < first + kAhead && i <= last; ++i) {
+    prefetch(reinterpret_cast<uintptr_t>(locate(i)));
+  }
+  const int64_t cell_bytes = run.lookup.call.unit * sizeof(float);
+  const int64_t step = run.cell_step * cell_bytes, end = run.end;
+  const bool divides = run.feature.pooling == Pooling::mean;
+  std::byte* out = run.lookup.out.data + run.first_cell * cell_bytes;
+  for (int64_t bag = run.begin; bag < end; ++bag, out += step) {
+    // The processor's own prefetcher does not follow rows that lie a sample apart.
+    if (step != kRowBytes) prefetch(reinterpret_cast<uintptr_t>(out) + kBagsAhead * step);
     Lanes sums[kVectors];
 #pragma GCC unroll 16
     for (int k = 0; k < kVectors; ++k) sums[k] = -Lanes{};  // which plus a number is that number
     int32_t size = 0;
-    for (auto [i, past] = lookup.span(bag); i < past; ++i) {
-      const auto coming = reinterpret_cast<uintptr_t>(locate(std::min(i + kAhead, last)));
-      for (int64_t at = 0; at < kRowBytes; at += kCacheLine) {
-        prefetch_line(reinterpret_cast<void*>(coming + at));
-      }
+    for (auto [i, past] = bags.span(bag); i < past; ++i) {
+      prefetch(reinterpret_cast<uintptr_t>(locate(std::min(i + kAhead, last))));
       const auto* row = reinterpret_cast<const Lanes*>(locate(i));
       if (row == nullptr) continue;
 #pragma GCC unroll 16
       for (int k = 0; k < kVectors; ++k) sums[k] += row[k];
       ++size;
     }
-    const bool divides = lookup.pooling == Pooling::mean;
-    auto* out = reinterpret_cast<Lanes*>(lookup.out + bag * kRowBytes);
+    auto* result = reinterpret_cast<Lanes*>(out);
 #pragma GCC unroll 16
     for (int k = 0; k < kVectors; ++k) {
-      out[k] = size == 0 ? Lanes{} : divides ? sums[k] / static_cast<float>(size) : sums[k];
+      result[k] = size == 0 ? Lanes{} : divides ? sums[k] / static_cast<float>(size) : sums[k];
     }
-    if (lookup.sizes != nullptr) lookup.sizes[bag] = size;
+    run.note_size(bag, size);
   }
 }
 
 template <int kWidth>
-void sum_bags(const PooledLookup& lookup, int64_t begin, int64_t end) {
-  const TableView table = lookup.table;
-  if (lookup.ids.wide && lookup.padding < 0 && lookup.slots == nullptr && !table.origins) {
-    const auto* ids = static_cast<const int64_t*>(lookup.ids.data);
-    return sum_in_registers<kWidth>(lookup, begin, end, [=](int64_t i) {
-      return table.base + ids[i] * (kWidth * sizeof(float));
-    });
+void sum_bags(const FeatureRun& run) {
+  const IdView ids = run.bags().ids;
+  if (ids.wide && !run.feature.has_padding && !run.lookup.has_slots() && !run.rows.origins) {
+    return sum_in_registers<kWidth>(
+        run, [base = run.rows.base, wide = static_cast<const int64_t*>(ids.data)](int64_t i) {
+          return base + wide[i] * (kWidth * sizeof(float));
+        });
   }
-  sum_in_registers<kWidth>(lookup, begin, end, [&](int64_t i) {
-    return lookup.leaves_out(lookup.ids[i]) ? nullptr : table.row(lookup.row_of(i));
-  });
+  sum_in_registers<kWidth>(run, [&](int64_t i) { return run.locate(i); });
 }
 
 // Pools the bags if they have a common width of floats and no weights, and says whether it did.
-inline bool pool_common_floats(const PooledLookup& lookup, int64_t begin, int64_t end) {
-  if (lookup.pooling == Pooling::max || lookup.weights != nullptr) return false;
+inline bool pool_common_floats(const FeatureRun& run) {
+  if (run.lookup.out.element != Element::f32 || run.lookup.winners != nullptr) return false;
+  if (run.feature.pooling == Pooling::max || run.weighted()) return false;
   const auto is = [&]<int kWidth>() {
-    if (lookup.table.width() == kWidth) sum_bags<kWidth>(lookup, begin, end);
-    return lookup.table.width() == kWidth;
+    if (run.feature.width == kWidth) sum_bags<kWidth>(run);
+    return run.feature.width == kWidth;
   };
   const auto any_of = [&]<int... kWidths>() { return (is.template operator()<kWidths>() || ...); };
   return any_of.template operator()<16, 32, 64, 128>();

@@ -1,13 +1,10 @@
-#include "cuda/batch.cuh"
 #include "cuda/decode.cuh"
 #include "cuda/gradient_sums.cuh"
 
-// A team has one bag. One launch takes many lookups, as long as they have one dtype or codec.
+// A team has one bag. One launch takes all the features of a reader.
 
 namespace wholestore::gpu {
 namespace {
-
-using Lookups = Batch<PooledLookup, 14>;
 
 // A reader loads N numbers of a row, from a column on. Its `alignment` is that of all rows, counted
 // as if they held the numbers that it gives.
@@ -25,11 +22,8 @@ struct PlainReader {
     __device__ SumOf<Number> operator[](int k) const { return cast<SumOf<Number>>(pack.values[k]); }
   };
 
-  WHOLESTORE_HD static int64_t width(const PooledLookup& lookup) {
-    return lookup.table.row_bytes / sizeof(Number);
-  }
-  static uintptr_t alignment(const PooledLookup& lookup) {
-    return alignment_bits(lookup.table.base, lookup.table.row_bytes);
+  static uintptr_t alignment(const TableView& table) {
+    return alignment_bits(table.base, table.row_bytes);
   }
 };
 
@@ -52,55 +46,77 @@ struct CodedReader {
     }
   };
 
-  WHOLESTORE_HD static int64_t width(const PooledLookup& lookup) { return lookup.coded_width; }
-  static uintptr_t alignment(const PooledLookup& lookup) {
-    const TableView& table = lookup.table;
-    return (alignment_bits(table.base, table.row_bytes) | width(lookup)) * sizeof(Number);
+  static uintptr_t alignment(const TableView& table) {
+    return alignment_bits(table.base, table.row_bytes) * sizeof(Number);
   }
 };
 
-// The row of the id at a position, or null where there is none to read.
-__device__ const std::byte* row_at(const PooledLookup& lookup, int64_t position, BadId* report) {
-  const int64_t id = lookup.ids[position], row = lookup.row_of(position);
-  if (lookup.leaves_out(id)) return nullptr;
-  if (lookup.table.contains(row)) return lookup.table.row(row);
-  report_bad_id(report, id, lookup.id_bound);
-  return nullptr;
+// Whether the id at a position is in its bag. `row` stays null where it reads as zeros.
+__device__ bool find_row(const PooledLookup& lookup, const Feature& feature, int64_t position,
+                         const std::byte*& row, BadId* report) {
+  const int64_t id = lookup.call.bags.ids[position];
+  if (feature.leaves_out(id)) return false;
+  if (!feature.allows(id)) {
+    report_bad_id(report, id, feature.id_bound);
+    return false;
+  }
+  const int64_t slot = lookup.row_of(feature, position, id);
+  if (lookup.rows(feature).contains(slot)) row = lookup.rows(feature).row(slot);
+  return true;
 }
 
-// Returns the bag's size.
+template <class Number, int N>
+__device__ void store_result(const PooledLookup& lookup, int64_t at, const Pack<Number, N>& pack) {
+  if (lookup.out.element == lookup.element)
+    return pack.store(lookup.out.data + at * sizeof(Number));
+#pragma unroll
+  for (int k = 0; k < N; ++k) {
+    const float value = cast<float>(pack.values[k]);
+    if (lookup.out.element == Element::f32) {
+      reinterpret_cast<float*>(lookup.out.data)[at + k] = value;
+    } else {
+      reinterpret_cast<double*>(lookup.out.data)[at + k] = value;
+    }
+  }
+}
+
+// `at` is where the bag's row begins in the result. Returns the bag's size.
 template <class Reader, int N, bool kMax>
-__device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan span,
-                                int64_t column, BadId* report) {
+__device__ int32_t pool_columns(const PooledLookup& lookup, const Feature& feature, int64_t at,
+                                BagSpan span, int64_t column, BadId* report) {
   using Number = typename Reader::Number;
   using Sum = SumOf<Number>;
   constexpr int kRowsInFlight = kMax && N > 4 ? 2 : 4;  // the winners take registers too
-  const Sum* weights = kMax ? nullptr : static_cast<const Sum*>(lookup.weights);
+  const Bags& bags = lookup.call.bags;
+  const bool weighted = !kMax && bags.weights != nullptr && feature.pooling == Pooling::sum;
   Sum sums[N] = {};
   int32_t winners[N], size = 0;
 #pragma unroll
-  for (int k = 0; k < N; ++k) winners[k] = -1;
+  for (int k = 0; k < N; ++k) winners[k] = kMax ? -1 : kEveryIdWins;
 #pragma unroll 1
   for (int64_t first = span.first; first < span.end; first += kRowsInFlight) {
-    const std::byte* rows[kRowsInFlight];
+    const std::byte* rows[kRowsInFlight] = {};
     typename Reader::template Loaded<N> loaded[kRowsInFlight] = {};
+    unsigned in_bag = 0;
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      rows[i] = first + i < span.end ? row_at(lookup, first + i, report) : nullptr;
+      if (first + i < span.end && find_row(lookup, feature, first + i, rows[i], report)) {
+        in_bag |= 1u << i;
+      }
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      if (rows[i] != nullptr) loaded[i].load(lookup.table, rows[i], column);
+      if (rows[i] != nullptr) loaded[i].load(lookup.rows(feature), rows[i], column);
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      if (rows[i] == nullptr) continue;
-      const Sum weight = weights != nullptr ? weights[first + i] : 1;
+      if ((in_bag >> i & 1) == 0) continue;
+      const Sum weight = weighted ? bags.weight<Sum>(first + i) : 1;
 #pragma unroll
       for (int k = 0; k < N; ++k) {
         const Sum value = loaded[i][k];
         if constexpr (!kMax) {
-          sums[k] = size == 0 && weights == nullptr ? value : sums[k] + weight * value;
+          sums[k] = size == 0 && !weighted ? value : sums[k] + weight * value;
         } else if (size == 0 || value > sums[k]) {
           sums[k] = value;
           winners[k] = static_cast<int32_t>(first + i);
@@ -109,115 +125,90 @@ __device__ int32_t pool_columns(const PooledLookup& lookup, int64_t bag, BagSpan
       ++size;
     }
   }
-  const int64_t at = bag * Reader::width(lookup) + column;
-  const bool averages = lookup.pooling == Pooling::mean && size > 0;
+  const bool averages = feature.pooling == Pooling::mean && size > 0;
   Pack<Number, N> result;
 #pragma unroll
   for (int k = 0; k < N; ++k) {
     result.values[k] = cast<Number>(averages ? sums[k] / static_cast<Sum>(size) : sums[k]);
-    if (kMax && lookup.winners != nullptr) lookup.winners[at + k] = winners[k];
+    if (lookup.winners != nullptr) lookup.winners[at + column + k] = winners[k];
   }
-  result.store(lookup.out + at * sizeof(Number));
+  store_result(lookup, at + column, result);
   return size;
 }
 
-__device__ void count_rows(const PooledLookup& lookup, BagSpan span) {
-  if (lookup.tally.counters == nullptr) return;
+__device__ void count_rows(const PooledLookup& lookup, const Feature& feature, BagSpan span) {
+  if (lookup.buffered || feature.tally.counters == nullptr) return;
   unsigned long long own = 0, all = 0;
 #pragma unroll 1
   for (int64_t i = span.first; i < span.end; ++i) {
-    own += lookup.tally.owns(lookup.ids[i]);
-    all += lookup.table.contains(lookup.ids[i]);
+    const int64_t row = lookup.row_of(feature, i, lookup.call.bags.ids[i]);
+    own += feature.tally.owns(row);
+    all += feature.rows.contains(row);
   }
-  auto* stripe = lookup.tally.counters + blockIdx.x % Tally::kStripes * Tally::kStripeWords;
+  auto* stripe = feature.tally.counters + blockIdx.x % Tally::kStripes * Tally::kStripeWords;
   if (own > 0) atomicAdd(stripe + Tally::kOwnRows, own);
   if (all > own) atomicAdd(stripe + Tally::kOtherRows, all - own);
 }
 
 template <class Reader, int N>
 __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
-    pool_kernel(const __grid_constant__ Lookups lookups, Teams teams, BadId* report) {
-  const int64_t end = (lookups.end - lookups.firsts[0]) << teams.shift;
+    pool_kernel(const __grid_constant__ PooledLookup lookup, Teams teams, BadId* report) {
+  const PackedBags& call = lookup.call;
+  const int64_t end = (lookup.end_bag - lookup.first_bag) << teams.shift;
 #pragma unroll 1
   for (int64_t thread = first_item(); thread < end; thread += item_stride()) {
-    const int64_t item = lookups.firsts[0] + (thread >> teams.shift);
-    const int64_t index = lookups.index_of(item), bag = item - lookups.firsts[index];
-    const PooledLookup& lookup = lookups.records[index];
-    BagSpan span = lookup.span(bag);
-    if (!lookup.fits(bag, span)) {
+    const int64_t bag = lookup.first_bag + (thread >> teams.shift), index = call.index_of(bag);
+    const Feature& feature = call.feature(index);
+    if (feature.reader != lookup.reader) continue;
+    BagSpan span = call.bags.span(bag);
+    if (!call.bags.fits(bag, span) || !feature.takes(span)) {
       report_bad_id(report, bag, BadId::kOffsets - 1);
       span = {0, 0};
     }
-    const int64_t width = Reader::width(lookup);
+    if (teams.lane() == 0) count_rows(lookup, feature, span);
+    const int64_t cell = call.cell(index, bag);
     int32_t size = 0;
 #pragma unroll 1
-    for (int64_t column = teams.lane() * N; column < width; column += teams.size() * N) {
-      size = lookup.pooling == Pooling::max
-                 ? pool_columns<Reader, N, true>(lookup, bag, span, column, report)
-                 : pool_columns<Reader, N, false>(lookup, bag, span, column, report);
+    for (int64_t column = teams.lane() * N; column < feature.width; column += teams.size() * N) {
+      const int64_t at = cell * call.unit;
+      size = feature.pooling == Pooling::max
+                 ? pool_columns<Reader, N, true>(lookup, feature, at, span, column, report)
+                 : pool_columns<Reader, N, false>(lookup, feature, at, span, column, report);
     }
-    if (teams.lane() != 0) continue;
-    if (lookup.sizes != nullptr) lookup.sizes[bag] = size;
-    count_rows(lookup, span);
-  }
-}
-
-// By a search for each id, which stays in range even where the offsets are malformed.
-__global__ void note_for_gradient_kernel(const __grid_constant__ Lookups lookups) {
+    if (teams.lane() != 0 || lookup.divisors == nullptr) continue;
 #pragma unroll 1
-  for (int64_t i = lookups.firsts[0] + first_item(); i < lookups.end; i += item_stride()) {
-    const int64_t index = lookups.index_of(i), position = i - lookups.firsts[index];
-    const PooledLookup& lookup = lookups.records[index];
-    lookup.trained_ids[position] = lookup.trained_id(position);
-    if (lookup.bag_of == nullptr) continue;
-    int64_t bag = 0;
-#pragma unroll 1
-    for (int64_t count = lookup.bags; count > 1; count -= count / 2) {
-      bag += lookup.span(bag + count / 2).first <= position ? count / 2 : 0;
-    }
-    lookup.bag_of[position] = static_cast<int32_t>(bag);
+    for (int64_t k = 0; k < feature.cells; ++k) lookup.divisors[cell + k] = feature.divisor(size);
   }
 }
 
 }  // namespace
 
-void CudaBackend::pool(std::span<const PooledLookup> lookups, const Execution& execution) {
+void CudaBackend::pool(const PooledLookup& lookup, std::span<const Feature> features,
+                       const Execution& execution) {
   const ContextScope scope(context_);
-  for (auto first = lookups.begin(), end = first; first != lookups.end(); first = end) {
-    while (end != lookups.end() && end->reads_as(*first)) ++end;
-    const std::span<const PooledLookup> alike(first, end);
-    with_reader<PlainReader, CodedReader>(*first, [&](auto reader) {
-      using Reader = typename decltype(reader)::type;
-      using Number = typename Reader::Number;
-      uintptr_t alignment = 0;
-      int64_t widest = 1;
-      for (const PooledLookup& lookup : alike) {
-        alignment |= Reader::alignment(lookup) | alignment_bits(lookup.out, 0);
-        widest = std::max(widest, Reader::width(lookup));
-      }
-      const auto launch = [&](auto n) {
-        constexpr int N = decltype(n)::value;
-        const Teams teams(ceil_div(widest, N));
-        for_each_batch<Lookups>(
-            alike, [](const PooledLookup& lookup) { return lookup.bags; },
-            [&](const Lookups& batch, int64_t bags) {
-              launch_items(pool_kernel<Reader, N>, bags * teams.size(), execution, batch, teams,
-                           bad_id_);
-            });
-      };
-      constexpr int kMost = 16 / sizeof(Number);
-      if (alignment % 16 == 0) return launch(std::integral_constant<int, kMost>{});
-      if constexpr (kMost > 4) {
-        if (alignment % 8 == 0) return launch(std::integral_constant<int, 4>{});
-      }
-      launch(std::integral_constant<int, 1>{});
-    });
-  }
-  for_each_batch<Lookups>(
-      lookups, [](const PooledLookup& lookup) { return lookup.trained_ids ? lookup.ids.count : 0; },
-      [&](const Lookups& batch, int64_t ids) {
-        launch_items(note_for_gradient_kernel, ids, execution, batch);
-      });
+  with_reader<PlainReader, CodedReader>(lookup, [&](auto reader) {
+    using Reader = typename decltype(reader)::type;
+    using Number = typename Reader::Number;
+    uintptr_t alignment = alignment_bits(lookup.out.data, lookup.call.unit * sizeof(Number));
+    int64_t widest = 1;
+    for (const Feature& feature : features) {
+      if (feature.reader != lookup.reader) continue;
+      alignment |= Reader::alignment(lookup.rows(feature));
+      widest = std::max(widest, feature.width);
+    }
+    const auto launch = [&](auto n) {
+      constexpr int N = decltype(n)::value;
+      const Teams teams(ceil_div(widest, N));
+      launch_items(pool_kernel<Reader, N>, (lookup.end_bag - lookup.first_bag) * teams.size(),
+                   execution, lookup, teams, bad_id_);
+    };
+    constexpr int kMost = 16 / sizeof(Number);
+    if (alignment % 16 == 0) return launch(std::integral_constant<int, kMost>{});
+    if constexpr (kMost > 4) {
+      if (alignment % 8 == 0) return launch(std::integral_constant<int, 4>{});
+    }
+    launch(std::integral_constant<int, 1>{});
+  });
 }
 
 }  // namespace wholestore::gpu

@@ -101,25 +101,6 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         int32_t* starts
         int64_t* summary
 
-    cdef enum class Pooling(int32_t):
-        none, sum, mean, max
-
-    cdef cppclass PooledLookup:
-        TableView table
-        Codec codec
-        int32_t coded_width
-        Tally tally
-        IdView ids, offsets
-        const int32_t* slots
-        int64_t id_bound, bags, bag_size, padding
-        const void* weights
-        Pooling pooling
-        byte* out
-        int64_t* trained_ids
-        int32_t* bag_of
-        int32_t* sizes
-        int32_t* winners
-
     cdef cppclass StackedLookup:
         IdView ids
         PartitionView partition
@@ -209,7 +190,6 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         void gather(TableView&, IdView, DenseRows, Skips, Execution&) except +raise_error
         void gather_decoded(CodedTable&, IdView, float*, bool, Execution&) except +raise_error
         size_t gather_workspace(TableView&, int64_t, Execution&) except +raise_error
-        void pool(vector[PooledLookup]&, Execution&) except +raise_error
         size_t scatter(TableView&, IdView, DenseRows, bool, Execution&) except +raise_error
         size_t scatter_add(TableView&, IdView, const byte*, Execution&) except +raise_error
         size_t route(Routing&, IdView, Skips, Route&, Execution&) except +raise_error
