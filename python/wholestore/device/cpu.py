@@ -36,6 +36,11 @@ class Runtime:
         """Bytes that work on any stream may use for as long as the tensor lives."""
         return self.scratch(size)
 
+    def constant(self, data: bytes) -> torch.Tensor:
+        """A copy that work on any stream may read at once."""
+        source = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return self.bytes_for_any_stream(len(data)).copy_(source)
+
     def capturing(self) -> bool:
         """Whether work is being recorded for a CUDA graph."""
         return False

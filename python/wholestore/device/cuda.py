@@ -70,6 +70,14 @@ class CudaRuntime(Runtime):
         self.retain([memory], buffer)
         return raw
 
+    def constant(self, data: bytes) -> torch.Tensor:
+        if self.capturing():
+            raise InvalidValueError(
+                "a CUDA graph cannot hold the first call on these tables; make it once before the "
+                "capture"
+            )
+        return super().constant(data)  # whose copy from pageable memory the host waits for
+
     def order_after(self, earlier: Any) -> Any:
         current = torch.cuda.current_stream(self.device)
         if earlier is not None and earlier != current:

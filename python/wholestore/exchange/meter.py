@@ -1,6 +1,7 @@
 """Counting the rows that a rank's calls move."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from wholestore.comm.job import Job
 from wholestore.exchange.route import Route
 
 _ID_BYTES = 8
+_PAST_ALL_ROWS = 2**63 - 1
 _LOCAL, _SAME_HOST, _REMOTE = range(3)
 
 
@@ -61,6 +63,17 @@ class Meter:
         self._count(_SAME_HOST, near - own + to_relays, row_bytes + _ID_BYTES)
         self._count(_REMOTE, sum(rows) - near, row_bytes + _ID_BYTES)
 
+    def count_direct(self, rows: list[int], row_bytes: int) -> None:
+        """By owner, on this host."""
+        self._count(_LOCAL, rows[self._rank], row_bytes)
+        self._count(_SAME_HOST, sum(rows) - rows[self._rank], row_bytes)
+
+    def count_ids(self, ids: list[int], id_bytes: int) -> None:
+        """By owner, those that have travelled in bags."""
+        near = sum(map(ids.__getitem__, self._neighbours))
+        self._bytes[_SAME_HOST] += (near - ids[self._rank]) * id_bytes
+        self._bytes[_REMOTE] += (sum(ids) - near) * id_bytes
+
     def read(self, reset: bool) -> TableStats:
         for flush in self.pending:
             flush()
@@ -83,3 +96,79 @@ class Meter:
     def _count(self, place: int, rows: int, row_bytes: int) -> None:
         self._rows[place] += rows
         self._bytes[place] += rows * row_bytes
+
+
+class StackMeter:
+    """Counts by piece of a stack, on the device until a table's stats are read.
+
+    `pieces` says where each begins, by rank and then by table.
+    """
+
+    def __init__(self, pieces: torch.Tensor, meters: Sequence[Meter]) -> None:
+        self._pieces, self._meters = pieces, meters
+        # By what was counted and its bytes. An entry is the number before a piece.
+        self._before: dict[tuple[str, int], torch.Tensor] = {}
+        with torch.inference_mode(False):  # since a step adds to it in place, as a CUDA graph needs
+            self._before["own", 0] = torch.zeros_like(pieces)
+        for meter in meters:
+            meter.pending.append(self.flush)
+
+    def count(self, route: Route, row_bytes: int, to_relays: bool) -> None:
+        if route.owners.job.size == 1:  # whose counts were never read
+            ids = torch.where(route.shard_rows < 0, _PAST_ALL_ROWS, route.shard_rows)
+            self._before["own", 0] += torch.searchsorted(ids, self._pieces)
+        elif len(self._meters) == 1:
+            self._meters[0].count(route, row_bytes, to_relays)
+        else:
+            self._add("relays" if to_relays else "owners", row_bytes, self._of(route, to_relays))
+
+    def count_direct(self, ids: torch.Tensor, row_bytes: int) -> None:
+        """Negative ids are left out."""
+        ones = ids.new_ones(1).expand(len(ids))
+        self._add("direct", row_bytes, self._spread(self._pieces_of(ids), ones))
+
+    def count_bags(
+        self, first_ids: torch.Tensor, sizes: torch.Tensor, row_bytes: int, id_bytes: int
+    ) -> None:
+        pieces = self._pieces_of(first_ids)
+        self._add("owners", row_bytes, self._spread(pieces, sizes.new_ones(1).expand(len(sizes))))
+        self._add("ids", id_bytes, self._spread(pieces, sizes))
+
+    def flush(self) -> None:
+        for (kind, size), before in self._before.items():
+            by_table = before.diff().view(-1, len(self._meters)).T.tolist()
+            with torch.inference_mode(before.is_inference()):
+                before.zero_()
+            for meter, rows in zip(self._meters, by_table, strict=True):
+                if kind == "relays":
+                    meter.count_by_owner([0] * len(rows), sum(rows), size)
+                elif kind == "direct":
+                    meter.count_direct(rows, size)
+                elif kind == "ids":
+                    meter.count_ids(rows, size)
+                else:
+                    meter.count_by_owner(rows, 0, size)
+
+    def _of(self, route: Route, to_relays: bool) -> torch.Tensor:
+        """A step that takes its lookup's route finds them counted."""
+        if (before := _counted.get(route)) is None:
+            firsts = route.order.index_select(0, route.starts[: route.distinct])
+            others, own = route.ids.index_select(0, firsts).tensor_split((route.remote,))
+            before = _counted[route] = torch.searchsorted(others, self._pieces)
+            if not to_relays:
+                before += torch.searchsorted(own, self._pieces)
+        return before
+
+    def _pieces_of(self, ids: torch.Tensor) -> torch.Tensor:
+        """Numbered from 1."""
+        return torch.bucketize(ids, self._pieces, right=True)
+
+    def _spread(self, pieces: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(self._pieces).index_add_(0, pieces, amounts).cumsum_(0)
+
+    def _add(self, kind: str, size: int, before: torch.Tensor) -> None:
+        # Never in place, since the first count may have been made under `inference_mode`.
+        self._before[kind, size] = self._before.get((kind, size), 0) + before
+
+
+_counted: weakref.WeakKeyDictionary[Route, torch.Tensor] = weakref.WeakKeyDictionary()
