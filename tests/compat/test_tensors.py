@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -20,6 +22,18 @@ def test_scatter_and_gather_skip_negative_ids(comm, place):
     found = tensor.gather(torch.tensor([8, -1, 9, 5, 4]), force_dtype=torch.float64)
     assert (found.dtype, found.device) == (torch.float64, comm.device)
     assert found.tolist() == [[24, 25, 26], [0, 0, 0], [0, 0, 0], [0, 0, 0], [12, 13, 14]]
+
+
+@pytest.mark.ranks(2)
+def test_cugraph_pyg_reads_what_a_slower_rank_puts(comm, place):
+    library = {"__name__": "cugraph_pyg.tensor.dist_tensor"}
+    put = eval("lambda tensor, rows, ids: tensor.scatter(rows, ids)", library)
+    tensor, own = tensor_of(torch.zeros(4, 3), place), torch.arange(2) + 2 * comm.rank
+    for full in (numbered(4, 3), numbered(4, 3) + 1):
+        time.sleep(0.05 * comm.rank)
+        put(tensor, full[own], own)
+        time.sleep(0.05 * comm.rank)
+        assert tensor.gather(torch.arange(4)).cpu().equal(full)
 
 
 @pytest.mark.ranks(4)

@@ -1,5 +1,6 @@
 """Tensors."""
 
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -117,11 +118,15 @@ class WholeMemoryTensor:
             check_cast(values.dtype, self.dtype)
             if len(ids) > 0 and ids.min() < 0:
                 ids, values = ids[ids >= 0], values[(ids >= 0).to(values.device)]
+        if fenced := _called_by_cugraph_pyg():
+            self._comm.barrier()
         if not self._window.has_all_columns:
             rows = self.table.gather(ids)
             self._window.columns_of(rows).copy_(values)
             values = rows
         self.table.scatter(values, ids)
+        if fenced:
+            self._comm.barrier()
 
     def get_sub_tensor(self, starts: Sequence[int], ends: Sequence[int]) -> "WholeMemoryTensor":
         """A view of a range of rows and columns.
@@ -305,3 +310,13 @@ def destroy_wholememory_tensor(wm_tensor: WholeMemoryTensor) -> None:
     """
     if wm_tensor._owns:  # noqa: SLF001
         wm_tensor.table.close()
+
+
+def _called_by_cugraph_pyg() -> bool:
+    """Of the calling function. That library scatters on all ranks, and reads with no barrier.
+
+    Other programs may scatter on one rank alone, which a barrier would hang.
+    """
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return str(caller and caller.f_globals.get("__name__")).startswith("cugraph_pyg.")
