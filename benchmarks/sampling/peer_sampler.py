@@ -1,6 +1,7 @@
 """pyg-lib or DGL, in its own environment. It works once for each line that it reads.
 
 Arguments: the peer and a folder of arrays. A line in holds the fanouts, the seeds and the work:
+"walks" for one from each seed, with the length, p and q in place of the fanouts,
 "uniform" or "weighted" for one sample, "epoch" for its own loader over the seeds, with features,
 or "train" for that with a step of three GraphSAGE layers on each batch.
 A line out holds the edges sampled and the seconds taken.
@@ -59,6 +60,8 @@ def pyg(
         return NeighborSampler(data, list(fanouts), is_sorted=True)
 
     def work(fanouts: list[int], seeds: torch.Tensor, kind: str) -> int:
+        if kind == "walks":
+            return int(pyg_lib.sampler.random_walk(offsets, sources, seeds, *fanouts).numel())
         if kind in ("epoch", "train"):
             options = {"batch_size": BATCH_SIZE, "neighbor_sampler": sampler(*fanouts)}
             loader = NeighborLoader(data, fanouts, seeds, shuffle=True, **options)
@@ -91,11 +94,20 @@ def dgl(
         step(rows)
         return sum(block.num_edges() for block in blocks)
 
+    @functools.cache  # DGL walks along out-edges
+    def forwards() -> dgl.DGLGraph:
+        return dgl.graph(("csr", (offsets, sources, [])))
+
     @functools.cache  # a sampler keeps a map of the nodes between calls
     def sampler(weighted: bool, *fanouts: int) -> dgl.dataloading.NeighborSampler:
         return dgl.dataloading.NeighborSampler(fanouts[::-1], prob="weight" if weighted else None)
 
     def work(fanouts: list[int], seeds: torch.Tensor, kind: str) -> int:
+        if kind == "walks":
+            length, p, q = fanouts
+            if p == q == 1:
+                return int(dgl.sampling.random_walk(forwards(), seeds, length=length)[0].numel())
+            return int(dgl.sampling.node2vec_random_walk(forwards(), seeds, p, q, length).numel())
         chosen = sampler(kind == "weighted", *fanouts)
         if kind in ("epoch", "train"):
             loader = dgl.dataloading.DataLoader(

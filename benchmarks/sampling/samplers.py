@@ -1,6 +1,7 @@
 """Batches of 1,024 seeds with fanouts 15, 10, 5, beside PyG and DGL, in processor time.
 
 Samplers are compared in edges per second. An epoch is 8 batches, with 100 features a node.
+Walks are 16,384 of 20 steps, where pyg-lib has no node2vec.
 """
 
 import statistics
@@ -51,7 +52,10 @@ def run(scale: Scale) -> Iterator[Result]:
         def ours(fanouts: list[int], seeds: list[int], kind: str) -> tuple[int, float]:
             sampler = ws.NeighborSampler(graph, fanouts, seed=seeds[0], weighted=kind == "weighted")
             ids, start = torch.tensor(seeds), time.process_time()
-            if kind == "epoch":  # prefetch would use a second thread
+            if kind == "walks":
+                length, p, q = fanouts
+                edges = graph.random_walks(ids, length, p=p, q=q, weighted=False).numel()
+            elif kind == "epoch":  # prefetch would use a second thread
                 loader = ws.NodeLoader(sampler, ids, features={"x": x}, prefetch=0)
                 edges = sum(batch.num_edges for batch in loader)
             else:
@@ -83,3 +87,13 @@ def run(scale: Scale) -> Iterator[Result]:
             yield Result(f"{kind}, ms for {unit}", 1e3 * statistics.median(costs["ours"]), None, "")
             for peer in list(contenders)[1:]:
                 yield speedup(f"{kind}, over {peer}", costs, "ours", peer, targets[peer])
+
+        for p, q in ((1, 1), (0.25, 4), (4, 0.25)):
+            able = {name: work for name, work in contenders.items() if name != "pyg" or p == q}
+
+            def walks(law: tuple[float, ...] = (20, p, q)) -> tuple[object, ...]:
+                return law, new_seeds(scale.of(16_384)), "walks"
+
+            costs = costs_in_turns(able, walks, scale.rounds, by_edge=True)
+            for peer in list(able)[1:]:
+                yield speedup(f"walks with {p=}, {q=}, over {peer}", costs, "ours", peer, 5)

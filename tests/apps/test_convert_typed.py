@@ -18,7 +18,6 @@ from support.values import shared_file
 from wholestore.apps.cli import convert_typed
 from wholestore.apps.cli.main import make_parser
 from wholestore.apps.conversion.report import Report
-from wholestore.graph.original_ids import ids_of_nodes
 
 pytestmark = [pytest.mark.backends("cpu")]
 
@@ -57,7 +56,7 @@ def edges_by_id(comm, objects, kind):
     rows = ws.from_local(comm, own)[:]
     ends = rows[rows[:, 2].argsort()].T[:2]
     ids = [
-        ids_of_nodes(objects["ids"][name], nodes) if name in objects["ids"] else nodes
+        objects["graph"].original_ids(nodes, name) if name in objects["ids"] else nodes
         for name, nodes in zip(kind[::2], ends, strict=True)
     ]
     return list(zip(ids[0].tolist(), ids[1].tolist(), strict=True))
@@ -77,6 +76,22 @@ def test_lists_of_two_kinds_and_triples(comm, tmp_path):
         found, _ = convert(comm, tmp_path, f"e {arguments}", {"e": content})
         assert (found["graph"].num_nodes, len(found["graph"].edge_types)) == ({"node": 3}, 4)
         assert edges_by_id(comm, found, ("node", relation, "node")) == [(5, 6), (7, 5)]
+
+
+def test_a_saved_graph_knows_its_keys_and_times(comm, tmp_path):
+    found, _ = convert(comm, tmp_path, "shop.toml", SHOP)
+    ws.save(tmp_path / "folder", {name: found[name] for name in ("graph", "ids")})
+    graph = ws.open(comm, tmp_path / "folder", names=["graph"])["graph"]
+    assert graph.find_nodes(["zoe", "bob"], "users").tolist() == [2, 1]
+    assert graph.original_ids([1, 0], "items").tolist() == [9, 7]
+    assert graph.node_time["orders"][:].equal(found["graph"].node_time["orders"][:])
+    assert "users" not in graph.node_time
+    with pytest.raises(IndexError, match="'kim'"):
+        graph.find_nodes(["kim"], "users")
+    with pytest.raises(ValueError, match="no ids for 'orders'"):
+        graph.original_ids([0], "orders")
+    with pytest.raises(ValueError, match="no node type 'user'"):
+        graph.original_ids([0], "user")
 
 
 @pytest.mark.ranks(2)
@@ -171,7 +186,7 @@ def test_real_tables_convert_as_they_are(comm, tmp_path):
     assert (sum(counts.values()) - 2 * counts["questions"], report.warnings) == (88_888, [])
     drivers = edges_by_id(comm, found, ("results", "driver_id", "drivers"))
     assert drivers == [(i, row[2]) for i, row in enumerate(results)]
-    questions = ids_of_nodes(found["ids"]["questions"], range(counts["questions"]))
+    questions = found["graph"].original_ids(range(counts["questions"]), "questions")
     answers = dict(zip(questions, found["y"][:].tolist(), strict=True))
     assert (answers["1950-06-01 juan-manuel-fangio"], answers["1950-06-01 louis-rosier"]) == (1, 0)
     assert min(questions[found["test_idx"]]) > "2010" > max(questions[found["val_idx"]])

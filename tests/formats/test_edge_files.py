@@ -199,7 +199,7 @@ def test_relabel_keeps_the_map_back(comm, tmp_path, kind):
         assert graph.find_nodes(ids[::-1]).tolist() == list(range(len(ids)))[::-1]
         src, dst = ([ids.index(end) for end in ends] for ends in zip(*edges, strict=True))
         assert edges_of(graph) == sorted_edges(src, dst)
-    with pytest.raises(IndexError, match="no edge has the id 6"):
+    with pytest.raises(IndexError, match="no node has the id 6"):
         graph.find_nodes([5, 6])
 
 

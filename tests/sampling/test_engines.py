@@ -61,6 +61,32 @@ def test_nothing_comes_from_a_seeds_future(comm, place, timed):
     assert [ids.tolist() for ids in hop.e_id.split(hop.offsets.diff().tolist())] == expected
 
 
+@both_engines
+@pytest.mark.parametrize("window", [1, 7, 2**63 - 1])
+def test_a_window_leaves_out_older_edges(comm, memory_type, window):
+    src, dst = skewed_edges(20, 300)
+    times, weight = torch.arange(300) * 7 % 41 - 20, torch.arange(300) % 3
+    graph = ws.Graph.from_edges(
+        comm, src, dst, edge_time=times, weight=weight, memory_type=memory_type
+    )
+    seeds, now = [0, 0, 0, 1, 5, 0, 0], [-20, 0, 26, 3, 10, -(2**63), 2**63 - 1]
+    for options in ({"temporal": "last"}, {}, {"weighted": True}, {"replace": True}):
+        options = {"temporal": "uniform", "window": window, "edge_ids": True} | options
+        hop = ws.NeighborSampler(graph, [4], **options).one_hop(seeds, seed_time=now)
+        assert hop.neighbors.cpu().equal(src[hop.e_id.cpu()])
+        for seed, time, ids in zip(seeds, now, hop.e_id.split(hop.offsets.diff().tolist())):  # noqa: B905
+            edges = ((dst == seed) & (weight >= ("weighted" in options))).nonzero()[:, 0].tolist()
+            edges = [e for e in edges if time - window < times[e].item() <= time]
+            assert set(ids.tolist()) <= set(edges)
+            assert len(ids) == min(4, len(edges) * (4 if "replace" in options else 1))
+            if options["temporal"] == "last":
+                assert ids.tolist() == sorted(edges, key=times.__getitem__)[-4:]
+    with pytest.raises(ValueError, match="window= needs temporal"):
+        ws.NeighborSampler(graph, [4], temporal=None, window=3)
+    with pytest.raises(ValueError, match="window must be at least 1"):
+        ws.NeighborSampler(graph, [4], temporal="last", window=0)
+
+
 def typed_samples(comm, memory_type):
     graph = shop(comm, edge_time=shops.EDGE_TIME, weight=shops.WEIGHT, memory_type=memory_type)
     found = []

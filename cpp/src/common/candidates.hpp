@@ -9,6 +9,7 @@ namespace wholestore {
 struct Relation {
   TableView offsets, sources, edge_ids, weights, times;
   int64_t first_node = 0, first_edge = 0;  // of a shard
+  int64_t window = 0;  // if set, a timed request takes only edges that are less than this older
 };
 
 // How one node's edges are chosen. It has no padding, so that it is copied as one word.
@@ -52,14 +53,14 @@ struct Candidates {
   IdColumn sources, edge_ids;
   const float* weights = nullptr;
   const int64_t* times = nullptr;
-  int64_t time = 0, first = 0, degree = 0;
+  int64_t time = 0, window = 0, first = 0, degree = 0;
   RandomState random;
   Choice choice;
 
   // Reads none of the edges yet. It works in place, since a copy would stall on the fresh fields.
   WHOLESTORE_HD void set(const Relation& relation, const Request& request, int64_t first_edge,
                          int64_t end) {
-    time = request.time, first = first_edge, degree = end - first_edge;
+    time = request.time, window = relation.window, first = first_edge, degree = end - first_edge;
     random.seed = request.random.seed, random.subsequence = request.random.subsequence;
     choice = request.choice;
     const auto column = [&](const TableView& table, bool wanted) {
@@ -97,10 +98,11 @@ struct Candidates {
     if (times != nullptr) {
       const int64_t last = last_not_above(times, degree, time);
       degree = last + (times[last] <= time);
+      if (window > 0 && time >= INT64_MIN + window) {
+        drop_first(count_below(times, degree, time - window + 1));
+      }
       if (choice.latest && choice.fanout >= 0 && degree > choice.fanout) {
-        sources.data = sources.address(degree - choice.fanout);
-        edge_ids.data = edge_ids.address(degree - choice.fanout);
-        degree = choice.fanout;
+        drop_first(degree - choice.fanout);
       }
     }
     if (weights == nullptr) return fanout().picks(degree);
@@ -114,6 +116,13 @@ struct Candidates {
 
   // Whether the picks are simply the edges, in order.
   WHOLESTORE_HD bool all_taken() const { return weights == nullptr && fanout().takes_all(degree); }
+
+ private:
+  WHOLESTORE_HD void drop_first(int64_t edges) {
+    sources.data = sources.address(edges), edge_ids.data = edge_ids.address(edges);
+    if (weights != nullptr) weights += edges;
+    times += edges, degree -= edges;
+  }
 };
 
 }  // namespace wholestore

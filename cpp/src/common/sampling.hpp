@@ -119,6 +119,8 @@ struct Addressing {
   int64_t* starts = nullptr;  // each rank's first request, and then their number
 };
 
+struct Walks;
+
 // A backend's operations on graphs. None waits for the device.
 class Sampling {
  public:
@@ -133,6 +135,7 @@ class Sampling {
   virtual size_t relabel(const NodeList&, const Arrivals&, int64_t* total, const Execution&) = 0;
   // Called twice: to write the offsets, one more than there are items, and then the edges.
   virtual size_t induce(const NodeSets&, const InducedEdges&, const Execution&) = 0;
+  virtual void walk(const Walks&, const Execution&) = 0;
 };
 
 }  // namespace wholestore

@@ -38,6 +38,7 @@ class CpuBackend final : public Backend {
   size_t address(const Addressing&, const Execution&) override;
   size_t relabel(const NodeList&, const Arrivals&, int64_t*, const Execution&) override;
   size_t induce(const NodeSets&, const InducedEdges&, const Execution&) override;
+  void walk(const Walks&, const Execution&) override;
 
  private:
   // Calls body(simd, begin, end) on ranges of [0, count), with the chosen instruction set.

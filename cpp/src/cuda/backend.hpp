@@ -46,6 +46,7 @@ class CudaBackend final : public Gpu {
   size_t address(const Addressing&, const Execution&) override;
   size_t relabel(const NodeList&, const Arrivals&, int64_t*, const Execution&) override;
   size_t induce(const NodeSets&, const InducedEdges&, const Execution&) override;
+  void walk(const Walks&, const Execution&) override;
   void raise_deferred() override;
 
   std::string uuid() override;

@@ -7,6 +7,7 @@ from wholestore.bindings.backend import Backend
 from wholestore.bindings.rows import TableView
 
 REQUEST_WORDS: int
+WALKER_WORDS: int
 
 class Relation:
     def __init__(
@@ -18,6 +19,7 @@ class Relation:
         times: TableView | None = None,
         first_node: int = 0,
         first_edge: int = 0,
+        window: int = 0,
     ) -> None: ...
     @staticmethod
     def of_answers(rows: Tensor) -> Relation: ...
@@ -80,6 +82,15 @@ def draw(
     offsets: Tensor,
     centres: Tensor | None = None,
 ) -> None: ...
+
+class Walks:
+    def __init__(
+        self, relation: Relation, back: float, far: float, weighted: bool, seed: int
+    ) -> None: ...
+    def run(self, backend: Backend, starts: Tensor, out: Tensor) -> None: ...
+    def set_up(self, backend: Backend, starts: Tensor, walkers: Tensor) -> None: ...
+    def advance(self, backend: Backend, walkers: Tensor) -> None: ...
+
 def address_requests(
     backend: Backend,
     parts: list[tuple[Frontier, int]],

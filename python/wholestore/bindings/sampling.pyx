@@ -1,6 +1,6 @@
 """Sampling graphs. common/sampling.hpp describes the arrays, which are int64 unless it says so."""
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libcpp.vector cimport vector
 
 from wholestore.bindings cimport sampling_core as core
@@ -9,6 +9,7 @@ from wholestore.bindings.core cimport Divider64, Element, TableView as NativeTab
 from wholestore.bindings.rows cimport TableView
 
 REQUEST_WORDS = sizeof(core.Request) // 8
+WALKER_WORDS = sizeof(core.Walker) // 8
 
 cdef int64_t _TOO_MANY = 2**31  # for one batch. Bounds stop there, so that they cannot overflow
 
@@ -36,6 +37,7 @@ cdef class Relation:
         TableView times=None,
         int64_t first_node=0,
         int64_t first_edge=0,
+        int64_t window=0,
     ):
         self.keep = (offsets, sources, edge_ids, weights, times)
         if offsets is not None:
@@ -49,6 +51,7 @@ cdef class Relation:
         if times is not None:
             self.native.times = times.view
         self.native.first_node, self.native.first_edge = first_node, first_edge
+        self.native.window = window
 
     @staticmethod
     def of_answers(rows):
@@ -295,6 +298,36 @@ cdef class SampleJob:
             edges.index = next_edge
             edges.ids = next_edge + 2 * edges.capacity if self.with_ids else NULL
             next_edge += (2 + self.with_ids) * edges.capacity
+
+
+cdef class Walks:
+    """`back` and `far` weigh a step against one to a neighbour of the node before."""
+
+    cdef core.Walks native
+    cdef Relation keep
+
+    def __init__(self, Relation relation, double back, double far, bint weighted, uint64_t seed):
+        cdef double most = max(back, 1.0, far)
+        self.native.bias.back, self.native.bias.far = back / most, far / most
+        self.native.bias.near, self.native.weighted, self.native.seed = 1 / most, weighted, seed
+        self.native.relation, self.keep = relation.native, relation
+
+    def run(self, Backend backend, starts, out):
+        self.native.length = out.shape[1] - 1
+        self.launch(backend, len(starts), words(starts), words(out), NULL)
+
+    def set_up(self, Backend backend, starts, walkers):
+        self.launch(backend, len(starts), words(starts), NULL, words(walkers))
+
+    def advance(self, Backend backend, walkers):
+        self.launch(backend, len(walkers), NULL, NULL, words(walkers))
+
+    cdef launch(self, Backend backend, int64_t count, int64_t* starts, int64_t* out, void* walkers):
+        self.native.count, self.native.starts, self.native.out = count, starts, out
+        self.native.walkers = <core.Walker*>walkers
+        cdef Call call = begin(backend)
+        with nogil:
+            sampling(backend).walk(self.native, call.execution)
 
 
 def address_requests(Backend backend, list parts, requests, slots, starts):

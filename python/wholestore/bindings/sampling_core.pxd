@@ -12,7 +12,7 @@ from wholestore.bindings.core cimport (
 cdef extern from "common/sampling.hpp" namespace "wholestore" nogil:
     cdef cppclass Relation:
         TableView offsets, sources, edge_ids, weights, times
-        int64_t first_node, first_edge
+        int64_t first_node, first_edge, window
 
     cdef cppclass Choice:
         int32_t fanout
@@ -115,11 +115,30 @@ cdef extern from "common/sampling.hpp" namespace "wholestore" nogil:
         int64_t* neighbours
         int64_t* centres
 
+    RandomState relation_state(RandomState, uint64_t)
+
+
+cdef extern from "common/walking.hpp" namespace "wholestore" nogil:
+    cdef cppclass Walker:
+        pass
+
+    cdef cppclass WalkBias:
+        double back, near, far
+
+    cdef cppclass Walks:
+        Relation relation
+        WalkBias bias
+        bool weighted
+        uint64_t seed
+        int64_t count, length
+        const int64_t* starts
+        int64_t* out
+        Walker* walkers
+
     cdef cppclass Sampling:
         size_t draw(Frontier&, Picks&, Execution&) except +raise_error
         size_t sample(SampleJob&, Execution&) except +raise_error
         size_t address(Addressing&, Execution&) except +raise_error
         size_t relabel(NodeList&, Arrivals&, int64_t*, Execution&) except +raise_error
         size_t induce(NodeSets&, InducedEdges&, Execution&) except +raise_error
-
-    RandomState relation_state(RandomState, uint64_t)
+        void walk(Walks&, Execution&) except +raise_error

@@ -8,7 +8,7 @@ import torch
 from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
-from wholestore.errors import InvalidIdError
+from wholestore.errors import Explaining, InvalidIdError
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_ids
 from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
@@ -27,9 +27,7 @@ class Csc(NamedTuple):
     sources: WholeTensor
     edge_ids: WholeTensor
     weights: WholeTensor | None = None
-    original_ids: WholeTensor | None = None  # in rising order: int64, or text padded with zeros
     times: WholeTensor | None = None  # of each edge, or of its source
-    node_times: WholeTensor | None = None  # of a plain graph
 
     def stored(self, name: str) -> Table:
         """What lies behind one of its tables."""
@@ -47,6 +45,11 @@ class Csc(NamedTuple):
     @property
     def nodes(self) -> int:
         return len(self.offsets) - 1
+
+    @property
+    def nodes_each(self) -> int:
+        """How many nodes a rank owns, unless they run out."""
+        return -(-len(self.offsets) // self.job.size)
 
     def tables(self) -> dict[str, WholeTensor]:
         return {name: table for name, table in self._asdict().items() if table is not None}
@@ -70,6 +73,16 @@ class Csc(NamedTuple):
                 ids = as_ids(nodes, self.runtime, "nodes")
                 check_nodes("nodes", ids, count)
             return self.ranges(ids.flatten().long()).diff().view(ids.shape)
+
+    def local_edges(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The sources, targets and ids of this rank's edges, as int64 on the host."""
+        with Explaining("local_edges"):
+            targets = torch.repeat_interleave(self.local_degrees()).add_(self.offsets.row_range[0])
+            sources, ids = (
+                read_local(table).to(CPU, torch.int64, copy=True)
+                for table in (self.sources, self.edge_ids)
+            )
+        return sources, targets, ids
 
     def local_degrees(self) -> torch.Tensor:
         """The in-degrees of this rank's nodes, on the host."""

@@ -12,10 +12,10 @@ from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.edges.read import open_edges
 from wholestore.formats.open import PathLike, find_files
 from wholestore.graph.build import BYTES_PER_NODE, build_csc
-from wholestore.graph.csc import Csc
 from wholestore.graph.edge_list import EdgeList
 from wholestore.graph.growing_column import GrowingColumn
 from wholestore.graph.original_ids import Renumbering
+from wholestore.graph.topology import Topology
 from wholestore.memory.placement import Placement
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -36,7 +36,7 @@ class ReadEdges:
     count: int
     summary: str
 
-    def build(self, undirected: bool) -> Csc:
+    def build(self, undirected: bool) -> Topology:
         """Collective. It uses up the edges."""
 
         def release(edges: int) -> None:
@@ -45,7 +45,7 @@ class ReadEdges:
 
         arguments = self.placement, self.own, self.num_nodes, undirected
         csc = build_csc(self.job, OPERATION, *arguments, spent=release)
-        return csc._replace(original_ids=self.original_ids)
+        return Topology.plain(csc, original_ids=self.original_ids)
 
 
 def read_edges(job: Job, placement: Placement, path: PathLike, options: EdgeOptions) -> ReadEdges:

@@ -7,21 +7,22 @@ import numpy as np
 import torch
 
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.device.host import CPU
-from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.errors import InvalidTypeError
 from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.open import PathLike
 from wholestore.graph.assemble import Given, Options, assemble
 from wholestore.graph.csc import Csc
 from wholestore.graph.from_csc import copy_csc
 from wholestore.graph.from_file import read_edges
-from wholestore.graph.original_ids import ids_of_nodes, nodes_of_ids
+from wholestore.graph.front import GraphFront
+from wholestore.graph.topology import Topology
+from wholestore.graph.walks import random_walks
 from wholestore.memory.placement import choose_placement
 from wholestore.tensor.arguments import ArrayLike
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.tensor.whole_tensor import WholeTensor
 
 
-class Graph:
+class Graph(GraphFront):
     """A directed graph, held once across the ranks. Sampling follows a node's in-edges.
 
     Make one with a `from_` method. Edges are numbered in the input's order.
@@ -31,9 +32,6 @@ class Graph:
         >>> graph.in_degree([0, 1, 2]).tolist()
         [0, 2, 1]
     """
-
-    def __init__(self, csc: Csc) -> None:
-        self._csc = csc
 
     @classmethod
     def from_edges(
@@ -141,7 +139,7 @@ class Graph:
         job = job_of(comm, "Graph.from_csc")
         with job.section("Graph.from_csc"):
             placement = choose_placement(job, "Graph.from_csc", memory_type, memory_location)
-            return cls(copy_csc(job, placement, offsets, sources, weight))
+            return cls(Topology.plain(copy_csc(job, placement, offsets, sources, weight)))
 
     @classmethod
     def from_file(
@@ -208,9 +206,9 @@ class Graph:
         return len(self._csc.sources)
 
     @property
-    def collective(self) -> bool:
-        """Whether every rank must take part in each sample and look-up."""
-        return self._csc.offsets.collective
+    def node_time(self) -> WholeTensor | None:
+        """The table of the nodes' times, if they have any. It must only be read."""
+        return self._topology.nodes[0].times
 
     def in_degree(self, nodes: ArrayLike) -> torch.Tensor:
         """How many edges lead to each node.
@@ -234,14 +232,7 @@ class Graph:
         Returns:
             Their sources, targets and ids, as int64 on the host.
         """
-        csc = self._csc
-        with Explaining("local_edges"):
-            targets = torch.repeat_interleave(csc.local_degrees()).add_(csc.offsets.row_range[0])
-            sources, ids = (
-                read_local(table).to(CPU, torch.int64, copy=True)
-                for table in (csc.sources, csc.edge_ids)
-            )
-        return sources, targets, ids
+        return self._csc.local_edges()
 
     def original_ids(self, nodes: ArrayLike) -> np.ndarray:
         """What the file of a relabelled graph called these nodes.
@@ -257,7 +248,7 @@ class Graph:
         Raises:
             InvalidValueError: The graph was made without `relabel`.
         """
-        return ids_of_nodes(self._original_ids("original_ids"), nodes)
+        return self._ids_of(nodes, None)
 
     def find_nodes(self, original_ids: ArrayLike) -> torch.Tensor:
         """The nodes of a relabelled graph that its file called so.
@@ -274,27 +265,50 @@ class Graph:
             InvalidIdError: The file had no such id.
             InvalidValueError: The graph was made without `relabel`.
         """
-        with self._csc.section("find_nodes"):
-            return nodes_of_ids(self._original_ids("find_nodes"), original_ids)
+        return self._nodes_of(original_ids, None)
 
-    def close(self) -> None:
-        """Closes the graph's tables on this rank. Sampling it then raises `ClosedError`."""
-        for table in self._csc.tables().values():
-            table.close()
+    def random_walks(
+        self,
+        starts: ArrayLike,
+        length: int,
+        *,
+        p: float = 1.0,
+        q: float = 1.0,
+        seed: int | None = None,
+        weighted: bool = True,
+    ) -> torch.Tensor:
+        """One walk from each start. Like sampling, a step goes from a node to an in-neighbour.
+
+        Collective if the graph is. Each rank passes starts of its own, or none.
+
+        Args:
+            starts: Node ids, which may repeat. Each walker draws independently.
+            length: The number of steps.
+            p: As in node2vec: a step back to the node before is `p` times less likely.
+            q: A step to a node that is no neighbour of the node before is `q` times less likely.
+            seed: By default one from this rank's torch generator.
+            weighted: Whether steps follow the graph's weights, if it has any.
+
+        Returns:
+            int64 of the shape `[len(starts), length + 1]`, on the rank's device. Each row begins
+            with its start, and is -1 after a dead end.
+
+        Raises:
+            InvalidIdError: A start is no node.
+            InvalidValueError: `p` or `q` is not between 0.01 and 100.
+
+        Example:
+            >>> ws.Graph.from_edges(comm, [1, 2], [0, 1]).random_walks([0, 1], 2).tolist()
+            [[0, 1, 2], [1, 2, -1]]
+        """
+        return random_walks(self._csc, starts, length, p, q, seed, bool(weighted))
 
     def __repr__(self) -> str:
-        offsets = self._csc.offsets
-        return (
-            f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
-            f"{offsets.memory_type} on {offsets.memory_location})"
-        )
+        return self._describe(self.num_nodes, self.num_edges)
 
-    def _original_ids(self, operation: str) -> WholeTensor:
-        if self._csc.original_ids is None:
-            raise InvalidValueError(
-                f"{operation}: the graph was made without relabel, so its nodes are its ids"
-            )
-        return self._csc.original_ids
+    @property
+    def _csc(self) -> Csc:
+        return self._topology.edges[0].csc
 
 
 def csc_of(graph: object) -> Csc:
@@ -305,7 +319,6 @@ def csc_of(graph: object) -> Csc:
 
 def _assemble(
     comm: Communicator, operation: str, ends: Any, values: Sequence[Any], options: Options
-) -> Csc:
+) -> Topology:
     given = Given({None: ends}, *({} if value is None else {None: value} for value in values))
-    (nodes,), (edges,) = assemble(job_of(comm, operation), operation, lambda: given, options)
-    return edges.csc._replace(node_times=nodes.times)
+    return assemble(job_of(comm, operation), operation, lambda: given, options)

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from wholestore.checks import MAX_EDGE_TYPES
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.assemble import Given, Options, assemble
-from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.topology import EdgeType, Topology, is_edge_type, reverse_names
+from wholestore.graph.front import GraphFront
+from wholestore.graph.graph import Graph
+from wholestore.graph.topology import EdgeType, is_edge_type, reverse_names
 from wholestore.tensor.arguments import ArrayLike
+from wholestore.tensor.whole_tensor import WholeTensor
 
 
-class HeteroGraph:
+class HeteroGraph(GraphFront):
     """A graph with several types of node and edge, held once across the ranks.
 
     An edge type is `(source type, name, target type)`. Nodes and edges are numbered from 0 within
@@ -27,9 +30,6 @@ class HeteroGraph:
         >>> graph.num_nodes
         {'user': 2, 'item': 3}
     """
-
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
 
     @classmethod
     def from_edges(
@@ -118,9 +118,9 @@ class HeteroGraph:
         return dict(topology.by_edge_type([len(edges.csc.sources) for edges in topology.edges]))
 
     @property
-    def collective(self) -> bool:
-        """Whether every rank must take part in each sample and look-up."""
-        return self._topology.collective
+    def node_time(self) -> dict[str, WholeTensor]:
+        """The table of the nodes' times, for each type that has them. It must only be read."""
+        return dict(self._topology.by_node_type([nodes.times for nodes in self._topology.nodes]))
 
     def in_degree(self, nodes: ArrayLike, edge_type: EdgeType) -> torch.Tensor:
         """How many edges of one type lead to each node.
@@ -139,7 +139,7 @@ class HeteroGraph:
             InvalidValueError: The graph has no such type.
         """
         topology = self._topology
-        with topology.edges[0].csc.section("in_degree"):
+        with topology.section("in_degree"):
             with topology.job.vote_if("in_degree", topology.collective):
                 edges = topology.edges[topology.edge_type(edge_type)]
             return edges.csc.in_degrees(nodes, topology.nodes[edges.target].size)
@@ -158,31 +158,48 @@ class HeteroGraph:
         """
         with Explaining("local_edges"):
             csc = self._topology.edges[self._topology.edge_type(edge_type)].csc
-        return Graph(csc).local_edges()
+        return csc.local_edges()
 
-    def close(self) -> None:
-        """Closes the graph's tables on this rank. Sampling it then raises `ClosedError`."""
-        for edges in self._topology.edges:
-            Graph(edges.csc).close()
-        for nodes in self._topology.nodes:
-            if nodes.times is not None:
-                nodes.times.close()
+    def original_ids(self, nodes: ArrayLike, node_type: str) -> np.ndarray:
+        """The keys that these nodes had in the files of a converted folder.
+
+        Collective if the graph is.
+
+        Args:
+            nodes: Ids in the graph.
+            node_type: One of `node_types`.
+
+        Returns:
+            Integers or strings.
+
+        Raises:
+            InvalidValueError: The graph has no such type, or the type had no keys.
+        """
+        return self._ids_of(nodes, node_type)
+
+    def find_nodes(self, original_ids: ArrayLike, node_type: str) -> torch.Tensor:
+        """The nodes that had these keys in the files of a converted folder.
+
+        Collective if the graph is.
+
+        Args:
+            original_ids: Integers or strings, as in the files.
+            node_type: One of `node_types`.
+
+        Returns:
+            Ids in the graph, on the host.
+
+        Raises:
+            InvalidIdError: The files had no such key.
+            InvalidValueError: The graph has no such type, or the type had no keys.
+        """
+        return self._nodes_of(original_ids, node_type)
 
     def __repr__(self) -> str:
-        offsets = self._topology.edges[0].csc.offsets
-        return (
-            f"HeteroGraph(num_nodes={self.num_nodes}, num_edges={self.num_edges}, "
-            f"{offsets.memory_type} on {offsets.memory_location})"
-        )
+        return self._describe(self.num_nodes, self.num_edges)
 
 
 AnyGraph = Graph | HeteroGraph
-
-
-def topology_of(graph: object) -> Topology:
-    if isinstance(graph, HeteroGraph):
-        return graph._topology  # noqa: SLF001
-    return Topology.plain(csc_of(graph))
 
 
 def _read(edges: Any, *others: Any) -> Given:

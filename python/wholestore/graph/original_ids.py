@@ -93,7 +93,7 @@ def nodes_of_ids(table: WholeTensor, ids: ArrayLike) -> torch.Tensor:
     with table_of(table, "graph").job.vote_if("find_nodes", table.collective):
         if (nodes < 0).any():
             given = ids.cpu() if isinstance(ids, torch.Tensor) else ids
-            raise InvalidIdError(f"no edge has the id {np.asarray(given)[nodes < 0].tolist()[0]!r}")
+            raise InvalidIdError(f"no node has the id {np.asarray(given)[nodes < 0].tolist()[0]!r}")
     return torch.as_tensor(nodes, device=CPU)
 
 

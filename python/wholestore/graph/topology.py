@@ -1,6 +1,7 @@
 """A plain or a typed graph in one form, so that sampling has one path for both."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 from wholestore.comm.job import Job
@@ -19,6 +20,12 @@ class NodeSet(NamedTuple):
     name: str | None
     size: int
     times: WholeTensor | None = None
+    original_ids: WholeTensor | None = None  # in rising order: int64, or text padded with zeros
+
+    def tables(self) -> dict[str, WholeTensor]:
+        """By the names under which they are saved."""
+        named = {"original_ids": self.original_ids, "node_times": self.times}
+        return {name: table for name, table in named.items() if table is not None}
 
 
 class EdgeSet(NamedTuple):
@@ -35,8 +42,14 @@ class Topology(NamedTuple):
     edges: tuple[EdgeSet, ...]
 
     @classmethod
-    def plain(cls, csc: Csc) -> "Topology":
-        return cls((NodeSet(None, csc.nodes, csc.node_times),), (EdgeSet(None, 0, 0, csc),))
+    def plain(
+        cls,
+        csc: Csc,
+        node_times: WholeTensor | None = None,
+        original_ids: WholeTensor | None = None,
+    ) -> "Topology":
+        nodes = NodeSet(None, csc.nodes, node_times, original_ids)
+        return cls((nodes,), (EdgeSet(None, 0, 0, csc),))
 
     @classmethod
     def of(cls, nodes: Iterable[NodeSet], edges: Mapping[Any, Csc]) -> "Topology":
@@ -70,6 +83,13 @@ class Topology(NamedTuple):
     @property
     def collective(self) -> bool:
         return any(edges.csc.offsets.collective for edges in self.edges)
+
+    def section(self, operation: str) -> AbstractContextManager[None, None]:
+        return self.edges[0].csc.section(operation)
+
+    def with_original_ids(self, by_type: Mapping[str, WholeTensor]) -> "Topology":
+        nodes = (s._replace(original_ids=by_type.get(str(s.name))) for s in self.nodes)
+        return self._replace(nodes=tuple(nodes))
 
     def node_type(self, name: object) -> int:
         return _position("node", [nodes.name for nodes in self.nodes], name)

@@ -11,7 +11,8 @@ from wholestore._torch import without_grad
 from wholestore.device.host import CPU
 from wholestore.embedding.module import Embedding
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.graph.front import topology_of
+from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import Topology
 from wholestore.loading.eval_mode import evaluating
 from wholestore.loading.node_loader import NodeLoader
@@ -112,7 +113,7 @@ def _outputs(
     options: Any = {"batch_size": batch_size, "features": features.get(None, features)}
     outputs = {}
     with ExitStack() as undo:
-        for kind, count, _ in topology.nodes:
+        for kind, count, *_ in topology.nodes:
             nodes = torch.arange(count, device=CPU)
             seeds = nodes if kind is None else (kind, nodes)
             for batch in NodeLoader(sampler, seeds, shuffle=False, seed=0, **options):

@@ -11,8 +11,9 @@ from wholestore.embedding.module import Embedding
 from wholestore.embedding.optimizer import complete_state
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EDGE_TABLES, Csc
-from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.hetero import HeteroGraph, topology_of
+from wholestore.graph.front import topology_of
+from wholestore.graph.graph import Graph
+from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
 from wholestore.persist.tree import Fetch, arrays_in, decode
@@ -108,13 +109,16 @@ class GraphKind(Kind):
         return isinstance(thing, Graph)
 
     def state(self, thing: Graph) -> Any:
-        return csc_of(thing).tables()
+        (nodes,), (edges,) = topology_of(thing)
+        return edges.csc.tables() | nodes.tables()
 
     def make(self, state: Any) -> Graph:
-        return Graph(Csc(**state))
+        edges = dict(state)
+        of_nodes = edges.pop("node_times", None), edges.pop("original_ids", None)
+        return Graph(Topology.plain(Csc(**edges), *of_nodes))
 
     def check(self, thing: Graph) -> None:
-        check_graph(Topology.plain(csc_of(thing)))
+        check_graph(topology_of(thing))
 
     def row_ends(self, node: Any, stored: StoredArrays, rank: int, ranks: int) -> dict[str, int]:
         return edge_ends(with_names(node), stored, rank, ranks)
@@ -133,17 +137,20 @@ class HeteroGraphKind(Kind):
 
     def state(self, thing: HeteroGraph) -> Any:
         nodes, edges = topology_of(thing)
+        ids = {s.name: s.original_ids for s in nodes if s.original_ids is not None}
         return {
             "num_nodes": thing.num_nodes,
-            "node_times": {s.name: s.times for s in nodes if s.times is not None},
+            "node_times": thing.node_time,
             "edges": {s.name: s.csc.tables() for s in edges},
-        }
+        } | ({"original_ids": ids} if ids else {})
 
     def make(self, state: Any) -> HeteroGraph:
         counts, times = state["num_nodes"], state["node_times"]
         nodes = [NodeSet(name, count, times.get(name)) for name, count in counts.items()]
         edges = {name: Csc(**tables) for name, tables in state["edges"].items()}
-        return HeteroGraph(Topology.of(nodes, edges))
+        return HeteroGraph(
+            Topology.of(nodes, edges).with_original_ids(state.get("original_ids", {}))
+        )
 
     def check(self, thing: HeteroGraph) -> None:
         check_graph(topology_of(thing))

@@ -57,6 +57,10 @@ def check_plan(topology: Topology, plan: Plan) -> Plan:
         alone = [s.name for k, s in enumerate(topology.edges) if topology.reverse_of(k) is None]
         if alone:
             warnings.warn(f"{alone} have no reverse type, and so get no reverses", stacklevel=4)
+    if plan.window is not None:
+        plan = plan._replace(window=whole_number("window", plan.window, 1))
+        if plan.temporal is None:
+            raise InvalidValueError("window= needs temporal='uniform' or 'last'")
     if plan.temporal is None:
         return plan
     one_of("temporal", plan.temporal, ("uniform", "last"))

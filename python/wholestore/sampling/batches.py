@@ -9,6 +9,7 @@ import torch
 
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError
+from wholestore.graph.edge_tables import EdgeTables
 from wholestore.graph.topology import Topology
 from wholestore.sampling import subgraphs
 from wholestore.sampling.batch import Batch
@@ -19,7 +20,6 @@ from wholestore.sampling.mapped import MappedEngine
 from wholestore.sampling.owners import OwnerEngine
 from wholestore.sampling.parts import sample_part
 from wholestore.sampling.plan import Call, Columns, Nodes, Plan, RandomState
-from wholestore.sampling.tables import EdgeTables
 
 
 class Seeds(NamedTuple):
@@ -37,7 +37,7 @@ class Seeds(NamedTuple):
 class BatchMaker:
     def __init__(self, topology: Topology, plan: Plan, seed: int) -> None:
         self.topology, self.plan, self.seed = topology, plan, seed
-        self._tables = [EdgeTables(edges.csc) for edges in topology.edges]
+        self._tables = [EdgeTables(edges.csc, plan.window) for edges in topology.edges]
         self._growth, self._collective = Growth(topology), topology.collective
         exchanged = any(tables.offsets.exchanges for tables in self._tables)
         self._engine: type[Engine] = OwnerEngine if exchanged else MappedEngine

@@ -10,12 +10,12 @@ import torch
 
 from wholestore.bindings import sampling as native
 from wholestore.checks import MAX_IDS
+from wholestore.graph.edge_tables import EdgeTables
 from wholestore.graph.topology import Topology
 from wholestore.sampling.exclusion import split_ask, visible_picks
 from wholestore.sampling.growth import Growth, check_seeds
 from wholestore.sampling.picks import draw
 from wholestore.sampling.plan import Ask, Call, Columns, Edges, Induced, Nodes, RandomState, Sets
-from wholestore.sampling.tables import EdgeTables
 
 
 class Engine(ABC):

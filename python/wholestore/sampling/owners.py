@@ -9,12 +9,12 @@ from typing import Self
 import torch
 
 from wholestore.bindings import sampling as native
+from wholestore.comm.rounds import Parcel, Rounds
 from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
 from wholestore.sampling.engine import Engine, choosing, most_edges
 from wholestore.sampling.picks import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
 from wholestore.sampling.plan import Ask, Call, Induced, Nodes, Sets
-from wholestore.sampling.rounds import Parcel, Rounds
 
 
 class OwnerEngine(Engine):
@@ -23,18 +23,18 @@ class OwnerEngine(Engine):
     def __enter__(self) -> Self:
         self._job = self._tables[0].offsets.job
         self._uploaded: dict[bool, tuple[torch.Tensor, list[native.Relation]]] = {}
-        self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms)
+        self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms).__enter__()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._rounds.close(kind, error, traceback)
+        self._rounds.__exit__(kind, error, traceback)
 
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         """Every owner gets the members, and its own centres. Only edges within a set come back."""
         csc, job = self.topology.edges[edge_type].csc, self._job
-        owners = centres.ids // self._nodes_each(csc)
+        owners = centres.ids // csc.nodes_each
         centre_rows = self._tagged(centres)[owners.argsort(stable=True)]
         ((theirs, _), (asked, asking)), _ = self._rounds.transfer(
             f"induce in {self._signature}, type {edge_type}",
@@ -57,6 +57,7 @@ class OwnerEngine(Engine):
         most = max([most_edges(1, ask.fanout) for ask in asks], default=0)
         with_times = any(replaced.timed for replaced in call.replaced.values())
         signature = f"{self._signature}, edge_ids={with_ids}, times={with_times}"
+        signature += f", window={call.plan.window}"
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
         def requested(times_as_ids: bool) -> native.Frontier:
@@ -96,7 +97,7 @@ class OwnerEngine(Engine):
         parts = [
             (
                 choosing(self._frontier(None, nodes, ask), ask.edge_type, ask.fanout, call),
-                self._nodes_each(self.topology.edges[ask.edge_type].csc),
+                self.topology.edges[ask.edge_type].csc.nodes_each,
             )
             for ask in asks
         ]
@@ -138,9 +139,6 @@ class OwnerEngine(Engine):
 
     def _bounds(self, counts: list[int]) -> torch.Tensor:
         return self.runtime.upload(torch.tensor([0, *itertools.accumulate(counts)], device=CPU))
-
-    def _nodes_each(self, csc: Csc) -> int:
-        return -(-(csc.nodes + 1) // self._job.size)
 
     @functools.cached_property
     def _signature(self) -> str:

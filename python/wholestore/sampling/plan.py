@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     disjoint: bool = False
     temporal: str | None = None
     subgraph_type: str = "directional"
+    window: int | None = None
 
 
 class Replaced(NamedTuple):

@@ -9,7 +9,8 @@ import torch
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.edge_list import check_vector
-from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.graph.front import topology_of
+from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import EdgeType
 from wholestore.sampling import arguments
 from wholestore.sampling.arguments import Fanouts
@@ -133,6 +134,7 @@ class NeighborSampler(Sampler):
         temporal: Takes only edges up to the seed's time, any of them ("uniform") or the latest
             ("last"). It implies `disjoint`. None ignores times. A graph with times needs one of the
             three, since ignoring them shows each seed its future.
+        window: With `temporal`, takes only edges newer than the seed's time minus this.
         subgraph_type: Keeps the edges drawn ("directional"), adds their reverses ("bidirectional"),
             or takes all edges among the nodes ("induced").
 
@@ -157,10 +159,12 @@ class NeighborSampler(Sampler):
         edge_ids: bool = False,
         disjoint: bool = False,
         temporal: str | EllipsisType | None = ...,
+        window: int | None = None,
         subgraph_type: str = "directional",
     ) -> None:
         flags = bool(replace), bool(weighted), bool(edge_ids), bool(disjoint)
-        super().__init__(graph, fanouts, seed, temporal, Plan((), *flags, None, subgraph_type))
+        plan = Plan((), *flags, None, subgraph_type, window)
+        super().__init__(graph, fanouts, seed, temporal, plan)
 
     @traced("one_hop")
     def one_hop(

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.front import topology_of
+from wholestore.graph.graph import Graph
 from wholestore.graph.original_ids import ids_of_nodes, search
 from wholestore.persist import load as checkpoint
 from wholestore.persist.manifest import NAME, Manifest
@@ -80,7 +81,7 @@ def read_conversion(comm: Communicator, folder: Path | None, graph: object = Non
             names = [name for name in _DESCRIBING if name in Manifest.read(folder).objects]
         found = checkpoint.open(comm, folder, names=names)
     ids = {kind or None: table for kind, table in found.pop("ids", {}).items()}
-    if isinstance(graph, Graph) and (table := csc_of(graph).original_ids) is not None:
+    if isinstance(graph, Graph) and (table := topology_of(graph).nodes[0].original_ids) is not None:
         ids[None] = table
     return Conversion(ids, **found)
 

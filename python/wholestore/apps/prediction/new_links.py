@@ -26,7 +26,7 @@ def best_links(
     """Collective. The products and the targets for each source, with -1 where none is left."""
     edges = network.topology.edges[network.topology.edge_type(edge_type)]
     # A graph holds in-edges, so the reversed one gives each source's targets.
-    ends = [ids[: 0 if keep_existing else None] for ids in Graph(edges.csc).local_edges()[1::-1]]
+    ends = [ids[: 0 if keep_existing else None] for ids in edges.csc.local_edges()[1::-1]]
     nodes_in_all = max(len(sources), len(targets))
     reverse = Graph.from_local_edges(comm, ends[0], ends[1], num_nodes=nodes_in_all)
     del ends

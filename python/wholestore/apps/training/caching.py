@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 
 from wholestore.comm.communicator import Communicator
-from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.graph.front import topology_of
+from wholestore.graph.hetero import AnyGraph
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.whole_tensor import WholeTensor, read_local
 

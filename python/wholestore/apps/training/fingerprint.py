@@ -14,8 +14,9 @@ from wholestore.bindings.row_hashes import hash_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.device.host import CPU
 from wholestore.formats.source import naming
+from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph
-from wholestore.graph.hetero import HeteroGraph, topology_of
+from wholestore.graph.hetero import HeteroGraph
 from wholestore.tensor.create import rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
@@ -49,7 +50,7 @@ def _terms(comm: Communicator, thing: Any) -> Iterator[int]:
     """Numbers whose sums over the ranks depend on the contents alone."""
     if isinstance(thing, Graph | HeteroGraph):
         nodes, edges = topology_of(thing)
-        thing = {s.name: s.times for s in nodes} | {(s.name,): s.csc.tables() for s in edges}
+        thing = {s.name: s.tables() for s in nodes} | {(s.name,): s.csc.tables() for s in edges}
     if isinstance(thing, dict):
         for name, value in thing.items():
             yield from (*_terms(comm, name), *_terms(comm, value))

@@ -10,8 +10,9 @@ from wholestore.apps.training.stored import Stored
 from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
+from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.hetero import AnyGraph, HeteroGraph, topology_of
+from wholestore.graph.hetero import AnyGraph, HeteroGraph
 from wholestore.graph.topology import EdgeType
 from wholestore.tensor.create import from_local
 from wholestore.tensor.whole_tensor import WholeTensor, read_local
@@ -49,7 +50,7 @@ def split_links(
     graph, kind = data.graph, choose_edge_type(settings, data)
     topology = topology_of(graph)
     csc = topology.edges[topology.edge_type(kind)].csc
-    edges = torch.stack(Graph(csc).local_edges()[:2], 1)
+    edges = torch.stack(csc.local_edges()[:2], 1)
 
     def table(own: torch.Tensor) -> WholeTensor:
         return from_local(comm, own, **settings.memory)

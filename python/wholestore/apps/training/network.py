@@ -15,8 +15,9 @@ from wholestore.apps.training.typed_model import DirectLinkGnn, TypedGnn, TypedL
 from wholestore.comm.communicator import Communicator
 from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
+from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.graph.hetero import AnyGraph
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
@@ -113,7 +114,7 @@ class Network:
             own = by_type[self.data.target][: batch.batch_size]
             own *= own.new_tensor(known)
         ages = {}
-        for kind, _, times in self.topology.nodes:
+        for kind, _, times, _ in self.topology.nodes:
             if times is not None:
                 seeds = batch.seed_time[batch.batch[kind]]
                 ages[kind] = (seeds - times.gather(batch.n_id[kind])).clamp(min=0).float()

@@ -18,7 +18,7 @@ from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator
 from wholestore.embedding.create import create_embedding
 from wholestore.embedding.module import Embedding
-from wholestore.graph.hetero import topology_of
+from wholestore.graph.front import topology_of
 from wholestore.loading.loader import Loader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch

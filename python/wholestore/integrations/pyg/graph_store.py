@@ -10,8 +10,11 @@ from torch_geometric.index import index2ptr, ptr2index
 from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
+from wholestore.graph.csc import Csc
+from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
-from wholestore.graph.hetero import AnyGraph, topology_of
+from wholestore.graph.hetero import AnyGraph
+from wholestore.graph.topology import Topology
 from wholestore.tensor.whole_tensor import WholeTensor
 
 
@@ -59,7 +62,7 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         for name, source, target, csc in edge_sets:
             size = nodes[source].size, nodes[target].size
             attr = pyg.EdgeAttr(name or edge_type, "coo", size=size)
-            its_graph = graph if isinstance(graph, Graph) else Graph(csc)
+            its_graph = graph if isinstance(graph, Graph) else Graph(Topology.plain(csc))
             self._put(StoredEdges(attr, its_graph, (nodes[source].times, nodes[target].times)))
 
     def graph(self, edge_type: Any = None) -> Graph:
@@ -107,7 +110,7 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         layout = edge_attr.layout.value
         if (stored := self._layouts.get((edge_attr.edge_type, layout))) is None:
             return None
-        rows, columns = all_edges(stored.graph)
+        rows, columns = all_edges(csc_of(stored.graph))
         if layout == "csr":
             return index2ptr(rows, stored.attr.size[0]), columns
         return rows, index2ptr(columns, stored.attr.size[1]) if layout == "csc" else columns
@@ -143,9 +146,8 @@ def sampled_edges(store: GraphStore) -> dict[Any, StoredEdges]:
     return store._sampled  # noqa: SLF001
 
 
-def all_edges(graph: Graph) -> tuple[torch.Tensor, torch.Tensor]:
+def all_edges(csc: Csc) -> tuple[torch.Tensor, torch.Tensor]:
     """In order of their ids. Collective if the graph is."""
-    csc = csc_of(graph)
     order = csc.edge_ids[:].argsort(stable=True)
     return csc.sources[:].long()[order], ptr2index(csc.offsets[:])[order]
 

@@ -8,7 +8,6 @@ import torch
 from torch_geometric.sampler import NegativeSampling
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.graph.graph import Graph
 from wholestore.graph.topology import Topology, is_edge_type
 from wholestore.integrations.pyg.data import as_data, as_stores, loader_tables
 from wholestore.integrations.pyg.graph_store import all_edges, sampled_edges
@@ -193,6 +192,10 @@ class NeighborLoader(_YieldsData, NodeLoader):
         return self._setup.finish(batch, {self._kind: fields})
 
 
+def setup_of(loader: NeighborLoader) -> _Setup:
+    return loader._setup  # noqa: SLF001
+
+
 class LinkNeighborLoader(_YieldsData, LinkLoader):
     """A wholestore `LinkLoader` with the arguments and the batches of PyG's `LinkNeighborLoader`.
 
@@ -326,7 +329,7 @@ def _input_edges(topology: Topology, kind: Any, given: ArrayLike) -> tuple[Any, 
         )
     kind = edge_type_named(topology, kind)
     csc = topology.edges[topology.edge_type(kind)].csc
-    return kind, all_edges(Graph(csc)) if given is None else given
+    return kind, all_edges(csc) if given is None else given
 
 
 def _negatives(given: Any, ratio: float | None) -> Negatives:

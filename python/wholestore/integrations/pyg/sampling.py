@@ -12,6 +12,7 @@ from wholestore.graph.build import build_csc
 from wholestore.graph.csc import Csc
 from wholestore.graph.edge_list import EdgeList
 from wholestore.graph.edge_values import with_times, with_weights
+from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import EdgeSet, EdgeType, NodeSet, Topology
@@ -73,7 +74,7 @@ def make_sampler(
         fanouts = {**fanouts, unsampled: [0] * len(next(iter(fanouts.values()), ()))}
     subgraph_type = getattr(options.subgraph_type, "value", options.subgraph_type)
     return NeighborSampler(
-        HeteroGraph(topology),  # with no names, it stands for a plain graph
+        HeteroGraph(topology) if topology.typed else Graph(topology),
         fanouts,
         seed=seed,
         replace=options.replace,
@@ -106,7 +107,7 @@ def _topology(
     operation: str, features: FeatureStore | None, stored: Mapping[Any, StoredEdges]
 ) -> Topology:
     if None in stored:
-        return Topology.plain(csc_of(stored[None].graph))
+        return topology_of(stored[None].graph)
     nodes: dict[str, NodeSet] = {}
     for kind, (attr, _, times) in stored.items():
         for name, size, its_times in zip(kind[::2], attr.size, times, strict=True):

@@ -20,6 +20,7 @@ from wholestore.apps.conversion.typed.schema import Schema, Target, check_known
 from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
+from wholestore.graph.front import topology_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.tensor.create import create_tensor, from_local
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -77,6 +78,7 @@ class TypedConversion:
             features = f"{x[name].shape[1]} features" if name in x else "no features"
             self.report.lines.append(f"Nodes of the type {name!r}: {count:,}, with {features}")
         ids = {name: n.original_ids for name, n in nodes.items() if n.original_ids is not None}
+        graph = HeteroGraph(topology_of(graph).with_original_ids(ids))
         form = {"its types of node": list(counts), "its types of edge": list(map(list, edges.ends))}
         form |= {"its target": target and target.table} | self._form
         recipe = {"form": form, "times": [list(span) for span in self._spans.values()]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from types import TracebackType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -23,7 +23,7 @@ class Parcel(NamedTuple):
 
 
 class Rounds:
-    """A vote is always open. A transfer closes it and opens the next, and `close` ends the last.
+    """A vote is always open. A transfer closes it and opens the next, and the block ends the last.
 
     Room for what arrives is set aside before the vote, so that all ranks know when one might have
     to allocate, and vote once more only then. `rooms` keeps the sizes from call to call.
@@ -32,7 +32,11 @@ class Rounds:
     def __init__(self, job: Job, operation: str, rooms: dict[int, int]) -> None:
         self._job, self._operation, self._rooms, self._parcels = job, operation, rooms, 0
         self._connection = job.connection
-        self._vote: Vote | None = job.vote(operation).__enter__()
+        self._vote: Vote | None = None
+
+    def __enter__(self) -> Self:
+        self._vote = self._job.vote(self._operation).__enter__()
+        return self
 
     def transfer(
         self, signature: str, *parcels: Parcel, number: int = 0
@@ -48,7 +52,7 @@ class Rounds:
             announced.append(vote.send_counts(counts))
             extremes += max(counts), -guess if most is None else -_NO_LIMIT
         greatest = vote.greatest(number, *extremes)
-        self.close(None, None, None)
+        self.__exit__(None, None, None)
 
         arrivals = [outcome.value for outcome in announced]
         if self._might_overflow(arrivals, greatest.value[1::2], greatest.value[2::2]):
@@ -69,7 +73,7 @@ class Rounds:
         arrived = [(rows[: sum(its)], its) for rows, its in zip(inboxes, arrivals, strict=True)]
         return arrived, greatest.value[0]
 
-    def close(
+    def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         vote, self._vote = self._vote, None
