@@ -363,3 +363,20 @@ def test_the_sampler_takes_a_short_edge_type(comm):
     (batch,) = LinkLoader(stores, sampler, (("user", "item"), edges), batch_size=3)
     users, items = batch.cpu()[BUYS].edge_label_index
     assert torch.stack([batch["user"].n_id[users], batch["item"].n_id[items]]).equal(edges)
+
+
+@both_kinds
+def test_a_models_inference_equals_its_pass_over_the_whole_graph(comm, kind):
+    from torch_geometric.data import Data
+    from torch_geometric.nn import GraphSAGE
+
+    torch.manual_seed(0)
+    data = Data(random_rows(30, 3), torch.randint(30, (2, 90)))
+    model = GraphSAGE(3, 4, 3, 2, dropout=0.5, norm="batch_norm").to(comm.device)
+    stores = integration().from_data(comm, data, memory_type=kind)
+    found = model.inference(integration().NeighborLoader(stores, [-1], batch_size=4, shuffle=True))
+    assert model.training
+    whole = model.eval()(data.x.to(comm.device), data.edge_index.to(comm.device))
+    torch.testing.assert_close(found, whole.cpu(), atol=1e-5, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"num_neighbors=\[-1\]"):
+        model.inference(integration().NeighborLoader(stores, [2]))

@@ -3,6 +3,7 @@
 from wholestore.integrations.pyg.data import from_data
 from wholestore.integrations.pyg.feature_store import EDGES, FeatureStore
 from wholestore.integrations.pyg.graph_store import GraphStore
+from wholestore.integrations.pyg.inference import teach_inference
 from wholestore.integrations.pyg.loaders import LinkNeighborLoader, NeighborLoader
 from wholestore.integrations.pyg.sampler import NeighborSampler
 
@@ -15,3 +16,5 @@ __all__ = [
     "NeighborSampler",
     "from_data",
 ]
+
+teach_inference()
