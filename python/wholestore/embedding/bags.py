@@ -20,6 +20,15 @@ class Bags(NamedTuple):
     weights: torch.Tensor | None = None  # as the user's, who may want their gradient
 
 
+class PackedBags(NamedTuple):
+    """`batch` bags of each feature of a set, one feature after another."""
+
+    ids: torch.Tensor
+    offsets: torch.Tensor  # of each bag, and then the end
+    batch: int
+    weights: torch.Tensor | None = None
+
+
 def single_ids(ids: ArrayLike, runtime: Runtime) -> Bags:
     ready = as_ids(ids, runtime)
     return Bags(ready.view(-1), tuple(ready.shape), size=1)
@@ -54,6 +63,31 @@ def check_bags(
     if count < 0 or (count == 0 and len(ids)):
         raise InvalidValueError(f"{len(offsets)} offsets are too few for {len(ids)} ids")
     return Bags(ids, (count,), 0, offsets, weights)
+
+
+def check_packed(
+    runtime: Runtime,
+    features: int,
+    mode: str,
+    ids: ArrayLike,
+    offsets: ArrayLike,
+    weights: ArrayLike,
+) -> PackedBags:
+    """`mode` is "sum" only if that of every feature is."""
+    ids, offsets = as_ids(ids, runtime), as_ids(offsets, runtime, "offsets")
+    if ids.dim() != 1 or offsets.dim() != 1:
+        raise InvalidValueError(
+            f"packed ids and offsets must have one dimension, not {ids.dim()} and {offsets.dim()}"
+        )
+    batch, rest = divmod(offsets.numel() - 1, features)
+    if rest or batch < 0 or (batch == 0 and ids.numel()):
+        raise InvalidValueError(
+            f"{features} features with B bags each take {features} x B + 1 offsets, which "
+            f"{len(offsets)} offsets for {len(ids)} ids are not"
+        )
+    return PackedBags(
+        ids, offsets, batch, None if weights is None else _weights(weights, ids, mode)
+    )
 
 
 def _weights(given: ArrayLike, ids: torch.Tensor, mode: str) -> torch.Tensor:

@@ -1,10 +1,11 @@
 """Gathering through other ranks. Each distinct id travels once, and all tables travel together."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
+from wholestore.comm.payload import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.inbox import Inbox, open_inboxes
 from wholestore.exchange.owners import Owners
@@ -22,6 +23,23 @@ class Served(NamedTuple):
     wire: RowFormat  # as the rows travel
 
 
+class Fetching(Protocol):
+    """What `prepare_fetches` and `start_fetches` carry out."""
+
+    route: Route
+
+    @property
+    def routes(self) -> Sequence[Route]: ...
+
+    @property
+    def inboxes(self) -> Sequence[Inbox]: ...
+
+    def prepare(self, vote: Vote) -> None: ...
+    def requests(self) -> list[Payload]: ...
+    def answer(self) -> None: ...
+    def reply(self) -> Payload: ...
+
+
 class Fetch:
     """One table's distinct ids on their way to the owners. `rows` gets the row of each.
 
@@ -30,7 +48,7 @@ class Fetch:
 
     def __init__(self, route: Route, served: Served, skips: int, own_last: bool = False) -> None:
         self.route, self._served, self._skips = route, served, NEGATIVE | skips
-        self._own_last = own_last
+        self._own_last, self.routes = own_last, [route]
 
     def prepare(self, vote: Vote) -> None:
         """With the route's counts read, it does all that might fail."""
@@ -38,6 +56,12 @@ class Fetch:
         self._set_aside(vote, *[wire] if is_fused(stored.dtype, wire.dtype) else [wire, stored])
         if not self._own_last:
             self._read_own()
+
+    def requests(self) -> list[Payload]:
+        return [self.inbox.id_payload()]
+
+    def reply(self) -> Payload:
+        return self.inbox.reply_payload(self.rows)
 
     def arrived(self) -> list[torch.Tensor]:
         """All ranks' ids of this rank's rows, between their arrival and the `answer`."""
@@ -68,6 +92,7 @@ class Fetch:
         runtime = self.route.owners.runtime
         self.rows = runtime.empty((self.route.distinct, *wire.shape), wire.dtype)
         self.inbox = Inbox(vote, self.route, wire, *others)
+        self.inboxes = [self.inbox]
 
 
 class RelayedFetch(Fetch):
@@ -103,15 +128,15 @@ class RelayedFetch(Fetch):
         self.route.owners.meter.count(self.route, self._served.wire.size, to_relays=True)
 
 
-def prepare_fetches(vote: Vote, fetches: Sequence[Fetch], checked: Sequence[Route] = ()) -> None:
+def prepare_fetches(vote: Vote, fetches: Sequence[Fetching], checked: Sequence[Route] = ()) -> None:
     """Inside the call's vote. Its one wait also finds a bad id in the `checked` routes."""
-    read_counts([*checked, *(fetch.route for fetch in fetches)])
+    read_counts([*checked, *(route for fetch in fetches for route in fetch.routes)])
     for fetch in fetches:
         fetch.prepare(vote)
 
 
 def start_fetches(
-    operation: str, fetches: Sequence[Fetch], on_arrival: Callable[[], None] = lambda: None
+    operation: str, fetches: Sequence[Fetching], on_arrival: Callable[[], None] = lambda: None
 ) -> Callable[[], object]:
     """After the vote. Serves the other ranks, and returns what waits for this one's rows.
 
@@ -119,9 +144,9 @@ def start_fetches(
     """
     job = fetches[0].route.owners.job
     channel, _, transport = job.connection
-    open_inboxes(operation, [fetch.inbox for fetch in fetches])
+    open_inboxes(operation, [inbox for fetch in fetches for inbox in fetch.inboxes])
     with channel.committed(operation):
-        transport.start(operation, [fetch.inbox.id_payload() for fetch in fetches])()
+        transport.start(operation, [part for fetch in fetches for part in fetch.requests()])()
     on_arrival()
     wait_for_owners = None
     if relayed := [fetch for fetch in fetches if isinstance(fetch, RelayedFetch)]:
@@ -134,4 +159,4 @@ def start_fetches(
             wait_for_owners()
         for fetch in fetches:
             fetch.answer()
-        return transport.start(operation, [f.inbox.reply_payload(f.rows) for f in fetches])
+        return transport.start(operation, [fetch.reply() for fetch in fetches])

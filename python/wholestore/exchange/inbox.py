@@ -25,6 +25,7 @@ class Inbox:
 
     def __init__(self, vote: Vote, route: Route, *formats: RowFormat) -> None:
         self.route, self.formats = route, formats
+        self._id_shape = route.shard_rows.shape[1:]  # a key may have its table's number beside it
         self.allocate(route.owners.inbox_rows)
         self._received = vote.send_counts(route.sent)
         self._extremes = vote.greatest(max(route.sent), -route.owners.inbox_rows)
@@ -41,12 +42,14 @@ class Inbox:
     def allocate(self, count: int) -> None:
         empty = self.route.owners.runtime.empty
         self.arrays = []  # first, so that the old ones make room
-        self.ids, self._capacity = empty((count,), torch.int64), count
+        self.ids, self._capacity = empty((count, *self._id_shape), torch.int64), count
         self.arrays = [empty((count, *row.shape), row.dtype) for row in self.formats]
 
-    def id_payload(self) -> Payload:
-        route = self.route
-        return Payload(route.shard_rows, route.sent, self.ids, self.received, _ID_BYTES)
+    def id_payload(self, numbers: torch.Tensor | None = None) -> Payload:
+        """Sends the distinct ids, or other int64 in their place."""
+        sent = self.route.shard_rows if numbers is None else numbers
+        size = _ID_BYTES * self._id_shape.numel()
+        return Payload(sent, self.route.sent, self.ids, self.received, size)
 
     def row_payload(self, rows: torch.Tensor) -> Payload:
         """Sends the row of each distinct id to its owner's inbox."""

@@ -8,7 +8,7 @@ from wholestore.bindings import rows as native
 from wholestore.bindings.constants import SUMMARY_FIRST_OWNER
 from wholestore.exchange.owners import Owners
 
-_STACKED_BAD_ID = 2**63 - 1  # a GPU has deferred the id that the user gave
+BAD_STACKED_IDS = 2**62  # from here on, for which a GPU has deferred the id that the user gave
 
 
 class Route:
@@ -59,7 +59,7 @@ def read_counts(routes: Sequence[Route]) -> None:
         summaries = [route.summary.tolist() for route in routes]
     for route, (distinct, has_bad_id, bad_id, *sent) in zip(routes, summaries, strict=True):
         if has_bad_id:
-            if bad_id == _STACKED_BAD_ID:
+            if bad_id >= BAD_STACKED_IDS:
                 route.owners.runtime.backend.raise_deferred()
             native.raise_bad_id(bad_id, route.owners.partition.rows)
         if route.keeps_own:

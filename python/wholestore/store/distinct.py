@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from wholestore.exchange.keys import numbered
+from wholestore.exchange.owners import Owners
 from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.rows import ABSENT, Rows
 from wholestore.store.codec import Quantized
@@ -19,6 +20,19 @@ class Reachable(NamedTuple):
     rows: Rows
     slots: torch.Tensor | None  # each id's row, unless that is the id itself
     codec: Quantized | None = None  # where the rows are still quantized
+
+
+def distinct_ids(
+    owners: Owners, ids: torch.Tensor, skips: int, plan: Plan | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each once, on a GPU followed by absent ones, and each id's place among them."""
+    route = Route(owners.undivided, ids, skips, keeps_own=False)
+    if ids.is_cpu:  # where the count costs no wait
+        read_counts([route])
+        return route.shard_rows[: route.distinct], route.slots
+    if plan is not None:
+        plan.checked.append(route)
+    return route.shard_rows, route.slots
 
 
 def make_reachable(table: Table, ids: torch.Tensor, plan: Plan | None) -> Reachable:

@@ -1,5 +1,6 @@
 """Tables as one, so that a lookup or a step costs little more for many than for one."""
 
+import functools
 import math
 import operator
 import weakref
@@ -12,6 +13,7 @@ import torch
 
 from wholestore.bindings.pooling import stack_labelled_ids, stacked_tables
 from wholestore.bindings.rows import PartitionView, TableView, stack_ids
+from wholestore.exchange.bags import BagOwners
 from wholestore.exchange.meter import StackMeter
 from wholestore.exchange.owners import Owners, int64_tensor
 from wholestore.exchange.ways import FlatExchange
@@ -68,6 +70,11 @@ class Stack:
     @property
     def tables(self) -> list[Table]:
         return [table for reference in self._tables if (table := reference()) is not None]
+
+    @functools.cached_property
+    def bag_owners(self) -> BagOwners:
+        """For tables that each lie whole at one rank."""
+        return BagOwners(self.exchange.owners, self.meter)
 
     def join(self, traces: Sequence[Trace]) -> torch.Tensor:
         """The stack's id for each id of the traces, or -1 where that trains none of its rows."""

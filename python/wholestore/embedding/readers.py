@@ -1,0 +1,205 @@
+"""How the features of a set get at their rows. Those of one reader are pooled in one launch."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from wholestore.bindings.pooling import FeaturePlan, PackedCall
+from wholestore.bindings.rows import TableView
+from wholestore.exchange.bags import BagFetch, BagRoute
+from wholestore.exchange.fetch import Fetch, Served
+from wholestore.exchange.route import Route
+from wholestore.exchange.ways import RelayedExchange
+from wholestore.memory.row_format import RowFormat, element_of
+from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
+from wholestore.store.codec import Quantized
+from wholestore.store.decoded import MappedDecodedSource
+from wholestore.store.distinct import distinct_ids, read_distinct_keys
+from wholestore.store.mapped import MappedSource
+from wholestore.store.source import Plan
+from wholestore.store.stack import Stack
+from wholestore.store.table import Table
+
+if TYPE_CHECKING:
+    from wholestore.embedding.set_lookup import SetLookup
+
+
+class Feature(NamedTuple):
+    """One way in which a set looks a table up."""
+
+    table: int  # its place among the set's
+    mode: str = "none"  # for a row for each id, or else how bags are pooled
+    padding: int | None = None
+
+
+class Located(NamedTuple):
+    """Where the rows of a reader's ids lie. pooling.hpp describes the slots."""
+
+    buffer: Rows | None = None  # unless they are read from the tables
+    slots: torch.Tensor | None = None
+    first_slot: int = 0
+    summed: bool = False  # whether the owners have applied the weights
+
+
+class Reader:
+    """Pools straight from tables that this rank maps, which have one dtype and one codec."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        """`own` are the places of its features, in order."""
+        self.features, self.table = own, tables[features[own[0]].table]
+        self.element = element_of(self.table.row.dtype)
+        self.codec = self.table.codec.kind if isinstance(self.table.codec, Quantized) else None
+
+    def mapped(self, table: Table) -> TableView | None:
+        return table.shards.mapped.view
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        """Inside the vote, if there is one. The result is called once the plan is complete."""
+        return Located
+
+
+class _Buffered(Reader):
+    def mapped(self, table: Table) -> None:
+        return None
+
+
+class SourceReader(_Buffered):
+    """For one feature of any source, such as a cache or a disk. It reads each distinct id once."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        super().__init__(tables, features, own)
+        self.codec = None  # since a source decodes
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        table, (first, ids) = self.table, lookup.ids_of(self.features[0])
+        source, runtime = table.source, table.runtime
+        distinct, slots = distinct_ids(table.exchange.owners, ids, 0, plan)
+        buffer = runtime.empty((len(distinct), *table.row.shape), table.row.dtype)
+        source.read(distinct, buffer, ABSENT, plan)
+        return lambda: Located(Rows.of(runtime, buffer), slots, first)
+
+
+class KeyReader(SourceReader):
+    """For one feature of a keyed table."""
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        table, feature = self.table, self.features[0]
+        first, keys = lookup.ids_of(feature)
+
+        def read(distinct: torch.Tensor, buffer: torch.Tensor) -> None:
+            if (training := lookup.trainings.get(feature)) is None:
+                table.source.read(distinct, buffer, 0, plan)
+            else:
+                lookup.holds[feature] = training.read(distinct, buffer, plan)
+
+        buffer, places = read_distinct_keys(table, keys, read)
+        return lambda: Located(Rows.of(table.runtime, buffer), places, first)
+
+
+class StackReader(_Buffered):
+    """One route and one fetch for tables that store the same rows at their owners."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        super().__init__(tables, features, own)
+        numbers, stored = {features[place].table for place in own}, self.table.codec.stored
+        self._stack = stack = Stack.of(tables[number] for number in numbers)
+        self._map = stack.map_of(tables, [number in numbers for number in range(len(tables))])
+        self._with_padding = any(
+            features[place].mode == "none" and features[place].padding is not None for place in own
+        )
+        row = RowFormat(stored.dtype, (math.prod(stored.shape),))
+        self._relayed, self._own = isinstance(stack.exchange, RelayedExchange), stack.own_rows(row)
+        near = stack.host_rows(row) if self._relayed else self._own
+        self._served = Served(self._own.gather, near, row)
+        self._name = f"tables {[table.number for table in stack.tables]}"
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        assert plan is not None
+        plan.vote.signature += f"{self._name}; "
+        stack, served, runtime = self._stack, self._served, self.table.runtime
+        ids = self._stacked(lookup)
+        if self._relayed:  # which gives each id that it gets a row
+            distinct, slots = distinct_ids(stack.exchange.owners, ids, NEGATIVE, plan)
+            buffer = runtime.empty((len(distinct), *served.wire.shape), served.wire.dtype)
+            plan.fetches.append(relayed := stack.exchange.fetch(served, distinct, buffer, ABSENT))
+            plan.last_steps.append(lambda: relayed.expand(buffer))
+            return lambda: Located(Rows.of(runtime, buffer), slots)
+        route = Route(stack.exchange.owners, ids, NEGATIVE)
+        plan.fetches.append(fetch := Fetch(route, served, 0))
+        if not self._with_padding:
+            lookup.routes[stack] = route
+        return lambda: Located(Rows.of(runtime, fetch.rows), route.slots)
+
+    def _stacked(self, lookup: "SetLookup") -> torch.Tensor:
+        ids, table_of, _ = lookup.labels()
+        return self._stack.stacked(ids, table_of, self._map, self._with_padding)
+
+
+class OwnerReader(StackReader):
+    """For tables that one rank owns whole. It sums their bags, and sends one row for each."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        super().__init__(tables, features, own)
+        runtime, width = self.table.runtime, math.prod(self.table.row.shape)
+        first, end = self._stack.exchange.owners.own
+        feature = self._own.view, end - first, None, width, 0, 0, "sum"
+        self._at_owner = FeaturePlan(runtime.backend, [feature], width or 1, runtime.constant)
+        self._sum = RowFormat(self.table.row.dtype, (width,))
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        assert plan is not None
+        if lookup.weighs:  # whose gradient needs each id's row
+            return super().locate(lookup, plan)
+        weights, owners = lookup.weights, self._stack.bag_owners
+        plan.vote.signature += f"{self._name}, {'bags' if weights is None else 'weighted bags'}; "
+        route = BagRoute(owners, self._stacked(lookup), lookup.labels()[2], lookup.cells)
+        plan.fetches.append(fetch := BagFetch(route, self._sum, weights, self._sum_bags))
+        lookup.routes[owners] = route
+        return lambda: Located(Rows.of(self.table.runtime, fetch.rows), fetch.slots, summed=True)
+
+    def _sum_bags(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        call = PackedCall(self._at_owner, ids, offsets, len(offsets), 0, weights, None)
+        call.pool(0, 0, len(offsets), self.element, self.codec, out, self.element, None, None)
+
+
+def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Reader]:
+    modes: dict[Table, set[str]] = {}
+    for feature in features:
+        modes.setdefault(tables[feature.table], set()).add(feature.mode)
+    groups: dict[tuple[type[Reader], object], list[int]] = {}
+    for place, feature in enumerate(features):
+        table = tables[feature.table]
+        source, shards = table.source, table.shards
+        kind: tuple[type[Reader], object]
+        if table.keyed:
+            kind = KeyReader, place
+        elif isinstance(source, MappedSource | MappedDecodedSource):
+            kind = Reader, (table.row.dtype, table.codec.name)
+        elif table.exchanges and shards.in_memory and not table.caching.rows:
+            form = table.row.dtype, math.prod(table.row.shape), table.codec.name
+            reader = OwnerReader if _sums_at_owner(table, modes[table]) else StackReader
+            kind = reader, (table.job, type(table.exchange), form)
+        else:
+            kind = SourceReader, place
+        groups.setdefault(kind, []).append(place)
+    return [reader(tables, features, own) for (reader, _), own in groups.items()]
+
+
+def is_whole(table: Table) -> bool:
+    """Whether one rank owns all of its rows."""
+    return table.count in table.partition.counts
+
+
+def _sums_at_owner(table: Table, modes: set[str]) -> bool:
+    """A sum of 16 bits would be rounded, or overflow, before a mean divided it."""
+    return is_whole(table) and modes <= (
+        {"sum", "mean"} if table.row.dtype.itemsize > 2 else {"sum"}
+    )

@@ -1,0 +1,97 @@
+"""Tables that are looked up together, in one exchange and one native call."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NoReturn
+
+import torch
+
+from wholestore.bindings.gate import Gate
+from wholestore.embedding.bags import Bags, PackedBags
+from wholestore.embedding.keyed import Training
+from wholestore.embedding.readers import Feature
+from wholestore.embedding.set_lookup import SetLookup, SetPlan
+from wholestore.errors import Explaining, explained
+from wholestore.store.gather import read_rows, read_together
+from wholestore.store.source import Plan
+from wholestore.store.table import Table
+from wholestore.tensor.arguments import refuse_tracers
+
+
+class TableSet:
+    """Features may share a table. Making one is local, and it follows changes to its tables."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature]) -> None:
+        self.tables, self.features = tuple(tables), tuple(features)
+        self.keyed = any(table.keyed for table in tables)
+        self._exchanging = next((table for table in tables if table.exchanges), None)
+        self._gate = Gate(*(table.gate for table in tables))
+        self._plan: SetPlan | None = None
+        self._changes = 0
+        self._captured: set[torch.Tensor] = set()  # which a CUDA graph may read at any time
+        for table in tables:
+            table.dependents.add(self)
+
+    def forget(self) -> None:
+        self._plan, self._changes = None, self._changes + 1
+
+    def plan(self) -> SetPlan:
+        """It raises if a table cannot be used."""
+        if (plan := self._plan) is None:
+            changes, plan = self._changes, SetPlan(self.tables, self.features)
+            if changes == self._changes:
+                self._plan = plan
+        if plan.uploads and plan.runtime.capturing():
+            self._captured.update(plan.uploads)
+        return plan
+
+    def look_up(
+        self,
+        operation: str,
+        check: Callable[[], PackedBags | Sequence[Bags]],
+        trains: bool,
+        trainings: Mapping[int, Training] = MappingProxyType({}),
+        gathers: Sequence[tuple[Table, torch.Tensor]] = (),
+    ) -> tuple[list[torch.Tensor], SetLookup]:
+        """Collective if any table is. It records nothing for autograd.
+
+        `check` gives packed bags, for one result, or else each feature's, for one result each.
+        `trainings` are for the keyed features that take a gradient. The plain rows of `gathers`
+        share the exchange, and follow the results.
+        """
+        if self._exchanging is None and not (trainings or gathers):
+            try:  # a `with` block would cost as much as pooling a few rows
+                with self._gate:
+                    refuse_tracers()
+                    lookup = SetLookup(self.plan(), check(), trains)
+                    found = [reader.locate(lookup, None) for reader in lookup.plan.readers]
+                    return lookup.pool(found), lookup
+            except Exception as error:
+                raise explained(operation, error)  # noqa: B904
+        moving = [each.table for each in trainings.values() if each.involves_owners]
+        try:
+            refuse_tracers()
+            lookup = SetLookup(self.plan(), check(), trains, trainings)
+        except Exception as error:
+            self.refuse(operation, error, [*moving, *(t for t, _ in gathers if t.exchanges)])
+        readers, located, gathered = lookup.plan.readers, {}, {}
+
+        def read(place: int, plan: Plan | None) -> None:
+            if place < len(readers):
+                located[place] = readers[place].locate(lookup, plan)
+            else:
+                gathered[place] = read_rows(*gathers[place - len(readers)], plan)
+
+        tables = [*(reader.table for reader in readers), *(table for table, _ in gathers)]
+        read_together(operation, tables, read, moving)
+        lookup.note_zeros()
+        with Explaining(operation), self._gate:
+            self.plan()  # which raises if another thread's load has failed since
+            results = lookup.pool([located[place] for place in range(len(readers))])
+        return [*results, *(gathered[place] for place in sorted(gathered))], lookup
+
+    def refuse(self, operation: str, error: Exception, others: Sequence[Table] = ()) -> NoReturn:
+        """In place of the vote that the other ranks are in, for these tables or the `others`."""
+        voting = self._exchanging or next(iter(others), None)
+        with (voting or self.tables[0]).job.vote_if(operation, voting is not None):
+            raise error
