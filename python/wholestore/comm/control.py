@@ -1,12 +1,10 @@
 """The small messages by which ranks keep in step. Payload never goes this way."""
 
-import array
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
+from wholestore.bindings.ballots import encode_ballot, tally_ballots
 from wholestore.comm.mailbox import Mailbox
 
 
@@ -16,10 +14,7 @@ class Ballot(NamedTuple):
     counts: Sequence[Sequence[int]]  # each with a count for every rank
 
     def encode(self) -> bytes:
-        words = array.array("q", (self.digest, *self.numbers))
-        for counts in self.counts:
-            words.extend(counts)
-        return words.tobytes()
+        return encode_ballot(*self)
 
 
 class Tally(NamedTuple):
@@ -48,24 +43,10 @@ class OneHost:
         self._mailbox, self._rank = mailbox, rank
 
     def vote(self, operation: str, ballot: Ballot, timeout: float | None) -> Tally | None:
-        own = ballot.encode()
-        ballots = self._mailbox.all_gather(operation, own, timeout)
-        if not (ballot.numbers or ballot.counts):
-            return Tally([], []) if ballots.count(own) == len(ballots) else None
-        words = stack_ballots(ballots)
-        if words is None:
-            return None
-        end = 1 + len(ballot.numbers)
-        counts = words[:, end + self._rank :: len(ballots)].T.tolist()
-        return Tally(list(map(max, words[:, 1:end].T.tolist())), counts)
+        ballots = self._mailbox.all_gather(operation, encode_ballot(*ballot), timeout)
+        tally = tally_ballots(ballots, len(ballot.numbers), self._rank)
+        return None if tally is None else Tally(*tally)
 
     def all_gather(self, operation: str, value: object, timeout: float | None) -> list[Any]:
         texts = self._mailbox.all_gather(operation, json.dumps(value).encode(), timeout)
         return list(map(json.loads, texts))
-
-
-def stack_ballots(ballots: list[bytes]) -> np.ndarray | None:
-    """The words of each in a row, if all are for one call."""
-    if len({(ballot[:8], len(ballot)) for ballot in ballots}) > 1:
-        return None
-    return np.frombuffer(b"".join(ballots), np.int64).reshape(len(ballots), -1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from wholestore.comm.control import Ballot, Tally, stack_ballots
+from wholestore.comm.control import Ballot, Tally
 from wholestore.comm.mailbox import Mailbox
 from wholestore.comm.speakers import Speakers
 from wholestore.comm.topology import Hosts
@@ -45,6 +45,13 @@ def _encode(value: object) -> bytes:
     return json.dumps(value).encode()
 
 
+def _stacked(ballots: list[bytes]) -> np.ndarray | None:
+    """The words of each in a row, if all are for one call."""
+    if len({(ballot[:8], len(ballot)) for ballot in ballots}) > 1:
+        return None
+    return np.frombuffer(b"".join(ballots), np.int64).reshape(len(ballots), -1)
+
+
 class _Bruck:
     """Bruck's all-to-all, of a block of counts for each pair of hosts.
 
@@ -69,7 +76,7 @@ class _Bruck:
         self, operation: str, ballots: list[bytes], numbers: int, timeout: float | None
     ) -> bytes:
         """The digest, the greatest numbers, and the counts by receiver, kind and sender."""
-        words, end = stack_ballots(ballots), 1 + numbers
+        words, end = _stacked(ballots), 1 + numbers
         agreed = words is not None
         if words is not None:
             head = words[:, :end].max(0)
