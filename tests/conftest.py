@@ -85,14 +85,15 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Drops the tests of an absent GPU, which would bury the other reasons to skip."""
-    if "cuda" in config.getoption("backends").split(",") and why_unavailable("cuda"):
-        jobs = [
-            getattr(item, "callspec", None) and item.callspec.params.get("comm") for item in items
-        ]
-        needs_gpu = [isinstance(job, tuple) and job[0] == "cuda" for job in jobs]
-        config.hook.pytest_deselected(items=[i for i, n in zip(items, needs_gpu, strict=True) if n])
-        items[:] = [item for item, needs in zip(items, needs_gpu, strict=True) if not needs]
+    """Drops tests that have no job to run on, which would bury the other reasons to skip."""
+    no_gpu = "cuda" in config.getoption("backends").split(",") and why_unavailable("cuda")
+
+    def has_job(item):
+        job = item.callspec.params.get("comm") if "comm" in item.fixturenames else ("cpu",)
+        return isinstance(job, tuple) and not (no_gpu and job[0] == "cuda")
+
+    config.hook.pytest_deselected(items=[item for item in items if not has_job(item)])
+    items[:] = filter(has_job, items)
 
 
 def pytest_report_header(config):
