@@ -1,11 +1,9 @@
 """An epoch of `train`, beside DGL's blocks and PyG with `trim_to_layer`, in processor time.
 
 The graph has ogbn-products' shape, and the model three GraphSAGE layers of 64. An epoch is four
-batches of 1,024 seeds with fanouts 15, 10, 5. With WHOLESTORE_BASELINE set to the `python` folder
-of another built checkout, that one's `train` takes part too.
+batches of 1,024 seeds with fanouts 15, 10, 5.
 """
 
-import os
 import statistics
 import sys
 import tempfile
@@ -22,15 +20,14 @@ from benchmarks.sampling.peer_sampler import CLASSES
 from benchmarks.sampling.peers import costs_in_turns, start, start_peers
 from benchmarks.sampling.samplers import FANOUTS, products
 
-TARGETS = {"baseline": 6, "pyg": 1, "dgl": 1}
+TARGETS = {"pyg": 1, "dgl": 1}
 
-# For any release. With one node to validate and one to test, a run is little but its epoch.
+# With one node to validate and one to test, a run is little but its epoch.
 _TRAIN = """
-import importlib, importlib.util, json, pathlib, sys, time, torch, wholestore as ws
+import json, pathlib, sys, time, torch, wholestore as ws
+from wholestore.apps.training.settings import Settings
+from wholestore.apps.training.trainer import Trainer
 
-package = "wholestore.apps" if importlib.util.find_spec("wholestore.apps") else "wholestore"
-Settings = importlib.import_module(f"{package}.training.settings").Settings
-Trainer = importlib.import_module(f"{package}.training.trainer").Trainer
 torch.set_num_threads(1)
 with ws.init(device="cpu") as comm:
     folder, fanouts = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
@@ -56,8 +53,6 @@ def run(scale: Scale) -> Iterator[Result]:
 
         command = [sys.executable, "-c", _TRAIN, saved, str(FANOUTS)]
         contenders = {"ours": start(stack, command)}
-        if baseline := os.environ.get("WHOLESTORE_BASELINE"):
-            contenders["baseline"] = start(stack, command, PYTHONPATH=baseline)
         contenders |= start_peers(stack, "peer_sampler.py", folder, "pyg", "dgl")
         given = FANOUTS, seeds.tolist(), "train"
         costs = costs_in_turns(contenders, lambda: given, min(scale.rounds, 3), by_edge=False)

@@ -1,16 +1,8 @@
-"""Small work on two ranks, where the cost of a call shows. Tables have 100,000 rows of 64 floats.
-
-With WHOLESTORE_BASELINE set to the `python` folder of another built checkout, a gather is also
-timed beside that one's.
-"""
+"""Small work on two ranks, where a call's cost shows. Tables have 100,000 rows of 64 floats."""
 
 import functools
-import os
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,32 +13,9 @@ from benchmarks.measure import Result, Scale, slowdown, speedup, take_turns
 
 ROWS, WIDTH, IDS, TABLES = 100_000, 64, 3328, 26
 
-Seconds = dict[str, list[float]]
-
-# Only the public API, so that any release can run it. It prints the median seconds of a gather.
-_GATHER = """
-import statistics, sys, time, torch, wholestore as ws
-
-def measure(comm, calls):
-    torch.set_num_threads(1)
-    table = ws.create_tensor(comm, "distributed", "cpu", torch.float32, [100_000, 64])
-    times = []
-    for ids in torch.randint(100_000, (calls, 1024)):
-        start = time.perf_counter()
-        table.gather(ids)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-with ws.Cluster(2, device="cpu") as cluster:
-    for line in sys.stdin:
-        print(max(cluster.run(measure, int(line))), flush=True)
-"""
-
 
 def run(scale: Scale) -> Iterator[Result]:
     yield from ws.launch(_measure, 2, scale, device="cpu")[0]
-    if baseline := os.environ.get("WHOLESTORE_BASELINE"):
-        yield _gather_beside(baseline, scale)
 
 
 def _measure(comm: ws.Communicator, scale: Scale) -> list[Result]:
@@ -111,27 +80,3 @@ class _Training:
         start = time.perf_counter()
         self._optimizer.step()
         self.steps.append(time.perf_counter() - start)
-
-
-def _gather_beside(baseline: str, scale: Scale) -> Result:
-    """Each release has ranks of its own, and they take turns."""
-    environments = {"ours": os.environ, "baseline": {**os.environ, "PYTHONPATH": baseline}}
-    seconds: Seconds = {name: [] for name in environments}
-    with ExitStack() as processes:
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        jobs = {
-            name: processes.enter_context(
-                subprocess.Popen([sys.executable, "-c", _GATHER], env=environment, **pipes)
-            )
-            for name, environment in environments.items()
-        }
-        for _ in range(1 + scale.rounds):
-            for name, job in jobs.items():
-                assert job.stdin is not None
-                assert job.stdout is not None
-                print(100, file=job.stdin, flush=True)
-                seconds[name].append(float(job.stdout.readline()))
-    work = "distributed gather of 1,024 ids, over the baseline"
-    return speedup(
-        work, {name: times[1:] for name, times in seconds.items()}, "ours", "baseline", 5
-    )

@@ -85,13 +85,13 @@ class Batch:
         counts = self.num_sampled_nodes, self.num_sampled_edges
         return blocks_of(self.edge_index, self.e_id, *counts, self._by_hop, self._by_target, dtype)
 
-    def to(self, device: torch.device | str | int, non_blocking: Any = False, *names: str) -> Self:
+    def to(self, device: torch.device | str | int, *names: str, non_blocking: bool = False) -> Self:
         """Moves the batch's tensors in place. They start on the communicator's device.
 
         Args:
             device: Where to.
-            non_blocking: As for a tensor. A field's name may stand here, as in `to("cpu", "n_id")`.
             *names: The fields to move, by default all.
+            non_blocking: As for a tensor.
 
         Returns:
             The batch itself.
@@ -104,8 +104,6 @@ class Batch:
                 f"a batch moves to a device, not to {device}, since its ids must stay integers; "
                 f"cast a field instead, as in batch.x.to({device})"
             )
-        if isinstance(non_blocking, str):
-            non_blocking, names = False, (non_blocking, *names)
         return _apply(self, lambda tensor: tensor.to(device, non_blocking=non_blocking), names)
 
     def cpu(self, *names: str) -> Self:
