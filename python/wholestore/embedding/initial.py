@@ -14,6 +14,9 @@ from wholestore.memory.row_format import BYTES, element_of
 from wholestore.memory.rows import Rows
 from wholestore.store.keyed.key_set import KeySet
 from wholestore.store.keyed.shards import GrowingShards
+from wholestore.store.paged.base import Base
+from wholestore.store.paged.shards import PagedShards
+from wholestore.store.table import RowBlock
 from wholestore.tensor.create import draw_seed, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
@@ -55,6 +58,8 @@ def fill_with_normal(weight: WholeTensor, seed: int, precision: int) -> None:
     if width == 0:
         return
     deviation = (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5
+    if isinstance(shards := table.shards, PagedShards):
+        return shards.renew(Base(seed=seed, deviation=deviation))
     if element_of(weight.dtype) != BYTES:
         fill_normal(runtime.backend, table.shards.own.view, seed, first, deviation)
         return
@@ -68,10 +73,10 @@ def fill_with_normal(weight: WholeTensor, seed: int, precision: int) -> None:
 
 def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
     """This rank's rows, from blocks that begin at the same ids on any number of ranks."""
-    local, (first, end) = weight.local(), weight.row_range
+    table, (first, end) = table_of(weight, "weight"), weight.row_range
     dtype = torch.promote_types(weight.dtype, torch.float32) if weight.dtype.itemsize > 1 else None
     step = rows_per_chunk(4 * math.prod(weight.shape[1:]), _BLOCK_BYTES)
-    for start in range(first - first % step, end if local.numel() else 0, step):
+    for start in range(first - first % step, end if end > first and table.row.size else 0, step):
         shape = (min(step, len(weight) - start), *weight.shape[1:])
         block = torch.zeros(shape, dtype=dtype or torch.float32, device=CPU)
         with torch.random.fork_rng(devices=[]):
@@ -80,13 +85,15 @@ def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
         if passed.numel() != block.numel():
             raise InvalidValueError("init must fill its tensor in place, element by element")
         low, high = max(start, first), min(start + step, end)
-        local[low - first : high - first] = block[low - start : high - start]
+        table.put(RowBlock(range(low, high), block[low - start : high - start]))
 
 
 def zero_row(weight: WholeTensor, row: int | None) -> None:
     first, end = weight.row_range
     if row is not None and first <= row < end:
-        as_bytes(weight.local()[row - first]).zero_()
+        zeros = torch.empty((1, *weight.shape[1:]), dtype=weight.dtype, device=CPU)
+        as_bytes(zeros).zero_()
+        table_of(weight, "weight").put(RowBlock(range(row, row + 1), zeros))
 
 
 class _Block(torch.Tensor):

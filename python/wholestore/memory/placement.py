@@ -1,15 +1,38 @@
 """Which memory types a job can use."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from wholestore.checks import one_of
 from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.select import why_no_cuda
 from wholestore.errors import InvalidValueError
+from wholestore.memory.row_format import RowFormat
 
 MEMORY_TYPES = ("auto", "continuous", "chunked", "hierarchy", "distributed")
 MEMORY_LOCATIONS = ("cpu", "cuda")
+
+
+class Place:
+    """A `memory_location` that brings shards of its own kind, which only their owner reaches.
+
+    Both calls are collective, take a table's `Ids`, and give its `Shards`.
+    """
+
+    name: str  # which a table gives as its `memory_location`
+
+    def allocate(self, job: Job, operation: str, ids: Any, row: RowFormat) -> Any:
+        """Zeros, or for keys the rows of their seed."""
+        raise NotImplementedError
+
+    def beside(self, shards: Any, operation: str, ids: Any, row: RowFormat, value: float) -> Any:
+        """An optimizer's state for the table of those shards, full of `value`."""
+        raise NotImplementedError
+
+    @property
+    def placement(self) -> "Placement":
+        return Placement("distributed", self.name, place=self)
 
 
 @dataclass(frozen=True)
@@ -19,6 +42,7 @@ class Placement:
     gpu_granule: int | None = None
     for_workers: bool = True  # which costs an open file for each mapped table in host memory
     automatic: bool = field(default=False, compare=False)  # if "auto" chose the type
+    place: Place | None = None
 
     @property
     def mapped(self) -> bool:
@@ -34,8 +58,12 @@ class Placement:
 ON_DISK = Placement("chunked", "disk")
 
 
-def choose_placement(job: Job, operation: str, memory_type: str, location: str) -> Placement:
+def choose_placement(
+    job: Job, operation: str, memory_type: str, location: str | Place
+) -> Placement:
     """Collective. Checks the request against what every rank can do, and resolves "auto"."""
+    if isinstance(location, Place):
+        return _choose_place(job, operation, memory_type, location)
     hosts = len(job.hosts.ranks_of)
     with job.vote(operation) as vote:
         one_of("memory_type", memory_type, MEMORY_TYPES)
@@ -62,6 +90,17 @@ def choose_placement(job: Job, operation: str, memory_type: str, location: str) 
         memory_type = "distributed" if any(obstacles.value) else shared
     granule = 0 if memory_type == "distributed" else granules.value[0]
     return Placement(memory_type, location, granule or None, automatic=automatic)
+
+
+def _choose_place(job: Job, operation: str, memory_type: str, place: Place) -> Placement:
+    with job.vote(operation) as vote:
+        vote.signature = f"{memory_type!r}, {place.name!r}"
+        if one_of("memory_type", memory_type, MEMORY_TYPES) not in ("auto", "distributed"):
+            raise InvalidValueError(
+                f"a table on a {type(place).__name__} cannot be {memory_type}, since only a row's "
+                "owner reaches it; use memory_type='auto'"
+            )
+    return place.placement
 
 
 def is_supported(job: Job, memory_type: str, location: str) -> bool:

@@ -140,13 +140,13 @@ class DiskFiles:
         return reads
 
 
-def has_direct_reads(folder: Path) -> bool:
-    """Whether its file system has O_DIRECT. It tries that on a file of its own."""
+def direct_block(folder: Path) -> int:
+    """What its file system aligns O_DIRECT to, or 0 without that. It tries a file of its own."""
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         os.pwrite(file.fileno(), bytes(_BLOCKS[-1]), 0)
         if direct := _open_direct(Path(file.name)):
             os.close(direct[0])
-        return direct is not None
+        return direct[1] if direct else 0
 
 
 def _open_direct(path: Path) -> tuple[int, int] | None:

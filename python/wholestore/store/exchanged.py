@@ -41,7 +41,11 @@ class ExchangedSource:
         if not self._as_stored and narrower(wire.dtype, out.dtype) != wire.dtype:
             wire = RowFormat(out.dtype, wire.shape)
         plan.vote.signature += f"{self._name}, rows as {wire.dtype}; "
-        served = Served(self._serve, self._shards.mapped, wire)
+        serve = self._serve
+        if self._shards.paged:
+            plan.read_errors = [] if plan.read_errors is None else plan.read_errors
+            serve = functools.partial(self._serve_or_note, plan.read_errors)
+        served = Served(serve, self._shards.mapped, wire)
         plan.fetches.append(fetch := self._exchange.fetch(served, ids, out, skips))
         plan.last_steps.append(lambda: fetch.expand(out))
         return fetch
@@ -65,6 +69,13 @@ class ExchangedSource:
 
     def _serve(self, ids: torch.Tensor, out: torch.Tensor) -> None:
         self._ids.serve(ids, functools.partial(self._read_own, out))
+
+    def _serve_or_note(self, errors: list[Exception], ids: torch.Tensor, out: torch.Tensor) -> None:
+        """Others wait for these rows, and so hear of a failure only afterwards."""
+        try:
+            self._ids.serve(ids, lambda slots, skips: self._own.read(slots, out, skips, None))
+        except Exception as error:
+            errors.append(error)
 
     def _read_own(self, out: torch.Tensor, slots: torch.Tensor, skips: int) -> None:
         try:

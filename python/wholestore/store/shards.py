@@ -9,7 +9,7 @@ import torch
 from wholestore.bindings.constants import TALLY_SHAPE
 from wholestore.bindings.rows import PartitionView, TableView
 from wholestore.comm.job import Job
-from wholestore.device.host import typed
+from wholestore.device.host import copy_into, typed
 from wholestore.errors import InvalidTypeError
 from wholestore.exchange.meter import Meter
 from wholestore.memory.additions import Additions, LockPath, TableLock
@@ -67,6 +67,16 @@ class Shards:
     def reach(self, slots: torch.Tensor) -> tuple[Rows, torch.Tensor]:
         """Rows that hold these slots, and the place of each there. No statistics count them."""
         return (self._uncounted, slots) if self.direct else (self.own, slots - self.first)
+
+    def store(self, slots: range | torch.Tensor, rows: torch.Tensor) -> None:
+        """Writes any number of this rank's distinct slots, numbered from 0, from any device."""
+        if isinstance(slots, range):
+            copy_into(self.own_tensor(slots.stop)[slots.start :], rows)
+        else:
+            self.own.scatter(slots, self.job.runtime.upload(rows), assume_unique=True)
+
+    def prefetch(self, ids: torch.Tensor) -> None:
+        """A hint that this rank's rows with these ids, and not slots, will be needed."""
 
     def on_host(self, slots: torch.Tensor) -> torch.Tensor:
         """Of read-only shards, for ascending slots. It uses no GPU, so any thread may call it."""

@@ -44,6 +44,8 @@ class Plan:
         self.once_ids_arrive: Callable[[], None] = lambda: None  # at their owners; it may vote
         self.writes: list[Callable[[], None]] = []
         self.last_steps: list[Callable[[], None]] = []
+        # Those of an owner that had promised its rows, where a source says that there may be any.
+        self.read_errors: list[Exception] | None = None
 
     def prepare(self) -> None:
         prepare_fetches(self.vote, self.fetches, self.checked)
@@ -60,6 +62,12 @@ class Plan:
             self.once_ids_arrive()
             return self._finish
         wait = start_fetches(self.vote.operation, self.fetches, self.once_ids_arrive)
+        if self.read_errors is not None:
+            wait()
+            with self.fetches[0].route.owners.job.vote(self.vote.operation):
+                while self.read_errors:
+                    raise self.read_errors.pop()
+            return self._finish
 
         def finish() -> None:
             wait()

@@ -13,13 +13,13 @@ from wholestore.comm.vote import Outcome, Vote
 from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.partition import Partition
-from wholestore.memory.placement import Placement, choose_placement
+from wholestore.memory.placement import Place, Placement, choose_placement
 from wholestore.memory.row_format import RowFormat, check_cast, check_dtype
 from wholestore.store.codec import Plain
-from wholestore.store.table import Table
+from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.arguments import ArrayLike, as_tensor
 from wholestore.tensor.cache_policy import CachePolicy, check_policy, set_policy
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 CHUNK_BYTES = 32 * 2**20  # bounds the temporaries of work on a whole shard
 _DIGEST_BYTES = 4 * 2**20
@@ -29,7 +29,7 @@ _DIGEST_BYTES = 4 * 2**20
 def create_tensor(
     comm: Communicator,
     memory_type: str,
-    memory_location: str,
+    memory_location: str | Place,
     dtype: torch.dtype,
     sizes: Sequence[int],
     *,
@@ -41,7 +41,7 @@ def create_tensor(
     Args:
         comm: The ranks that hold the table.
         memory_type: "continuous", "chunked", "distributed", "hierarchy" or "auto".
-        memory_location: "cpu" or "cuda".
+        memory_location: "cpu", "cuda" or a `Disk`.
         dtype: Any with a fixed size.
         sizes: The number of rows, and then the shape of one.
         partition: Each rank's number of rows; by default they are even.
@@ -70,7 +70,7 @@ def from_tensor(
     full: ArrayLike,
     *,
     memory_type: str = "auto",
-    memory_location: str = "cpu",
+    memory_location: str | Place = "cpu",
     dtype: torch.dtype | None = None,
     partition: Iterable[int] | None = None,
     cache_policy: CachePolicy | None = None,
@@ -81,7 +81,7 @@ def from_tensor(
         comm: The ranks that hold the table.
         full: All rows, the same on every rank.
         memory_type: "continuous", "chunked", "distributed", "hierarchy" or "auto".
-        memory_location: "cpu" or "cuda".
+        memory_location: "cpu", "cuda" or a `Disk`.
         dtype: What to cast the rows to.
         partition: Each rank's number of rows; by default they are even.
         cache_policy: The size of a cache of hot rows on each rank.
@@ -109,7 +109,7 @@ def from_tensor(
         placement,
         owners,
         row,
-        lambda t: copy_rows(t.local(), own),
+        lambda t: put_own_rows(t, own),
         cache_policy,
     )
 
@@ -120,7 +120,7 @@ def from_local(
     shard: ArrayLike,
     *,
     memory_type: str = "auto",
-    memory_location: str = "cpu",
+    memory_location: str | Place = "cpu",
     dtype: torch.dtype | None = None,
     cache_policy: CachePolicy | None = None,
 ) -> WholeTensor:
@@ -130,7 +130,7 @@ def from_local(
         comm: The ranks that hold the table.
         shard: The rows that this rank is to own, which may be none.
         memory_type: "continuous", "chunked", "distributed", "hierarchy" or "auto".
-        memory_location: "cpu" or "cuda".
+        memory_location: "cpu", "cuda" or a `Disk`.
         dtype: What to cast the rows to.
         cache_policy: The size of a cache of hot rows on each rank.
 
@@ -151,7 +151,7 @@ def from_local(
     owners = Partition.from_counts(counts.value)
     placement = choose_placement(job, "from_local", memory_type, memory_location)
     return build(
-        job, "from_local", placement, owners, row, lambda t: copy_rows(t.local(), own), cache_policy
+        job, "from_local", placement, owners, row, lambda t: put_own_rows(t, own), cache_policy
     )
 
 
@@ -232,6 +232,14 @@ def digest_of(rows: torch.Tensor) -> int:
         rows = rows[(len(rows) - 1) % step :: step]
     sample = copy_into(torch.empty(rows.shape, dtype=rows.dtype, device=CPU), rows.detach())
     return zlib.crc32(as_bytes(sample).numpy().data)
+
+
+def put_own_rows(table: WholeTensor, rows: torch.Tensor) -> None:
+    """All of this rank's, from any device and dtype."""
+    step, ids = rows_per_chunk(rows[:1].nbytes), range(*table.row_range)
+    for first in range(0, len(rows) if rows.numel() else 0, step):
+        part = slice(first, first + step)
+        table_of(table, "table").put(RowBlock(ids[part], rows[part]))
 
 
 def copy_rows(target: torch.Tensor, source: torch.Tensor) -> None:

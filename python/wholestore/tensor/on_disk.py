@@ -6,14 +6,18 @@ from wholestore.checks import one_of
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidValueError
 from wholestore.memory.partition import Partition
-from wholestore.memory.placement import MEMORY_TYPES, ON_DISK
+from wholestore.memory.placement import MEMORY_TYPES, ON_DISK, choose_placement
+from wholestore.memory.row_format import RowFormat
 from wholestore.store.disk import FileShards
 from wholestore.store.file_rows import FileRows
 from wholestore.store.ids import Ids, RangeIds
+from wholestore.store.paged.base import Base
+from wholestore.store.paged.shards import Disk, paged_shards
 from wholestore.store.table import Table
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
+from wholestore.tensor.create import build
 from wholestore.tensor.keyed import front_of
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
 def build_on_disk(
@@ -51,3 +55,22 @@ def build_on_disk(
         table.close()
         raise
     return front_of(table)
+
+
+def build_paged(
+    job: Job,
+    operation: str,
+    memory_type: str,
+    disk: Disk,
+    partition: Partition,
+    row: RowFormat,
+    files: FileRows,
+    cache_policy: CachePolicy | None = None,
+) -> WholeTensor:
+    """Collective. A table that can be trained, whose rows are the files' until they are written."""
+
+    def fill(tensor: WholeTensor) -> None:
+        paged_shards(table_of(tensor, "table").shards).renew(Base(files=files))
+
+    placement = choose_placement(job, operation, memory_type, disk)
+    return build(job, operation, placement, partition, row, fill, cache_policy)

@@ -19,7 +19,7 @@ from wholestore.device.limits import host_allowances
 from wholestore.device.select import why_no_cuda
 from wholestore.errors import WholeStoreError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
-from wholestore.store.disk_files import USES_IO_URING, has_direct_reads
+from wholestore.store.disk_files import USES_IO_URING, direct_block
 from wholestore.tensor.create import from_tensor
 
 
@@ -92,7 +92,7 @@ def _limits() -> Iterator[str]:
         yield f"{name}: {'unlimited' if soft == resource.RLIM_INFINITY else soft}"
     reader = "by io_uring" if USES_IO_URING else "on threads, since io_uring is not available"
     try:
-        direct = f"in this folder {'with' if has_direct_reads(Path()) else 'without'} O_DIRECT"
+        direct = f"in this folder {'with' if direct_block(Path()) else 'without'} O_DIRECT"
     except OSError:  # it may not write here
         direct = "with O_DIRECT where their file system has it"
     yield f"tables on disk are read {reader}, {direct}"
