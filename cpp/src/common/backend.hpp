@@ -12,6 +12,7 @@
 #include "common/pooling.hpp"
 #include "common/region.hpp"
 #include "common/routing.hpp"
+#include "common/row_hashes.hpp"
 #include "common/sampling.hpp"
 #include "common/stacking.hpp"
 
@@ -77,6 +78,7 @@ class Gpu : public Backend, public SegmentDriver, public HostPinner {
   // Whether this GPU can map the memory of the GPU with that UUID.
   virtual bool can_map(const std::string& uuid) = 0;
   virtual size_t free_bytes() = 0;
+  virtual void hash_rows(const RowHashes&, const Execution&) = 0;
   // Waits for every stream.
   virtual void synchronize() = 0;
 };

@@ -1,9 +1,8 @@
 #include "cpu/row_hashes.hpp"
 
 #include <algorithm>
-#include <cstring>
 
-#include "common/random.hpp"
+#include "cpu/thread_pool.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -12,32 +11,29 @@ namespace {
 constexpr int kRowsAtOnce = 8;
 
 template <int kRows>
-void hash_together(const std::byte* rows, int64_t row_bytes, uint64_t seed, uint64_t* hashes) {
+void hash_together(const RowHashes& job, int64_t first) {
+  const int64_t row_bytes = job.row_bytes;
+  const std::byte* rows = job.rows + first * row_bytes;
   uint64_t states[kRows];
-  std::fill_n(states, kRows, seed);
-  const auto absorb = [&](int64_t at, int64_t bytes) {
+  std::fill_n(states, kRows, job.seed);
+  const auto absorb_next = [&](int64_t at, int64_t bytes) {
     for (int row = 0; row < kRows; ++row) {
-      uint64_t word = 0;
-      memcpy(&word, rows + row * row_bytes + at, bytes);
-      states[row] = mix(states[row] ^ word);
+      states[row] = absorb(states[row], rows + row * row_bytes + at, bytes);
     }
   };
   int64_t at = 0;
-  for (; at + 8 <= row_bytes; at += 8) absorb(at, 8);
-  if (at < row_bytes) absorb(at, row_bytes - at);
-  std::copy_n(states, kRows, hashes);
+  for (; at + 8 <= row_bytes; at += 8) absorb_next(at, 8);
+  if (at < row_bytes) absorb_next(at, row_bytes - at);
+  std::copy_n(states, kRows, job.hashes + first);
 }
 
 }  // namespace
 
-void hash_rows(const std::byte* rows, int64_t count, int64_t row_bytes, uint64_t seed,
-               uint64_t* hashes) {
-  int64_t row = 0;
-  for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) {
-    hash_together<kRowsAtOnce>(rows + row * row_bytes, row_bytes, seed, hashes + row);
-  }
-  for (; row < count; ++row)
-    hash_together<1>(rows + row * row_bytes, row_bytes, seed, hashes + row);
+void hash_rows(const RowHashes& job, int threads) {
+  parallel_for(threads, job.count, rows_per_task(job.row_bytes), [&](int64_t row, int64_t end) {
+    for (; row + kRowsAtOnce <= end; row += kRowsAtOnce) hash_together<kRowsAtOnce>(job, row);
+    for (; row < end; ++row) hash_together<1>(job, row);
+  });
 }
 
 }  // namespace wholestore::cpu

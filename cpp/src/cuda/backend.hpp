@@ -53,6 +53,7 @@ class CudaBackend final : public Gpu {
   bool shares_memory() override;
   bool can_map(const std::string& uuid) override;
   size_t free_bytes() override;
+  void hash_rows(const RowHashes&, const Execution&) override;
   void synchronize() override;
 
   size_t granularity() override;
