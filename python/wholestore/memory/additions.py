@@ -21,7 +21,7 @@ _TO_THE_END = 0  # as the length of a lock
 
 
 class LockFile(SegmentFile):
-    """An empty file with a POSIX lock for each table, which the kernel frees if its holder dies.
+    """A file with a POSIX lock for each table, which the kernel frees if its holder dies.
 
     Such a lock belongs to a process and ends as any of its descriptors of the file is closed. So a
     process has one of these objects for a file, and its threads take turns at it.
@@ -79,6 +79,14 @@ class TableLock:
     def for_worker(self) -> LockPath:
         self._was_passed_on = True
         return self._path
+
+    def note_workers_write(self) -> None:
+        """In the table's byte of the file, for good."""
+        os.pwrite(self._file.path.descriptor, b"\1", self._path.byte)
+
+    @property
+    def worker_has_written(self) -> bool:
+        return os.pread(self._file.path.descriptor, 1, self._path.byte) == b"\1"
 
     def run(self, work: Callable[[], None]) -> None:
         with self._file.threads("scatter_add"):

@@ -34,7 +34,11 @@ def copy_table(table: Table, operation: str, format: str | None) -> Table:
         placement = choose_placement(job, operation, "auto", "cpu")
     ids, placement = table.ids.copy(operation, placement)
     copy = Table(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
-    return filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
+    filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
+    # A copy of quantized rows is rounded, where a load of the floats would not be.
+    is_exact = table.codec.name is None
+    copy.origins = table.origins.of_copy(table.stamp if is_exact else None, copy.stamp)
+    return copy
 
 
 def encoded(table: Table, numbers: Iterable[RowBlock]) -> Iterator[RowBlock]:

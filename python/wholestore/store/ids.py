@@ -59,6 +59,7 @@ class Listing(NamedTuple):
 class Ids(Protocol):
     keyed: bool  # whether any int64 is an id, and a write may add one
     changes: int  # counts the calls that have added or removed some
+    clock: int  # counts those that have noted their use
 
     @property
     def count(self) -> int: ...
@@ -113,7 +114,7 @@ class Ids(Protocol):
 class RangeIds:
     """The numbers from 0 on, each of which is its own slot."""
 
-    keyed, changes = False, 0
+    keyed, changes, clock = False, 0, 0
 
     def __init__(self, job: Job, partition: Partition) -> None:
         self._job, self.partition, self.count = job, partition, partition.rows

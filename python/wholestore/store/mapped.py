@@ -20,13 +20,15 @@ class MappedSource:
 
     def write(self, write: Write, plan: Plan | None) -> None:
         ids, values, adds, assume_unique = write
+        if lock := self._additions.workers_lock:
+            lock.note_workers_write()
         if plan is not None:
             prepared = self.rows.prepare_write(ids, values, adds)
             in_turn = functools.partial(self._additions.in_turn, prepared)
             plan.writes.append(in_turn if adds else prepared)
         elif adds:
             self._additions.in_turn(lambda: self.rows.add(ids, values))
-        elif lock := self._additions.workers_lock:
+        elif lock:
             lock.run(lambda: self.rows.scatter(ids, values, assume_unique))
         else:
             self.rows.scatter(ids, values, assume_unique)

@@ -26,6 +26,7 @@ from wholestore.store.codec import Codec, Plain
 from wholestore.store.decoded import decoding
 from wholestore.store.exchanged import ExchangedSource
 from wholestore.store.ids import Ids, Listing, RangeIds
+from wholestore.store.origins import Origins
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 from wholestore.store.views import Views
@@ -82,7 +83,8 @@ class Table:
         self.row, self.keyed = codec.decoded, ids.keyed
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
         self.adds_one_sidedly = shards.additions.one_sided
-        self.views, self.writes = Views(), 0
+        self.views, self.writes, self.origins = Views(), 0, Origins()
+        self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
         self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
         self.settled = self.frozen  # whether no view is left through which rows might change
@@ -90,6 +92,7 @@ class Table:
         self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
         # By whoever has a say, what raises if the table cannot be cut to so many rows.
         self.cut_checks = weakref.WeakKeyDictionary[object, Callable[[int], None]]()
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # which keep its parts
         self.is_companion = self.closed = False
         self._put_away: dict[str, Any] = {}
         self._when_used: Callable[[Table], None] | None = None
@@ -139,8 +142,17 @@ class Table:
     def version(self) -> int:
         """Changes with this rank's writes and barriers, and so on all ranks if it exchanges."""
         if self.settled or "ids" not in vars(self):
-            return 0
+            return -self._loads
         return 1 + self.writes + self.ids.changes + self.job.users_barriers
+
+    @property
+    def stamp(self) -> object:
+        """Changes with whatever this rank does to the rows or keys. None where it cannot tell."""
+        if "ids" not in vars(self) or self._is_written_by_graphs or self.views.any_alive():
+            return None
+        if (lock := self.shards.additions.table_lock) is not None and lock.worker_has_written:
+            return None
+        return self.writes, self.ids.changes, self.ids.clock, self.views.given
 
     # Reading and writing.
 
@@ -156,11 +168,12 @@ class Table:
     def writable(self) -> Shards:
         """Every write begins here."""
         shards = self.shards
-        self.writes += 1
         if self.why_frozen:
             raise InvalidValueError(
                 f"the table {self.why_frozen}, and so is read-only; write to a copy"
             )
+        self.writes += 1
+        self._is_written_by_graphs |= self.runtime.capturing()
         return shards
 
     def write_at_owners(self, write: Write, plan: Plan) -> None:
@@ -264,7 +277,10 @@ class Table:
             raw = raw.to(self.runtime.device)
         if raw.is_cpu:
             self.await_writes_to_host()
-        self.views.add(raw)
+        if not self.frozen:
+            self.views.add(raw)
+            if lock := self.shards.additions.workers_lock:
+                lock.note_workers_write()
         return typed(raw, (rows, *self.row.shape), self.row.dtype)
 
     # Its parts.
@@ -295,6 +311,11 @@ class Table:
         source = ids.locating(source) if shards.direct else source
         parts = ids, shards, caching, exchange, source, at_owners, cached
         vars(self).update(zip(_PARTS, parts, strict=True))
+        self._tell_dependents()
+
+    def _tell_dependents(self) -> None:
+        for dependent in list(self.dependents):
+            dependent.forget()
 
     def _take_parts(self, when_used: Callable[["Table"], None]) -> dict[str, Any]:
         if "ids" in vars(self):
@@ -303,7 +324,9 @@ class Table:
                 self.count, self.job.size
             )
         self._when_used = when_used
-        return {name: vars(self).pop(name) for name in _PARTS if name in vars(self)}
+        parts = {name: vars(self).pop(name) for name in _PARTS if name in vars(self)}
+        self._tell_dependents()
+        return parts
 
     # Its life.
 
@@ -320,6 +343,7 @@ class Table:
         self._put_away = {name: getattr(stand_in, name) for name in _PARTS}
         self._take_parts(_refuse_half_loaded)
         self.writes += 1
+        self._loads += 1
         return stand_in
 
     def end_load(self) -> None:

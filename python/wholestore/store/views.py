@@ -9,12 +9,12 @@ class Views:
 
     def __init__(self) -> None:
         self._alive: list[StorageWeakRef] = []
-        self._written = False
+        self._written, self.given = False, 0
 
     def add(self, view: torch.Tensor) -> None:
         self.take_writes()
         self._alive.append(StorageWeakRef(view.untyped_storage()))
-        self._written = True
+        self._written, self.given = True, self.given + 1
 
     def any_alive(self) -> bool:
         return bool(self._alive) and not all(view.expired() for view in self._alive)
