@@ -1,5 +1,6 @@
 """Turning what users pass to a pooled lookup into contiguous tensors on the rank's device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,14 +67,10 @@ def check_bags(
 
 
 def check_packed(
-    runtime: Runtime,
-    features: int,
-    mode: str,
-    ids: ArrayLike,
-    offsets: ArrayLike,
-    weights: ArrayLike,
+    runtime: Runtime, modes: Sequence[str], ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike
 ) -> PackedBags:
-    """`mode` is "sum" only if that of every feature is."""
+    """For a feature of each mode."""
+    features = len(modes)
     ids, offsets = as_ids(ids, runtime), as_ids(offsets, runtime, "offsets")
     if ids.dim() != 1 or offsets.dim() != 1:
         raise InvalidValueError(
@@ -85,9 +82,9 @@ def check_packed(
             f"{features} features with B bags each take {features} x B + 1 offsets, which "
             f"{len(offsets)} offsets for {len(ids)} ids are not"
         )
-    return PackedBags(
-        ids, offsets, batch, None if weights is None else _weights(weights, ids, mode)
-    )
+    if weights is not None:
+        weights = _weights(weights, ids, min(modes))  # of which "sum" is the last
+    return PackedBags(ids, offsets, batch, weights)
 
 
 def _weights(given: ArrayLike, ids: torch.Tensor, mode: str) -> torch.Tensor:

@@ -140,6 +140,8 @@ class StackReader(_Buffered):
 class OwnerReader(StackReader):
     """For tables that one rank owns whole. It sums their bags, and sends one row for each."""
 
+    _has_pooled = False
+
     def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
         super().__init__(tables, features, own)
         runtime, width = self.table.runtime, math.prod(self.table.row.shape)
@@ -157,7 +159,14 @@ class OwnerReader(StackReader):
         route = BagRoute(owners, self._stacked(lookup), lookup.labels()[2], lookup.cells)
         plan.fetches.append(fetch := BagFetch(route, self._sum, weights, self._sum_bags))
         lookup.routes[owners] = route
+        if not self._has_pooled:
+            plan.last_steps.append(self._note_pooled)
         return lambda: Located(Rows.of(self.table.runtime, fetch.rows), fetch.slots, summed=True)
+
+    def _note_pooled(self) -> None:
+        """After the vote, so that all ranks do."""
+        for owners in self._stack.owners:
+            owners.takes_bags = self._has_pooled = True
 
     def _sum_bags(
         self,

@@ -7,6 +7,7 @@ from typing import NoReturn
 import torch
 
 from wholestore.bindings.gate import Gate
+from wholestore.device.cpu import Runtime
 from wholestore.embedding.bags import Bags, PackedBags
 from wholestore.embedding.keyed import Training
 from wholestore.embedding.readers import Feature
@@ -17,20 +18,27 @@ from wholestore.store.source import Plan
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import refuse_tracers
 
+# The few bytes of the plans in CUDA graphs, whose replays nothing announces or ends.
+_read_by_graphs: set[torch.Tensor] = set()
+
 
 class TableSet:
     """Features may share a table. Making one is local, and it follows changes to its tables."""
 
     def __init__(self, tables: Sequence[Table], features: Sequence[Feature]) -> None:
         self.tables, self.features = tuple(tables), tuple(features)
+        self.modes = [feature.mode for feature in features]
         self.keyed = any(table.keyed for table in tables)
         self._exchanging = next((table for table in tables if table.exchanges), None)
         self._gate = Gate(*(table.gate for table in tables))
         self._plan: SetPlan | None = None
         self._changes = 0
-        self._captured: set[torch.Tensor] = set()  # which a CUDA graph may read at any time
         for table in tables:
             table.dependents.add(self)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.tables[0].runtime
 
     def forget(self) -> None:
         self._plan, self._changes = None, self._changes + 1
@@ -42,7 +50,7 @@ class TableSet:
             if changes == self._changes:
                 self._plan = plan
         if plan.uploads and plan.runtime.capturing():
-            self._captured.update(plan.uploads)
+            _read_by_graphs.update(plan.uploads)
         return plan
 
     def look_up(

@@ -83,7 +83,7 @@ class BagTransfer:
     def __init__(
         self, vote: Vote, route: BagRoute, row: RowFormat, weights: torch.Tensor | None
     ) -> None:
-        self.route, self._row = route, row
+        self.route, self._row, self.weighted = route, row, weights is not None
         self._weights = None if weights is None else weights.index_select(0, route.order)
         weight = [] if weights is None else [RowFormat(weights.dtype, ())]
         self.bags = Inbox(vote, route.bags, row, RowFormat(torch.int64, ()))
@@ -93,18 +93,18 @@ class BagTransfer:
         """The bags' sizes, which land in place of their inbox's ids, their ids and the weights."""
         route, ids = self.route, self.ids
         payloads = [self.bags.id_payload(route.sizes), ids.row_payload(route.shard_rows)]
-        if (weights := self._weights) is not None:
+        if self.weighted and (weights := self._weights) is not None:
             sent, size = ids.route.sent, weights.element_size()
             payloads.append(Payload(weights, sent, ids.arrays[1], ids.received, size))
         return payloads
 
     @property
     def arrived_weights(self) -> torch.Tensor | None:
-        return None if self._weights is None else self.ids.arrays[1]
+        return self.ids.arrays[1] if self.weighted else None
 
     def count(self) -> None:
         route, size = self.route, self.route.owners.id_format.size
-        size += 0 if self._weights is None else self._weights.element_size()
+        size += self.ids.formats[1].size if self.weighted else 0
         route.owners.meter.count_bags(route.first_ids, route.sizes, self._row.size, size)
 
 

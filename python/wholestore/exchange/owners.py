@@ -22,6 +22,8 @@ class RouteMeter(Protocol):
 class Owners:
     """`starts` is the partition on the rank's device. `most_senders` ranks may ask one owner."""
 
+    takes_bags = False  # once an owner has pooled them, after which gradients also come by bag
+
     def __init__(
         self,
         job: Job,
