@@ -11,6 +11,7 @@ from wholestore.memory.placement import choose_placement
 from wholestore.store.codec import Codec, Plain, codec_for
 from wholestore.store.gather import gather_together
 from wholestore.store.ids import RangeIds
+from wholestore.store.paged.resizing import resized
 from wholestore.store.shards import Shards
 from wholestore.store.table import Caching, RowBlock, Table
 
@@ -26,11 +27,11 @@ def copy_table(table: Table, operation: str, format: str | None) -> Table:
     job = table.job
     with job.publishing(operation) as vote:
         vote.signature, placement = f"{table.name}, {format}", table.placement
-        everywhere = table.shards.why_read_only is not None  # every host has all of its rows
+        into_memory = table.shards.why_read_only is not None or not table.shards.in_memory
         codec: Codec = Plain(table.row)
         if operation == "quantize":
             codec = codec_for(format, table.row)  # type: ignore[arg-type]
-    if everywhere:
+    if into_memory:
         placement = choose_placement(job, operation, "auto", "cpu")
     ids, placement = table.ids.copy(operation, placement)
     copy = Table(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
@@ -77,7 +78,10 @@ def resize(table: Table, rows: int) -> None:
     everyones = set.intersection(*map(set, numbers.value))
     companions = sorted(table.companions.items(), key=lambda pair: pair[0].number)
     moving = [(table, 0.0), *(pair for pair in companions if pair[0].number in everyones)]
-    moved = [_copy_rows(each, ids, value) for each, value in moving]
+    if table.shards.paged:
+        moved = resized(moving, ids)
+    else:
+        moved = [_copy_rows(each, ids, value) for each, value in moving]
     for (each, _), shards in zip(moving, moved, strict=True):
         each.replace_parts(ids, shards, Caching(at_owner=each.caching.at_owner))
     for each, _ in companions:

@@ -175,6 +175,8 @@ class RangeIds:
         self, operation: str, placement: Placement, row: RowFormat, value: float | None
     ) -> Shards:
         job, partition = self._job, self.partition
+        if placement.place is not None:
+            return placement.place.allocate(job, operation, self, row)  # type: ignore[no-any-return]
         storage = allocate(job, operation, placement, partition, row.size)
         shards = MemoryShards(job, placement, partition, row, storage)
         if value is not None:

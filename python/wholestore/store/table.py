@@ -13,7 +13,7 @@ from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
-from wholestore.device.host import copy_into, export, typed
+from wholestore.device.host import export, typed
 from wholestore.errors import BackendError, ClosedError, InvalidTypeError, InvalidValueError
 from wholestore.exchange.ways import Exchange
 from wholestore.memory.partition import Partition
@@ -114,7 +114,10 @@ class Table:
         placement = Placement("distributed", self.placement.location)
         if self.placement.mapped:
             placement = replace(self.placement, memory_type="chunked", for_workers=False)
-        shards = self.ids.allocate(operation, placement, row, value)
+        if (place := self.placement.place) is not None:
+            shards = place.beside(self.shards, operation, self.ids, row, value)
+        else:
+            shards = self.ids.allocate(operation, placement, row, value)
         companion = Table(self.job, self.ids, shards, Plain(row))
         self.companions[companion], companion.is_companion = value, True
         return companion
@@ -203,11 +206,9 @@ class Table:
         (ids, rows), shards = block, self.shards
         if isinstance(ids, range):
             self.await_writes_to_host()
-            own = shards.own_tensor(ids.stop - shards.first)
-            copy_into(own[ids.start - shards.first :], rows)
+            shards.store(range(ids.start - shards.first, ids.stop - shards.first), rows)
         else:
-            slots = self.ids.slots_of(ids) - shards.first
-            shards.own.scatter(slots, self.runtime.upload(rows), assume_unique=True)
+            shards.store(self.ids.slots_of(ids) - shards.first, rows)
 
     def span(
         self, listing: Listing, start: int, stop: int, dtype: torch.dtype | None = None
@@ -261,8 +262,9 @@ class Table:
 
     def viewable(self) -> Shards:
         if self.codec.name or not self.shards.in_memory:
+            cause = "is quantized" if self.codec.name else f"lies on {self.placement.location}"
             raise InvalidValueError(
-                f"the table {self.why_frozen}, and so has no rows of numbers to view; "
+                f"the table {cause}, and so has no rows of numbers to view; "
                 "read it with gather(), or make a plain copy with clone()"
             )
         return self.shards
