@@ -9,7 +9,7 @@ from wholestore.exchange.fetch import Fetch, Served
 from wholestore.exchange.ways import Exchange
 from wholestore.exchange.write import WriteExchange
 from wholestore.memory.row_format import RowFormat, narrower
-from wholestore.store.ids import Arrived, Ids
+from wholestore.store.ids import Arrived, Ids, PrepareWrite
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 
@@ -54,7 +54,13 @@ class ExchangedSource:
         assert plan is not None
         vote, shards = plan.vote, self._shards
         vote.signature += self._name
-        at_owners = self._ids.writer(vote, shards)
+        writer = self._ids.writer(vote, shards)
+
+        def at_owners(arrived: Arrived, prepare: PrepareWrite) -> None:
+            if shards.paged:  # what may fail does so while no rank has written
+                with shards.job.vote(vote.operation):
+                    shards.page_in(torch.cat([ids.view(-1).long() for ids, _ in arrived]))
+            writer(arrived, prepare)
 
         def prepare(arrived: Arrived, prepared: Plan) -> None:
             for slots, rows in arrived:

@@ -75,6 +75,9 @@ class Shards:
         else:
             self.own.scatter(slots, self.job.runtime.upload(rows), assume_unique=True)
 
+    def page_in(self, ids: torch.Tensor) -> None:
+        """Before a write, for keys or else this rank's slots. It raises if they do not fit."""
+
     def prefetch(self, ids: torch.Tensor) -> None:
         """A hint that this rank's rows with these ids, and not slots, will be needed."""
 

@@ -19,7 +19,7 @@ from wholestore.device.host import CPU, copy_into
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.placement import Place
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
+from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.ids import Ids
 from wholestore.store.keyed.keys import slots_of_ranks
 from wholestore.store.paged.base import Base
@@ -100,6 +100,7 @@ class PagedShards(Shards):
         slots = slots_of_ranks(job) if ids.keyed else ids.partition
         super().__init__(job, disk.placement, slots, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
+        self._is_keyed = ids.keyed
         self._own = _PagedSource(ids, pages, column)
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
 
@@ -108,6 +109,11 @@ class PagedShards(Shards):
 
     def resident(self, slots: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
         return self.pages.holding(self._own.wanted(slots, NEGATIVE), writes=True)
+
+    def page_in(self, ids: torch.Tensor) -> None:
+        wanted = _by_key(ids) if self._is_keyed else self._own.wanted(ids, 0)
+        with self.pages.holding(wanted, writes=False):
+            pass
 
     def prefetch(self, ids: torch.Tensor) -> None:
         self.pages.prefetch(ids.to(CPU, torch.int64, copy=True).view(-1))
@@ -133,6 +139,11 @@ class PagedShards(Shards):
 
     def for_worker(self) -> NoReturn:
         raise self._no_workers("only its rank knows where the rows lie")
+
+
+def _by_key(keys: torch.Tensor) -> Wanted:
+    """They need not have slots."""
+    return Wanted(torch.zeros(len(keys), dtype=torch.int32, device=CPU), keys.cpu(), 0, 1, 0)
 
 
 def paged_shards(shards: Shards) -> PagedShards:
@@ -165,9 +176,8 @@ class _PagedSource:
         self._count(ids.numel())
 
     def write(self, write: Write, plan: Plan | None) -> None:
-        if plan is not None:  # what may fail does so now, while no rank has written
-            with self._pages.holding(self.wanted(write.ids, NEGATIVE | ABSENT), writes=False):
-                return plan.writes.append(functools.partial(self.write, write, None))
+        if plan is not None:
+            return plan.writes.append(functools.partial(self.write, write, None))
         slots, values, adds, assume_unique = write
         with self._pages.holding(self.wanted(slots, 0), writes=True) as frames:
             if adds:
