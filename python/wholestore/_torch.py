@@ -1,8 +1,13 @@
 """Every private name of torch that wholestore uses, so that an upgrade has one file to check."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import sys
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -67,6 +72,101 @@ def accumulates(node: Any) -> bool:
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def once_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Makes it the only hook that runs once autograd has added to the native `.grad`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        parameter._post_accumulate_grad_hooks = OrderedDict({0: hook})  # type: ignore[assignment]
+
+
+def take_native_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    with torch._C.DisableTorchFunctionSubclass():
+        gradient, parameter.grad = parameter.grad, None
+    return gradient
+
+
+def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a tensor without memory the shape and dtype of another."""
+    with torch._C.DisableTorchFunctionSubclass():
+        wrapper.data = like
+
+
+def can_swap(tensor: torch.Tensor) -> bool:
+    """Whether nothing but Python refers to it, as `torch.utils.swap_tensors` needs."""
+    return not weakref.getweakrefs(tensor) and tensor._use_count() == 1
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike `_base`, it also holds in inference mode and after `detach`."""
+    strided = first.layout is second.layout is torch.strided and not first.is_nested
+    return strided and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_running(frame: FrameType) -> bool:
+    """On any thread."""
+    for innermost in sys._current_frames().values():
+        caller: FrameType | None = innermost
+        while caller is not None and caller is not frame:
+            caller = caller.f_back
+        if caller is frame:
+            return True
+    return False
+
+
+def is_converting_module() -> bool:
+    """Whether `Module.to`, or one of its kind, is what has called a torch function."""
+    code = torch.nn.Module._apply.__code__
+    return any(frame.f_code is code for frame in itertools.islice(_callers(), 12))
+
+
+def is_called_by_optimizer() -> bool:
+    """Whether the constructor of one of torch's optimizers has called a torch function."""
+    names = (f.f_code.co_qualname for f in itertools.islice(_callers(), 8) if _is_in_optim(f))
+    return any(name.endswith(".__init__") for name in names)
+
+
+def _is_in_optim(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.optim.")
+
+
+def hide_from_ddp(ddp: Any, names: list[str]) -> None:
+    """While DDP is being made. If no parameter is left, it gets one that is never used."""
+    at_root = [f".{name}" for name in names]  # as it spells the model's own
+    ddp.parameters_to_ignore.update(names, at_root)
+    name = next(name for name in _LISTS_PARAMETERS if hasattr(ddp, name))
+
+    def for_reducer() -> tuple[list[torch.Tensor], list[bool]]:
+        delattr(ddp, name)
+        parameters, sparse = getattr(ddp, name)()
+        if parameters:
+            return parameters, sparse
+        ddp._build_debug_param_to_name_mapping = lambda _: {}
+        return [torch.zeros(1, device=ddp.device, requires_grad=True)], [False]
+
+    setattr(ddp, name, for_reducer)
+
+
+_LISTS_PARAMETERS = "_build_params_for_reducer", "_build_parameters_for_reducer"  # by version
+
+
+def has_state_hook(module: torch.nn.Module, hook: object) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
+def remove_state_hooks(module: torch.nn.Module, *hooks: object) -> None:
+    for registered in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key in [
+            key for key, hook in registered.items() if getattr(hook, "hook", hook) in hooks
+        ]:
+            del registered[key]
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -64,9 +64,9 @@ def test_lookups_backward_and_torchs_tools_never_wait(comm):
         model.zero_grad()
         for _ in range(2):
             scaler.scale(model(ids).sum()).backward()
-            embedding.anchor.grad.mul_(half)
+            embedding.weight.grad.mul_(half)
         scaler.unscale_(optimizer)
-        embedding.anchor.grad.isfinite().all()
+        embedding.weight.grad.isfinite().all()
         scaler.update()
 
     for _ in range(6):  # DDP waits to time its first ten passes

@@ -348,7 +348,7 @@ def test_an_evicted_keys_state_begins_anew(comm):
         embedding(keys).sum().backward()
         optimizer.step()
         after.append(table[keys])
-        assert (optimizer.state[embedding.gradients.handle]["sum"][keys] == 4).all()
+        assert (optimizer.state[embedding.weight]["sum"][keys] == 4).all()
     assert_same(after[2], after[0])
     with pytest.warns(UserWarning, match="more keys than the capacity"):
         assert embedding(KEYS).any(1).tolist() == [True] * 10 + [False] * 20

@@ -158,7 +158,7 @@ def test_a_model_moves_over_in_two_lines(comm, tmp_path, seeded_alike, scaled):
     torch.manual_seed(0 if seeded_alike else comm.rank)
     plain = Towers().to(comm.device)
     model = ws.shard_embeddings(comm, copy.deepcopy(plain), min_rows=10, memory_type="distributed")
-    assert model.users is model.more.again is model.more.tied
+    assert model.users.weight is model.more.tied.weight
     assert (type(model.small), type(model.fixed)) == (nn.Embedding, ws.Embedding)
     train(model, optimizer := combined(model))
     train(plain, torch.optim.Adagrad(plain.parameters(), 0.1))
@@ -173,7 +173,7 @@ def test_a_model_moves_over_in_two_lines(comm, tmp_path, seeded_alike, scaled):
 
 
 @pytest.mark.ranks(2)
-def test_without_ddp_a_combined_optimizer_skips_the_rows_on_all_ranks(comm):
+def test_without_ddp_a_combined_optimizer_skips_on_all_ranks(comm):
     model = nn.Sequential(ws.Embedding.from_pretrained(torch.zeros(2, 1), False), nn.Linear(1, 1))
     nn.init.ones_(model.to(comm.device)[1].weight)
     bias = model[1].bias.item()
@@ -185,32 +185,35 @@ def test_without_ddp_a_combined_optimizer_skips_the_rows_on_all_ranks(comm):
         scaler.step(optimizer)
         scaler.update()
     assert everything(model[0].weight).tolist() == [[-0.5], [-0.5]]
-    assert model[1].bias.item() == pytest.approx(bias - (1 if comm.rank else 2))
+    assert model[1].bias.item() == pytest.approx(bias - 1)
 
 
 @pytest.mark.backends("cpu")
 def test_what_cannot_move_is_refused_or_left(comm):
-    tied = nn.Sequential(nn.Embedding(9, 2), nn.Embedding(5, 2), nn.Linear(2, 5))
-    tied[2].weight = tied[1].weight
+    def after(change):
+        model = nn.Sequential(nn.Embedding(9, 2), nn.Embedding(5, 2))
+        model.kept = change(model[1].weight)
+        return model
+
     for model, options, text in [
-        (tied, {}, "1 is tied to 2.*tie_word_embeddings"),
-        (nn.Embedding(5, 2), {}, "from_pretrained"),
-        (tied, {"location": "cpu"}, "no option 'location'"),
+        (after(lambda weight: weight.register_hook(torch.neg)), {}, "of 1 has a hook"),
+        (after(lambda weight: weight.sum().backward()), {}, "zero_grad"),
+        (after(lambda weight: [weight.data]), {}, "shares its memory"),
+        (after(lambda weight: weight * weight), {}, "held by a view, a graph"),
+        (after(id), {"location": "cpu"}, "no option 'location'"),
         (DistributedDataParallel(Towers()), {}, "before wrapping"),
         (nn.Sequential(nn.Embedding(5 + comm.rank, 2)), {}, "different calls"),
     ]:
         with pytest.raises(ws.WholeStoreError, match=text):
             ws.shard_embeddings(comm, model, **options)
-    assert type(tied[0]) is nn.Embedding
+        assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
 
-    class Scaled(nn.Embedding):
-        def forward(self, ids):
-            return 2 * super().forward(ids)
-
-    model = nn.Sequential(Scaled(5, 2), nn.Embedding(500, 8, device="meta", dtype=torch.bfloat16))
-    with pytest.warns(UserWarning, match="0 stays as it is"):
-        ws.shard_embeddings(comm, model, dtype=torch.float32)
-    assert (type(model[0]), model[1]([0]).dtype) == (Scaled, torch.bfloat16)
+    model = nn.Sequential(
+        nn.EmbeddingBag(5, 2, scale_grad_by_freq=True),
+        nn.Embedding(500, 8, device="meta", dtype=torch.bfloat16),
+    )
+    ws.shard_embeddings(comm, model, dtype=torch.float32)
+    assert (type(model[0]), model[1]([0]).dtype) == (nn.EmbeddingBag, torch.bfloat16)
     assert everything(model[1].weight).std().item() == pytest.approx(1, abs=0.05)
     dense = torch.optim.SGD(model.parameters())
     with pytest.raises(ws.InvalidValueError, match="same parameter"):

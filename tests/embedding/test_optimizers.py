@@ -236,7 +236,7 @@ def test_bad_optimizers_are_refused(comm):
     for error, text, params, options in [
         (TypeError, "torch.int32 cannot be trained", [new(torch.int32)], {}),
         (TypeError, "not a Parameter", torch.nn.Linear(1, 1).parameters(), {}),
-        (TypeError, "not a WholeTensor", [good.weight], {}),
+        (TypeError, "not a WholeTensor", [good.table], {}),
         (ValueError, "no wholestore Embedding", [], {}),
         (ValueError, "twice", [{"params": good}, {"params": ws.Embedding(good.weight)}], {}),
         (ValueError, "lr must be at least 0", [good], {"lr": -1}),

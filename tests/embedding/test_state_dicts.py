@@ -61,9 +61,7 @@ def test_one_rank_copies_all_rows_or_is_refused(comm, place):
     if copies:  # a state dict stays a view
         assert_same(COPIES[-1](state)["0.weight"], -FULL)
     with pytest.raises(TypeError, match=r"ws\.save"):
-        copy.deepcopy(model)
-    with pytest.raises(AttributeError):
-        model[0].weight.requires_grad = False
+        torch.save(model, io.BytesIO())
 
 
 @pytest.mark.ranks(1, 2)

@@ -1,6 +1,5 @@
 """An embedding among torch's training tools, beside nn.Embedding in the same loop."""
 
-import gc
 import warnings
 import weakref
 
@@ -169,9 +168,10 @@ def test_without_ddp_an_overflow_still_skips_on_all(comm, place):
 
 
 @pytest.mark.ranks(1, 3)
-def test_clipping_covers_dense_and_row_gradients(comm, place):
+@pytest.mark.parametrize("torchs", [False, True], ids=["ours", "torchs"])
+def test_clipping_covers_dense_and_row_gradients(comm, place, torchs):
     def loop(run):
-        norms = []
+        norms, run.clip = [], torch.nn.utils.clip_grad_norm_ if torchs else run.clip
         for step, (most, norm_type) in enumerate([(0.1, 2), (100, 2), (0.5, 1), (0.01, torch.inf)]):
             run.loss(step).backward()
             norms.append(run.clip(run.model.parameters(), most, norm_type).cpu())
@@ -179,18 +179,6 @@ def test_clipping_covers_dense_and_row_gradients(comm, place):
         return norms
 
     compare(comm, loop, place)
-
-
-@pytest.mark.ranks(1)
-def test_torchs_own_clipping_scales_the_rows_with_the_rest(comm):
-    changes = []
-    for most in (1e9, 0.01):
-        run = Run(comm, {}, ours=True)
-        run.loss(0).backward()
-        norm = torch.nn.utils.clip_grad_norm_(run.model.parameters(), most)
-        run.step()
-        changes.append(run.weights()[0] - FULL)
-    torch.testing.assert_close(changes[1], changes[0] * 0.01 / norm.item(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("ddp", [{}, {"static_graph": True}, {"gradient_as_bucket_view": True}])
@@ -222,7 +210,7 @@ def test_lookups_follow_a_cast_of_the_model(comm):
     assert_same(run.embedding(ids).detach(), FULL[:4].bfloat16())
     assert_same(run.embedding(ids, dtype=torch.float32).detach(), FULL[:4])
     assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
-    assert model.float().embedding(ids).dtype == run.embedding.weight.dtype == torch.float32
+    assert model.float().embedding(ids).dtype == run.embedding.table.dtype == torch.float32
     run.step()  # with the gradient from before the casts
     assert not run.weights()[0][:4].equal(FULL[:4])
 
@@ -245,22 +233,17 @@ def test_compiled_and_recomputed_models(comm, wrap):
 
 
 @pytest.mark.ranks(1)
-def test_gradients_are_not_kept_without_an_optimizer(comm):
-    embedding = ws.Embedding(ws.from_tensor(comm, FULL))
-
-    def is_kept():
-        gradient = torch.ones(2, 8, device=comm.device)
-        embedding([0, 1]).backward(gradient)
-        alive = weakref.ref(gradient)
-        del gradient
-        return alive() is not None
-
-    assert not is_kept()
-    optimizer = ws.optim.SGD([embedding])
-    assert is_kept()
-    del optimizer
-    gc.collect()
-    assert not is_kept()
+@pytest.mark.parametrize("owned", [False, True])
+def test_gradients_that_no_step_uses_are_summed_by_row(comm, owned):
+    embedding, alive = ws.Embedding(ws.from_tensor(comm, torch.zeros(3, 256))), []
+    optimizer = ws.optim.SGD(embedding, 1) if owned else torch.optim.SGD([embedding.weight], 1)
+    for _ in range(40):
+        gradient = torch.ones(2048, 256, device=comm.device)
+        embedding([1] * 2048).backward(gradient)
+        alive.append(weakref.ref(gradient))
+    assert sum(reference() is not None for reference in alive) <= 16
+    optimizer.step()
+    assert embedding.gather([0, 1, 2])[:, 0].tolist() == [0, -40 * 2048, 0]
 
 
 @pytest.mark.ranks(1)
@@ -275,7 +258,8 @@ def test_ids_and_gradients_that_change_before_the_step(comm):
     ids += 1
     (2 * (rows + bias.view(1, 8))).sum().backward()
     bias.grad.mul_(100)  # which autograd may have made from the rows' own gradient
-    torch.autograd.grad(embedding([5]).sum(), embedding.anchor)
+    with pytest.raises(ws.InvalidTypeError, match=r"call backward\(\)"):
+        torch.autograd.grad(embedding([5]).sum(), embedding.weight)
     optimizer.step()
     assert_same(everything(embedding.weight), torch.cat([FULL[:1] - 2, FULL[1:]]))
 
@@ -341,16 +325,3 @@ def test_scaling_every_gradient_under_a_scaler_and_float16_compression(comm):
             run.model.zero_grad()
 
     compare(comm, loop, tolerance=2e-3)  # torch's rows travel as float16, and ours do not
-
-
-@pytest.mark.ranks(1)
-def test_adding_to_every_gradient_leaves_the_rows_alone(comm):
-    embedding = ws.Embedding(ws.from_tensor(comm, torch.zeros(1, 2)))
-    optimizers = torch.optim.Adam(embedding.parameters(), lr=1), ws.optim.SGD(embedding, lr=1)
-    for addition in (torch.randn_like, torch.ones_like, lambda p: p.detach(), lambda p: p.detach()):
-        embedding([0]).sum().backward()
-        for parameter in embedding.parameters():
-            parameter.grad += 1e-4 * addition(parameter)
-        for optimizer in optimizers:
-            optimizer.step()
-    assert embedding.gather(0).tolist() == [-4, -4]

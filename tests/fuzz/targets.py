@@ -53,7 +53,7 @@ def use(thing, may_be_zero=False):
             use(value, may_be_zero)
     elif isinstance(thing, ws.Graph):
         ws.NeighborSampler(thing, [2, -1]).sample(torch.arange(min(thing.num_nodes, 100)))
-    elif isinstance(thing, ws.Embedding):
+    elif isinstance(thing, ws.Embedding | ws.EmbeddingBag):
         use(thing.weight, may_be_zero)
     elif isinstance(thing, ws.KeyedTensor):
         use(thing.gather(thing.local_keys()))

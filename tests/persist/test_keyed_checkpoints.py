@@ -158,7 +158,7 @@ def test_a_table_under_two_names_opens_as_one(comm, tmp_path):
     for table in keyed(comm), ws.from_tensor(comm, torch.ones(3, 2)):
         ws.save(tmp_path, {"rows": ws.Embedding(table), "bags": ws.EmbeddingBag(table)})
         opened = ws.open(comm, tmp_path)
-        assert opened["rows"].weight is opened["bags"].weight
+        assert opened["rows"].table is opened["bags"].table
 
 
 @pytest.mark.parametrize("strict", [True, False])

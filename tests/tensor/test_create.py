@@ -116,7 +116,7 @@ def test_without_a_seed_rank_zero_draws_one(comm):
 def test_an_embedding_wraps_a_table_without_a_copy(comm, place):
     table = ws.from_tensor(comm, random_rows(6, 2), **place.options)
     model = torch.nn.Sequential(ws.Embedding(table), torch.nn.Linear(2, 1)).to(torch.float64)
-    assert model[0].weight is table
+    assert model[0].table is table
     assert_same(model[0]([5, 0]), random_rows(6, 2)[[5, 0]].double())
     assert table.dtype == torch.float32
     assert not list(model.buffers())

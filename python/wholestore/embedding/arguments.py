@@ -11,10 +11,12 @@ import torch
 from wholestore.checks import one_of
 from wholestore.comm.communicator import live_jobs
 from wholestore.comm.job import Job, sections_of
-from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, embedding_of
+from wholestore.embedding.module import TableModule
+from wholestore.embedding.trainable import TRAINABLE_DTYPES
+from wholestore.embedding.weight import Weight, weights_in
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.store.table import Table
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tensor.whole_tensor import WholeTensor
 
 Group = dict[str, Any]
 
@@ -38,19 +40,20 @@ def section_among(operation: str, items: list[Any]) -> AbstractContextManager[ob
 
 
 def _jobs_among(items: list[Any]) -> list[Job]:
-    parts = (p for i in items for p in (i.modules() if isinstance(i, torch.nn.Module) else [i]))
-    embeddings = filter(None, map(embedding_of, parts))
-    return list(dict.fromkeys(table_of(each.weight, "weight").job for each in embeddings))
+    weights = (w for i in items for w in weights_in(i if isinstance(i, torch.nn.Module) else [i]))
+    return list(dict.fromkeys(weight.trained.table.job for weight in weights))
 
 
-def find_embeddings(items: list[Any]) -> list[Embedding]:
-    found: list[Embedding] = []
+def find_weights(items: list[Any]) -> list[Weight]:
+    found: list[Weight] = []
     for item in items:
         if isinstance(item, torch.nn.Module):
-            parts = (module for module in item.modules() if isinstance(module, Embedding))
-            found += [part for part in parts if part is item or not _is_fixed(part)]
-        elif embedding := embedding_of(item):
-            found.append(embedding)
+            is_asked_for = isinstance(item, TableModule)
+            found += [
+                weight for weight in weights_in(item) if is_asked_for or not _is_fixed(weight)
+            ]
+        elif isinstance(item, Weight) and isinstance(item, torch.nn.Parameter):
+            found.append(item)
         else:
             raise InvalidTypeError(
                 f"this optimizer trains wholestore Embeddings, not a {type(item).__name__}; pass "
@@ -58,12 +61,12 @@ def find_embeddings(items: list[Any]) -> list[Embedding]:
             )
     if not found:
         raise InvalidValueError("there is no wholestore Embedding to train")
-    return found
+    return list(dict.fromkeys(found))
 
 
-def _is_fixed(embedding: Embedding) -> bool:
+def _is_fixed(weight: Weight) -> bool:
     """A part of a model that neither can train nor is meant to, such as quantized features."""
-    return embedding.weight.frozen and not embedding.gradients.anchor.requires_grad
+    return weight.table.frozen and not weight.requires_grad
 
 
 def check_trainable(table: Table, of_other_groups: set[Table]) -> None:

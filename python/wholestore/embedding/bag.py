@@ -1,30 +1,38 @@
 """The module that pools bags of rows."""
 
-import functools
 from typing import Any, Self
 
 import torch
 
-from wholestore.checks import one_of
-from wholestore.embedding.bags import check_bags
-from wholestore.embedding.module import Embedding, outside_graphs
-from wholestore.embedding.pooling import Request, check_poolable, look_up_together
+from wholestore.comm.communicator import Communicator
+from wholestore.embedding.lookup import check_bag_options, pool
+from wholestore.embedding.module import (
+    TableModule,
+    has_table,
+    outside_graphs,
+    table_with,
+    use_of,
+    weight_for,
+)
 from wholestore.errors import Explaining
-from wholestore.tensor.arguments import ArrayLike, signed_keys
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
-from wholestore.tracing import traced
+from wholestore.tensor.arguments import ArrayLike
+from wholestore.tensor.whole_tensor import WholeTensor
 
 
-class EmbeddingBag(Embedding):
-    """`nn.EmbeddingBag` over a table. It trains as an `Embedding` does.
+class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):  # type: ignore[misc]
+    """`nn.EmbeddingBag` whose weight is a table. It is made and trains as an `Embedding` is.
 
     Args:
-        weight: A table of floats, which is never copied.
-        mode: "sum", "mean" or "max". An empty bag gives zeros.
-        padding_idx: An id that counts as none.
-        include_last_offset: The offsets end in the number of ids.
+        num_embeddings: The number of rows of a new table. Or a table of floats, which is never
+            copied, or another module's weight, to which this one is then tied.
+        embedding_dim: The width of a new table.
         max_norm: Rows that are looked up are scaled down to this norm, in the table.
         norm_type: The p of that norm.
+        scale_grad_by_freq: It must be False.
+        mode: "sum", "mean" or "max". An empty bag gives zeros.
+        include_last_offset: The offsets end in the number of ids.
+        padding_idx: An id that counts as none.
+        sparse, _weight, device, dtype, weight, comm, **table_options: As for `Embedding`.
 
     Raises:
         InvalidTypeError: The table does not hold floats.
@@ -37,52 +45,76 @@ class EmbeddingBag(Embedding):
 
     def __init__(
         self,
-        weight: WholeTensor,
-        *,
-        mode: str = "mean",
-        padding_idx: int | None = None,
-        include_last_offset: bool = False,
+        num_embeddings: int | WholeTensor | None = None,
+        embedding_dim: int | None = None,
         max_norm: float | None = None,
         norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: ArrayLike = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight: WholeTensor | None = None,
+        comm: Communicator | None = None,
+        **table_options: Any,
     ) -> None:
+        sizes = num_embeddings if weight is None else weight, embedding_dim
+        made = weight_for("EmbeddingBag", sizes, _weight, padding_idx, dtype, comm, table_options)
         with Explaining("EmbeddingBag"):
-            check_poolable("weight", table_of(weight, "weight").row.dtype)
-            one_of("mode", mode, ("sum", "mean", "max"))
-        super().__init__(weight, padding_idx=padding_idx, max_norm=max_norm, norm_type=norm_type)
-        self.mode, self.include_last_offset = mode, bool(include_last_offset)
+            check_bag_options(made.trained.table, mode, scale_grad_by_freq)
+        self._set_up(
+            made,
+            padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=False,
+            sparse=bool(sparse),
+            mode=mode,
+            include_last_offset=bool(include_last_offset),
+        )
 
     @classmethod
-    def from_pretrained(  # type: ignore[override]
+    def from_pretrained(
         cls,
         embeddings: ArrayLike,
         freeze: bool = True,
-        *,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
         mode: str = "mean",
+        sparse: bool = False,
         include_last_offset: bool = False,
-        **options: Any,
+        padding_idx: int | None = None,
+        *,
+        comm: Communicator | None = None,
+        **table_options: Any,
     ) -> Self:
         """A bag with the given rows. Collective, unless they are a table.
 
         Args:
             embeddings: A WholeTensor, which is used as it is, or rows for `from_tensor`.
             freeze: Keeps the rows from training.
-            mode: "sum", "mean" or "max". An empty bag gives zeros.
-            include_last_offset: The offsets end in the number of ids.
-            **options: The others of `Embedding.from_pretrained`.
+            max_norm, norm_type, scale_grad_by_freq, mode, sparse: As for `EmbeddingBag`.
+            include_last_offset, padding_idx: As for `EmbeddingBag`.
+            comm: The ranks that hold a new table; by default those of `init`.
+            **table_options: Those of `from_tensor`.
         """
-        with Explaining("from_pretrained"):
-            one_of("mode", mode, ("sum", "mean", "max"))
-        bag = super().from_pretrained(embeddings, freeze, **options)
-        bag.mode, bag.include_last_offset = mode, bool(include_last_offset)
-        return bag
+        table = table_with("from_pretrained", embeddings, comm, table_options)
+        settings = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        bag = cls(table, None, *settings, None, include_last_offset, padding_idx)
+        return bag.requires_grad_(False) if freeze else bag
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, input: ArrayLike, offsets: ArrayLike = None, per_sample_weights: ArrayLike = None
     ) -> torch.Tensor:
         """A row for each bag. Collective if the table is.
 
         Args:
-            input: Ids, with a bag in each row, or else flat.
+            input: Ids, with a bag in each row, which may be jagged, or else flat.
             offsets: Where each bag of a flat `input` begins.
             per_sample_weights: A factor for each id of a sum. It takes a gradient.
 
@@ -95,15 +127,7 @@ class EmbeddingBag(Embedding):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    @traced("pooled_lookup")
     def _pool(self, *inputs: ArrayLike) -> torch.Tensor:
-        (rows,) = look_up_together("EmbeddingBag", [request_bags(self, inputs)])
-        self._table.runtime.hand_back(*inputs)
-        return rows
-
-
-def request_bags(bag: EmbeddingBag, inputs: tuple[ArrayLike, ...]) -> Request:
-    table = table_of(bag.weight, "weight")
-    inputs = (*map(signed_keys, inputs[:1]), *inputs[1:]) if table.keyed else inputs
-    check = functools.partial(check_bags, table.runtime, bag.mode, bag.include_last_offset, *inputs)
-    return Request(bag, table, bag.mode, check)
+        if not has_table(self):
+            return torch.nn.EmbeddingBag.forward(self, *inputs)
+        return pool(use_of(self), self.mode, self.include_last_offset, *inputs)

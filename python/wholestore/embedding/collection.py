@@ -5,9 +5,15 @@ from typing import Any
 
 import torch
 
-from wholestore.embedding.bag import EmbeddingBag, request_bags
-from wholestore.embedding.module import Embedding, outside_graphs
-from wholestore.embedding.pooling import Request, check_poolable, look_up_together, request_rows
+from wholestore.embedding.bag import EmbeddingBag
+from wholestore.embedding.module import TableModule, outside_graphs, use_of
+from wholestore.embedding.pooling import (
+    Request,
+    check_poolable,
+    look_up_together,
+    request_bags,
+    request_rows,
+)
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.whole_tensor import table_of
 from wholestore.tracing import traced
@@ -32,7 +38,7 @@ class EmbeddingCollection(torch.nn.Module):
         [[1.0, 0.0, 1.0]]
     """
 
-    def __init__(self, embeddings: Mapping[str, Embedding]) -> None:
+    def __init__(self, embeddings: Mapping[str, TableModule]) -> None:
         super().__init__()
         with Explaining(_OPERATION):
             if not isinstance(embeddings, Mapping) or not embeddings:
@@ -44,7 +50,7 @@ class EmbeddingCollection(torch.nn.Module):
                 if all(embedding is not known for known in self.children()):
                     self._modules[name] = embedding
 
-    def __getitem__(self, feature: str) -> Embedding:
+    def __getitem__(self, feature: str) -> TableModule:
         return self._by_feature[feature]
 
     def forward(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -86,15 +92,18 @@ class EmbeddingCollection(torch.nn.Module):
 def _check_feature(name: object, embedding: object) -> None:
     if not isinstance(name, str) or not name or "." in name:
         raise InvalidValueError(f"a feature's name must be text without a dot, not {name!r}")
-    if not isinstance(embedding, Embedding):
+    if not isinstance(embedding, TableModule):
         raise InvalidTypeError(
             f"{name!r} must be a wholestore Embedding or EmbeddingBag, not a "
             f"{type(embedding).__name__}"
         )
-    check_poolable(repr(name), embedding.weight.dtype)
+    check_poolable(repr(name), embedding.table.dtype)
 
 
-def _request(embedding: Embedding, inputs: Any) -> Request:
-    if isinstance(embedding, EmbeddingBag):
-        return request_bags(embedding, inputs if isinstance(inputs, tuple) else (inputs,))
-    return request_rows(embedding, inputs)
+def _request(module: TableModule, inputs: Any) -> Request:
+    if isinstance(module, EmbeddingBag):
+        given = inputs if isinstance(inputs, tuple) else (inputs,)
+        return request_bags(use_of(module), module.mode, module.include_last_offset, given)
+    if module.scale_grad_by_freq:
+        raise InvalidValueError(f"{_OPERATION}: it has no scale_grad_by_freq; call that module")
+    return request_rows(use_of(module), inputs)

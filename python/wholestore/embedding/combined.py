@@ -1,6 +1,7 @@
 """One torch optimizer over a dense one and one for rows."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,18 +10,19 @@ import torch
 from wholestore._torch import with_grad_mode
 from wholestore.comm.job import sections_of
 from wholestore.embedding.arguments import Group
-from wholestore.embedding.module import embedding_of
 from wholestore.embedding.optimizer import RowOptimizer, jobs_of, step_after
 from wholestore.embedding.saved_state import saved_groups, vote_on_loading
+from wholestore.embedding.torch_optimizers import parameters_of, watch_optimizer
+from wholestore.embedding.weight import weights_in
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.tensor.whole_tensor import table_of
 
 
 class Combined(torch.optim.Optimizer):
     """Any optimizers as one, for schedulers, scalers and trainers. `step` is collective.
 
     Args:
-        *optimizers: Their `param_groups`, in their order, are this one's.
+        *optimizers: Their `param_groups`, in their order, are this one's. A table that one
+            from `wholestore.optim` trains is taken out of the others' groups.
 
     Raises:
         InvalidValueError: Two of them hold one parameter.
@@ -42,6 +44,13 @@ class Combined(torch.optim.Optimizer):
             for optimizer in optimizers
             for inner in (optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer])
         ]
+        owned = {p for rows in row_optimizers(self) for g in rows.param_groups for p in g["params"]}
+        # For each group, the places at which it listed such tables.
+        self.taken_out = [
+            places
+            for optimizer in self.optimizers
+            for places in _take_out(optimizer, () if isinstance(optimizer, RowOptimizer) else owned)
+        ]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             raise InvalidValueError("Combined: two of the optimizers hold the same parameter")
@@ -60,15 +69,6 @@ class Combined(torch.optim.Optimizer):
     def state(self) -> dict[torch.Tensor, Any]:  # type: ignore[override]
         """That of all the optimizers."""
         return {key: value for each in self.optimizers for key, value in each.state.items()}
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Whether an overflow may show on one rank alone, so that a GradScaler must not skip."""
-        embeddings = filter(None, (embedding_of(p) for g in self.param_groups for p in g["params"]))
-        return any(
-            table_of(embedding.weight, "weight").job.size > 1 and not embedding.gradients.under_ddp
-            for embedding in embeddings
-        )
 
     def add_param_group(self, param_group: Group) -> None:
         """Always raises `InvalidTypeError`.
@@ -96,17 +96,13 @@ class Combined(torch.optim.Optimizer):
         return step_after(closure, self._step)
 
     def _step(self) -> None:
-        # A GradScaler sets these two for the time of the call.
-        scaler = {name: getattr(self, name, None) for name in ("found_inf", "grad_scale")}
         with self._section("step"):  # so that no save finds only the rows moved
             for rows in row_optimizers(self):
-                _step_with(rows, scaler)
-            if scaler["found_inf"] is None or not scaler["found_inf"]:
-                for optimizer in self.optimizers:
-                    if not isinstance(optimizer, RowOptimizer):
-                        _unscale(optimizer, scaler["grad_scale"])
-                        # torch's optimizers set the mode too, and Ctrl-C may leave it so.
-                        with_grad_mode(torch.is_grad_enabled(), optimizer.step)
+                rows.step()
+            for optimizer in self.optimizers:
+                if not isinstance(optimizer, RowOptimizer):
+                    # torch's optimizers set the mode too, and Ctrl-C may leave it so.
+                    with_grad_mode(torch.is_grad_enabled(), optimizer.step)
 
     def _section(self, operation: str) -> AbstractContextManager[object]:
         jobs = {job for optimizer in row_optimizers(self) for job in jobs_of(optimizer)}
@@ -140,9 +136,10 @@ class Combined(torch.optim.Optimizer):
                     optimizer.load_state_dict(part)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"defaults": self.defaults, "optimizers": self.optimizers}
+        return {name: vars(self)[name] for name in ("defaults", "optimizers", "taken_out")}
 
     def _divide(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
+        state_dict = _without_tables(self.taken_out, self, state_dict)
         saved, parts = saved_groups(self, state_dict), []
         for optimizer in self.optimizers:
             groups = [saved.pop(0) for _ in optimizer.param_groups]
@@ -159,17 +156,34 @@ def row_optimizers(thing: object) -> list[RowOptimizer]:
     return [optimizer for optimizer in inner if isinstance(optimizer, RowOptimizer)]
 
 
-def _step_with(optimizer: RowOptimizer, scaler: dict[str, Any]) -> None:
-    vars(optimizer).update(scaler)
-    try:
-        optimizer.step()
-    finally:
-        for name in scaler:
-            delattr(optimizer, name)
+def _take_out(optimizer: torch.optim.Optimizer, owned: Container[object]) -> list[list[int]]:
+    """Listed twice, a table would count twice for whatever clips or saves all the groups."""
+    taken_out = []
+    for group in optimizer.param_groups:
+        places = [place for place, parameter in enumerate(group["params"]) if parameter in owned]
+        for place in reversed(places):
+            optimizer.state.pop(group["params"].pop(place), None)
+            if "param_names" in group:
+                del group["param_names"][place]
+        taken_out.append(places)
+    if any(taken_out):
+        optimizer.register_load_state_dict_pre_hook(functools.partial(_without_tables, taken_out))
+    if not isinstance(optimizer, RowOptimizer) and weights_in(parameters_of(optimizer)):
+        watch_optimizer(optimizer)
+    return taken_out
 
 
-def _unscale(optimizer: torch.optim.Optimizer, scale: torch.Tensor | None) -> None:
-    for group in optimizer.param_groups if scale is not None else ():
-        for parameter in group["params"]:
-            if parameter.grad is not None and embedding_of(parameter) is None:
-                parameter.grad.div_(scale.to(parameter.grad.device))  # type: ignore[union-attr]
+def _without_tables(
+    taken_out: list[list[int]], optimizer: torch.optim.Optimizer, saved: Any
+) -> Any:
+    """For a state that was saved while the groups still listed the tables, or their anchors."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= {*saved}:
+        return saved
+    groups, dropped = [dict(group) for group in saved["param_groups"]], set()
+    for group, own, places in zip(groups, optimizer.param_groups, taken_out, strict=False):
+        if places and len(group["params"]) == len(own["params"]) + len(places):
+            dropped |= {group["params"][place] for place in places}
+            for name in {"params", "param_names"} & group.keys():
+                group[name] = [item for at, item in enumerate(group[name]) if at not in places]
+    state = {index: value for index, value in saved["state"].items() if index not in dropped}
+    return {**saved, "state": state, "param_groups": groups}

@@ -9,7 +9,8 @@ from wholestore.checks import seed_bits
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.initial import fill_with_normal, zero_row
-from wholestore.embedding.module import Embedding, padding_row
+from wholestore.embedding.keyed import padding_row
+from wholestore.embedding.module import Embedding
 from wholestore.embedding.renorm import check_max_norm
 from wholestore.memory.placement import choose_placement
 from wholestore.tensor.cache_policy import CachePolicy

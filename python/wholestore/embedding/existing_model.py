@@ -1,25 +1,30 @@
 """Moving the embeddings of a model that exists into tables."""
 
-import warnings
-from collections import defaultdict
+import logging
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from wholestore._torch import has_module_hooks
+from wholestore import _torch
 from wholestore.checks import whole_number
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.bag import EmbeddingBag
+from wholestore.embedding.initial import reset_rows
 from wholestore.embedding.module import Embedding
+from wholestore.embedding.watching import add_state_hooks, watch_torch
+from wholestore.embedding.weight import Weight, weights_in
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.create import create_tensor, digest_of, from_tensor, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _OPERATION = "shard_embeddings"
 _OPTIONS = ("memory_type", "memory_location", "dtype", "cache_policy")
-_SETTINGS = ("padding_idx", "max_norm", "norm_type", "mode", "include_last_offset")
+_LIMITS = ("read_limit", "update_limit")
+_OURS = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
+
+_log = logging.getLogger("wholestore")
 
 Plain = torch.nn.Embedding | torch.nn.EmbeddingBag
 
@@ -28,20 +33,22 @@ Plain = torch.nn.Embedding | torch.nn.EmbeddingBag
 def shard_embeddings(
     comm: Communicator, model: torch.nn.Module, *, min_rows: int = 0, **table_options: Any
 ) -> torch.nn.Module:
-    """Collective. Replaces each `nn.Embedding` and `nn.EmbeddingBag`, and returns the model.
+    """Collective. Makes a table of each `nn.Embedding`'s and `nn.EmbeddingBag`'s weight.
 
-    They keep rank 0's rows, as under DDP, and one on the meta device gets new rows. Call it before
-    making optimizers and wrapping the model.
+    The Parameters change in place, so ties, kept references and modules with their own `forward`
+    go on working. They keep rank 0's rows, as under DDP, and one on the meta device gets new rows.
+    Call it before wrapping the model. It returns the model.
 
     Args:
         comm: The ranks that hold the tables.
         model: It is changed in place.
         min_rows: Leaves the modules that have fewer rows.
         **table_options: `memory_type`, `memory_location`, `dtype` and `cache_policy`, as for
-            `from_tensor`.
+            `from_tensor`, and the weights' `read_limit` and `update_limit`.
 
     Raises:
-        InvalidValueError: Another layer shares such a weight. Nothing has changed then.
+        InvalidValueError: A weight has a hook or a gradient, or a tensor shares its memory, which
+            the table could not take over. Nothing has changed then.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(1000, 8), torch.nn.Linear(8, 1))
@@ -50,72 +57,100 @@ def shard_embeddings(
     """
     job = job_of(comm, _OPERATION)
     with job.vote(_OPERATION) as vote:
-        if unknown := sorted(table_options.keys() - {*_OPTIONS}):
+        if unknown := sorted(table_options.keys() - {*_OPTIONS, *_LIMITS}):
             raise InvalidTypeError(f"it has no option {unknown[0]!r}; tables take {_OPTIONS}")
+        limits = {n: whole_number(n, table_options.pop(n)) for n in _LIMITS if n in table_options}
         found = _find(model, whole_number("min_rows", min_rows))
-        vote.signature = str([(*names, *plain.weight.shape) for plain, names in found])
-        digests = vote.share([digest_of(p.weight) if not p.weight.is_meta else 0 for p, _ in found])
+        vote.signature = str([(name, *plain.weight.shape) for name, plain in found.items()])
+        weights = [plain.weight for plain in found.values()]
+        digests = vote.share([0 if weight.is_meta else digest_of(weight) for weight in weights])
     made = []
-    for index, (plain, _) in enumerate(found):
+    for index, plain in enumerate(found.values()):
         alike = len({of_rank[index] for of_rank in digests.value}) == 1
         table = _table_for(comm, plain.weight.detach(), alike, table_options)
-        kind = EmbeddingBag if isinstance(plain, torch.nn.EmbeddingBag) else Embedding
-        embedding = kind(table, **_settings(plain))
         if plain.weight.is_meta:
-            embedding.reset_parameters()
-        embedding.to(plain.weight.dtype).to(plain.weight.device).train(plain.training)
-        made.append(embedding.requires_grad_(plain.weight.requires_grad))
-    for embedding, (_, names) in zip(made, found, strict=True):
-        for name in names:
-            model.set_submodule(name, embedding)
+            reset_rows(table, None, plain.padding_idx)
+        made.append(table)
+    for weight, table in zip(weights, made, strict=True):
+        put_table(weight, table)
+        for name, size in limits.items():
+            setattr(weight, name, size)
+    adopt_modules(model)
     return model
 
 
-def _find(model: torch.nn.Module, min_rows: int) -> list[tuple[Plain, list[str]]]:
-    """One module for each weight to move, and the names of all that look it up."""
-    if not isinstance(model, torch.nn.Module) or isinstance(model, Plain):
-        raise InvalidTypeError(
-            f"it takes a model that holds embeddings, not a {type(model).__name__}; for a single "
-            "one there is ws.Embedding.from_pretrained"
-        )
-    users: defaultdict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
-    for name, module in model.named_modules(remove_duplicate=False):
+def put_table(parameter: torch.Tensor, table: WholeTensor) -> None:
+    """The Parameter becomes the table's, with its dtype, its attributes and its identity."""
+    trains = parameter.requires_grad
+    weight = Weight.over(table, trains, parameter.dtype)
+    vars(weight).update({**vars(parameter), **vars(weight)})
+    torch.utils.swap_tensors(parameter, weight)
+    parameter.requires_grad_(trains)  # whose hook the swap has left with the other object
+
+
+def adopt_modules(model: torch.nn.Module) -> None:
+    """After `put_table`. torch's own two classes become ours, and others stay as they are."""
+    watch_torch()
+    for module in model.modules():
+        if weights_in(module.parameters(recurse=False)):
+            add_state_hooks(module)
+            if type(module) in _OURS and isinstance(module.weight, Weight):
+                module.__class__ = _OURS[type(module)]
+                module.guard_padding()  # type: ignore[operator]
+
+
+def _find(model: torch.nn.Module, min_rows: int) -> dict[str, Plain]:
+    """One module for each weight to move, by its name."""
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidTypeError(f"it takes a model, not a {type(model).__name__}")
+    found: dict[torch.Tensor, tuple[str, Plain]] = {}
+    left: set[torch.Tensor] = set()
+    for name, module in model.named_modules():
         if isinstance(module, DistributedDataParallel):
             raise InvalidValueError("call it before wrapping the model in DistributedDataParallel")
-        for parameter in module.parameters(recurse=False):
-            users[parameter][name] = module
-    found = []
-    for weight, modules in users.items():
-        embeddings = {n: m for n, m in modules.items() if isinstance(m, Plain)}
-        if not embeddings or weight.dim() == 0 or len(weight) < min_rows:
+        if not isinstance(module, Plain):
             continue
-        name, first = next(iter(embeddings.items()))
-        if reason := next(filter(None, map(_why_not_plain, embeddings.values())), None):
-            warnings.warn(f"wholestore: {name} stays as it is, since {reason}", stacklevel=3)
+        weight = _torch.own_parameter(module, "weight")
+        if isinstance(weight, Weight):
             continue
-        for other, module in modules.items():
-            if other not in embeddings or _settings(module) != _settings(first):
-                raise InvalidValueError(
-                    f"the weight of {name} is tied to {other}, which cannot use a table; untie "
-                    "them, as with tie_word_embeddings=False, or leave it out with min_rows"
-                )
-        found.append((first, list(embeddings)))
-    return found
+        if weight is None or type(weight) is not torch.nn.Parameter:
+            _log.info("%s stays as it is, since its weight is no plain Parameter", name)
+        elif isinstance(module, torch.nn.EmbeddingBag) and module.scale_grad_by_freq:
+            _log.info("%s stays as it is, since a table's bags have no scale_grad_by_freq", name)
+            left.add(weight)
+        elif weight.dim() and len(weight) >= min_rows:
+            found.setdefault(weight, (name, module))
+    chosen = dict(pair for weight, pair in found.items() if weight not in left)
+    tensors = _tensors_of(model)
+    for name, module in chosen.items():
+        _check_movable(name, module.weight, tensors)
+    return chosen
 
 
-def _settings(module: torch.nn.Module) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in _SETTINGS if hasattr(module, name)}
+def _check_movable(name: str, weight: torch.Tensor, tensors: list[torch.Tensor]) -> None:
+    """What holds the old memory, or hangs on the old tensor, would silently go dead."""
+    if _torch.has_gradient_hooks(weight):
+        cause = "has a hook; register that on the lookup's result"
+    elif weight.grad is not None:
+        cause = "has a gradient; call zero_grad() first"
+    elif any(t is not weight and _torch.shares_storage(t, weight) for t in tensors):
+        cause = "shares its memory with another tensor of the model; keep the Parameter itself"
+    elif not _torch.can_swap(weight):
+        cause = (
+            "is held by a view, a graph or a compiled function; call this before using the model"
+        )
+    else:
+        return
+    raise InvalidValueError(f"the weight of {name or 'the model'} {cause}")
 
 
-def _why_not_plain(module: Plain) -> str | None:
-    torchs = torch.nn.Embedding.forward, torch.nn.EmbeddingBag.forward
-    if type(module).forward not in torchs or "forward" in vars(module):
-        return f"this {type(module).__name__} has a forward of its own"
-    if list(module.state_dict()) != ["weight"] or has_module_hooks(module):
-        return "it has hooks, or more state than a weight"
-    if type(module.weight) is not torch.nn.Parameter:
-        return f"its weight is a {type(module.weight).__name__}"
-    return "tables have no scale_grad_by_freq" if module.scale_grad_by_freq else None
+def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
+    kept = [
+        value
+        for module in model.modules()
+        for value in _torch.tree_leaves(list(vars(module).values()))
+    ]
+    return [value for value in kept if type(value) in (torch.Tensor, torch.nn.Parameter)]
 
 
 def _table_for(

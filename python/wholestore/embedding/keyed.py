@@ -7,9 +7,9 @@ import torch
 
 from wholestore._torch import backward_pass
 from wholestore.checks import whole_number
-from wholestore.embedding.gradients import RowGradients
 from wholestore.errors import InvalidValueError
 from wholestore.memory.row_format import check_cast, check_dtype
+from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.store.gather import read_together
 from wholestore.store.keyed.admission import read_for_training
 from wholestore.store.keyed.holds import Hold
@@ -24,15 +24,29 @@ def ids_for(table: Table, ids: ArrayLike) -> ArrayLike:
     return signed_keys(ids) if table.keyed else ids
 
 
-def padding_key(table: Table, padding_idx: int | None) -> int | None:
-    """The table from now on leaves it out of training."""
-    if padding_idx is None:
-        return None
+def gradient_with(trace: Trace, rows: torch.Tensor, hold: Hold | None) -> CallGradient:
+    """Keys that read as zeros take none."""
+    call = CallGradient.of(trace, rows, hold)
+    lacking = hold.before_gradient() if hold and hold.before_gradient else None
+    return call if lacking is None else call.without_ids(lacking)
+
+
+def padding_for(table: Table, padding_idx: int | None) -> int | None:
+    """A keyed table from now on leaves it out of training."""
+    if padding_idx is None or not table.keyed:
+        return padding_row(padding_idx, table.count)
     key: int = signed_keys(whole_number("padding_idx", padding_idx, -(2**63), 2**64 - 1))
     if (known := keys_of(table).padding) not in (None, key):
         raise InvalidValueError(f"a keyed table has one padding_idx, and this one's is {known}")
     keys_of(table).padding = key
     return key
+
+
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    """A negative index counts from the end, as in torch.nn.Embedding."""
+    if padding_idx is None:
+        return None
+    return whole_number("padding_idx", padding_idx, -rows, rows - 1) % rows
 
 
 class Training(NamedTuple):
@@ -46,10 +60,7 @@ class Training(NamedTuple):
     refusals: int  # before it
 
     @classmethod
-    def of(
-        cls, table: Table, gradients: RowGradients, training_mode: bool, padding: int | None
-    ) -> Self:
-        gradients.current()  # which drops what `zero_grad` has cleared, and so lets go of its keys
+    def of(cls, table: Table, has_owners: bool, training_mode: bool, padding: int | None) -> Self:
         changes, repeated = not table.frozen, backward_pass() >= 0
         if changes and padding is None and not table.closed and keys_of(table).padding is not None:
             raise InvalidValueError(
@@ -62,7 +73,7 @@ class Training(NamedTuple):
             keys_of(table).repeated_by = backward_pass()
         repeated &= changes and training_mode
         refusals = 0 if table.closed else _refusals(table)
-        return cls(table, inserts, inserts or evicts, bool(gradients.owners), repeated, refusals)
+        return cls(table, inserts, inserts or evicts, has_owners, repeated, refusals)
 
     def note_zeros(self, keys: torch.Tensor, hold: Hold) -> None:
         """After the lookup. Keys that read as zeros take no gradient, even if they get a row."""

@@ -13,15 +13,16 @@ from wholestore.embedding.arguments import (
     check_settings,
     check_trainable,
     describe_settings,
-    find_embeddings,
+    find_weights,
     listed,
     section_among,
     vote_among,
 )
-from wholestore.embedding.module import Embedding
+from wholestore.embedding.record import Claim
 from wholestore.embedding.rule import UpdateRule
 from wholestore.embedding.saved_state import saved_groups, saved_row_states, vote_on_loading
 from wholestore.embedding.step import Member, Plan, Scaler, step_tables
+from wholestore.embedding.weight import Weight
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.table import Table
 from wholestore.tensor.cache_policy import prepare_for_training
@@ -43,8 +44,8 @@ class StateTable(NamedTuple):
 class RowOptimizer(torch.optim.Optimizer):
     """Updates the rows that some rank has looked up. Making it and `step` are collective.
 
-    `state[handle]` holds "step" and WholeTensors that are sharded as the embedding is. Where
-    modules share a table, the first one's handle has it.
+    `state[weight]` holds "step" and WholeTensors that are sharded as the embedding is. Where
+    several Parameters lie over one table, the first has it.
     """
 
     _step_supports_amp_scaling = True  # so a GradScaler always calls `step`, on every rank
@@ -53,6 +54,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Embeddings, **defaults: Any) -> None:
         self._members: list[Member] = []
         self._jobs: list[Job] = []  # of the members
+        self._claims: dict[Job, Claim] = {}
         self._checked: list[str] = []  # the settings of each group, as the last step found them
         groups = listed(params)
         if not groups or not isinstance(groups[0], dict):
@@ -80,33 +82,36 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _add_group(self, name: str, items: list[Any], param_group: Group) -> None:
         with vote_among(name, items) as vote:
-            embeddings, group = find_embeddings(items), {**self.defaults, **param_group}
+            weights, group = find_weights(items), {**self.defaults, **param_group}
             check_settings(group)
-            members, known = self._join(embeddings), {member.table for member in self._members}
+            members, known = self._join(weights), {member.table for member in self._members}
             for member in members:
                 check_trainable(member.table, known)
-            numbers = [(member.table.number, len(member.gradients)) for member in members]
+            numbers = [(member.table.number, len(member.weights)) for member in members]
             vote.signature = f"tables {numbers}, {describe_settings(group, self.defaults)}"
         for member in members:
             prepare_for_training(member.table, name)
         states = [self._complete({"step": 0}, member.table, group) for member in members]
-        gradients = [each for member in members for each in member.gradients]
-        super().add_param_group({**group, "params": [each.handle for each in gradients]})
+        weights = [weight for member in members for weight in member.weights]
+        super().add_param_group({**group, "params": weights})
         self.state.update(zip([member.handle for member in members], states, strict=True))
-        for each in gradients:
-            each.owners.add(self)
         self._members += members
         self._jobs = list(dict.fromkeys(member.table.job for member in self._members))
+        self._claims = {job: self._claim(job) for job in self._jobs}
 
-    def _join(self, embeddings: list[Embedding]) -> list[Member]:
-        """The modules of one table are one member, so that each row still gets one update."""
-        by_table: dict[Table, list[Embedding]] = {}
-        for embedding in dict.fromkeys(embeddings):
-            by_table.setdefault(table_of(embedding.weight, "weight"), []).append(embedding)
-        return [
-            Member(its, table, [each.gradients for each in its], len(self.param_groups))
-            for table, its in by_table.items()
-        ]
+    def _claim(self, job: Job) -> Claim:
+        pairs = [(m, weight) for m in self._members if m.table.job is job for weight in m.weights]
+        claim = Claim([weight for _, weight in pairs])
+        reductions = [self.param_groups[member.group]["reduce"] for member, _ in pairs]
+        claim.summed = {place for place, reduce in enumerate(reductions) if reduce == "sum"}
+        return claim
+
+    def _join(self, weights: list[Weight]) -> list[Member]:
+        """The Parameters of one table are one member, so that each row still gets one update."""
+        by_table: dict[Table, list[Weight]] = {}
+        for weight in weights:
+            by_table.setdefault(weight.trained.table, []).append(weight)
+        return [Member(its, table, len(self.param_groups)) for table, its in by_table.items()]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has used.
@@ -114,9 +119,8 @@ class RowOptimizer(torch.optim.Optimizer):
         Args:
             set_to_none: As for torch's optimizers. Row gradients are dropped either way.
         """
-        for member in self._members:
-            for gradients in member.gradients:
-                gradients.forget()
+        for claim in self._claims.values():
+            claim.drop()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Gives each row that has a gradient one update, and uses the gradients up.
@@ -196,7 +200,7 @@ class RowOptimizer(torch.optim.Optimizer):
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))
         with sections_of("step", self._jobs):
             self._complete_all()
-            step_tables(self, self._members, self._plan, scaler)
+            step_tables(self._claims, self._members, self._plan, scaler)
 
     def _plan(self, members: list[Member]) -> Plan:
         """Inside the step's vote. It raises if a table is closed or frozen."""

@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from wholestore.bindings.pooling import pool
-from wholestore.embedding.backward import take_gradient
-from wholestore.embedding.bags import Bags, single_ids
-from wholestore.embedding.keyed import Training, ids_for
-from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, takes_gradient
-from wholestore.embedding.sparse_gradient import Pooled
+from wholestore.embedding.bags import Bags, check_bags, single_ids
+from wholestore.embedding.keyed import Training, gradient_with, ids_for
+from wholestore.embedding.renorm import renormed
+from wholestore.embedding.trainable import TRAINABLE_DTYPES, Trainable
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.rows import Rows
+from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.store.distinct import Reachable, make_reachable, read_distinct_keys
 from wholestore.store.gather import read_rows, read_together
 from wholestore.store.keyed.holds import Hold
@@ -22,21 +22,43 @@ from wholestore.store.source import Plan
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, refuse_tracers
 from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.whole_tensor import table_of
+
+
+class Use(NamedTuple):
+    """How a weight is looked up."""
+
+    trained: Trainable
+    padding: int | None
+    max_norm: float | None
+    norm_type: float
+    inserts: bool  # keys, if it takes a gradient
+
+    @property
+    def takes_gradient(self) -> bool:
+        return self.trained.requires_grad and torch.is_grad_enabled()
 
 
 class Request(NamedTuple):
-    embedding: Embedding
+    use: Use
     table: Table
     mode: str  # "none" for a row for each id
     check: Callable[[], Bags]  # runs inside the vote, if there is one
 
 
-def request_rows(embedding: Embedding, ids: ArrayLike) -> Request:
+def request_rows(use: Use, ids: ArrayLike) -> Request:
     """For a row for each id."""
-    table = table_of(embedding.weight, "weight")
+    table = use.trained.table
     check = functools.partial(single_ids, ids_for(table, ids), table.runtime)
-    return Request(embedding, table, "none", check)
+    return Request(use, table, "none", check)
+
+
+def request_bags(
+    use: Use, mode: str, include_last_offset: bool, inputs: tuple[ArrayLike, ...]
+) -> Request:
+    table = use.trained.table
+    inputs = (*(ids_for(table, ids) for ids in inputs[:1]), *inputs[1:])
+    check = functools.partial(check_bags, table.runtime, mode, include_last_offset, *inputs)
+    return Request(use, table, mode, check)
 
 
 def check_poolable(name: str, dtype: torch.dtype) -> None:
@@ -54,9 +76,9 @@ def look_up_together(
     lookups: dict[int, _Lookup] = {}
     rows: dict[int, torch.Tensor] = {}
     trainings = {
-        place: Training.of(table, embedding.gradients, embedding.training, embedding.padding_idx)
-        for place, (embedding, table, _, _) in enumerate(requests)
-        if table.keyed and takes_gradient(embedding)
+        place: Training.of(table, bool(use.trained.owners), use.inserts, use.padding)
+        for place, (use, table, _, _) in enumerate(requests)
+        if table.keyed and use.takes_gradient
     }
 
     def read(place: int, plan: Plan | None) -> None:
@@ -71,8 +93,8 @@ def look_up_together(
         else:
             lookups[place] = _Lookup(request, bags, make_reachable(request.table, bags.ids, plan))
 
-    for place, (embedding, table, _, check) in enumerate(requests):
-        if embedding.max_norm is not None:  # a lookup then writes, in a call of its own
+    for place, (use, table, _, check) in enumerate(requests):
+        if use.max_norm is not None:  # a lookup then writes, in a call of its own
             with table.job.section(operation):
                 with table.job.vote(operation):
                     ids = check().ids
@@ -83,7 +105,7 @@ def look_up_together(
                         )
                 if place in trainings:  # so that new keys have the rows to shrink
                     trainings[place].gather(ids, None)
-                embedding.gather(ids)
+                renormed(use.trained.front, ids, use.max_norm, use.norm_type)
     tables = [request.table for request in requests] + [table for table, _ in gathers]
     read_together(
         operation, tables, read, {t.table for t in trainings.values() if t.involves_owners}
@@ -103,14 +125,14 @@ class _Lookup:
     hold: Hold | None = None
 
     def __init__(self, request: Request, bags: Bags, reachable: Reachable) -> None:
-        embedding, table, self.mode, _ = request
-        self.runtime, self.gradients = table.runtime, embedding.gradients
-        self._given, self._dtype = bags, embedding.lookup_dtype
+        use, table, self.mode, _ = request
+        self.runtime, self._record, self._of = table.runtime, use.trained.record, table
+        self._given, self._dtype = bags, use.trained.lookup_dtype
         self.rows, self.slots, self.codec = reachable
         self.table, self.id_bound = self.rows.view, table.count
         self.ids, self.offsets = bags.ids, bags.offsets
         self.bags, self.bag_size = math.prod(bags.shape), bags.size
-        self.padding = -1 if embedding.padding_idx is None else embedding.padding_idx
+        self.padding = -1 if use.padding is None else use.padding
         empty = self.runtime.empty
         self.out = empty((*bags.shape, *table.row.shape), table.row.dtype)
         self.weights = None
@@ -118,7 +140,7 @@ class _Lookup:
             sums = torch.promote_types(table.row.dtype, torch.float32)
             self.weights = self.runtime.upload(bags.weights.detach(), sums).view(-1).clone()
 
-        self.trains = takes_gradient(embedding)
+        self.trains = use.takes_gradient
         weighs = torch.is_grad_enabled() and bags.weights is not None and bags.weights.requires_grad
         tracked = self.trains or weighs
         pools = tracked and self.mode != "none"
@@ -131,27 +153,27 @@ class _Lookup:
         out = self.out if self._dtype is None else self.out.to(self._dtype)
         if self.trained_ids is None:
             return out
-        weights, anchor = self._given.weights, self.gradients.anchor if self.trains else None
+        weights = self._given.weights
         # Autograd keeps this object, which must not keep the result or needless rows.
         del self.out, self.table, self._given, self.ids, self.offsets
         if weights is None or not weights.requires_grad:
             del self.rows, self.slots
-        tracked: torch.Tensor = _Tracked.apply(anchor, weights, (self, out))  # type: ignore[no-untyped-call]
-        return tracked
+        return self._record.track(out, self, weights)
 
     def ids_for_step(self) -> tuple[torch.Tensor, bool]:
         """And whether some may stand for padding."""
         assert self.trained_ids is not None
         return self.trained_ids, self.padding >= 0
 
-    def shared_by_ids(self, gradient: torch.Tensor) -> tuple[torch.Tensor, Pooled | None]:
-        if self.bag_of is None or self.sizes is None:
-            return gradient, None
-        if self.mode == "mean":
-            sizes = self.sizes.clamp(min=1).view(-1, *[1] * (gradient.dim() - 1))
-            gradient = gradient.float() / sizes
-        factors = None if self.weights is None else self.weights.float()
-        return gradient, Pooled(self.bag_of, factors, self.winners, self.sizes)
+    def gradient(self, of_results: torch.Tensor) -> CallGradient:
+        trace = Trace.of_rows(self._of, *self.ids_for_step())._replace(
+            cell_of=self.bag_of,
+            factors=None if self.weights is None else self.weights.float(),
+            winners=None if self.winners is None else self.winners.view(-1),
+            sizes=self.sizes,
+            divides=self.mode == "mean",
+        )
+        return gradient_with(trace, of_results, self.hold)
 
     def gradient_of_weights(self, gradient: torch.Tensor) -> torch.Tensor:
         """Each row times its bag's gradient, a bounded number at a time."""
@@ -176,7 +198,7 @@ class _KeyedLookup(_Lookup):
     def __init__(
         self, request: Request, bags: Bags, training: Training | None, plan: Plan | None
     ) -> None:
-        embedding, table, keys = request.embedding, request.table, bags.ids
+        use, table, keys = request.use, request.table, bags.ids
 
         def read(distinct: torch.Tensor, buffer: torch.Tensor) -> None:
             if training is None:
@@ -188,38 +210,8 @@ class _KeyedLookup(_Lookup):
         reachable = Reachable(Rows.of(table.runtime, buffer), None)
         super().__init__(request, bags._replace(ids=places), reachable)
         self.id_bound, self.padding = len(buffer), -1
-        if embedding.padding_idx is not None:
-            self.padding = max(
-                places[keys.long() == embedding.padding_idx][:1].tolist(), default=-1
-            )
+        if use.padding is not None:
+            self.padding = max(places[keys.long() == use.padding][:1].tolist(), default=-1)
 
     def ids_for_step(self) -> tuple[torch.Tensor, bool]:
         return self._keys, False
-
-
-class _Tracked(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        anchor: torch.Tensor | None,
-        weights: torch.Tensor | None,
-        given: tuple[_Lookup, torch.Tensor],
-    ) -> torch.Tensor:
-        ctx.lookup, out = given
-        ctx.hold, ctx.lookup.hold = ctx.lookup.hold, None
-        ctx.like = None if weights is None else (weights.shape, weights.device, weights.dtype)
-        ctx.lookup.gradients.current()
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        lookup: _Lookup = ctx.lookup
-        of_anchor = of_weights = None
-        if ctx.needs_input_grad[0]:
-            rows, pooled = lookup.shared_by_ids(gradient)
-            ids, padded = lookup.ids_for_step()
-            of_anchor = take_gradient(ctx, lookup.gradients, ids, rows, padded, pooled)
-        if ctx.needs_input_grad[1]:
-            shape, device, dtype = ctx.like
-            of_weights = lookup.gradient_of_weights(gradient.detach()).view(shape).to(device, dtype)
-        return of_anchor, of_weights, None

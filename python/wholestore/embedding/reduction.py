@@ -15,6 +15,7 @@ from wholestore.embedding.rule import UpdateRule
 from wholestore.errors import Explaining
 from wholestore.exchange.keys import KeyExchange, KeyStack
 from wholestore.exchange.push import (
+    BagRows,
     GradientRows,
     Gradients,
     deliver_pushes,
@@ -24,6 +25,7 @@ from wholestore.exchange.push import (
 )
 from wholestore.exchange.route import read_counts
 from wholestore.exchange.stack import Stack
+from wholestore.store.call_gradient import CallGradient
 from wholestore.store.table import Table
 
 # A lookup's ids, flat and on the device, their gradient, and a factor that it still lacks.
@@ -70,12 +72,19 @@ class Reduction:
     def deliver(self) -> None:
         self._pushes = deliver_pushes(self._operation, self._pushes)
 
-    def sums(self) -> list[torch.Tensor]:
-        """A row for each touched row of this rank's, in tensors that several tables may share."""
+    def sums(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+        """By each table's place, this rank's ids that were touched and a row for each."""
         pairs = zip(self._pushes, self._stacks, strict=True)
         arrived = [push.arrived(stacked.scale) for push, stacked in pairs]
         read_counts([grouped.route for grouped in arrived])
-        return [grouped.sums() for grouped in arrived]
+        found = {}
+        for grouped, stacked in zip(arrived, self._stacks, strict=True):
+            rows, sums = grouped.route.shard_rows[: grouped.route.distinct], grouped.sums()
+            for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
+                listing = self._tables[place].ids.listing()
+                its = ((rows >= first) & (rows < first + listing.size)).nonzero().view(-1)
+                found[place] = listing.ids_at(rows[its] - first), sums[its]
+        return found
 
     def update(
         self, steps: Sequence[int], rules: Sequence[UpdateRule], once_certain: Callable[[], None]
@@ -117,6 +126,32 @@ class Reduction:
                 updates.append((shard, first, first_id, steps[place], rules[place], cached))
             prepared.append(grouped.groups.prepare_update(shard_rows, updates))
         return prepared
+
+
+def by_table(tables: Sequence[Table], calls: Sequence[CallGradient]) -> list[list[RowGradient]]:
+    found: dict[Table, list[RowGradient]] = {table: [] for table in tables}
+    for call in calls:
+        for place, table in enumerate(call.trace.tables):
+            if table in found and (part := call.part(place)) is not None:
+                trace, rows = part.trace, part.rows
+                if trace.cell_of is not None:
+                    rows = BagRows(rows, trace.cell_of, trace.factors, trace.winners)  # type: ignore[assignment]
+                found[table].append((trace.ids, rows, part.factor))
+    return list(found.values())
+
+
+def sums_at_owners(
+    operation: str, tables: Sequence[Table], calls: Sequence[CallGradient], averaged: Sequence[bool]
+) -> list[tuple[torch.Tensor, torch.Tensor] | None]:
+    """Collective. For each table that has a call on any rank, this rank's ids and their sums."""
+    job = tables[0].job
+    with job.section(operation):
+        with job.vote(operation) as vote:
+            reduction = Reduction(vote, tables, by_table(tables, calls), averaged)
+        reduction.deliver()
+        with job.vote(operation):
+            sums = reduction.sums()
+    return [sums[place] if used else None for place, used in enumerate(reduction.used)]
 
 
 # By the first table, since a stack costs uploads and remembers how much arrived.

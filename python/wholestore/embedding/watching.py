@@ -1,13 +1,13 @@
-"""Hooks that tell the embeddings when DDP or a dense optimizer takes their anchors' gradients."""
+"""The hooks by which torch's modules, DDP and optimizers work with tables."""
 
 import functools
-import weakref
-from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -15,93 +15,61 @@ from torch.optim.optimizer import (
 )
 
 from wholestore import _torch
-from wholestore.embedding.gradients import RowGradients, gradients_among
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from wholestore.embedding.torch_optimizers import after_step, before_step
+from wholestore.embedding.weight import Weight
+from wholestore.tensor.shard_tensor import ShardTensor, load_rows
 
 
 @functools.cache
 def watch_torch() -> None:
+    register_module_parameter_registration_hook(_when_given_parameter)
     register_module_module_registration_hook(_when_wrapped)
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(lambda optimizer, *_: _take_back(optimizer))
+    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(after_step)
 
 
-def _held_by(optimizer: torch.optim.Optimizer) -> list[RowGradients]:
-    if getattr(optimizer, "_steps_rows", False):
-        return []
-    return gradients_among(chain(*(group["params"] for group in optimizer.param_groups)))
+def add_state_hooks(module: torch.nn.Module) -> None:
+    """Its state dict then shows each of its own tables as a shard, and loads are collective."""
+    if not _torch.has_state_hook(module, _show_shards):
+        module.register_state_dict_post_hook(_show_shards)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(_load_tables)  # type: ignore[no-untyped-call]
 
 
-def _when_wrapped(parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
+def remove_state_hooks(module: torch.nn.Module) -> None:
+    _torch.remove_state_hooks(module, _show_shards, _load_tables)
+
+
+def _when_given_parameter(module: torch.nn.Module, name: str, parameter: object) -> None:
+    if isinstance(parameter, Weight):
+        add_state_hooks(module)
+
+
+def _own_weights(module: torch.nn.Module, prefix: str) -> dict[str, Weight]:
+    named = module.named_parameters(recurse=False, remove_duplicate=False)
+    return {prefix + name: weight for name, weight in named if isinstance(weight, Weight)}
+
+
+def _show_shards(module: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    for name, weight in _own_weights(module, prefix).items():
+        if isinstance(state.get(name), Weight) and state[name] is not weight:  # as by keep_vars
+            state[name] = ShardTensor(weight.table)
+
+
+def _load_tables(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """torch then copies or assigns each weight to itself."""
+    for name, weight in _own_weights(module, prefix).items():
+        if name in state:
+            given = state[name]
+            if isinstance(given, Weight):
+                given = given.table if given.table is weight.table else ShardTensor(given.table)
+            load_rows(weight.table, given, name)
+            state[name] = weight
+
+
+def _when_wrapped(parent: torch.nn.Module, _: str, module: torch.nn.Module | None) -> None:
+    """DDP is to pass over the tables, whose steps average their gradients."""
     if module is None or not isinstance(parent, DistributedDataParallel):
         return
-    wrapped = gradients_among(module.parameters())
-    for gradients in wrapped:
-        gradients.under_ddp = True
-    if wrapped:
-        parent.register_forward_pre_hook(functools.partial(_before_forward, wrapped))
-        parent.register_forward_hook(functools.partial(_watch_outputs, wrapped))
-
-
-def _before_forward(wrapped: list[RowGradients], ddp: Any, inputs: object) -> None:
-    if ddp.gradient_as_bucket_view:  # it may move the gradients to new buckets
-        for gradients in wrapped:
-            gradients.lend(for_step=False)
-
-
-def _watch_outputs(wrapped: list[RowGradients], ddp: object, inputs: object, outputs: Any) -> None:
-    """DDP averages an anchor even if this rank made no lookup, or made it in an inner pass."""
-    for gradients in wrapped:
-        gradients.current()
-    trained = [gradients for gradients in wrapped if gradients.anchor.requires_grad]
-
-    def give_to_ddp(_: torch.Tensor) -> None:
-        for gradients in trained:
-            gradients.give_to_ddp()
-
-    for output in _torch.tree_leaves(outputs):
-        if isinstance(output, torch.Tensor) and output.grad_fn is not None:
-            output.register_hook(give_to_ddp)
-
-
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-    if not (held := _held_by(optimizer)):
-        return None
-    if type(optimizer).zero_grad is torch.optim.Optimizer.zero_grad:
-        vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
-    for gradients in held:
-        if gradients.under_fsdp:  # it never steps, but torch's set_state_dict wants an entry
-            optimizer.state.setdefault(gradients.anchor, {})
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        for gradients in held:
-            gradients.lend()
-        return None
-    lending = functools.partial(_run_then_lend, closure, held)
-    if len(args) > 1:
-        return (args[0], lending, *args[2:]), kwargs
-    return args, {**kwargs, "closure": lending}
-
-
-def _run_then_lend(closure: Callable[[], Any], held: list[RowGradients]) -> Any:
-    for gradients in held:  # from the last call, as LBFGS makes several
-        gradients.take_back()
-    loss = closure()
-    for gradients in held:
-        gradients.lend()
-    return loss
-
-
-def _take_back(optimizer: torch.optim.Optimizer) -> None:
-    for gradients in _held_by(optimizer):
-        gradients.take_back()
-
-
-def _zero(optimizer: torch.optim.Optimizer, set_to_none: bool = True) -> None:
-    """torch has no hook for `zero_grad`. After a step, this one is not meant for the rows."""
-    stepped = [gradients.current() for gradients in _held_by(optimizer)]
-    stepped = [gradient for gradient in stepped if gradient.stepped and not gradient.cleared]
-    torch.optim.Optimizer.zero_grad(optimizer, set_to_none)
-    for gradient in stepped:
-        gradient.cleared_by_dense = True
+    named = module.named_parameters(remove_duplicate=False)
+    if names := [name for name, parameter in named if isinstance(parameter, Weight)]:
+        _torch.hide_from_ddp(parent, names)

@@ -10,10 +10,10 @@ from torchrec.modules.embedding_configs import EmbeddingBagConfig, data_type_to_
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from wholestore.comm.communicator import Communicator, job_of, live_communicator
-from wholestore.embedding.bag import EmbeddingBag, request_bags
+from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.bags import Bags
-from wholestore.embedding.module import outside_graphs
-from wholestore.embedding.pooling import look_up_together
+from wholestore.embedding.module import outside_graphs, use_of
+from wholestore.embedding.pooling import look_up_together, request_bags
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.create import create_tensor
 
@@ -100,10 +100,13 @@ class EmbeddingBagCollection(torch.nn.Module):
                 raise InvalidValueError(f"the input has no {feature!r}, only {features.keys()}")
             jagged = by_name()[feature]
             weights = jagged.weights() if self._is_weighted else None
-            return request_bags(bag, (jagged.values(), jagged.offsets(), weights)).check()
+            inputs = jagged.values(), jagged.offsets(), weights
+            return request_bags(use_of(bag), bag.mode, True, inputs).check()
 
         requests = [
-            request_bags(bag, ())._replace(check=functools.partial(check, feature, bag))
+            request_bags(use_of(bag), bag.mode, True, ())._replace(
+                check=functools.partial(check, feature, bag)
+            )
             for feature, _, bag in self._features
         ]
         rows = look_up_together(_OPERATION, requests)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from wholestore import _torch
-from wholestore.embedding.module import TRAINABLE_DTYPES, Embedding, outside_graphs
+from wholestore.embedding.module import Embedding, outside_graphs, use_of
 from wholestore.embedding.pooling import look_up_together, request_rows
+from wholestore.embedding.trainable import TRAINABLE_DTYPES
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
 from wholestore.loading.prefetch import can_prefetch
@@ -108,7 +109,7 @@ class FeatureSet:
         for place, feature in enumerate(self._features):
             if isinstance(embedding := feature.source, Embedding):
                 if _shares_exchange(embedding):
-                    requests[place] = request_rows(embedding, feature.ids(batch))
+                    requests[place] = request_rows(use_of(embedding), feature.ids(batch))
                 else:
                     feature.put(batch, embedding(feature.ids(batch)))
         changed = [place for place, now in self.versions().items() if now != versions.get(place)]
@@ -133,8 +134,9 @@ class FeatureSet:
 def _shares_exchange(embedding: Embedding) -> bool:
     """Whether that spares a vote, and gives all that a call of the module would."""
     return (
-        embedding.weight.collective
-        and embedding.weight.dtype in TRAINABLE_DTYPES
+        embedding.table.collective
+        and embedding.table.dtype in TRAINABLE_DTYPES
+        and not embedding.scale_grad_by_freq
         and getattr(embedding.forward, "__func__", None) is Embedding.forward
         and not _torch.has_module_hooks(embedding)
     )
@@ -173,6 +175,6 @@ def _check_source(maker: BatchMaker, feature: _Feature) -> None:
         own = read_local(topology.edges[edge_type].csc.edge_ids)
         needed = int(own.max()) + 1 if len(own) else 0
         fact = f"an edge with the id {needed - 1}"
-    table = table_of(source.weight if isinstance(source, Embedding) else source, name)
+    table = table_of(source.table if isinstance(source, Embedding) else source, name)
     if table.count < needed and not table.keyed:  # to which any id is a key
         raise InvalidValueError(f"{where} has {table.count} rows, but the graph has {fact}")

@@ -81,7 +81,7 @@ def infer_layerwise(
             raise InvalidTypeError("x must be a table, or for a typed graph a dict of them by type")
         vote.signature = f"{len(layers)} layers"
     given = x if topology.typed else {None: x}
-    tables = {kind: t.weight if isinstance(t, Embedding) else t for kind, t in given.items()}
+    tables = {kind: t.table if isinstance(t, Embedding) else t for kind, t in given.items()}
     sampler = NeighborSampler(graph, [-1], edge_ids=whole_batch)
 
     for depth, layer in enumerate(layers, 1):

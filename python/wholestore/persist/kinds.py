@@ -7,7 +7,7 @@ import torch
 
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.combined import row_optimizers
-from wholestore.embedding.module import Embedding
+from wholestore.embedding.module import Embedding, TableModule
 from wholestore.embedding.optimizer import complete_state
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EDGE_TABLES, Csc
@@ -88,18 +88,18 @@ class EmbeddingKind(Kind):
     name, alike, exact = "embedding", ("table", "embedding"), False
 
     def takes(self, thing: object) -> bool:
-        return isinstance(thing, Embedding)
+        return isinstance(thing, TableModule)
 
-    def state(self, thing: Embedding) -> Any:
-        state: dict[str, object] = {"weight": thing.weight, "padding_idx": thing.padding_idx}
+    def state(self, thing: TableModule) -> Any:
+        state: dict[str, object] = {"weight": thing.table, "padding_idx": thing.padding_idx}
         if isinstance(thing, EmbeddingBag):
             state |= {"mode": thing.mode, "include_last_offset": thing.include_last_offset}
         limit = {"max_norm": thing.max_norm, "norm_type": thing.norm_type}
         return state if thing.max_norm is None else state | limit
 
-    def make(self, state: Any) -> Embedding:
+    def make(self, state: Any) -> TableModule:
         embedding = (EmbeddingBag if "mode" in state else Embedding)(**state)
-        return embedding.requires_grad_(False) if embedding.weight.frozen else embedding
+        return embedding.requires_grad_(False) if embedding.table.frozen else embedding
 
 
 class GraphKind(Kind):

@@ -1,5 +1,6 @@
 """The table as users see it."""
 
+from abc import ABCMeta
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NoReturn, Self
@@ -35,11 +36,11 @@ class PendingGather:
         return self._result
 
 
-class WholeTensor:
+class WholeTensor(metaclass=ABCMeta):  # noqa: B024
     """Rows spread over the ranks of a job, which any rank reads and writes by global id.
 
     Make one with `create_tensor`, `from_tensor`, `from_local` or `from_files`. Once it is closed,
-    whatever touches its rows raises `ClosedError`.
+    whatever touches its rows raises `ClosedError`. An embedding's weight is an instance too.
 
     Example:
         >>> table = ws.from_tensor(comm, torch.arange(6.0).view(3, 2))

@@ -132,7 +132,7 @@ def _by_ids(
     kind: Any,
 ) -> tuple[Embedding, int]:
     """Collective. The learned rows in the order of the data's nodes, and how many have none."""
-    old, count, found = rows.weight, data.counts[kind], 0
+    old, count, found = rows.table, data.counts[kind], 0
     memory_type, location = settings.memory.values()
     table = create_tensor(comm, memory_type, location, old.dtype, (count, old.shape[1]))
     step = rows_per_chunk(4 * old.shape[1]) * comm.size

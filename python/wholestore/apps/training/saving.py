@@ -133,7 +133,7 @@ class Unsaved:
     def _pieces(self) -> Iterator[tuple[Any, torch.Tensor]]:
         if self._file is not None:
             self._file.seek(0)
-        for own in (rows.weight.local() for rows in self._learned.values()):
+        for own in (rows.table.local() for rows in self._learned.values()):
             for piece in own.split(rows_per_chunk(own[:1].nbytes)) if len(own) else ():
                 yield self._file, piece
 

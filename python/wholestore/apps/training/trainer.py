@@ -87,9 +87,9 @@ class Trainer:
             self.optimizers.append(Adam(learned, rate, eps=eps))
         for kind, rows in network.rows.items():
             if rows not in learned:
-                rows.weight.freeze()
+                rows.table.freeze()
             if settings.cache_ratio:
-                cache_by_degree(comm, rows.weight, network.graph, kind, settings.cache_ratio)
+                cache_by_degree(comm, rows.table, network.graph, kind, settings.cache_ratio)
         torch.manual_seed(settings.seed + 1 + comm.rank)  # for dropout
 
     def run(self) -> Report:
@@ -120,7 +120,7 @@ class Trainer:
                     kept.keep_best(progress)
                 kept.keep_latest(progress)
             display.say("Testing the best model")
-        cache_hit_rate = hit_rate(self.task.x.weight)
+        cache_hit_rate = hit_rate(self.task.x.table)
         kept.restore_best()
         return self._report(baseline, cache_hit_rate)
 
@@ -243,7 +243,7 @@ class Trainer:
         return scores.result()
 
     def _report(self, baseline: dict[str, float], cache_hit_rate: float | None) -> Report:
-        comm, progress, x = self.comm, self.progress, self.task.x.weight
+        comm, progress, x = self.comm, self.progress, self.task.x.table
         epochs = len(progress.losses)
         times = {f"{phase}_seconds": progress.seconds[phase] / epochs for phase in _PHASES}
         return Report(

@@ -104,7 +104,7 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
     def _get_tensor(self, attr: Any) -> torch.Tensor:
         table, index = self._table(attr), slice(None) if attr.index is None else _ids(attr.index)
         return (
-            table[index] if isinstance(table, WholeTensor) else table(_listed(table.weight, index))
+            table[index] if isinstance(table, WholeTensor) else table(_listed(table.table, index))
         )
 
     def _remove_tensor(self, attr: Any) -> bool:
@@ -149,7 +149,7 @@ def edge_stores(data: Any) -> list[tuple[Any, Any]]:
 
 
 def rows_of(table: WholeTensor | Embedding) -> WholeTensor:
-    return table.weight if isinstance(table, Embedding) else table
+    return table.table if isinstance(table, Embedding) else table
 
 
 def _spread(rows: torch.Tensor, index: Any) -> torch.Tensor:

@@ -1,6 +1,4 @@
-"""Programs whose rows would train wrongly, or not at all, get an error or a warning."""
-
-import warnings
+"""A torch optimizer that lists a table beside the row optimizer that owns it."""
 
 import pytest
 import torch
@@ -32,75 +30,75 @@ def optimizers(model):
     return torch.optim.SGD(model.parameters(), 0.0), ws.optim.SGD(model, 1.0)
 
 
-def test_a_dense_optimizer_alone(comm):
-    model, earlier = new_model(comm), ws.optim.SGD(new_model(comm))
-    with pytest.warns(UserWarning, match="from ws.optim") as caught:
-        [(backward(model), earlier.step()) for _ in range(3)]
-    (warning,) = caught
-    assert warning.filename == __file__ or comm.device.type == "cuda"  # on autograd's own thread
-
-
-def test_a_second_optimizer_on_the_same_gradient(comm):
+def test_a_second_row_optimizer_on_the_same_gradient_is_refused(comm):
     model = new_model(comm)
     first, second = ws.optim.SGD(model, 1.0), ws.optim.SGD(model, 1.0)
     backward(model)
     first.step()
-    with pytest.warns(UserWarning, match="used up"):
+    with pytest.raises(ws.InvalidValueError, match="used up"):
         second.step()
+    backward(model)
+    second.step()
+    assert batches_in(model) == 2
+
+
+def test_torchs_optimizer_takes_over_once_the_owner_is_gone(comm):
+    model = new_model(comm)
+    dense, rows = torch.optim.SGD([model[0].weight], 10.0), ws.optim.SGD(model, 1.0)
+    backward(model)
+    dense.step()
+    rows.step()
+    del rows
+    backward(model)
+    dense.step()
+    assert batches_in(model) == 11
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize(
-    ("zeroes", "advice", "batches"), [("model", "Step both", 1), ("dense", "add up", 5)]
-)
-def test_steps_of_the_dense_optimizer_before_the_rows_first(
-    comm, zeroes, advice, batches, set_to_none
-):
+@pytest.mark.parametrize(("zeroes", "batches"), [("model", 1), ("dense", 5)])
+def test_steps_of_the_dense_optimizer_before_the_rows_first(comm, zeroes, batches, set_to_none):
     model = new_model(comm)
     dense, rows = optimizers(model)
-
-    def warm_up():
-        for _ in range(5):
-            (model if zeroes == "model" else dense).zero_grad(set_to_none)
-            backward(model)
-            dense.step()
-
-    with pytest.warns(UserWarning, match=advice):
-        warm_up()
+    for _ in range(5):
+        (model if zeroes == "model" else dense).zero_grad(set_to_none)
+        backward(model)
+        dense.step()
     rows.step()
     assert batches_in(model) == batches
 
 
-def test_the_dense_optimizer_may_zero_before_the_rows_step(comm):
+def test_gradients_wait_for_the_rows_step_after_the_dense_one(comm):
     model = new_model(comm)
     dense, rows = optimizers(model)
-    with warnings.catch_warnings(action="error"):
-        for step in (dense.step, lambda: dense.step(lambda: backward(model))):
-            backward(model)
-            step()
-            dense.zero_grad()
-            rows.step()
+    for step in (dense.step, lambda: dense.step(lambda: backward(model))):
+        backward(model)
+        step()
+        dense.zero_grad()
+        rows.step()
     assert batches_in(model) == 3
     backward(model)
     dense.step()
     model.zero_grad()
-    with pytest.warns(UserWarning, match="all the same"):
-        rows.step()
+    rows.step()
     assert batches_in(model) == 4
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-def test_zeroing_after_a_dense_step_that_failed(comm, set_to_none):
+@pytest.mark.parametrize("owned", [True, False])
+def test_training_goes_on_after_a_dense_step_that_failed(comm, owned, set_to_none):
     model = new_model(comm)
-    dense, rows = optimizers(model)
+    dense = torch.optim.SGD([model[1].bias, model[0].weight], 1.0)
+    rows = ws.optim.SGD(model, 1.0) if owned else dense
     backward(model)
     dense.param_groups[0]["lr"] = None
     with pytest.raises(TypeError):
         dense.step()
+    dense.param_groups[0]["lr"] = 1.0
     model.zero_grad(set_to_none)
-    with pytest.warns(UserWarning, match="Step both"):
-        backward(model)
+    backward(model)
     rows.step()
+    dense.zero_grad()
+    assert dense.param_groups[0]["params"][1] is model[0].weight
     assert batches_in(model) == 1
 
 
@@ -111,51 +109,43 @@ def test_a_backward_that_fails_under_ddp(comm):
     failing.register_hook(lambda _: 1 / 0)
     with ddp.no_sync(), pytest.raises(ZeroDivisionError):
         (failing * ddp([0])).sum().backward()
-    with pytest.warns(UserWarning, match="failed under"):
-        backward(ddp)
+    model.zero_grad()
+    backward(ddp)
     rows.step()
     assert batches_in(model) == 1
 
 
-def test_torchs_clipping_names_ours(comm):
-    model = new_model(comm)
-    _, rows = optimizers(model)
-    backward(model)
-    with pytest.warns(UserWarning, match=r"ws\.optim\.clip_grad_norm_") as caught:
-        norms = [torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25) for _ in range(2)]
-    rows.step()
-    assert len(caught) == 1
-    assert batches_in(model) == pytest.approx(0.25 / norms[0].item(), rel=1e-4)
-
-
-def test_a_row_optimizer_that_steps_past_the_scaler(comm):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_row_optimizer_that_steps_past_the_scaler(comm, fused):
     model, scaler = new_model(comm), torch.amp.GradScaler(comm.device.type)
-    dense, rows = optimizers(model)
-    backward(model, scaler.scale)
-    scaler.step(dense)
-    with pytest.warns(UserWarning, match=r"scaler\.step"):
+    dense, rows = torch.optim.SGD(model.parameters(), 0.0, fused=fused), ws.optim.SGD(model, 1.0)
+    for factor in (1, torch.inf):
+        model.zero_grad()
+        backward(model, lambda loss, factor=factor: scaler.scale(loss * factor))
+        scaler.step(dense)
         rows.step()
+        scaler.update()
     assert batches_in(model) == 1
 
 
-def test_autograd_grad_keeps_nothing(comm):
+def test_combined_lists_a_table_once(comm):
     model = new_model(comm)
-    _, rows = optimizers(model)
-    with pytest.warns(UserWarning, match=r"torch\.autograd\.grad"):
-        torch.autograd.grad(model([0]).sum(), list(model.parameters()))
-    rows.step()
-    assert batches_in(model) == 0
+    combined = ws.optim.Combined(*optimizers(model))
+    listed = [parameter for group in combined.param_groups for parameter in group["params"]]
+    assert sorted(map(id, listed)) == sorted(map(id, model.parameters()))
 
 
 @pytest.mark.ranks(2)
-def test_nan_to_num_keeps_nan_out_on_several_ranks(comm):
+def test_nan_to_num_and_clamping_act_on_the_mean_over_the_ranks(comm):
     model = new_model(comm)
     _, rows = optimizers(model)
     backward(model, lambda loss: loss * (torch.nan if comm.rank else 1))
-    with pytest.warns(UserWarning, match="each rank's gradients"):
-        model[0].anchor.grad.nan_to_num_()
+    model[0].weight.grad.nan_to_num_(3)
     rows.step()
-    assert batches_in(model) == 0.5
+    backward(model, lambda loss: loss * (100 if comm.rank else -10))
+    torch.nn.utils.clip_grad_value_(model.parameters(), 1)
+    rows.step()
+    assert batches_in(model) == 4
 
 
 @pytest.mark.parametrize("gradients", [False, True])

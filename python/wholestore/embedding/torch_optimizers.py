@@ -1,0 +1,405 @@
+"""Training a table with one of torch's optimizers, to torch's result.
+
+For the time of a step, a plain Parameter takes the table's place in the optimizer's groups. If the
+optimizer treats each element by itself, that is the rank's own shard, and the state lies in tables
+beside it. Any other optimizer gets a copy of all rows on every rank, and keeps its state whole.
+"""
+
+import functools
+import inspect
+import numbers
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import optim
+
+from wholestore import _torch
+from wholestore.embedding.gradient_view import as_factor
+from wholestore.embedding.table_gradient import at_owners
+from wholestore.embedding.weight import Weight, weights_in
+from wholestore.embedding.writes import expire_cache
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.table import RowBlock, Table
+from wholestore.tensor.keyed import front_of
+from wholestore.tensor.shard_tensor import ShardTensor, load_rows
+from wholestore.tensor.whole_tensor import WholeTensor, table_of
+
+Group = dict[str, Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
+)
+
+# The state that torch does not begin with zeros, and the setting that it begins with.
+_FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
+
+_loans: list["_Loan"] = []  # of steps that are running, or have failed
+
+
+@dataclass(eq=False)
+class _Place:
+    """Where an optimizer lists a table, and what stands there during a step."""
+
+    group: Group
+    index: int
+    weight: Weight
+    stand_in: torch.Tensor = field(default_factory=lambda: torch.nn.Parameter(torch.empty(0)))
+    shards: dict[str, torch.Tensor] = field(default_factory=dict)  # of the state, as they were lent
+    moves: bool = False
+
+    @property
+    def table(self) -> Table:
+        return self.weight.trained.table
+
+
+class _Loan:
+    """One step's stand-ins. `frame` runs the step, and tells whether that has failed."""
+
+    def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
+        self.optimizer, self.frame = optimizer, frame
+        self.places: list[_Place] = []
+        self.inner: list[optim.Optimizer] = []  # that it calls, over the same groups
+        step = inspect.unwrap(type(optimizer).step)
+        self.by_shard = any(inspect.unwrap(kind.step) is step for kind in _ELEMENTWISE)
+        self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
+
+    def around(self, closure: Callable[[], Any]) -> Any:
+        """LBFGS calls it several times in a step, and changes the rows in between."""
+        self.end()
+        loss = closure()
+        self.begin()
+        return loss
+
+    @_torch.without_grad
+    def begin(self) -> None:
+        """Collective, unless no listed table is this optimizer's to train."""
+        places = list(_places(self.optimizer))
+        for place in places:
+            if place.weight.trained.owners:
+                self._leave_to_owner(place.weight)
+        trained = [place for place in places if _may_move(place.weight)]
+        self._agree(trained)
+        moving = [place for place in trained if place.moves]
+        if self.by_shard:
+            gradients = [place.weight.trained.gradient() for place in moving]
+            for place, sums in zip(moving, at_owners("step", gradients), strict=True):
+                self._lend_shard(place, sums)
+        else:
+            for place in trained:
+                self._lend_copy(place)
+        self.places = places
+        _loans.append(self)
+        for place in places:
+            place.group["params"][place.index] = place.stand_in
+            place.weight.trained.before_backward = _mend if place in trained else None
+        self._lend_state(self.optimizer)
+
+    def share_with(self, inner: optim.Optimizer) -> None:
+        if inner.state is not self.optimizer.state and inner not in self.inner:
+            self.inner.append(inner)
+            self._lend_state(inner)
+
+    @_torch.without_grad
+    def end(self) -> None:
+        """Collective, as `begin` was. All ranks then see the new rows."""
+        moved = [place for place in self.places if place.moves]
+        lent = [self.optimizer.state.get(place.stand_in, {}) for place in moved]
+        self.take_back()
+        for place, state in zip(moved, lent, strict=True):
+            with place.table.job.section("step"):
+                if self.by_shard:
+                    self._keep_state(place, state)
+                else:
+                    first, end = place.table.row_range
+                    rows = place.stand_in[first:end].to(place.table.row.dtype)
+                    place.table.put(RowBlock(range(first, end), rows))
+                place.table.ids.end_step()
+                expire_cache(place.table)
+        for job in dict.fromkeys(place.table.job for place in moved):
+            job.barrier("step")
+
+    def take_back(self) -> None:
+        """Local, and so all that can be done after a failure."""
+        for place in self.places:
+            place.group["params"][place.index] = place.weight
+            for optimizer in (self.optimizer, *self.inner):
+                state = optimizer.state.pop(place.stand_in, None)
+                if state and not self.by_shard:
+                    optimizer.state[place.weight] = state
+        self.places, self.inner = [], []
+        if self in _loans:
+            _loans.remove(self)
+
+    def _leave_to_owner(self, weight: Weight) -> None:
+        weight.trained.wait_for_owner()
+        self.optimizer.state.pop(weight, None)
+        if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
+            weight.trained.gradient().note_unscale(1 / as_factor(scale))  # as a fused step would
+
+    def _agree(self, places: list[_Place]) -> None:
+        for job in dict.fromkeys(place.table.job for place in places):
+            its = [place for place in places if place.table.job is job]
+            with job.section("step"), job.vote("step") as vote:
+                settings = [(place.table.name, _settings(place.group)) for place in its]
+                vote.signature = f"{type(self.optimizer).__name__}, {settings}"
+                has_gradient = [place.weight.trained.has_gradient() for place in its]
+                for place, has in zip(its, has_gradient, strict=True):
+                    if has:
+                        self._check(place)
+                anywhere = vote.greatest(*has_gradient)
+            for place, has in zip(its, anywhere.value, strict=True):
+                place.moves = bool(has)
+
+    def _check(self, place: _Place) -> None:
+        name, table, weight = type(self.optimizer).__name__, place.table, place.weight
+        rows_only = "an optimizer from ws.optim, which updates only the rows that were looked up"
+        if table.frozen:
+            raise InvalidValueError(
+                f"a table {table.why_frozen}, so {name} cannot train it; call "
+                "requires_grad_(False) on its weight"
+            )
+        if (table.keyed and not self.sparse) or not table.shards.in_memory or table.shards.paged:
+            kind = "is keyed" if table.keyed else "lies on disk"
+            raise InvalidTypeError(f"{name} cannot train a table that {kind}; use {rows_only}")
+        if weight.dtype.itemsize > table.row.dtype.itemsize:
+            raise InvalidTypeError(
+                f"{name} would lose small updates of {weight.dtype} in a table of "
+                f"{table.row.dtype}; use an optimizer from ws.optim, which rounds stochastically"
+            )
+        size = max(table.partition.counts) * table.row.size
+        if size > weight.update_limit and not self.sparse:
+            raise InvalidValueError(
+                f"{name} would update all {size:,} bytes of a rank's rows in each step; use "
+                f"{rows_only}, or raise weight.update_limit from {weight.update_limit:,}"
+            )
+        if not self.by_shard:
+            weight.trained.check_readable_whole(f"{name}, which may mix a parameter's elements,")
+
+    def _lend_shard(self, place: _Place, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+        table, state = place.table, self.optimizer.state.get(place.weight, {})
+        for name in sorted(state):
+            if isinstance(state[name], torch.Tensor) and state[name].dim():
+                kept = self._as_table(place, name, state[name])
+                state[name], place.shards[name] = ShardTensor(kept), _own_rows(kept)
+        rows = _own_rows(place.weight.table)
+        place.stand_in = torch.nn.Parameter(rows)
+        slots, values = torch.empty(0, dtype=torch.int64, device=rows.device), rows[:0]
+        if sums is not None:
+            slots = (table.ids.slots_of(sums[0]) - table.shards.first).to(rows.device)
+            values = sums[1].to(rows).view(len(slots), *table.row.shape)
+        if self.sparse:
+            gradient = torch.sparse_coo_tensor(
+                slots[None], values, rows.shape, check_invariants=False
+            )
+        else:
+            gradient = torch.zeros_like(rows).index_copy_(0, slots, values)
+        place.stand_in.grad = gradient
+
+    def _lend_copy(self, place: _Place) -> None:
+        weight, dtype = place.weight, place.table.row.dtype
+        weight.trained.check_readable_whole(type(self.optimizer).__name__)
+        place.stand_in = torch.nn.Parameter(weight.table[:])
+        if place.moves:
+            gradient = weight.trained.gradient().dense("step")  # after all ranks have read
+            place.stand_in.grad = None if gradient is None else gradient.to(dtype)
+            place.table.writable()
+
+    def _lend_state(self, optimizer: optim.Optimizer) -> None:
+        for place in self.places:
+            if not (state := optimizer.state.get(place.weight)):
+                continue
+            if not self.by_shard:  # in which a constant may be one expanded element
+                state.update({n: v.contiguous() for n, v in state.items() if torch.is_tensor(v)})
+                optimizer.state[place.stand_in] = optimizer.state.pop(place.weight)
+            elif place.moves:
+                lent = optimizer.state[place.stand_in] = {**state, **place.shards}
+                if place.group.get("fused") and torch.is_tensor(state.get("step")):
+                    lent["step"] = state["step"].to(place.stand_in.device)
+
+    def _keep_state(self, place: _Place, lent: dict[str, Any]) -> None:
+        for name in sorted(lent):
+            value = lent[name]
+            if isinstance(value, torch.Tensor) and value.dim():
+                known = self.optimizer.state[place.weight].get(name)
+                kept = known.table if name in place.shards else new_state(place, name)
+                if value is not place.shards.get(name):
+                    _own_rows(kept).copy_(value)
+                value = ShardTensor(kept)
+            self.optimizer.state[place.weight][name] = value
+
+    def _as_table(self, place: _Place, name: str, value: torch.Tensor) -> WholeTensor:
+        """Collective. State that was loaded, or that the optimizer was made with, is whole."""
+        if isinstance(value, ShardTensor) and table_of(value.table, name) in place.table.companions:
+            return value.table
+        if value.shape != place.weight.shape:
+            raise InvalidValueError(
+                f"step: {type(self.optimizer).__name__} has a {name} of {tuple(value.shape)} for a "
+                f"table of {tuple(place.weight.shape)}; if ws.optim trained the table when this "
+                "state was saved, make that optimizer too"
+            )
+        load_rows(kept := new_state(place, name), value, name)
+        return kept
+
+
+def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    if getattr(optimizer, "_steps_rows", False):
+        return None
+    if _loans:
+        _mend()
+        listed = {id(parameter) for parameter in parameters_of(optimizer)}
+        for loan in _loans:
+            if any(id(place.stand_in) in listed for place in loan.places):
+                loan.share_with(optimizer)
+    if not weights_in(parameters_of(optimizer)):
+        return None
+    watch_optimizer(optimizer)
+    loan = _Loan(optimizer, _callers_frame())
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        loan.begin()
+        return None
+    lending = functools.partial(loan.around, closure)
+    if len(args) > 1:
+        return (args[0], lending, *args[2:]), kwargs
+    return args, {**kwargs, "closure": lending}
+
+
+def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    for loan in _loans[:]:
+        if loan.frame is _callers_frame():
+            loan.end()
+
+
+def watch_optimizer(optimizer: optim.Optimizer) -> None:
+    """For one that lists a table. No hook of torch's sees an optimizer being made."""
+    if optimizer in _watched:
+        return
+    _watched.add(optimizer)
+    if type(optimizer).zero_grad is optim.Optimizer.zero_grad:
+        vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
+    optimizer.register_state_dict_pre_hook(_before_saving)
+    lifted: dict[Weight, dict[str, ShardTensor]] = {}
+    optimizer.register_load_state_dict_pre_hook(functools.partial(_lift_tables, lifted))
+    optimizer.register_load_state_dict_post_hook(functools.partial(_put_tables_back, lifted))
+
+
+_watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
+
+
+def make_state(optimizer: optim.Optimizer, names: Callable[[int], list[str]]) -> None:
+    """Collective. Gives it tables for `ws.load` to fill, with these names for each parameter."""
+    indices = {id(parameter): index for index, parameter in enumerate(parameters_of(optimizer))}
+    for place in _places(optimizer):
+        for name in sorted(names(indices[id(place.weight)])):
+            state = optimizer.state[place.weight]
+            if not isinstance(state.get(name), ShardTensor):
+                state[name] = ShardTensor(new_state(place, name))
+
+
+def new_state(place: _Place, name: str) -> WholeTensor:
+    """Collective. Rows that the table gains later begin as torch's state does."""
+    first = float(place.group.get(_FIRST_VALUES.get(name, ""), 0))
+    with place.table.job.section("step"):
+        return front_of(place.table.beside("step", place.table.row, first))
+
+
+def _callers_frame() -> FrameType:
+    """That of torch's wrapper around `step`, which has called the hook that calls this."""
+    frame: Any = inspect.currentframe()
+    wrapper: FrameType = frame.f_back.f_back
+    return wrapper
+
+
+def _mend() -> None:
+    """torch calls no hook after a step that raises, so whatever comes next puts the tables back."""
+    for loan in _loans[:]:
+        if not _torch.is_running(loan.frame):
+            loan.take_back()
+
+
+def parameters_of(optimizer: optim.Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _places(optimizer: optim.Optimizer) -> Iterator[_Place]:
+    for group in optimizer.param_groups:
+        for index, parameter in enumerate(group["params"]):
+            if isinstance(parameter, Weight):
+                yield _Place(group, index, parameter)
+
+
+def _may_move(weight: Weight) -> bool:
+    """The same on all ranks."""
+    trained = weight.trained
+    alone = trained.table.job.size == 1
+    return not trained.owners and (trained.requires_grad or (alone and trained.has_gradient()))
+
+
+def _settings(group: Group) -> list[object]:
+    """Owners whose settings differ would update their rows unalike."""
+    return [value for _, value in sorted(group.items()) if isinstance(value, numbers.Real | tuple)]
+
+
+def _own_rows(tensor: WholeTensor) -> torch.Tensor:
+    table_of(tensor, "state").writable()
+    return tensor.local()
+
+
+def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
+    """After its step, it leaves the gradients that still await their owner's."""
+    _mend()
+    waiting = [place for place in _places(optimizer) if place.weight.trained.waits]
+    try:
+        for place in waiting:
+            place.group["params"][place.index] = place.stand_in
+        optim.Optimizer.zero_grad(optimizer, set_to_none)
+    finally:
+        for place in waiting:
+            place.group["params"][place.index] = place.weight
+
+
+def _before_saving(optimizer: optim.Optimizer) -> None:
+    _mend()
+    for weight in weights_in(parameters_of(optimizer)):
+        if weight.trained.owners:
+            optimizer.state.pop(weight, None)
+        for name, value in optimizer.state.get(weight, {}).items():
+            if isinstance(value, ShardTensor):  # whose table may have grown since
+                optimizer.state[weight][name] = ShardTensor(value.table)
+
+
+def _lift_tables(
+    lifted: dict[Weight, dict[str, ShardTensor]], optimizer: optim.Optimizer, saved: dict[str, Any]
+) -> dict[str, Any]:
+    """torch would cast each to its parameter's device and dtype, and so read it whole."""
+    _mend()
+    lifted.clear()
+    states = dict(saved["state"])
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    for parameter, index in zip(parameters_of(optimizer), indices, strict=False):
+        if isinstance(parameter, Weight) and index in states:
+            state = states.pop(index)
+            if not parameter.trained.owners:
+                tables = {
+                    n: v for n, v in state.items() if isinstance(v, WholeTensor | ShardTensor)
+                }
+                states[index] = {name: state[name] for name in state if name not in tables}
+                lifted[parameter] = {
+                    n: v if isinstance(v, ShardTensor) else ShardTensor(v)
+                    for n, v in tables.items()
+                }
+    return {**saved, "state": states}
+
+
+def _put_tables_back(
+    lifted: dict[Weight, dict[str, ShardTensor]], optimizer: optim.Optimizer
+) -> None:
+    while lifted:
+        weight, tables = lifted.popitem()
+        optimizer.state[weight].update(tables)
