@@ -33,6 +33,7 @@ from wholestore.loading.layerwise import infer_layerwise
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.negatives import Negatives
 from wholestore.loading.node_loader import NodeLoader
+from wholestore.persist.changes import Changes, changes
 from wholestore.persist.from_files import from_files
 from wholestore.persist.full_state_dict import full_state_dict
 from wholestore.persist.load import load, open
@@ -53,6 +54,7 @@ __all__ = [
     "Batch",
     "Block",
     "CachePolicy",
+    "Changes",
     "ClosedError",
     "Cluster",
     "CommunicationError",
@@ -85,6 +87,7 @@ __all__ = [
     "WholeStoreError",
     "WholeTensor",
     "attach",
+    "changes",
     "create_embedding",
     "create_keyed_tensor",
     "create_tensor",

@@ -16,8 +16,9 @@ import wholestore as ws
 from support.chains import save_uncompacted
 from support.values import assert_same, everything, random_bits, random_ids, random_rows
 from wholestore.apps.cli.main import main
-from wholestore.bindings.row_hashes import hash_rows
-from wholestore.persist import increments, parts
+from wholestore.bindings.row_hashes import hash_rows, hash_rows_on_gpu
+from wholestore.comm.communicator import job_of
+from wholestore.persist import increments, parts, shards
 from wholestore.persist.manifest import Manifest
 
 
@@ -56,6 +57,54 @@ def test_any_flipped_bit_or_swap_of_words_changes_a_hash(width):
     hash_rows(rows, 5, hashes)
     assert hashes[0] == hashes[-1]
     assert len(hashes.unique()) == len(rows) - 1
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.parametrize("width", [1, 7, 12, 21, 64])
+def test_a_gpu_gives_the_hashes_of_the_cpu(comm, width):
+    rows, expected = random_bits((300, width), torch.uint8), torch.empty(300, dtype=torch.int64)
+    hash_rows(rows, 5, expected, 2)
+    hashes = torch.empty_like(expected, device=comm.device)
+    hash_rows_on_gpu(job_of(comm, "test").runtime.backend, rows.to(comm.device), 5, hashes)
+    assert_same(hashes, expected)
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+def test_a_background_save_copies_only_the_changed_rows(comm, tmp_path, compacts):
+    location = "cuda" if comm.device.type == "cuda" else "cpu"
+    table = ws.from_tensor(comm, random_rows(2000, 32), memory_location=location)
+    save_uncompacted(tmp_path, {"table": table})
+    table[torch.arange(0, 2000, 50)] = 1.0
+    comm.barrier()
+    expected = everything(table)
+    with (
+        mock.patch.object(shards, "host_empty", wraps=shards.host_empty) as copies,
+        mock.patch.object(increments, "worth_reusing", return_value=[] if compacts else ["table"]),
+    ):
+        saving = ws.save(tmp_path, {"table": table}, wait=False, incremental=True)
+        table.local().zero_()
+        saving.wait()
+    assert sum(call.args[0][0] for call in copies.call_args_list) == 40 // comm.size
+    assert saves_in(tmp_path) == 2 - compacts
+    assert_same(saved_rows(comm, tmp_path), expected)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_decayed_rows_are_not_carried_into_a_compacted_save(comm, tmp_path):
+    table = ws.from_tensor(comm, random_rows(2000, 32))
+    with (
+        mock.patch.object(increments, "_stamp", return_value=(0, 0)),
+        mock.patch.object(increments, "worth_reusing", return_value=[]),
+    ):
+        ws.save(tmp_path, {"table": table}, incremental=True)
+        with next(iter(files_in(tmp_path))).open("r+b") as file:
+            os.pwrite(file.fileno(), b"decay", 100_000)
+        with pytest.raises(ValueError, match="are damaged; save again"):
+            ws.save(tmp_path, {"table": table}, wait=False, incremental=True).wait()
+        ws.save(tmp_path, {"table": table}, wait=False, incremental=True).wait()
+    assert_same(saved_rows(comm, tmp_path), everything(table))
 
 
 @pytest.mark.parametrize("wait", [True, False])

@@ -88,7 +88,7 @@ def test_a_table_whose_load_was_cut_short_refuses_use_until_the_next(comm, tmp_p
     objects = {"rows": (embedding := ws.Embedding(table)), "opt": ws.optim.Adagrad(embedding)}
     ws.save(tmp_path, objects)
     error = KeyboardInterrupt if comm.size == 1 else ws.FileError
-    with mock.patch.object(filling, "read_array", side_effect=error), pytest.raises(error):
+    with mock.patch.object(filling, "_fill", side_effect=error), pytest.raises(error):
         ws.load(tmp_path, objects)
     for call in lambda: table[[0]], lambda: embedding([0]), lambda: ws.save(tmp_path, objects):
         with pytest.raises(ws.BackendError, match="load it again"):

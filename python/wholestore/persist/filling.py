@@ -1,15 +1,13 @@
-"""Filling tables with a checkpoint's rows, a block at a time."""
+"""Changing tables to a checkpoint's rows, so that another thread's lookup sees all or nothing."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 
-import torch
-
+from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
-from wholestore.device.host import as_bytes, host_empty
+from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import InvalidValueError
-from wholestore.memory.row_format import RowFormat
-from wholestore.memory.rows import Rows
+from wholestore.persist.key_deltas import KeyDeltas
 from wholestore.persist.keyed import (
     SavedKeys,
     add_state_keys,
@@ -19,13 +17,17 @@ from wholestore.persist.keyed import (
 )
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array, read_stored
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.persist.refresh import Delta
+from wholestore.persist.saved_rows import check_numbers, has_same_codec, saved_blocks
+from wholestore.store.table import Table
 from wholestore.tensor.keyed import keys_of
 
 
 class Filling:
-    """Making it is collective, changes nothing, and raises if the saved keys do not fit."""
+    """Making it is collective, changes nothing, and raises if the saved keys do not fit.
+
+    A table takes its delta if it has one, and otherwise all of its array, a block at a time.
+    """
 
     def __init__(
         self,
@@ -33,16 +35,20 @@ class Filling:
         operation: str,
         manifest: Manifest,
         tables: Mapping[str, Table],
+        deltas: Mapping[str, Delta],
         strict: bool = True,
     ) -> None:
-        self._job, self._operation, self._manifest = job, operation, manifest
+        self._job, self._operation, self._manifest, self._deltas = job, operation, manifest, deltas
         # A table decides the keys, and its optimizer's state follows.
         self._tables = dict(sorted(tables.items(), key=lambda pair: pair[1].is_companion))
         self._keys: dict[str, SavedKeys] = {}
         self._adding: set[str] = set()  # states that bring their keys into the table
         keyed = {array: table.stand_in() for array, table in self._tables.items() if table.keyed}
-        decided = {table.ids for table in keyed.values() if not table.is_companion}
+        deciding = {array: table for array, table in keyed.items() if not table.is_companion}
+        decided = {table.ids for table in deciding.values()}
         for array, table in keyed.items():
+            if array in deltas:
+                continue
             self._keys[array] = own_saved_keys(operation, manifest, array, table)
             # A warm start may have left the table out, and then must not change it.
             if table.ids not in decided and strict and not keys_of(table).frozen:
@@ -53,15 +59,33 @@ class Filling:
                         f"{operation}: the keys of {array} and those of its table are more than "
                         "the capacity; load the table and its optimizer in one call"
                     )
-        for array, table in tables.items():
-            if manifest.layout(array)[0] != table.row.dtype and table.row.dtype.is_floating_point:
-                with job.vote(operation):
-                    _check_range(manifest, array, table, self._keys.get(array))
+        with job.vote(operation):
+            for array in (array for array in tables if array not in deltas):
+                check_numbers(manifest, array, tables[array].stand_in(), self._keys.get(array))
+            following = [(a, table, deltas[a]) for a, table in deciding.items() if a in deltas]
+            self._key_deltas = KeyDeltas(operation, manifest, following)
 
     def run(self) -> None:
         """Collective. If it is cut short, the tables refuse use until they are loaded again."""
+        job, operation, tables = self._job, self._operation, self._tables.values()
+        if not tables:
+            return job.barrier(operation)
+        with ExitStack() as closed:
+            with job.vote(operation):  # after which no rank reads any rank's rows
+                gate = Gate(*(table.gate for table in tables))
+                closed.enter_context(gate.closed(operation, job.channel.timeout / 2))
+                job.runtime.before_write()
+                if isinstance(job.runtime, CudaRuntime):
+                    job.runtime.backend.synchronize()  # lookups on other threads' streams
+            self._key_deltas.reserve()
+            self._fill({array: table.begin_load() for array, table in self._tables.items()})
+            for table in dict.fromkeys(tables):
+                table.end_load()
+        self._key_deltas.restore_usage()
+
+    def _fill(self, stand_ins: Mapping[str, Table]) -> None:
         operation, manifest = self._operation, self._manifest
-        stand_ins = {array: table.begin_load() for array, table in self._tables.items()}
+        self._key_deltas.apply()
         for array, saved in self._keys.items():
             if stand_ins[array].is_companion:
                 add_state_keys(operation, stand_ins[array], saved, array in self._adding)
@@ -69,71 +93,21 @@ class Filling:
                 restore_keys(operation, manifest, array, stand_ins[array], saved)
         with self._job.publishing(operation):
             for array, table in stand_ins.items():
-                _fill(manifest, array, table, self._keys.get(array))
-        for table in dict.fromkeys(self._tables.values()):
-            table.end_load()
-
-
-def holds_saved_rows(manifest: Manifest, array: str, table: Table) -> bool:
-    """This rank's, of a table that cannot be filled."""
-    saved = manifest.codec(array)
-    if table.codec.name != (saved and saved.name) or table.count != manifest.layout(array)[1][0]:
-        return False
-    keys = None
-    if table.keyed:
-        keys = SavedKeys.read(table.job, manifest, manifest.arrays[array]["keyed"]["held"])
-    for ids, rows in _saved_blocks(manifest, array, table, keys):
-        if isinstance(ids, range):
-            ids = torch.arange(ids.start, ids.stop, device=table.runtime.device)
-        slots = table.ids.slots_of(ids)
-        if (slots < 0).any() or not as_bytes(table.take(slots)).cpu().equal(as_bytes(rows).cpu()):
-            return False
-    return True
-
-
-def _check_range(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
-    largest = torch.finfo(table.row.dtype).max
-    for _, rows in _saved_blocks(manifest, array, table, keys):
-        sizes = rows.double().abs_()
-        if ((sizes > largest) & sizes.isfinite()).any():
-            raise InvalidValueError(f"{array} has numbers that {table.row.dtype} cannot hold")
+                if array not in self._deltas:
+                    _fill(manifest, array, table, self._keys.get(array))
+                    continue
+                for block in self._deltas[array].written:
+                    table.put(block)
 
 
 def _fill(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
     (first, end), (dtype, shape) = table.row_range, manifest.layout(array)
-    if keys is None and dtype == table.row.dtype:  # straight into the table's memory
+    as_it_is = has_same_codec(manifest, array, table) or table.codec.name is None
+    if keys is None and dtype == table.row.dtype and as_it_is:  # straight into the table's memory
         table.await_writes_to_host()
         own = table.shards.own_tensor(max(0, min(end, shape[0]) - first))
         return (read_stored if table.codec.name else read_array)(manifest, array, first, own)
     if keys is not None:
         keys = keys.among(table.ids.slots_of(keys.keys) >= 0)
-    for block in _saved_blocks(manifest, array, table, keys):
+    for block in saved_blocks(manifest, array, table, keys):
         table.put(block)
-
-
-def _saved_blocks(
-    manifest: Manifest, array: str, table: Table, keys: SavedKeys | None
-) -> Iterator[RowBlock]:
-    """This rank's. Quantized rows stay so for a quantized table."""
-    dtype, (count, *shape) = manifest.layout(array)
-    row = manifest.stored_row(array) if table.codec.name else RowFormat(dtype, tuple(shape))
-    step, runtime = rows_per_chunk(64 + row.size), table.runtime
-
-    def read(span: range) -> torch.Tensor:
-        rows = host_empty((len(span), *row.shape), row.dtype)
-        (read_stored if table.codec.name else read_array)(manifest, array, span.start, rows)
-        return rows
-
-    if keys is None:
-        own = range(count)[slice(*table.row_range)]
-        for first in range(0, len(own) if row.size else 0, step):
-            yield RowBlock(span := own[first : first + step], read(span))
-        return
-    firsts = torch.arange(0, count + step, step, device=runtime.device)
-    bounds = torch.searchsorted(keys.places, firsts).tolist()
-    for low, high in itertools.pairwise(bounds):
-        if low < high and row.size:
-            places = keys.places[low:high]
-            rows = read(span := range(int(places[0]), int(places[-1]) + 1))
-            chosen = Rows.of(runtime, runtime.upload(rows)).take(places - span.start)
-            yield RowBlock(keys.keys[low:high], chosen)

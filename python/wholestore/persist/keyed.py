@@ -40,7 +40,8 @@ def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
                 while names[part] in shards:
                     names[part] += "~"
                 layout = {"dtype": "int64", "shape": [partition.rows]}
-                shards[names[part]] = Shard(layout, first, end - first, numbers[: end - first])
+                own = numbers[: end - first]
+                shards[names[part]] = Shard(layout, first, end - first, own, by_key=True)
         return {"counts": partition.counts, "arrays": names}
 
     for name, table in tables.items():
@@ -168,15 +169,28 @@ def restore_keys(
     entry, keys, shards = manifest.arrays[array]["keyed"], table.ids, table.shards
     assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
     with rearranging(operation, keys):
-        keys.seed, keys.step_began = entry["seed"], None
-        keys.clock = max(keys.clock, entry["clock"]) if saved.uses is None else entry["clock"]
-        keys.uses_since_aging = entry.get("uses_since_aging", 0)
-        keys.holds.count_again()
+        restore_clock(keys, entry)
         _restore(keys.slots, keys.usage, saved, shards.column)
-        if (waiting := keys.waiting) is not None:
-            # Only these can be too many, where ranks are merged.
-            saved = SavedKeys.read(table.job, manifest, entry.get("waiting"))
-            _restore(waiting.slots, waiting.usage, saved.best(waiting.slots.most, "lru"), None)
+        restore_waiting(keys, manifest, entry)
+
+
+def restore_clock(keys: KeySet, entry: Mapping[str, Any]) -> None:
+    """Before the keys of a saved table, and their usage, take the place of these."""
+    has_uses = "uses" in entry["held"]["arrays"]
+    keys.seed, keys.step_began = entry["seed"], None
+    keys.clock = entry["clock"] if has_uses else max(keys.clock, entry["clock"])
+    keys.uses_since_aging = entry.get("uses_since_aging", 0)
+    keys.holds.count_again()
+    if keys.usage is not None:
+        keys.usage.forget_candidates()
+        keys.usage.note_new(keys.slots.keys[:0], 0)
+
+
+def restore_waiting(keys: KeySet, manifest: Manifest, entry: Mapping[str, Any]) -> None:
+    if (waiting := keys.waiting) is not None:
+        # Only these can be too many, where ranks are merged.
+        saved = SavedKeys.read(keys.job, manifest, entry.get("waiting"))
+        _restore(waiting.slots, waiting.usage, saved.best(waiting.slots.most, "lru"), None)
 
 
 def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -> None:

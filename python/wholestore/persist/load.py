@@ -16,13 +16,16 @@ from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
 from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out, rank_zeros
-from wholestore.persist.filling import Filling, holds_saved_rows
+from wholestore.persist.filling import Filling
 from wholestore.persist.keyed import keys_on_disk, saved_rules
 from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
+from wholestore.persist.manifest import Manifest
 from wholestore.persist.matching import Misfits, has_own_state, is_plain, match_arrays
 from wholestore.persist.objects import check_objects, check_table
 from wholestore.persist.parts import extents_of
 from wholestore.persist.reading import Reading, reading
+from wholestore.persist.refresh import note_origin, read_deltas, standing_of
+from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
 from wholestore.store.codec import Plain
 from wholestore.store.file_rows import FileRows
@@ -48,8 +51,12 @@ def load(
     """Fills any of the saved objects in place.
 
     Collective. The number of ranks, the partitions, and the memory types and locations may all
-    differ from those at the save. A save to the same folder meanwhile does not disturb it. A frozen
-    table must hold the saved rows. If it is cut short, its tables refuse use until the next load.
+    differ from those at the save. A save to the same folder meanwhile does not disturb it. If it
+    is cut short, its tables refuse use until the next load.
+
+    A table that still holds an earlier save of the same chain reads only what has changed since.
+    Other threads may look up meanwhile, and each of their calls sees the rows of one save. A frozen
+    or quantized table follows the folder that its rows came from, and must match any other.
 
     Args:
         path: The checkpoint's folder.
@@ -106,15 +113,24 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
     ]
     # The same on every rank, since they share the reading.
     returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
-    checkpoint.verify([*given, *returned])
+    manifest = checkpoint.manifest
+    standing = standing_of(job, manifest, tables)
+    fixed = {array: tables[array] for array in standing.fixed}
+    filled = _each_once(manifest, {a: table for a, table in tables.items() if a not in fixed})
+    deltas = read_deltas(manifest, filled, standing.steps)
+    refreshed = {filled[array] for array in deltas}
+    checkpoint.verify([*given, *returned], [a for a, table in tables.items() if table in refreshed])
+    if waiting := [
+        a for array in deltas if not filled[array].frozen for a in manifest.waiting(array)
+    ]:
+        checkpoint.verify_arrays(waiting, in_part=True)
     for array, rows in checkpoint.partitions(given).items():
         if tables[array].partition != rows:
             raise InvalidValueError(
                 f"load: {array} is of another graph than the one to fill; create it with ws.open"
             )
-    if frozen := {array: tables.pop(array) for array in list(tables) if tables[array].frozen}:
-        _require_saved_rows(checkpoint, frozen, misfits)
-    filling = Filling(job, "load", checkpoint.manifest, tables, misfits.strict)
+    matching = _require_saved_rows(checkpoint, fixed, misfits) if fixed else {}
+    filling = Filling(job, "load", manifest, filled, deltas, misfits.strict)
 
     def fetch(tag: str, array: str) -> Any:
         own = targets.get(array)
@@ -135,10 +151,21 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
                 _load_part(given[name], decode(entries[name]["value"], fetch_if_wanted))
         values = {name: decode(entries[name]["value"], fetch) for name in plain}
     filling.run()
+    for array, table in (matching | filled).items():
+        note_origin(manifest, array, table)
     job.raise_deferred()
     for misfit in misfits if job.rank == 0 else ():
         _log.warning("load: %s", misfit)
     return explaining_gaps(values, gaps)
+
+
+def _each_once(manifest: Manifest, tables: dict[str, Table]) -> dict[str, Table]:
+    """Of the arrays for one table the last counts, under the first name that it was saved by."""
+    once = {}
+    for table, array in {table: array for array, table in tables.items()}.items():
+        first = manifest.arrays[array].get("same_as")
+        once[first if tables.get(first) is table else array] = table
+    return once
 
 
 def _load_part(module: Any, state: dict[str, Any]) -> None:
@@ -149,8 +176,13 @@ def _load_part(module: Any, state: dict[str, Any]) -> None:
     module.load_state_dict(state, strict=False)
 
 
-def _require_saved_rows(checkpoint: Reading, tables: dict[str, Table], misfits: Misfits) -> None:
-    """Collective. They cannot be filled, but the rest of a model around them can be resumed."""
+def _require_saved_rows(
+    checkpoint: Reading, tables: dict[str, Table], misfits: Misfits
+) -> dict[str, Table]:
+    """Collective. They cannot be filled, but the rest of a model around them can be resumed.
+
+    Returns those that hold them.
+    """
     with checkpoint.job.vote("load") as vote:
         same = [holds_saved_rows(checkpoint.manifest, *pair) for pair in tables.items()]
         differ = vote.greatest(*(not its for its in same))
@@ -161,6 +193,7 @@ def _require_saved_rows(checkpoint: Reading, tables: dict[str, Table], misfits: 
                 "the rows that were saved; create it with ws.open",
                 "it stays as it is",
             )
+    return dict(itertools.compress(tables.items(), (not its for its in differ.value)))
 
 
 def _refuse_to_fill(job: Job, given: dict[str, Any], gaps: dict[str, str]) -> None:
@@ -246,7 +279,7 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         else:
             table = Table.numbered(job, "open", placement, partition, codec)
         try:
-            Filling(job, "open", manifest, {array: table}).run()
+            Filling(job, "open", manifest, {array: table}, {}).run()
         except BaseException:
             table.close()
             raise
@@ -259,6 +292,7 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         first = checkpoint.manifest.arrays[array].get("same_as", array)
         if (key := (first, array in on_disk, partitions.get(array))) not in made:
             made[key] = new_table(array)
+            note_origin(checkpoint.manifest, array, table_of(made[key], array))
         tables[array] = made[key]
 
     def fetch(tag: str, array: str) -> Any:

@@ -17,6 +17,7 @@ from wholestore.errors import FileError, InvalidValueError
 from wholestore.filesystem import exists_now
 from wholestore.formats.source import naming
 from wholestore.memory.row_format import RowFormat
+from wholestore.persist.history import tensors_in
 from wholestore.persist.locks import reader_lock
 from wholestore.persist.well_formed import check_arrays, check_objects
 from wholestore.store.codec import Codec, codec_for
@@ -134,12 +135,22 @@ class Manifest:
     def is_keyed(self, array: str) -> bool:
         return "keyed" in self.arrays[array]
 
-    def files_of(self, arrays: Iterable[str]) -> list[str]:
-        """With those of a keyed table's keys."""
+    def waiting(self, array: str) -> list[str]:
+        """The arrays of the keys that await admission to a table, if there are any."""
+        return list(
+            self.arrays[array].get("keyed", {}).get("waiting", {}).get("arrays", {}).values()
+        )
+
+    def files_of(self, arrays: Iterable[str], with_history: bool = False) -> list[str]:
+        return sorted({piece["file"] for piece in self.pieces_of(arrays, with_history)})
+
+    def pieces_of(self, arrays: Iterable[str], with_history: bool = False) -> list[Any]:
+        """The parts and the changes, with those of a keyed table's keys."""
         entries = [self.arrays[array] for array in arrays]
         lists = [e.get("keyed", {}).get(which) for e in entries for which in ("held", "waiting")]
         entries += [self.arrays[name] for keys in lists if keys for name in keys["arrays"].values()]
-        return sorted({p["file"] for e in entries for p in (*e["parts"], *e.get("changes", ()))})
+        pieces = [p for e in entries for p in (*e["parts"], *e.get("changes", ()))]
+        return pieces + [tensor for e in entries if with_history for tensor in tensors_in(e)]
 
     def check_size(self, file: str) -> None:
         with naming(self.folder / file):

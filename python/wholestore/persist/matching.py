@@ -95,9 +95,9 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
         misfits.note(misfit, "it is left out", tolerable)
         return False
     differs = misfit if misfits.strict else misfit.replace("cannot fill", "goes into")
-    if dtype != target.dtype:
-        misfits.note(differs, "its rows are cast", tolerable)
     table = table_of(target, array).stand_in()
+    if dtype != target.dtype and table.codec.name is None:
+        misfits.note(differs, "its rows are cast", tolerable)
     if not keyed and shape[0] != len(target):
         misfits.note(differs, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
     elif keyed and shape[0] > (capacity := keys_of(table).rules.capacity or shape[0]):

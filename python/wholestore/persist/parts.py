@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from safetensors import safe_open
 
 from wholestore.device.host import CPU, host_empty
@@ -74,6 +75,16 @@ class PartWriter:
                 "rows": [shard.first + int(some[0]), shard.first + int(some[-1]) + 1],
             }
             self.changes[array].append(change)
+
+    def add_tensor(self, name: str, tensor: torch.Tensor) -> dict[str, str]:
+        """One that is no array's part, and that fits a file. Returns where it lies."""
+        return {"file": self._file_with_room(tensor.nbytes), "key": self._put(name, tensor)}
+
+    @staticmethod
+    def split(numbers: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        """Into runs that fit a file."""
+        step = rows_per_chunk(numbers.itemsize, FILE_BYTES)
+        return [numbers[start : start + step] for start in range(0, len(numbers), step)]
 
     def flush(self) -> None:
         if not self._waiting:
@@ -160,7 +171,7 @@ def _changed_ids(
     manifest: Manifest, change: dict[str, Any], low: int, high: int
 ) -> tuple[int, torch.Tensor]:
     """How many of a change's rows come before `low`, and the ids up to `high`, counted from it."""
-    data, header = _header(manifest, change["file"])
+    data, header = header_of(manifest, change["file"])
     found = header[change["ids"]]
     dtype, offset = {"I32": np.int32, "I64": np.int64}[found["dtype"]], found["data_offsets"][0]
     ids = np.fromfile(
@@ -184,7 +195,7 @@ def _apply(source: ByteSource, skipped: int, ids: torch.Tensor, target: torch.Te
 
 def _source_of(manifest: Manifest, piece: dict[str, Any], like: torch.Tensor) -> ByteSource:
     """`like` has the dtype and the row shape in which the part or the change is stored."""
-    data, header = _header(manifest, piece["file"])
+    data, header = header_of(manifest, piece["file"])
     found, (start, end) = header[piece["key"]], piece["rows"]
     rows = piece.get("count", end - start)
     if "origin" in piece and "ids" not in piece:  # not all of the tensor's rows are used
@@ -196,7 +207,7 @@ def _source_of(manifest: Manifest, piece: dict[str, Any], like: torch.Tensor) ->
     return ByteSource(manifest.folder / piece["file"], like.dtype, shape, offset)
 
 
-def _header(manifest: Manifest, file: str) -> Any:
+def header_of(manifest: Manifest, file: str) -> Any:
     """Where the data starts, and the tensors by key. It is read once, as there may be thousands."""
     if file not in manifest.headers:
         with safe_open(path := manifest.folder / file, "pt"), path.open("rb") as raw:  # a check

@@ -1,6 +1,7 @@
 """One checkpoint, as all ranks of a job read it together."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +14,7 @@ from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.memory.partition import Partition
 from wholestore.persist.by_rank import copies, copy_for
+from wholestore.persist.checked import CheckedFiles
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array
@@ -44,11 +46,8 @@ class Reading:
             )
         return copy_for(objects[name], self.job)
 
-    def verify(self, names: Iterable[str], unread: Container[str] = ()) -> None:
-        """Collective. The ranks share the reading of the objects' files, and all must see all.
-
-        Of files that hold only `unread` arrays, just the size is checked.
-        """
+    def verify(self, names: Iterable[str], unread: Collection[str] = ()) -> None:
+        """Collective. Of the objects' `unread` arrays, just the sizes of the files are checked."""
         job, manifest = self.job, self.manifest
         with job.vote(self.operation):
             if job.rank > 0 and not manifest.is_in_its_folder():
@@ -60,9 +59,21 @@ class Reading:
             arrays = [array for _, array in arrays_in(nodes)]
             for file in manifest.files_of(arrays):
                 manifest.check_size(file)
-            files = manifest.files_of(array for array in arrays if array not in unread)
-            for file in files[job.rank :: job.size]:
-                manifest.verify(file)
+        self.verify_arrays([array for array in arrays if array not in unread], bool(unread))
+
+    def verify_arrays(self, arrays: Iterable[str], in_part: bool) -> None:
+        """Collective. The ranks share the reading of their files, or `in_part` of their blocks."""
+        job, manifest = self.job, self.manifest
+        with job.vote(self.operation):
+            by_file, blocks = defaultdict[str, set[str]](set), CheckedFiles(manifest)
+            for piece in manifest.pieces_of(arrays):
+                by_file[piece["file"]] |= {piece["key"], piece.get("ids", piece["key"])}
+            for file in sorted(by_file)[job.rank :: job.size]:
+                if in_part and "checksums" in manifest.files[file]:
+                    for key in by_file[file]:
+                        blocks.verify({"file": file, "key": key})
+                else:
+                    manifest.verify(file)
 
     def partitions(self, names: Iterable[str]) -> dict[str, Partition]:
         """Collective. Of the objects' tables that their kinds do not divide evenly."""

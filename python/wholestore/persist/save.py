@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -20,14 +20,17 @@ from wholestore.formats.source import naming
 from wholestore.memory.budget import require_memory
 from wholestore.persist import folder as data_folders
 from wholestore.persist.by_rank import keep_each_ranks
+from wholestore.persist.differences import Difference
 from wholestore.persist.fsdp import joined, room_to_join
-from wholestore.persist.increments import Difference, Fingerprints, Increment
+from wholestore.persist.history import mark_of
+from wholestore.persist.increments import Increment
 from wholestore.persist.keyed import add_keys
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.objects import check_objects, check_table, entry_for
 from wholestore.persist.parts import PartWriter
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import Array
+from wholestore.store.origins import Origin
 from wholestore.store.table import Table
 from wholestore.tensor.dtensors import is_dtensor
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
@@ -74,8 +77,8 @@ def save(
         comm: The tables' communicator, if that is a split one.
         wait: With False, it returns once each rank has copied its rows into host memory, and
             writes that copy in the background.
-        incremental: Whether to write only the rows that differ from the folder's checkpoint. It
-            keeps 8 bytes of host memory for each row.
+        incremental: Whether to write only the rows that differ from the folder's checkpoint, and
+            with `wait=False` to copy only those. It keeps 8 bytes of host memory for each row.
 
     Returns:
         With `wait=False`, the save that is under way. Otherwise None.
@@ -136,11 +139,17 @@ def _save(
                 lock = next(each.table_lock for each in additions if each.table_lock)
                 held.enter_context(lock.of_all_tables("save"))
     own = keep_each_ranks(job, things, entries, arrays)
-    remembered = job.saver.fingerprints if incremental else None
-    saving = _Save(folder, entries, shards, own, remembered)
-    if not wait and not any_failed.value[0]:
-        return _start(job, saving)
-    saving.write(job.channel)
+    saving = _Save(folder, entries, shards, own)
+    for name, table in tables.items():
+        if not table.frozen:  # which would then take whatever rows the folder comes to hold
+            saving.origins[name] = table.origins.add(folder, Origin(None, table.stamp, False))
+    with ExitStack() as on_failure:
+        on_failure.push(saving)
+        if incremental:
+            saving.compare(job, tables)
+        if not wait and not any_failed.value[0]:
+            return _start(job, saving, on_failure)
+        saving.write(job.channel)
     if any_failed.value[0]:
         with job.vote("save"):
             raise_unseen(failed, f"This save, to {folder}, was written")
@@ -149,68 +158,101 @@ def _save(
 
 @dataclass
 class _Save:
+    """At the end of its `with` block it lets go of the folder and of its rows."""
+
     folder: Path
     objects: dict[str, Any]
     shards: dict[str, Shard]
     own: dict[str, Shard]  # of objects that differ by rank. Rank 0 has its own among the shards
-    remembered: dict[str, Fingerprints] | None  # for an incremental save
+    origins: dict[str, Origin] = field(default_factory=dict)
+    increment: Increment | None = None
+    _locks: ExitStack = field(default_factory=ExitStack)
+    _data: str = ""  # the new data folder
+    _like: str = ""
+    _is_draft: bool = False  # on rank 0, until the manifest is being put in force
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        with self._locks:
+            self.shards, self.own, self.increment = {}, {}, None  # or a traceback would keep them
+            if self._is_draft and isinstance(error, Exception):
+                data_folders.abandon(self.folder, self._data)
+
+    def compare(self, job: Job, tables: Mapping[str, Table]) -> None:
+        """Collective, on the caller's thread, since the rows are read where they lie."""
+        old = self._begin(job.channel, needs_old=True)
+        self.increment = Increment(job, os.path.realpath(self.folder), old, self.shards, tables)
+
+    @property
+    def differences(self) -> dict[str, Difference]:
+        return self.increment.differences if self.increment else {}
+
+    def bytes_to_capture(self) -> int:
+        return sum(
+            found.bytes_to_capture(shard)
+            if (found := self.differences.get(n))
+            else shard.rows.nbytes
+            for n, shard in (self.shards | self.own).items()
+        )
+
+    def capture(self) -> None:
+        """Copies what it will write."""
+        for shards in self.shards, self.own:
+            for name, shard in shards.items():
+                found = self.differences.get(name)
+                shards[name] = found.captured(shard) if found else shard.captured()
 
     def write(self, channel: Channel) -> None:
         """Collective."""
-        with ExitStack() as cleanup:
-            cleanup.callback(self.shards.clear)  # or an error's traceback would keep the copy
-            cleanup.callback(self.own.clear)
-            with Vote(channel, "save") as vote:
-                data, old, like = "", None, ""
-                if channel.rank == 0:  # the others wait meanwhile
-                    data, old, like = data_folders.begin(self.folder, cleanup, channel.timeout / 2)
-                contents = old.contents() if old and self.remembered is not None else None
-                begun = vote.share((str(self.folder.absolute()), data, contents, like))
-            seen_by_rank_zero, data, contents, like = begun.value[0]
-            try:
-                self._check_folder(channel, data, seen_by_rank_zero)
-                old = Manifest(self.folder, **contents) if contents else None
-                manifest = self._write_files(channel, data, old, like)
-            except Exception:
-                if channel.rank == 0:
-                    data_folders.abandon(self.folder, data)
-                raise
-            with Vote(channel, "save"):
-                if channel.rank == 0:
-                    data_folders.commit(manifest, data)
-
-    def _check_folder(self, channel: Channel, data: str, seen_by_rank_zero: str) -> None:
+        if not self._data:
+            self._begin(channel, needs_old=False)
+        manifest = self._write_files(channel)
         with Vote(channel, "save"):
-            if not exists_now(self.folder / data):
+            self._is_draft = False
+            if channel.rank == 0:
+                data_folders.commit(manifest, self._data)
+        for name, origin in self.origins.items():
+            origin.mark = mark_of(manifest.arrays[name])
+
+    def _begin(self, channel: Channel, needs_old: bool) -> Manifest | None:
+        with Vote(channel, "save") as vote:
+            data, old, like = "", None, ""
+            if channel.rank == 0:  # the others wait meanwhile
+                data, old, like = data_folders.begin(self.folder, self._locks, channel.timeout / 2)
+                self._data, self._is_draft = data, True
+            contents = old.contents() if old and needs_old else None
+            begun = vote.share((str(self.folder.absolute()), data, contents, like))
+        seen_by_rank_zero, self._data, contents, self._like = begun.value[0]
+        with Vote(channel, "save"):
+            if not exists_now(self.folder / self._data):
                 raise FileError(
                     f"rank 0 saves to {seen_by_rank_zero}, but this rank's "
                     f"{self.folder.absolute()} is not that folder; the ranks do not see one file "
                     "system there"
                 )
+        return Manifest(self.folder, **contents) if contents else None
 
-    def _write_files(
-        self, channel: Channel, data: str, old: Manifest | None, like: str
-    ) -> Manifest:
-        shards, increment, differences = self.shards, None, dict[str, Difference]()
-        if self.remembered is not None:
-            increment = Increment(channel, self.remembered, os.path.realpath(self.folder))
-            differences = increment.compare(old, shards)
+    def _write_files(self, channel: Channel) -> Manifest:
+        shards, increment, differences, steps = self.shards, self.increment, self.differences, {}
         with Vote(channel, "save") as vote:
-            writer = PartWriter(self.folder, f"{data}/rank{channel.rank}", like)
+            writer = PartWriter(self.folder, f"{self._data}/rank{channel.rank}", self._like)
             for name, shard in (shards | self.own).items():
                 if name not in differences:
                     writer.add(name, shard)
+                elif not differences[name].reused:
+                    steps[name] = differences[name].write(writer, shard, channel.rank)
             writer.flush()  # those are likely to be replaced sooner, and their files with them
-            for name, (reuse, changed) in differences.items():
-                writer.reuse(name, reuse.parts, reuse.changes)
-                writer.add(name, shards[name], reuse.rows)
-                writer.add_changes(name, shards[name], changed)
+            for name, difference in differences.items():
+                if difference.reused:
+                    steps[name] = difference.write(writer, shards[name], channel.rank)
             writer.flush()
-            with naming(self.folder / data):
-                make_durable(self.folder / data)
+            with naming(self.folder / self._data):
+                make_durable(self.folder / self._data)
             own_layouts = {name: shard.layout for name, shard in self.own.items()}
-            everyones = vote.share((writer.files, writer.parts, writer.changes, own_layouts))
-        files, parts, changes, others_layouts = zip(*everyones.value, strict=True)
+            everyones = vote.share((writer.files, writer.parts, writer.changes, own_layouts, steps))
+        files, parts, changes, others_layouts, all_steps = zip(*everyones.value, strict=True)
         manifest = Manifest(self.folder, self.objects, {}, {})
         layouts = {name: shard.layout for name, shard in shards.items()}
         layouts |= {name: layout for its in others_layouts for name, layout in its.items()}
@@ -219,26 +261,34 @@ class _Save:
             changed_rows = [change for its in changes for change in its.get(name, ())]
             manifest.arrays[name] = entry | ({"changes": changed_rows} if changed_rows else {})
         written = {file: entry for its in files for file, entry in its.items()}
-        known = written | (old.files if old else {})
-        manifest.files = {file: known[file] for file in manifest.files_of(manifest.arrays)}
+        known = written | (increment.old.files if increment and increment.old else {})
+        if increment is not None:
+            increment.add_history(manifest, all_steps)
+        manifest.files = {
+            f: known[f] for f in manifest.files_of(manifest.arrays, with_history=True)
+        }
         if increment is not None:
             with Vote(channel, "save"):
                 increment.remember(manifest, shards, written)
         return manifest
 
 
-def _start(job: Job, saving: _Save) -> PendingSave:
-    size = sum(shard.rows.nbytes for shard in (saving.shards | saving.own).values())
+def _start(job: Job, saving: _Save, on_failure: ExitStack) -> PendingSave:
     try:
-        require_memory(job, "save", "cpu", size)
+        require_memory(job, "save", "cpu", size := saving.bytes_to_capture())
     except OutOfMemoryError as error:
         raise OutOfMemoryError(
             f"{error}. With wait=False each rank holds a copy of its rows, here {size_text(size)}; "
             "a save with wait=True needs none"
         ) from None
     channel = job.saver.connect(job.store)
+
+    def write() -> None:
+        with saving:
+            saving.write(channel)
+
     with channel.committed("save"):  # a rank that is interrupted here must not be waited for
         with job.vote("save"):  # so no rank writes to rows that another has yet to copy
-            saving.shards = {name: shard.captured() for name, shard in saving.shards.items()}
-            saving.own = {name: shard.captured() for name, shard in saving.own.items()}
-        return job.saver.start(os.path.realpath(saving.folder), lambda: saving.write(channel))
+            saving.capture()
+        on_failure.pop_all()
+        return job.saver.start(os.path.realpath(saving.folder), write)

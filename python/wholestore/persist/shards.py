@@ -7,8 +7,10 @@ from typing import Any, Self
 
 import torch
 
-from wholestore.device.host import CPU, as_bytes, copy_into, host_empty, typed
+from wholestore.device.host import CPU, as_bytes, host_empty, typed
+from wholestore.device.to_host import to_host
 from wholestore.persist.tree import Array
+from wholestore.tensor.create import rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
@@ -19,6 +21,7 @@ class Shard:
     count: int
     rows: torch.Tensor  # none, if they have to be fetched
     fetch: Callable[[torch.Tensor], torch.Tensor] | None = None  # `take`, for read-only rows
+    by_key: bool = False  # whether each rank has a list of its own, in which rows come and go
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -33,7 +36,7 @@ class Shard:
             layout["codec"] = {"name": table.codec.name, "row_shape": list(table.row.shape)}
         first, view = table.row_range[0], table.stored_view(listing)
         if view is not None:
-            return cls(layout, first, listing.size, view)
+            return cls(layout, first, listing.size, view, None, table.keyed)
         listing = listing._replace(
             keys=None, slots=None if listing.slots is None else listing.slots.cpu()
         )
@@ -43,6 +46,7 @@ class Shard:
             listing.size,
             host_empty((0, *row.shape), row.dtype),
             lambda places: shards.on_host(listing.slots_at(places)),
+            table.keyed,
         )
 
     @property
@@ -51,7 +55,7 @@ class Shard:
 
     def captured(self) -> Self:
         """With a copy on the host, which takes `rows.nbytes`. Fetched rows never change."""
-        rows = copy_into(host_empty(self.rows.shape, self.rows.dtype), self.rows)
+        rows = to_host(self.rows, host_empty(self.rows.shape, self.rows.dtype))
         return replace(self, rows=rows)
 
     def span(self, start: int, stop: int) -> torch.Tensor:
@@ -61,15 +65,22 @@ class Shard:
         rows = self.rows[start:stop]
         if rows.is_cpu and rows.is_contiguous():
             return rows
-        return copy_into(torch.empty(rows.shape, dtype=rows.dtype, device=CPU), rows)
+        return to_host(rows, torch.empty(rows.shape, dtype=rows.dtype, device=CPU))
 
     def take(self, ids: torch.Tensor) -> torch.Tensor:
         """A copy on the host, for ascending int64 ids on the host."""
         if self.fetch is not None:
             return self.fetch(ids)
         rows = self.rows if self.rows.is_contiguous() else self.span(0, self.count)
-        taken = as_bytes(rows).view(self.count, -1).index_select(0, ids.to(rows.device))
-        return typed(taken.cpu(), (len(ids), *rows.shape[1:]), rows.dtype)
+        size = self.row_bytes
+        raw, taken = as_bytes(rows).view(self.count, -1), host_empty((len(ids), size), torch.uint8)
+        if raw.is_cpu:
+            torch.index_select(raw, 0, ids, out=taken)
+        else:
+            step = rows_per_chunk(size)
+            for some, part in zip(ids.split(step), taken.split(step), strict=True):
+                to_host(raw.index_select(0, some.to(raw.device)), part)
+        return typed(taken, (len(ids), *rows.shape[1:]), rows.dtype)
 
 
 def with_rows(tensor: torch.Tensor) -> torch.Tensor:

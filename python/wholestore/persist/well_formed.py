@@ -14,6 +14,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology
 from wholestore.memory.row_format import check_dtype
+from wholestore.persist.history import KINDS, tensors_in
 from wholestore.persist.tree import ARRAY_TAGS, decode
 from wholestore.store.keyed.usage import MOST_USES, POLICIES
 from wholestore.tensor.whole_tensor import read_local
@@ -83,8 +84,23 @@ def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
         if (first := entry.get("same_as")) is not None:
             alike = all(arrays[first].get(f) == entry.get(f) for f in ("dtype", "shape", "codec"))
             require(alike, f"{array} is not the same as {first}")
+        _check_history(array, entry, sizes)
         if "keyed" in entry:
             _check_keys(array, entry["keyed"], rows, arrays)
+
+
+def _check_history(array: str, entry: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+    for tensor in tensors_in(entry):
+        require(
+            tensor["file"] in sizes, f"the history of {array} lies in a file that is not listed"
+        )
+    for step in entry.get("history", ()):
+        require(isinstance(step["since"], str), f"a step of {array} has no mark")
+        for piece in (piece for kind in KINDS for piece in step[kind]):
+            whole_number(f"a count of {array}", piece["count"], 1, sizes[piece["ids"]["file"]])
+            if "keyed" in entry:
+                savers = len(entry["keyed"]["held"]["counts"])
+                whole_number(f"a rank of {array}", piece["rank"], 0, savers - 1)
 
 
 def check_key_rules(keyed: Mapping[str, Any]) -> None:
