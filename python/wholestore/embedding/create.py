@@ -12,7 +12,7 @@ from wholestore.embedding.initial import fill_with_normal, zero_row
 from wholestore.embedding.keyed import padding_row
 from wholestore.embedding.module import Embedding
 from wholestore.embedding.renorm import check_max_norm
-from wholestore.memory.placement import choose_placement
+from wholestore.memory.placement import Place, choose_placement
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import build, check_shape, describe, draw_seed
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -22,7 +22,7 @@ from wholestore.tensor.whole_tensor import WholeTensor
 def create_embedding(
     comm: Communicator,
     memory_type: str,
-    memory_location: str,
+    memory_location: str | Place,
     dtype: torch.dtype,
     sizes: Sequence[int],
     *,
@@ -39,7 +39,7 @@ def create_embedding(
     Args:
         comm: The ranks that hold the table.
         memory_type: "continuous", "chunked", "distributed", "hierarchy" or "auto".
-        memory_location: "cpu" or "cuda".
+        memory_location: "cpu", "cuda" or a `Disk`.
         dtype: Only floats train. Integer rows start as zeros.
         sizes: The number of rows, and then the shape of one.
         cache_policy: The size of a cache of hot rows on each rank.

@@ -1,7 +1,9 @@
 """Changing tables to a checkpoint's rows, so that another thread's lookup sees all or nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+
+import torch
 
 from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
@@ -16,10 +18,11 @@ from wholestore.persist.keyed import (
     restore_keys,
 )
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array, read_stored
+from wholestore.persist.parts import log_of, read_array, read_stored
 from wholestore.persist.refresh import Delta
-from wholestore.persist.saved_rows import check_numbers, has_same_codec, saved_blocks
-from wholestore.store.table import Table
+from wholestore.persist.saved_rows import as_stored, check_numbers, has_same_codec, saved_blocks
+from wholestore.store.paged.shards import PagedShards
+from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.keyed import keys_of
 
 
@@ -102,12 +105,41 @@ class Filling:
 
 def _fill(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
     (first, end), (dtype, shape) = table.row_range, manifest.layout(array)
+    if keys is not None:
+        keys = keys.among(table.ids.slots_of(keys.keys) >= 0)
+    if isinstance(shards := table.shards, PagedShards) and (table.keyed or shape[0] >= table.count):
+        shards.renew()  # since no row stays
+    if "log" in manifest.arrays[array]:
+        for block in _blocks_of_log(manifest, array, table, keys):
+            for stored in as_stored(manifest, array, table, block):
+                table.put(stored)
+        return
     as_it_is = has_same_codec(manifest, array, table) or table.codec.name is None
-    if keys is None and dtype == table.row.dtype and as_it_is:  # straight into the table's memory
+    if keys is None and dtype == table.row.dtype and as_it_is and shards.in_memory:
         table.await_writes_to_host()
         own = table.shards.own_tensor(max(0, min(end, shape[0]) - first))
         return (read_stored if table.codec.name else read_array)(manifest, array, first, own)
-    if keys is not None:
-        keys = keys.among(table.ids.slots_of(keys.keys) >= 0)
     for block in saved_blocks(manifest, array, table, keys):
         table.put(block)
+
+
+def _blocks_of_log(
+    manifest: Manifest, array: str, table: Table, keys: SavedKeys | None
+) -> Iterator[RowBlock]:
+    """This rank's, of which the later counts. Paged shards take over the base, if they can."""
+    log, upload, shards = log_of(manifest, array), table.runtime.upload, table.shards
+    own = range(log.rows)[slice(*table.row_range)] if keys is None else keys.keys
+
+    def is_own(ids: torch.Tensor) -> torch.Tensor:
+        if isinstance(own, range):
+            return (own.start <= ids) & (ids < own.stop)
+        return (
+            (table.ids.slots_of(ids := upload(ids)) >= 0)
+            & (table.ids.owners_of(ids) == table.job.rank)
+        ).cpu()
+
+    covers = log.codec.stored == shards.row and (table.keyed or log.rows >= table.count)
+    if not (covers and isinstance(shards, PagedShards) and shards.take_over(log.base)):
+        yield from log.unwritten(own)
+    for ids, rows in log.written(is_own):
+        yield RowBlock(upload(ids), rows)

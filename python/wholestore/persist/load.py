@@ -14,7 +14,7 @@ from wholestore.embedding.saved_state import loading_inside_vote
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
-from wholestore.memory.placement import choose_placement
+from wholestore.memory.placement import Place, choose_placement
 from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out, rank_zeros
 from wholestore.persist.filling import Filling
 from wholestore.persist.keyed import keys_on_disk, saved_rules
@@ -22,13 +22,13 @@ from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.matching import Misfits, has_own_state, is_plain, match_arrays
 from wholestore.persist.objects import check_objects, check_table
-from wholestore.persist.parts import extents_of
+from wholestore.persist.parts import extents_of, log_of
 from wholestore.persist.reading import Reading, reading
 from wholestore.persist.refresh import note_origin, read_deltas, standing_of
 from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
 from wholestore.store.codec import Plain
-from wholestore.store.file_rows import FileRows
+from wholestore.store.file_rows import FileRows, StoredRows
 from wholestore.store.table import Table
 from wholestore.tensor.keyed import build_keyed, front_of
 from wholestore.tensor.on_disk import build_on_disk
@@ -212,7 +212,7 @@ def open(
     *,
     names: Iterable[str] | None = None,
     memory_type: str = "auto",
-    memory_location: str = "cpu",
+    memory_location: str | Place = "cpu",
 ) -> dict[str, Any]:
     """Creates a checkpoint's tables, embeddings and graphs.
 
@@ -223,8 +223,8 @@ def open(
         path: The checkpoint's folder.
         names: The objects to open, if not all.
         memory_type: As for `create_tensor`.
-        memory_location: "cpu", "cuda", or "disk", with which rows stay in the files and graphs go
-            to host memory.
+        memory_location: "cpu", "cuda", a `Disk`, or "disk", with which rows stay in the files. With
+            the last two, graphs go to host memory.
 
     Returns:
         Those objects and the plain values, by name. A table inside a saved model comes under its
@@ -249,13 +249,18 @@ def open(
         return _open(checkpoint, chosen, memory_type, memory_location)
 
 
-def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str) -> dict[str, Any]:
+def _open(
+    checkpoint: Reading, names: list[str], memory_type: str, location: str | Place
+) -> dict[str, Any]:
     job, entries = checkpoint.job, {name: checkpoint.entry(name) for name in names}
     on_disk: set[str] = set()
+    staying = [entry["value"] for entry in entries.values() if saved_kind(entry).stays_on_disk]
+    may_stay = {array for tag, array in arrays_in(staying) if tag == "table"}
     if location == "disk":
-        staying = [entry["value"] for entry in entries.values() if saved_kind(entry).stays_on_disk]
-        on_disk, location = {array for tag, array in arrays_in(staying) if tag == "table"}, "cpu"
-    placement = choose_placement(job, "open", memory_type, location)
+        on_disk, location = may_stay, "cpu"
+    placement = of_graphs = choose_placement(job, "open", memory_type, location)
+    if placement.place is not None:
+        of_graphs = choose_placement(job, "open", memory_type, "cpu")
     checkpoint.verify(names, unread=on_disk)
     partitions = checkpoint.partitions(names)
 
@@ -268,7 +273,9 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
         partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
         if array in on_disk:
 
-            def files() -> FileRows:
+            def files() -> StoredRows:
+                if "log" in manifest.arrays[array]:
+                    return log_of(manifest, array).open()
                 return FileRows(codec, *extents_of(manifest, array))
 
             keys = partial(keys_on_disk, job, manifest, array) if keyed else None
@@ -277,7 +284,8 @@ def _open(checkpoint: Reading, names: list[str], memory_type: str, location: str
             rules = saved_rules(manifest, array)
             table = table_of(build_keyed(job, "open", memory_type, location, codec, *rules), array)
         else:
-            table = Table.numbered(job, "open", placement, partition, codec)
+            its = placement if array in may_stay else of_graphs
+            table = Table.numbered(job, "open", its, partition, codec)
         try:
             Filling(job, "open", manifest, {array: table}, {}).run()
         except BaseException:

@@ -19,6 +19,7 @@ from wholestore.formats.source import naming
 from wholestore.memory.row_format import RowFormat
 from wholestore.persist.history import tensors_in
 from wholestore.persist.locks import reader_lock
+from wholestore.persist.logs import SavedLog, files_of_log, is_intact
 from wholestore.persist.well_formed import check_arrays, check_objects
 from wholestore.store.codec import Codec, codec_for
 
@@ -36,6 +37,7 @@ class Manifest:
     arrays: dict[str, Any]  # name -> {"dtype", "shape", "parts"}, and "changes", "codec", "keyed"
     files: dict[str, Any]  # relative path -> {"bytes", "crc32"}, and "header_crc32", "checksums"
     headers: dict[str, Any] = field(default_factory=dict)  # of the files that have been read
+    logs: dict[str, SavedLog] = field(default_factory=dict)  # of the arrays that have been read
     _locks: list[FileIO] = field(default_factory=list)
 
     @classmethod
@@ -142,7 +144,12 @@ class Manifest:
         )
 
     def files_of(self, arrays: Iterable[str], with_history: bool = False) -> list[str]:
-        return sorted({piece["file"] for piece in self.pieces_of(arrays, with_history)})
+        pieces = self.pieces_of(arrays := list(arrays), with_history)
+        return sorted({piece["file"] for piece in pieces} | self.files_of_logs(arrays))
+
+    def files_of_logs(self, arrays: Iterable[str]) -> set[str]:
+        logs = [log for array in arrays if (log := self.arrays[array].get("log"))]
+        return {file for log in logs for file in files_of_log(log)}
 
     def pieces_of(self, arrays: Iterable[str], with_history: bool = False) -> list[Any]:
         """The parts and the changes, with those of a keyed table's keys."""
@@ -162,8 +169,11 @@ class Manifest:
 
     def verify(self, file: str) -> None:
         self.check_size(file)
-        with naming(self.folder / file):
-            if _crc32_of(self.folder / file) != self.files[file]["crc32"]:
+        with naming(path := self.folder / file):
+            entry = self.files[file]
+            if not (
+                _crc32_of(path) == entry["crc32"] if "crc32" in entry else is_intact(path, entry)
+            ):
                 raise InvalidValueError("it is damaged: its checksum does not match")
 
     def contents(self) -> dict[str, Any]:

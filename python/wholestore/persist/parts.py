@@ -1,5 +1,6 @@
 """Arrays as runs of rows, and changes to those, in safetensors files."""
 
+import functools
 import json
 import zlib
 from collections import defaultdict
@@ -22,9 +23,11 @@ from wholestore.persist.data_files import (
     portable,
     write_data_file,
 )
+from wholestore.persist.logs import SavedLog
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard, with_rows
-from wholestore.store.disk_files import Checksums, Extent
+from wholestore.store.codec import Plain
+from wholestore.store.disk_files import Checksums, DiskFiles, Extent
 from wholestore.tensor.create import rows_per_chunk
 
 FILE_BYTES = 96 * 2**20  # at most, unless one row is larger; it bounds the memory that a save takes
@@ -133,6 +136,8 @@ def read_array(manifest: Manifest, array: str, first: int, target: torch.Tensor)
 def read_stored(manifest: Manifest, array: str, first: int, target: torch.Tensor) -> None:
     """`read_array`, but quantized rows stay the bytes that they are."""
     stored, entry = portable(with_rows(target)), manifest.arrays[array]
+    if "log" in entry:
+        return log_of(manifest, array).read_span(first, target)
     for piece in (*entry["parts"], *entry.get("changes", ())):
         start, end = piece["rows"]
         low, high = max(start, first), min(end, first + len(stored))
@@ -146,6 +151,18 @@ def read_stored(manifest: Manifest, array: str, first: int, target: torch.Tensor
                     _apply(source, *_changed_ids(manifest, piece, low, high), rows)
                 else:
                     source.read(low - piece.get("origin", start), rows, lambda _: None)
+
+
+def log_of(manifest: Manifest, array: str) -> SavedLog:
+    """Of an array that was saved from a `Disk`."""
+    if array not in manifest.logs:
+        entry, keys = manifest.arrays[array], None
+        if "keyed" in entry:
+            extents, replaced = extents_of(manifest, entry["keyed"]["held"]["arrays"]["keys"])
+            keys = functools.partial(DiskFiles, extents, 8, replaced)
+        codec = manifest.codec(array) or Plain(manifest.stored_row(array))
+        manifest.logs[array] = SavedLog(manifest.folder, manifest.files, entry, codec, keys)
+    return manifest.logs[array]
 
 
 def extents_of(manifest: Manifest, array: str) -> tuple[list[Extent], list[torch.Tensor]]:

@@ -61,14 +61,14 @@ class Reading:
                 manifest.check_size(file)
         self.verify_arrays([array for array in arrays if array not in unread], bool(unread))
 
-    def verify_arrays(self, arrays: Iterable[str], in_part: bool) -> None:
+    def verify_arrays(self, arrays: Collection[str], in_part: bool) -> None:
         """Collective. The ranks share the reading of their files, or `in_part` of their blocks."""
         job, manifest = self.job, self.manifest
         with job.vote(self.operation):
             by_file, blocks = defaultdict[str, set[str]](set), CheckedFiles(manifest)
             for piece in manifest.pieces_of(arrays):
                 by_file[piece["file"]] |= {piece["key"], piece.get("ids", piece["key"])}
-            for file in sorted(by_file)[job.rank :: job.size]:
+            for file in sorted({*by_file, *manifest.files_of_logs(arrays)})[job.rank :: job.size]:
                 if in_part and "checksums" in manifest.files[file]:
                     for key in by_file[file]:
                         blocks.verify({"file": file, "key": key})

@@ -25,6 +25,7 @@ from wholestore.persist.fsdp import joined, room_to_join
 from wholestore.persist.history import mark_of
 from wholestore.persist.increments import Increment
 from wholestore.persist.keyed import add_keys
+from wholestore.persist.linking import LinkedTables
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.objects import check_objects, check_table, entry_for
 from wholestore.persist.parts import PartWriter
@@ -127,6 +128,7 @@ def _save(
         for name, table in tables.items():
             if (first := first_names.setdefault(table, name)) != name:
                 shards[name].layout["same_as"] = first
+        linked = LinkedTables(tables, shards)
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
         vote.signature += f", DTensors {list(of_fsdp)}" * bool(of_fsdp)
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
@@ -139,7 +141,7 @@ def _save(
                 lock = next(each.table_lock for each in additions if each.table_lock)
                 held.enter_context(lock.of_all_tables("save"))
     own = keep_each_ranks(job, things, entries, arrays)
-    saving = _Save(folder, entries, shards, own)
+    saving = _Save(folder, entries, shards, own, linked)
     for name, table in tables.items():
         if not table.frozen:  # which would then take whatever rows the folder comes to hold
             saving.origins[name] = table.origins.add(folder, Origin(None, table.stamp, False))
@@ -164,6 +166,7 @@ class _Save:
     objects: dict[str, Any]
     shards: dict[str, Shard]
     own: dict[str, Shard]  # of objects that differ by rank. Rank 0 has its own among the shards
+    linked: LinkedTables
     origins: dict[str, Origin] = field(default_factory=dict)
     increment: Increment | None = None
     _locks: ExitStack = field(default_factory=ExitStack)
@@ -176,6 +179,7 @@ class _Save:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         with self._locks:
+            self.linked.release()
             self.shards, self.own, self.increment = {}, {}, None  # or a traceback would keep them
             if self._is_draft and isinstance(error, Exception):
                 data_folders.abandon(self.folder, self._data)
@@ -248,10 +252,12 @@ class _Save:
                 if difference.reused:
                     steps[name] = difference.write(writer, shards[name], channel.rank)
             writer.flush()
+            linked = self.linked.link(self.folder, self._data, channel.rank, self._like)
             with naming(self.folder / self._data):
                 make_durable(self.folder / self._data)
             own_layouts = {name: shard.layout for name, shard in self.own.items()}
             everyones = vote.share((writer.files, writer.parts, writer.changes, own_layouts, steps))
+            all_linked = vote.share(linked)
         files, parts, changes, others_layouts, all_steps = zip(*everyones.value, strict=True)
         manifest = Manifest(self.folder, self.objects, {}, {})
         layouts = {name: shard.layout for name, shard in shards.items()}
@@ -262,6 +268,7 @@ class _Save:
             manifest.arrays[name] = entry | ({"changes": changed_rows} if changed_rows else {})
         written = {file: entry for its in files for file, entry in its.items()}
         known = written | (increment.old.files if increment and increment.old else {})
+        known |= self.linked.add_to(manifest, all_linked.value)
         if increment is not None:
             increment.add_history(manifest, all_steps)
         manifest.files = {

@@ -15,6 +15,7 @@ from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology
 from wholestore.memory.row_format import check_dtype
 from wholestore.persist.history import KINDS, tensors_in
+from wholestore.persist.logs import fits_its_files
 from wholestore.persist.tree import ARRAY_TAGS, decode
 from wholestore.store.keyed.usage import MOST_USES, POLICIES
 from wholestore.tensor.whole_tensor import read_local
@@ -78,9 +79,15 @@ def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
         require(not any("ids" in part for part in parts), f"a part of {array} has ids")
         spans = sorted(part["rows"] for part in parts)
         joined = [0, *(end for _, end in spans)] == [*(start for start, _ in spans), rows]
-        require(joined or not (size or spans), f"the parts of {array} do not hold each row once")
-        held = sum(sizes[file] for file in {part["file"] for part in parts})
-        require(size <= held, f"{array} is larger than its files")
+        if "log" in entry:
+            row_bytes = checked_size(array, entry["dtype"], entry["shape"][1:])
+            require(fits_its_files(entry, row_bytes, files), f"{array} does not fit its files")
+        else:
+            require(
+                joined or not (size or spans), f"the parts of {array} do not hold each row once"
+            )
+            held = sum(sizes[file] for file in {part["file"] for part in parts})
+            require(size <= held, f"{array} is larger than its files")
         if (first := entry.get("same_as")) is not None:
             alike = all(arrays[first].get(f) == entry.get(f) for f in ("dtype", "shape", "codec"))
             require(alike, f"{array} is not the same as {first}")

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
@@ -23,6 +23,15 @@ class Scales(NamedTuple):
     row: RowFormat  # the scales of one row
     shared: Sequence[Sequence[float]] = ()  # for each extent of codes, those of all its rows
     extents: Sequence[Extent] = ()  # with a row for each row of codes
+
+
+class StoredRows(Protocol):
+    """What a read-only table on disk needs."""
+
+    codec: Codec
+    rows: int
+
+    def read(self, ids: torch.Tensor, out: torch.Tensor, /) -> None: ...
 
 
 class FileRows:

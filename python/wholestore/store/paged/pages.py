@@ -64,12 +64,12 @@ class SealedRun(NamedTuple):
 
 
 class SealedRuns:
-    """All written rows as they were at one moment. The files stay until this is dropped."""
+    """All written rows as they were at one moment. The files stay until `release`."""
 
     def __init__(self, pages: "Pages", pager: Pager) -> None:
         self.runs, self._pages = list(map(SealedRun._make, pager.seal())), pages
         pager.add_keepers(1)
-        weakref.finalize(self, pager.add_keepers, -1)
+        self.release = weakref.finalize(self, pager.add_keepers, -1)
 
 
 class Budget:
@@ -121,6 +121,9 @@ class Pages:
     @property
     def frame_bytes(self) -> int:
         return BYTES_PER_FRAME + sum(each.row.size for each in (self._first, *self._others))
+
+    def is_first(self, column: Column) -> bool:
+        return column is self._first
 
     def counts(self) -> dict[str, int]:
         """`LogCounts`, of row_log.hpp."""

@@ -21,7 +21,7 @@ from wholestore.memory.placement import Place
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.ids import Ids
-from wholestore.store.keyed.keys import slots_of_ranks
+from wholestore.store.keyed.keys import Keys, slots_of_ranks
 from wholestore.store.paged.base import Base
 from wholestore.store.paged.folder import WorkingFolder
 from wholestore.store.paged.pages import Budget, Column, Pages, Wanted
@@ -78,7 +78,7 @@ class Disk(Place):
                 budget = Budget(WorkingFolder(Path(self.folder), name), self.memory)
                 _budgets[self, name] = budget
             most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
-            column = Column(job.runtime, row, Base())
+            column = Column(job.runtime, row, _base_of(ids, row))
             pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
         return PagedShards(job, self, ids, pages, column)
 
@@ -100,7 +100,7 @@ class PagedShards(Shards):
         slots = slots_of_ranks(job) if ids.keyed else ids.partition
         super().__init__(job, disk.placement, slots, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
-        self._is_keyed = ids.keyed
+        self._ids = ids
         self._own = _PagedSource(ids, pages, column)
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
 
@@ -111,7 +111,7 @@ class PagedShards(Shards):
         return self.pages.holding(self._own.wanted(slots, NEGATIVE), writes=True)
 
     def page_in(self, ids: torch.Tensor) -> None:
-        wanted = _by_key(ids) if self._is_keyed else self._own.wanted(ids, 0)
+        wanted = _by_key(ids) if self._ids.keyed else self._own.wanted(ids, 0)
         with self.pages.holding(wanted, writes=False):
             pass
 
@@ -133,12 +133,37 @@ class PagedShards(Shards):
             values = copy_into(runtime.empty(given.shape, self.row.dtype), given)
             self._own.write(Write(part, values, assume_unique=True), None)
 
-    def renew(self, base: Base) -> None:
-        """This rank's rows become the base's, and take no disk."""
-        self.pages.renew(self.column, base)
+    def renew(self, base: Base | None = None) -> None:
+        """This rank's rows become the base's, or by default new ones, and take no disk."""
+        self.pages.renew(self.column, base or self._new_rows())
+
+    def take_over(self, base: Base) -> bool:
+        """`renew`, unless new keys or a new optimizer's state would then begin wrongly."""
+        if self._ids.keyed or not self.pages.is_first(self.column):
+            return base == self.column.base
+        self.renew(base)
+        return True
+
+    def _new_rows(self) -> Base:
+        if not self.pages.is_first(self.column):
+            return self.column.base
+        return _base_of(self._ids, self.row)
 
     def for_worker(self) -> NoReturn:
         raise self._no_workers("only its rank knows where the rows lie")
+
+
+def _base_of(ids: Ids, row: RowFormat) -> Base:
+    """Zeros, but a new key has the row that `create_embedding` would give that id."""
+    if not isinstance(ids, Keys) or not (deviation := _deviation(row)):
+        return Base()
+    return Base(seed=ids.seed, deviation=deviation)
+
+
+def _deviation(row: RowFormat) -> float:
+    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
+        return 0
+    return float((row.size // row.dtype.itemsize * (2 if row.dtype.is_complex else 1)) ** -0.5)
 
 
 def _by_key(keys: torch.Tensor) -> Wanted:

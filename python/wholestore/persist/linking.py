@@ -1,0 +1,158 @@
+"""Saving tables that lie on a `Disk`, by sharing their files with the checkpoint."""
+
+import hashlib
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wholestore.bindings.pager import CHECKSUM_BYTES
+from wholestore.errors import FileError
+from wholestore.filesystem import copy_permissions, make_durable
+from wholestore.formats.source import naming
+from wholestore.persist.manifest import Manifest
+from wholestore.persist.shards import Shard
+from wholestore.store.paged.base import Base, BaseFile
+from wholestore.store.paged.pages import Pages, SealedRuns
+from wholestore.store.paged.shards import PagedShards
+from wholestore.store.table import Table
+
+_BASE_NAME = re.compile(r"shared-[0-9a-f]{32}")
+
+Linked = tuple[dict[str, Any], dict[str, Any]]
+
+
+class _Saved(NamedTuple):
+    layout: dict[str, Any]
+    sealed: SealedRuns
+    tag: int
+    base: Base
+
+
+class LinkedTables:
+    """Made inside a vote. It writes the changed rows to their log, and takes the tables' `shards`.
+
+    Training may go on after that, and any thread may call `link`.
+    """
+
+    def __init__(self, tables: Mapping[str, Table], shards: dict[str, Shard]) -> None:
+        sealed: dict[Pages, SealedRuns] = {}
+        self._saved: dict[str, _Saved] = {}
+        for name, table in tables.items():
+            if isinstance(paged := table.shards, PagedShards):
+                pages, column = paged.pages, paged.column
+                sealed[pages] = sealed.get(pages) or pages.seal()
+                layout = shards.pop(name).layout
+                self._saved[name] = _Saved(layout, sealed[pages], column.tag, column.base)
+
+    def release(self) -> None:
+        """Cleaning may remove the files again."""
+        for saved in self._saved.values():
+            saved.sealed.release()
+        self._saved = {}
+
+    def link(self, checkpoint: Path, data: str, rank: int, like: str) -> Linked:
+        """Puts this rank's files into the data folder. Returns those, and its part of each log."""
+        if not self._saved:
+            return {}, {}
+        folder, logs, bits = _DataFolder(checkpoint / data, checkpoint / like), {}, bytearray()
+        live_file, runs = f"{data}/rank{rank}.live", dict[str, dict[str, Any]]()
+        for name, (_, sealed, tag, base) in self._saved.items():
+            logs[name] = {"runs": [], "base": None if rank else _described(base, folder)}
+            logs[name]["saved_in"] = data  # so that two saves differ, as their keys may
+            for path, records, fields, live in sealed.runs:
+                tags, sizes = zip(*fields, strict=True)
+                if tag not in tags:
+                    continue
+                if path not in runs:
+                    size = {"records": records, "record_bytes": sum(sizes) + CHECKSUM_BYTES}
+                    file = folder.share(Path(path), f"shared-{Path(path).name}", size)
+                    runs[path] = {"file": file, "live": {"file": live_file, "offset": len(bits)}}
+                    bits += live
+                logs[name]["runs"].append(runs[path] | {"offset": sum(sizes[: tags.index(tag)])})
+        if bits:
+            with naming(path_of_bits := checkpoint / live_file):
+                with path_of_bits.open("xb") as file_of_bits:
+                    copy_permissions(checkpoint / like, path_of_bits)
+                    file_of_bits.write(bits)
+                make_durable(path_of_bits)
+            folder.files[live_file] = {"bytes": len(bits), "crc32": zlib.crc32(bits)}
+        return folder.files, logs
+
+    def add_to(self, manifest: Manifest, by_rank: Sequence[Linked]) -> dict[str, Any]:
+        """Adds the arrays, and returns all ranks' files."""
+        for name, saved in self._saved.items():
+            runs = [run for _, logs in by_rank for run in logs[name]["runs"]]
+            log = by_rank[0][1][name] | {"runs": runs}
+            manifest.arrays[name] = saved.layout | {"parts": [], "log": log}
+        return {file: entry for files, _ in by_rank for file, entry in files.items()}
+
+
+class _DataFolder:
+    def __init__(self, data: Path, like: Path) -> None:
+        self._data, self._like, self.files = data, like, dict[str, Any]()
+        self._earlier = [each for each in data.parent.glob("wholestore-*") if each != data]
+
+    def share(
+        self, source: Path, name: str, facts: dict[str, Any], shown: Path | None = None
+    ) -> str:
+        """The file's path in the checkpoint. Equal names mean equal files, also between saves."""
+        with naming(shown or source):
+            size = source.stat().st_size
+        with naming(path := self._data / name):
+            copies = [folder / name for folder in self._earlier if _has_size(folder / name, size)]
+            if not path.exists() and not any(_link(each, path) for each in (source, *copies)):
+                path = copies[0] if copies else self._copy(source, path)
+            make_durable(path)
+        self.files[file := f"{path.parent.name}/{name}"] = {"bytes": size, **facts}
+        return file
+
+    def _copy(self, source: Path, path: Path) -> Path:
+        """A later save must not take half a copy for a whole one."""
+        shutil.copyfile(source, draft := path.with_name(f"{path.name}.draft"))
+        copy_permissions(self._like, draft)
+        make_durable(draft)
+        return draft.rename(path)
+
+
+def _described(base: Base, folder: _DataFolder) -> dict[str, Any]:
+    def share(path: Path) -> str:
+        file = base.open_files[path]
+        if not file.is_unchanged():
+            raise FileError(f"{path}: it was changed after its table was opened")
+        # By its descriptor, since its name may be gone, or another file's by now.
+        source, facts = Path(f"/proc/self/fd/{file.descriptor}"), {"sample_crc32": file.sample}
+        return folder.share(source, _name_of(path, file), facts, path)
+
+    described: dict[str, Any] = {"value": base.value, "end": base.end}
+    if base.seed is not None:
+        described |= {"seed": base.seed, "deviation": base.deviation}
+    return described | ({} if base.files is None else {"files": base.files.describe(share)})
+
+
+def _name_of(path: Path, file: BaseFile) -> str:
+    if _BASE_NAME.fullmatch(path.name):  # it comes from a checkpoint
+        return path.name
+    identity = repr((os.path.realpath(path), file.version, file.sample)).encode(errors="replace")
+    return f"shared-{hashlib.blake2b(identity, digest_size=16).hexdigest()}"
+
+
+def _has_size(path: Path, size: int) -> bool:
+    with suppress(OSError):
+        return path.stat().st_size == size
+    return False
+
+
+def _link(source: Path, path: Path) -> bool:
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:  # only with a folder's descriptor does Python follow a symbolic link
+        os.link(source, path.name, dst_dir_fd=folder, follow_symlinks=True)
+    except OSError:  # each file system refuses with an errno of its own
+        return False
+    finally:
+        os.close(folder)
+    return True
