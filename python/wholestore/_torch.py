@@ -6,19 +6,23 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._library.effects import EffectType
 from torch.distributed import distributed_c10d
 from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.data._utils import signal_handling
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def with_grad_mode(
@@ -188,6 +192,12 @@ def wrapper_tensor(
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+def wrapper_like(kind: type[Wrapper], view: torch.Tensor) -> Wrapper:
+    """As `wrapper_tensor`, with the strides and the offset of a view."""
+    layout = view.shape, view.stride(), view.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=view.dtype, device=view.device)
+
+
 def without_torch_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **kwargs)
@@ -286,3 +296,52 @@ def around_loader_workers_handlers(wrapper: Callable[[Callable[[], None]], None]
     module: Any = signal_handling
     torchs = module._set_worker_signal_handlers
     module._set_worker_signal_handlers = functools.partial(wrapper, torchs)
+
+
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile out of its calls too. Unlike `compiler.disable`, it costs nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def keep_in_order(library: torch.library.Library, operator: str) -> None:
+    """A compiler then neither merges, drops nor moves calls of the operator."""
+    library._register_effectful_op(operator, EffectType.ORDERED)
+
+
+@contextmanager
+def autograd_in_operator(grad_enabled: bool) -> Iterator[None]:
+    """The dispatcher turns autograd off for the body of an operator."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        yield
+
+
+class _Using(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def accumulator_of(leaf: torch.Tensor) -> Any:
+    """Its node, if it takes a gradient. torch's way to that needs a view of the leaf."""
+    user = _Using.apply(leaf)
+    return user.grad_fn and user.grad_fn.next_functions[0][0]
+
+
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """For what is traced in the block. Inductor cannot repeat an effect for a checkpoint."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    nodes = [] if mode is None else mode.tracer.graph.nodes
+    before = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

@@ -72,7 +72,23 @@ def test_a_write_through_a_state_dict_reaches_the_table_or_is_refused(comm):
     else:
         with pytest.raises(ws.InvalidTypeError, match="use load_state_dict"):
             embedding.state_dict()["weight"].mul_(2)
+        rows = embedding.state_dict()["weight"]
+        for view in rows[:4], rows.T[1], rows.chunk(2)[1].view(-1), rows.data[3:][:2].detach():
+            with pytest.raises(ws.InvalidTypeError, match="use load_state_dict"):
+                view[:1] = 1
+        assert_same(rows.T[2:].contiguous().cpu(), FULL.T[2:].contiguous())
+        assert_same(everything(ws.from_tensor(comm, rows[3:9])), FULL[3:9])
     assert_same(everything(embedding.weight), FULL * (2 if comm.size == 1 else 1))
+
+
+@pytest.mark.ranks(1, 2)
+def test_safetensors_finds_that_two_names_are_one_table(comm, tmp_path):
+    table = ws.from_tensor(comm, FULL)
+    model = torch.nn.Sequential(ws.Embedding(table), ws.Embedding(table))
+    safetensors.torch.save_model(model, path := tmp_path / f"{comm.rank}.safetensors")
+    saved = safetensors.torch.load_file(path)
+    assert list(saved) == ["0.weight"]
+    assert_same(saved["0.weight"], FULL)
 
 
 @pytest.mark.ranks(2)

@@ -1,5 +1,6 @@
 """How a table appears in a `state_dict`."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,18 +11,101 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.create import copy_rows, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
 
+# The copy of a table that a raw pointer was given out for. Savers find tied weights by its address.
+_lasting: "weakref.WeakValueDictionary[WholeTensor, torch.Tensor]" = weakref.WeakValueDictionary()
 
-class ShardTensor(torch.Tensor):
+
+class _Readable(torch.Tensor):
+    """Operations get its `rows`. A write to a copy of them would be lost, and so is refused."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    def rows(self, operation: str, device: torch.device | None = None) -> torch.Tensor:
+        raise NotImplementedError
+
+    def is_own(self) -> bool:
+        """Whether `rows` are the table's own memory, which this rank may write."""
+        return False
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, kwargs = _torch.operator_name(func), kwargs or {}
+        if name in ("detach", "alias") and isinstance(args[0], ShardTensor):
+            return ShardTensor(args[0].table)
+        written = (args[0] if name.endswith("_") else None, kwargs.get("out"))
+        for target in _torch.tree_leaves(written):
+            if isinstance(target, _Readable) and not target.is_own():
+                raise InvalidTypeError(
+                    f"{func} cannot write to a table of several ranks, or a frozen one, through a "
+                    "state_dict; use load_state_dict, or write to the module's weight"
+                )
+        views_a_copy = func.is_view and not args[0].is_own()
+        # A table may be larger than a GPU, so a copy for the host never passes through one.
+        to_host = kwargs.get("device") == CPU or (name == "copy_" and args[0].is_cpu)
+        device = CPU if to_host else None
+
+        def rows_of(tensor: _Readable) -> torch.Tensor:
+            return tensor.viewed_rows(name) if views_a_copy else tensor.rows(name, device)
+
+        args, kwargs = _torch.tree_map_only(_Readable, rows_of, (args, kwargs))
+        result = func(*args, **kwargs)
+        return _torch.tree_map_only(torch.Tensor, _Slice, result) if views_a_copy else result
+
+    def viewed_rows(self, operation: str) -> torch.Tensor:
+        return self.rows(operation)
+
+    def lasting_rows(self, operation: str) -> torch.Tensor:
+        """At one address for as long as this tensor lives, as safetensors needs them."""
+        return self.rows(operation)
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
+
+    def data_ptr(self) -> int:
+        return self.lasting_rows("data_ptr").data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.lasting_rows("untyped_storage").untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.rows("torch.save or pickle", CPU).cpu().__reduce_ex__(protocol)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.rows("numpy").numpy(force=force)
+        array.flags.writeable = self.is_own()
+        return array
+
+    def tolist(self) -> Any:
+        return self.rows("tolist", CPU).tolist()
+
+
+class _Slice(_Readable):
+    """A view of a copy of a table's rows."""
+
+    _view: torch.Tensor
+
+    @staticmethod
+    def __new__(cls, view: torch.Tensor) -> "_Slice":
+        tensor = _torch.wrapper_like(cls, view)
+        tensor._view = view
+        return tensor
+
+    def rows(self, operation: str, device: torch.device | None = None) -> torch.Tensor:
+        return self._view
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._view)
+
+
+class ShardTensor(_Readable):
     """Has the whole table's shape. It reads all rows where one rank can, and otherwise refuses.
 
     torch.distributed.checkpoint finds the shard through the three methods at the end.
     """
 
     table: WholeTensor
-    _copy: torch.Tensor | None = None  # that a raw pointer has been given out for
+    _copy: torch.Tensor | None = None  # keeps the one in `_lasting`
     _is_being_saved = False  # and so only read, which a frozen table allows
-
-    __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls, table: WholeTensor) -> "ShardTensor":
@@ -29,24 +113,6 @@ class ShardTensor(torch.Tensor):
         tensor = _torch.wrapper_tensor(cls, table.shape, table.dtype, device)
         tensor.table = table
         return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        name, kwargs = _torch.operator_name(func), kwargs or {}
-        if name in ("detach", "alias"):
-            return cls(args[0].table)
-        written = (args[0] if name.endswith("_") else None, kwargs.get("out"))
-        for target in _torch.tree_leaves(written):
-            if isinstance(target, cls) and not target.is_own():
-                raise InvalidTypeError(
-                    f"{func} cannot write to a table of several ranks, or a frozen one, through a "
-                    "state_dict; use load_state_dict, or the table's local()"
-                )
-        # A table may be larger than a GPU, so a copy for the host never passes through one.
-        to_host = kwargs.get("device") == CPU or (name == "copy_" and args[0].is_cpu)
-        device = CPU if to_host else None
-        args, kwargs = _torch.tree_map_only(cls, lambda t: t.rows(name, device), (args, kwargs))
-        return func(*args, **kwargs)
 
     def rows(self, operation: str, device: torch.device | None = None) -> torch.Tensor:
         """All of them: a lone rank's own memory, and otherwise a copy."""
@@ -80,9 +146,6 @@ class ShardTensor(torch.Tensor):
         copies = self.table.device != CPU and not table_of(self.table, "table").exchanges
         return super().to(CPU, copy=copies)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.rows("torch.save or pickle", CPU).cpu().__reduce_ex__(protocol)
-
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         rows = self.rows("deepcopy")
         return rows.clone() if self.is_own() else rows
@@ -90,27 +153,20 @@ class ShardTensor(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardTensor({self.table})"
 
-    def data_ptr(self) -> int:
-        return self._lasting_rows("data_ptr").data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self._lasting_rows("untyped_storage").untyped_storage()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.rows("numpy").numpy(force=force)
-
-    def tolist(self) -> Any:
-        return self.rows("tolist", CPU).tolist()
-
     def is_own(self) -> bool:
-        """Whether this rank holds all rows, and may write them."""
         return table_of(self.table, "table").job.size == 1 and not self.table.frozen
 
-    def _lasting_rows(self, operation: str) -> torch.Tensor:
-        """At one address for as long as this tensor lives, as safetensors needs them."""
+    def viewed_rows(self, operation: str) -> torch.Tensor:
+        return self.rows(operation) if self._copy is None else self.lasting_rows(operation)
+
+    def lasting_rows(self, operation: str) -> torch.Tensor:
         if self._copy is None:
-            self._copy = self.rows(operation)
-        elif not self.is_own():
+            shared = _lasting.get(self.table)
+            if shared is None or shared.shape != self.shape or self.is_own():
+                self._copy = _lasting[self.table] = self.rows(operation)
+                return self._copy
+            self._copy = shared
+        if not self.is_own():
             read_rows(self.table, 0, self._copy)
         return self._copy
 
