@@ -1,14 +1,16 @@
 """Every private name of torch that wholestore uses, so that an upgrade has one file to check."""
 
 import functools
+import importlib.machinery
 import itertools
+import operator
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -129,6 +131,29 @@ def is_converting_module() -> bool:
     """Whether `Module.to`, or one of its kind, is what has called a torch function."""
     code = torch.nn.Module._apply.__code__
     return any(frame.f_code is code for frame in itertools.islice(_callers(), 12))
+
+
+class HiddenFromConversion:
+    """For `__tensor_flatten__`. `Module.to` swaps what has it, which fails after torch.compile."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, tensor: object, kind: type) -> Any:
+        if tensor is not None and is_converting_module():
+            raise AttributeError
+        return self._method.__get__(tensor, kind)
+
+
+def is_making_fake() -> bool:
+    """Whether the compiler has called a torch function to copy a tensor's description."""
+    files = (frame.f_globals.get("__name__") for frame in itertools.islice(_callers(), 8))
+    return "torch._subclasses.meta_utils" in files
+
+
+def is_tracing_users_code() -> bool:
+    """As opposed to the compiler's own look at a tensor. The compiler must have been imported."""
+    return torch._dynamo.utils.get_current_node() is not None
 
 
 def is_called_by_optimizer() -> bool:
@@ -291,6 +316,20 @@ def own_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     return module._parameters.get(name)
 
 
+parameters_of = operator.attrgetter("_parameters")  # of a module, as the dict that it goes on using
+
+
+def in_one_launch(group: Any, device: torch.device, queue: Callable[[], object]) -> Any:
+    """What `queue` starts on an NCCL group, as one group call. Returns the work to wait for."""
+    backend = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else group
+    backend._start_coalescing()
+    try:
+        queue()
+    finally:
+        work = backend._end_coalescing()
+    return work
+
+
 def around_loader_workers_handlers(wrapper: Callable[[Callable[[], None]], None]) -> None:
     """As a DataLoader's worker starts, `wrapper` gets the call that sets its signal handlers."""
     module: Any = signal_handling
@@ -303,6 +342,7 @@ def never_compiled(function: Function) -> Function:
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
     return function
 
 
@@ -345,3 +385,45 @@ def never_recomputed() -> Iterator[None]:
     for node in itertools.islice(reversed(nodes), len(nodes) - before):
         if "recompute" in node.meta:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+class _AfterImport:
+    """An import hook, for modules that take most of a second and that few programs need."""
+
+    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
+        self._name, self._callback = name, callback
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        spec: Any = name == self._name and importlib.machinery.PathFinder.find_spec(name, path)
+        if spec:
+            spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)
+        return spec or None
+
+    def _run(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
+        run(module)
+        self._callback(module)
+
+
+def _wrap_once_imported(name: str, function: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(module: ModuleType) -> None:
+        setattr(module, function, functools.partial(wrapper, getattr(module, function)))
+
+    if name in sys.modules:
+        wrap(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, wrap))
+
+
+def around_fsdps_grouping(wrapper: Callable[[list[Any], torch.dtype | None], list[Any]]) -> None:
+    """`wrapper` gets the parameters of `fully_shard` and their `param_dtype`, and leaves some."""
+
+    def group(torchs: Any, state: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return torchs(state, wrapper(parameters, state._mp_policy.param_dtype), *args, **kwargs)
+
+    module = "torch.distributed.fsdp._fully_shard._fully_shard"
+    _wrap_once_imported(module, "_init_param_group", group)
+
+
+def around_making_state_to_load(wrapper: Callable[[Any, torch.optim.Optimizer], None]) -> None:
+    """`wrapper` gets the function with which `get_state_dict` gives an optimizer its state."""
+    _wrap_once_imported("torch.distributed.checkpoint.state_dict", "_init_optim_state", wrapper)

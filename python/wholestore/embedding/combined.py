@@ -1,7 +1,6 @@
 """One torch optimizer over a dense one and one for rows."""
 
-import functools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,8 +11,7 @@ from wholestore.comm.job import sections_of
 from wholestore.embedding.arguments import Group
 from wholestore.embedding.optimizer import RowOptimizer, jobs_of, step_after
 from wholestore.embedding.saved_state import saved_groups, vote_on_loading
-from wholestore.embedding.torch_optimizers import parameters_of, watch_optimizer
-from wholestore.embedding.weight import weights_in
+from wholestore.embedding.taking_out import take_out, without_tables
 from wholestore.errors import InvalidTypeError, InvalidValueError
 
 
@@ -49,7 +47,7 @@ class Combined(torch.optim.Optimizer):
         self.taken_out = [
             places
             for optimizer in self.optimizers
-            for places in _take_out(optimizer, () if isinstance(optimizer, RowOptimizer) else owned)
+            for places in take_out(optimizer, () if isinstance(optimizer, RowOptimizer) else owned)
         ]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
@@ -139,7 +137,7 @@ class Combined(torch.optim.Optimizer):
         return {name: vars(self)[name] for name in ("defaults", "optimizers", "taken_out")}
 
     def _divide(self, state_dict: Mapping[str, Any]) -> list[dict[str, Any]]:
-        state_dict = _without_tables(self.taken_out, self, state_dict)
+        state_dict = without_tables(self.taken_out, self, state_dict)
         saved, parts = saved_groups(self, state_dict), []
         for optimizer in self.optimizers:
             groups = [saved.pop(0) for _ in optimizer.param_groups]
@@ -154,36 +152,3 @@ class Combined(torch.optim.Optimizer):
 def row_optimizers(thing: object) -> list[RowOptimizer]:
     inner = thing.optimizers if isinstance(thing, Combined) else [thing]
     return [optimizer for optimizer in inner if isinstance(optimizer, RowOptimizer)]
-
-
-def _take_out(optimizer: torch.optim.Optimizer, owned: Container[object]) -> list[list[int]]:
-    """Listed twice, a table would count twice for whatever clips or saves all the groups."""
-    taken_out = []
-    for group in optimizer.param_groups:
-        places = [place for place, parameter in enumerate(group["params"]) if parameter in owned]
-        for place in reversed(places):
-            optimizer.state.pop(group["params"].pop(place), None)
-            if "param_names" in group:
-                del group["param_names"][place]
-        taken_out.append(places)
-    if any(taken_out):
-        optimizer.register_load_state_dict_pre_hook(functools.partial(_without_tables, taken_out))
-    if not isinstance(optimizer, RowOptimizer) and weights_in(parameters_of(optimizer)):
-        watch_optimizer(optimizer)
-    return taken_out
-
-
-def _without_tables(
-    taken_out: list[list[int]], optimizer: torch.optim.Optimizer, saved: Any
-) -> Any:
-    """For a state that was saved while the groups still listed the tables, or their anchors."""
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= {*saved}:
-        return saved
-    groups, dropped = [dict(group) for group in saved["param_groups"]], set()
-    for group, own, places in zip(groups, optimizer.param_groups, taken_out, strict=False):
-        if places and len(group["params"]) == len(own["params"]) + len(places):
-            dropped |= {group["params"][place] for place in places}
-            for name in {"params", "param_names"} & group.keys():
-                group[name] = [item for at, item in enumerate(group[name]) if at not in places]
-    state = {index: value for index, value in saved["state"].items() if index not in dropped}
-    return {**saved, "state": state, "param_groups": groups}

@@ -16,6 +16,7 @@ from wholestore.embedding.trainable import Trainable
 from wholestore.embedding.virtual import UNHANDLED, Call, Derive, Excerpt, Wrapper, plain_copy
 from wholestore.errors import InvalidValueError
 from wholestore.store.call_gradient import Factor
+from wholestore.tensor.dtensors import whole
 
 _PRODUCTS = ("mul", "rmul", "multiply")
 _QUOTIENTS = ("div", "truediv", "divide", "true_divide")
@@ -238,6 +239,7 @@ class _Check(Wrapper):
 
 
 def as_factor(number: Any) -> Factor:
+    number = whole(number)  # as from torch's clipping under FSDP
     if isinstance(number, torch.Tensor) and not number.is_cpu:
         return number.detach().to(torch.float32, copy=True).reshape(())
     return float(number)

@@ -65,8 +65,7 @@ class _Loan:
         self.optimizer, self.frame = optimizer, frame
         self.places: list[_Place] = []
         self.inner: list[optim.Optimizer] = []  # that it calls, over the same groups
-        step = inspect.unwrap(type(optimizer).step)
-        self.by_shard = any(inspect.unwrap(kind.step) is step for kind in _ELEMENTWISE)
+        self.by_shard = _steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
     def around(self, closure: Callable[[], Any]) -> Any:
@@ -182,11 +181,8 @@ class _Loan:
             weight.trained.check_readable_whole(f"{name}, which may mix a parameter's elements,")
 
     def _lend_shard(self, place: _Place, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
-        table, state = place.table, self.optimizer.state.get(place.weight, {})
-        for name in sorted(state):
-            if isinstance(state[name], torch.Tensor) and state[name].dim():
-                kept = self._as_table(place, name, state[name])
-                state[name], place.shards[name] = ShardTensor(kept), _own_rows(kept)
+        table, state = place.table, _state_in_tables(self.optimizer, place)
+        place.shards = {name: _own_rows(kept) for name, kept in state.items()}
         rows = _own_rows(place.weight.table)
         place.stand_in = torch.nn.Parameter(rows)
         slots, values = torch.empty(0, dtype=torch.int64, device=rows.device), rows[:0]
@@ -233,20 +229,8 @@ class _Loan:
                 value = ShardTensor(kept)
             self.optimizer.state[place.weight][name] = value
 
-    def _as_table(self, place: _Place, name: str, value: torch.Tensor) -> WholeTensor:
-        """Collective. State that was loaded, or that the optimizer was made with, is whole."""
-        if isinstance(value, ShardTensor) and table_of(value.table, name) in place.table.companions:
-            return value.table
-        if value.shape != place.weight.shape:
-            raise InvalidValueError(
-                f"step: {type(self.optimizer).__name__} has a {name} of {tuple(value.shape)} for a "
-                f"table of {tuple(place.weight.shape)}; if ws.optim trained the table when this "
-                "state was saved, make that optimizer too"
-            )
-        load_rows(kept := new_state(place, name), value, name)
-        return kept
 
-
+@_torch.never_compiled
 def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if getattr(optimizer, "_steps_rows", False):
         return None
@@ -270,6 +254,7 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments
     return args, {**kwargs, "closure": lending}
 
 
+@_torch.never_compiled
 def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for loan in _loans[:]:
         if loan.frame is _callers_frame():
@@ -300,6 +285,42 @@ def make_state(optimizer: optim.Optimizer, names: Callable[[int], list[str]]) ->
             state = optimizer.state[place.weight]
             if not isinstance(state.get(name), ShardTensor):
                 state[name] = ShardTensor(new_state(place, name))
+
+
+def shard_state(optimizer: optim.Optimizer) -> None:
+    """Collective. Moves whole state into tables, as its next step would."""
+    for place in _places(optimizer) if _steps_by_shard(optimizer) else ():
+        _state_in_tables(optimizer, place)
+
+
+def _steps_by_shard(optimizer: optim.Optimizer) -> bool:
+    step = inspect.unwrap(type(optimizer).step)
+    return any(inspect.unwrap(kind.step) is step for kind in _ELEMENTWISE)
+
+
+def _state_in_tables(optimizer: optim.Optimizer, place: _Place) -> dict[str, WholeTensor]:
+    state, tables = optimizer.state.get(place.weight, {}), {}
+    for name in sorted(state):
+        if isinstance(state[name], torch.Tensor) and state[name].dim():
+            tables[name] = _as_table(optimizer, place, name, state[name])
+            state[name] = ShardTensor(tables[name])
+    return tables
+
+
+def _as_table(
+    optimizer: optim.Optimizer, place: _Place, name: str, value: torch.Tensor
+) -> WholeTensor:
+    """Collective. State that was loaded, or that the optimizer was made with, is whole."""
+    if isinstance(value, ShardTensor) and table_of(value.table, name) in place.table.companions:
+        return value.table
+    if value.shape != place.weight.shape:
+        raise InvalidValueError(
+            f"step: {type(optimizer).__name__} has a {name} of {tuple(value.shape)} for a "
+            f"table of {tuple(place.weight.shape)}; if ws.optim trained the table when this "
+            "state was saved, make that optimizer too"
+        )
+    load_rows(kept := new_state(place, name), value, name)
+    return kept
 
 
 def new_state(place: _Place, name: str) -> WholeTensor:
@@ -351,6 +372,7 @@ def _own_rows(tensor: WholeTensor) -> torch.Tensor:
     return tensor.local()
 
 
+@_torch.never_compiled
 def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     """After its step, it leaves the gradients that still await their owner's."""
     _mend()

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from wholestore import _torch
+from wholestore.embedding.torch_distributed import leave_tables_out, make_state_to_load
 from wholestore.embedding.torch_optimizers import after_step, before_step
 from wholestore.embedding.weight import Weight
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
@@ -26,6 +27,8 @@ def watch_torch() -> None:
     register_module_module_registration_hook(_when_wrapped)
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
+    _torch.around_fsdps_grouping(leave_tables_out)
+    _torch.around_making_state_to_load(make_state_to_load)
 
 
 def add_state_hooks(module: torch.nn.Module) -> None:

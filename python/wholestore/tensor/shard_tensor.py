@@ -82,19 +82,19 @@ class _Readable(torch.Tensor):
 class _Slice(_Readable):
     """A view of a copy of a table's rows."""
 
-    _view: torch.Tensor
+    viewed: torch.Tensor
 
     @staticmethod
     def __new__(cls, view: torch.Tensor) -> "_Slice":
         tensor = _torch.wrapper_like(cls, view)
-        tensor._view = view
+        tensor.viewed = view
         return tensor
 
     def rows(self, operation: str, device: torch.device | None = None) -> torch.Tensor:
-        return self._view
+        return self.viewed
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._view)
+        return repr(self.viewed)
 
 
 class ShardTensor(_Readable):
