@@ -29,7 +29,7 @@ def traced(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Argume
             with _ranges(f"wholestore::{name}"):
                 return function(*arguments, **options)
 
-        return call
+        return _torch.never_compiled(call)  # which could not follow a native call
 
     return decorate
 

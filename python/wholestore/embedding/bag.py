@@ -9,7 +9,9 @@ from wholestore.embedding.lookup import check_bag_options, pool
 from wholestore.embedding.module import (
     TableModule,
     has_table,
+    joins_graph,
     outside_graphs,
+    settings_of,
     table_with,
     use_of,
     weight_for,
@@ -122,7 +124,13 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):  # type: ignore[misc]
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
             InvalidValueError: The offsets are malformed, which on a GPU may show later too.
         """
-        return outside_graphs(self._pool)(input, offsets, per_sample_weights)
+        inputs = input, offsets, per_sample_weights
+        if torch.compiler.is_compiling() and joins_graph(self, *inputs):
+            from wholestore.embedding import compiled
+
+            pooling = self.mode, self.include_last_offset
+            return compiled.bags(self.weight, settings_of(self), *pooling, *inputs)
+        return outside_graphs(self._pool)(*inputs)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import torch
 
-from wholestore._torch import own_parameter
+from wholestore._torch import never_compiled, own_parameter
 from wholestore.comm.communicator import Communicator, live_communicator
+from wholestore.embedding.handles import refuse_export
 from wholestore.embedding.initial import Init, reset_rows
 from wholestore.embedding.keyed import padding_for
 from wholestore.embedding.lookup import gather, look_up
@@ -208,7 +209,14 @@ class Embedding(TableModule, torch.nn.Embedding):  # type: ignore[misc]
         Raises:
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
         """
-        return outside_graphs(self._look_up)(input if ids is None else ids, dtype)
+        ids = input if ids is None else ids
+        if torch.compiler.is_compiling() and joins_graph(self, ids):
+            from wholestore.embedding import compiled
+
+            return compiled.rows(
+                self.weight, ids, settings_of(self), self.scale_grad_by_freq, dtype
+            )
+        return outside_graphs(self._look_up)(ids, dtype)
 
     def _look_up(self, ids: ArrayLike, dtype: torch.dtype | None) -> torch.Tensor:
         if not has_table(self):
@@ -222,6 +230,22 @@ def has_table(module: TableModule) -> bool:
     return isinstance(own_parameter(module, "weight"), Weight)
 
 
+def joins_graph(module: TableModule, first: object, *optional: object) -> bool:
+    """Whether torch.compile's graph can hold a lookup with these inputs."""
+    inputs = first, *(each for each in optional if each is not None)
+    return has_table(module) and all(map(is_dense_tensor, inputs))
+
+
+def is_dense_tensor(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_nested
+
+
+def settings_of(module: TableModule) -> tuple[int | None, float | None, float, bool]:
+    """As a `Use` has them."""
+    norm_type = 2.0 if module.max_norm is None else module.norm_type  # a float is traced twice
+    return module.padding_idx, module.max_norm, norm_type, module.training
+
+
 def use_of(module: TableModule) -> Use:
     weight = own_parameter(module, "weight")
     if not isinstance(weight, Weight):
@@ -229,8 +253,7 @@ def use_of(module: TableModule) -> Use:
             f"this {type(module).__name__}'s weight has been replaced by one that is no table; "
             "call the module by itself, or give it a table's weight"
         )
-    settings = module.padding_idx, module.max_norm, module.norm_type
-    return Use(weight.trained, *settings, module.training)
+    return Use(weight.trained, *settings_of(module))
 
 
 def weight_for(
@@ -284,20 +307,13 @@ def _check_cut(module: "weakref.ref[TableModule]", rows: int) -> None:
 
 
 def outside_graphs(look_up: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """torch.compile runs a lookup as it is, between the graphs that it makes."""
+    """torch.compile runs a lookup of lists or arrays as it is, between the graphs that it makes."""
     if not torch.compiler.is_compiling():
         return look_up
     return functools.partial(_call_uncompiled, look_up)
 
 
+@never_compiled
 def _call_uncompiled(look_up: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    result: Result = torch.compiler.disable(_unless_exporting)(look_up, *arguments, **options)
-    return result
-
-
-def _unless_exporting(look_up: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
-    if torch.compiler.is_exporting():  # which in compiled code is always true on torch 2.11
-        raise InvalidTypeError(
-            "torch.export cannot record a lookup in a table; export ws.unshard(model) instead"
-        )
+    refuse_export()
     return look_up(*arguments, **options)

@@ -221,6 +221,7 @@ class _Lookup(torch.autograd.Function):
         return results
 
     @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[None, torch.Tensor | None, None]:
         pending, (trains, weighs, _) = ctx.pending, ctx.needs_input_grad
         gradient = tuple(map(_strided, given)) if ctx.several else _strided(given[0])

@@ -112,6 +112,7 @@ class Virtual(torch.Tensor):
         return InvalidTypeError(f"{operation} cannot take {self.what}; {self.way_out}")
 
     @classmethod
+    @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = names.name_of(func)
         if name in names.METADATA:
@@ -129,6 +130,7 @@ class Wrapper(Virtual):
         raise NotImplementedError
 
     @classmethod
+    @_torch.never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only what torch calls from C++ gets here."""
         name, leaves = _torch.operator_name(func), _torch.tree_leaves((args, kwargs))

@@ -1,12 +1,11 @@
 """A table as a Parameter: a tensor with the table's shape and no memory."""
 
-import itertools
+import functools
 import operator
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from wholestore.checks import whole_number
 from wholestore.embedding import function_names as names
 from wholestore.embedding import indexing, lookup
 from wholestore.embedding.gradient_view import GradientView, dense_for
+from wholestore.embedding.handles import handle_for, refuse_export
 from wholestore.embedding.table_gradient import TableGradient
 from wholestore.embedding.trainable import TRAINABLE_DTYPES, Limits, Trainable
 from wholestore.embedding.virtual import (
@@ -34,14 +34,19 @@ from wholestore.tensor.keyed import KeyedTensor
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
 from wholestore.tensor.whole_tensor import WholeTensor
 
-# By the number in a weight's `handle`, which is all that compiled code is given.
-by_handle: "weakref.WeakValueDictionary[int, Trainable]" = weakref.WeakValueDictionary()
-_handles = itertools.count()
-
 _CLONE_HAS_NO_GRADIENT = (
     "weight.clone() is a new table, through which no gradient reaches the weight; write "
     "weight[:].clone() for a tensor that passes it on, or detach() the copy"
 )
+
+
+class Fixed(NamedTuple):
+    """What a compiled graph takes for granted of a weight, besides its shape."""
+
+    dtype: torch.dtype
+    device: torch.device
+    of_lookups: torch.dtype
+    keyed: bool
 
 
 def _tables_or_torchs(name: str, is_torchs: Callable[..., bool]) -> Any:
@@ -156,6 +161,7 @@ class Weight(Wrapper):
         return indexing.excerpt_of(self.trained, slice(None)), lambda rows: rows
 
     @classmethod
+    @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding and isinstance(args[1], Weight):
             return lookup.as_embedding(args[1].trained, args[0], **kwargs)
@@ -207,15 +213,31 @@ class Weight(Wrapper):
                 return
         super().__setattr__(name, value)
 
-    # For torch.compile, which is given the handle alone.
+    # For torch.compile, whose graphs are given the handle alone.
 
-    @property
+    @functools.cached_property
     def handle(self) -> torch.Tensor:
-        if "_handle" not in vars(self):
-            by_handle[number := next(_handles)] = self.trained
-            vars(self)["_handle"] = torch.tensor(number, device="cpu")
-        handle: torch.Tensor = vars(self)["_handle"]
-        return handle
+        return handle_for(self)
+
+    @_torch.HiddenFromConversion
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
+        refuse_export()
+        return ["handle"], self.for_graphs()
+
+    def for_graphs(self) -> Fixed:
+        table = self.trained.table
+        of_lookups = self.trained.lookup_dtype or table.row.dtype
+        return Fixed(self.dtype, table.runtime.device, of_lookups, table.keyed)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, shape: Any, stride: object) -> "Weight":
+        from wholestore.embedding.compiled import unflattened  # which imports the compiler
+
+        return unflattened(inner["handle"], shape, context)
+
+    def _stable_hash_for_caching(self) -> str:
+        """For the compiler's caches."""
+        return f"{self.shape}, {self.requires_grad}, {self.for_graphs()}"
 
     # What arrives by name.
 
@@ -232,7 +254,7 @@ class Weight(Wrapper):
         trained = self.trained
         # Every rank must join a norm or a check, and a GradScaler needs something to check.
         always = self.requires_grad and (trained.table.job.size > 1 or bool(trained.owners))
-        if always or trained.has_gradient():
+        if (always or trained.has_gradient()) and not _torch.is_making_fake():
             return GradientView(trained, trained.own_gradient(), self.dtype)
         return None
 
@@ -360,6 +382,7 @@ def _is_parameter(weight: Virtual) -> bool:
     return isinstance(weight, torch.nn.Parameter)
 
 
+@_torch.never_compiled
 def _take_dense_gradient(weight: Weight) -> None:
     """That of an autograd.Function that was given the weight itself."""
     given, trained = _torch.take_native_gradient(weight), weight.trained
