@@ -19,7 +19,6 @@ from support.values import (
     random_rows,
     shared_file,
 )
-from wholestore.store.keyed import usage
 
 KEYS = awkward_keys(30)
 
@@ -277,23 +276,6 @@ def test_lfu_lets_go_of_keys_that_are_no_longer_used(comm):
         for step in range(steps):
             embedding(first + random_ids(900, 500, seed=step))
     assert table.contains(10_000 + torch.arange(900)).all()
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.backends("cpu")
-def test_removals_and_admissions_do_not_make_eviction_read_all_scores(comm):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(usage, "MOST_WAITING", 20_000)
-        embedding = ws.Embedding(table := keyed(comm, width=1, capacity=20_000, admit_after=2))
-        table.scatter(torch.ones(20_000, 1), range(20_000))
-        embedding(range(10**6, 10**6 + 20_000))
-        scans, scan = [], usage.Usage._find_candidates
-        patch.setattr(usage.Usage, "_find_candidates", lambda *a: scans.append(scan(*a)))
-        for step in range(20):
-            embedding([-step - 1, -step - 2, -step - 3, 10**7 + step, 10**8 + step])
-            table.remove([step * 1000 + 500] * (step % 2))
-    assert table.stats().evictions > 5
-    assert len(scans) <= 2
 
 
 @pytest.mark.ranks(1, 2)

@@ -222,15 +222,23 @@ def test_a_refreshed_model_and_optimizer_train_on_as_the_trainers_do(comm, tmp_p
     def table_of(things):
         return things["model"][0].weight
 
+    def usage_of(things):
+        keys = ws.tensor.whole_tensor.table_of(table_of(things), "weight").ids
+        by_key = zip(keys.slots.keys.tolist(), keys.usage.tensor.tolist(), strict=False)
+        return keys.clock, keys.uses_since_aging, dict(by_key)
+
     trainer, follower = run(), run()
     for seed in range(5):
         step(trainer, seed)
         save_uncompacted(tmp_path, trainer, wait=False)
         if seed != 2:
             assert loads_in_full(tmp_path, follower) == (seed == 0)
+    assert table_of(trainer).stats().evictions > 10
+    assert usage_of(follower) == usage_of(trainer)
+    for things in trainer, follower:  # whose rows lie in another order, and so evict other samples
+        table_of(things).resize(None)
     for seed, things in itertools.product(range(5, 12), (trainer, follower)):
         step(things, seed)
-    assert table_of(trainer).stats().evictions > 20
     assert_same(contents(table_of(follower)), contents(table_of(trainer)))
 
 

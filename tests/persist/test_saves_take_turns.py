@@ -11,7 +11,7 @@ import torch
 import wholestore as ws
 from wholestore.persist import parts
 from wholestore.persist.reading import Reading
-from wholestore.store.keyed.slots import KeySlots
+from wholestore.store.keyed.admission import Admission
 
 pytestmark = [pytest.mark.backends("cpu"), pytest.mark.ranks(1)]
 
@@ -67,7 +67,7 @@ def test_a_signal_handler_in_the_middle_of_a_call_is_refused(comm, tmp_path, int
                 call()
             refused.append(call)
 
-    middle = (KeySlots, "apply") if interrupted == "write" else (parts, "write_data_file")
+    middle = (Admission, "apply") if interrupted == "write" else (parts, "write_data_file")
     earlier = signal.signal(signal.SIGTERM, handler)
     try:
         with before(*middle, lambda: signal.raise_signal(signal.SIGTERM)):

@@ -1,5 +1,6 @@
 """Keyed tables as tables. test_keyed_state_machine.py has their eviction and admission."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -19,7 +20,6 @@ from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_bits, random_rows
 from wholestore.memory.growing import GrowingRows
 from wholestore.store.keyed import usage
-from wholestore.store.keyed.slots import Column
 from wholestore.tensor.whole_tensor import table_of
 
 
@@ -123,20 +123,57 @@ def test_a_search_gives_keys_and_ties_go_to_the_lower(comm, metric):
     assert keyed(comm, 3).topk(queries, 2)[0].isinf().all()
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
 @pytest.mark.parametrize("evict", ["lru", "lfu"])
-def test_a_large_table_evicts_exactly_though_it_seldom_reads_all_scores(comm, evict):
-    embedding, held = ws.Embedding(table := keyed(comm, 1, capacity=600, evict=evict)), {}
-    for clock in range(80):
-        keys = (random_rows(12 if clock > 3 else 300, seed=clock) * 400).long().tolist()
+@pytest.mark.parametrize("drift", [0, 20])
+def test_sampled_eviction_hits_within_a_point_of_the_exact_order(comm, evict, drift):
+    """Zipf's law over 20,000 keys, whose favourites change by `drift` keys a step."""
+    capacity, steps, batch = 1500, 240, 250
+    embedding = ws.Embedding(table := keyed(comm, 1, capacity=capacity, evict=evict))
+    random, shares = np.random.default_rng(0), np.cumsum(1 / np.arange(1, 20_001))
+    last, uses = np.zeros((2, len(shares) + drift * steps), np.int64)
+    used = hits = exact_hits = 0
+    for clock in range(1, steps + 1):
+        keys = shares.searchsorted(random.random(batch) * shares[-1]) + drift * (steps - clock)
+        hits, exact_hits = (
+            hits + int(table.contains(keys).sum()),
+            exact_hits + (last[keys] > 0).sum(),
+        )
         embedding(keys)
-        held |= {key: (clock, held.get(key, (0, 0))[1] + 1) for key in keys}
-        order = 1 if evict == "lru" else -1
-        spare = sorted(held.keys() - keys, key=lambda key: (held[key][::order], key))
-        for key in spare[: max(0, len(held) - 600)]:
-            del held[key]
-        assert sorted(table.local_keys().tolist()) == sorted(held)
-    assert table.stats().evictions > 300
+        last[keys], uses[keys], used = clock, uses[keys] + 1, used + len(set(keys))
+        if evict == "lfu" and used >= 10 * capacity:
+            uses, used = uses // 2, 0
+        spare = np.flatnonzero((last > 0) & (last < clock))
+        order = np.lexsort((uses[spare], last[spare])[:: 1 if evict == "lru" else -1])
+        gone = spare[order[: max(0, (last > 0).sum() - capacity)]]
+        last[gone] = uses[gone] = 0
+        assert len(table) == (last > 0).sum()
+    assert table.stats().evictions > 10 * capacity
+    assert (exact_hits - hits) / (steps * batch) < 0.01
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_sample_finds_the_few_keys_that_may_be_evicted(comm):
+    embedding = ws.Embedding(table := keyed(comm, 1, capacity=3000))
+    table.scatter(torch.ones(3000, 1), range(3000))
+    held = embedding(range(5, 3000))
+    embedding(range(-5, 0))
+    assert all_keys(comm, table) == [*range(-5, 0), *range(5, 3000)]
+    assert held.all()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_evicts_far_more_keys_than_it_adds(comm):
+    keys = torch.arange(6000)
+    first = gathered(comm, filled(comm, keys, torch.ones(6000, 1)).local_keys().tolist())[0]
+    old, new = keys[~torch.isin(keys, torch.tensor(first))][:2000], torch.tensor(first[:1500])
+    table = filled(comm, old, old[:, None].float(), capacity=2000)
+    table.scatter(new[:, None].float(), new)
+    held = torch.tensor(all_keys(comm, table))
+    assert len(held) == 2000
+    assert table.contains(new).all()
+    assert_same(table[held], held[:, None].float())
 
 
 def test_waiting_keys_take_bounded_memory(comm):
@@ -148,7 +185,7 @@ def test_waiting_keys_take_bounded_memory(comm):
     embedding(torch.arange(1000, 1500))
     assert all_keys(comm, table) == [-2, -1]
     assert table.stats().refusals == 2 * 2 + 8 * 40 + 500
-    assert table_of(table, "t").ids.waiting.slots.count == 50
+    assert table_of(table, "t").ids.slots.waiting.count == 50
 
 
 @pytest.mark.ranks(2)
@@ -212,15 +249,16 @@ def test_a_table_grows_again_after_ctrl_c_while_it_grew(comm):
 @pytest.mark.parametrize("method", ["reset", "move"])
 def test_ctrl_c_while_rows_move_leaves_each_with_its_key(comm, tmp_path, method):
     keys, rows = awkward_keys(40), random_rows(40, 4)
-    table, original = filled(comm, keys[:25], rows[:25], capacity=30), getattr(Column, method)
+    table = filled(comm, keys[:25], rows[:25], capacity=30)
 
-    def interrupt_once(*arguments):
+    @contextlib.contextmanager
+    def interrupt_once():
         patch.undo()
-        original(*arguments)
+        yield
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(Column, method, interrupt_once)
+        patch.setattr(table_of(table, "t").runtime.backend, "writing", interrupt_once)
         table.remove(keys[:5]) if method == "move" else table.scatter(rows[25:], keys[25:])
     ws.save(tmp_path, {"t": table})
     for each in table, ws.open(comm, tmp_path)["t"]:
@@ -232,16 +270,17 @@ def test_ctrl_c_while_rows_move_leaves_each_with_its_key(comm, tmp_path, method)
 
 
 @pytest.mark.ranks(2)
-def test_a_mapped_gather_takes_no_vote_and_inserting_two_or_three(comm):
+def test_a_mapped_gather_takes_no_vote_and_inserting_two(comm):
     keys = awkward_keys(50)
-    for capacity, extra in (None, 1), (100, 2):
-        embedding = ws.Embedding(keyed(comm, capacity=capacity))
-        embedding(keys)
+    for options in {}, {"capacity": 50, "admit_after": 2}:
+        embedding = ws.Embedding(keyed(comm, **options))
+        for salt in 0, 0, 1:
+            embedding(keys ^ salt)
         votes = record_votes(comm)
         embedding.gather(keys)
         assert len(votes) == 0
-        embedding(keys)
-        assert len(votes) == 1 + extra
+        embedding(keys ^ 1)
+        assert len(votes) == 2
 
 
 @pytest.mark.ranks(2)
@@ -344,6 +383,28 @@ def test_tables_reserve_addresses_in_proportion_to_their_size(comm):
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
     assert tables[0][[2**17 - 1]].all()
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_more_tables_have_keys_than_there_are_open_files(comm):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(256, 2 * len(os.listdir("/dev/fd"))), limits[1])
+    )
+    try:
+        count = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        modules = {f"t{n}": ws.Embedding(keyed(comm, 128, seed=0)) for n in range(count)}
+        for keys in torch.arange(6), torch.arange(40):
+            rows = ws.EmbeddingCollection(modules)(dict.fromkeys(modules, keys))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert rows["t0"].all()
+    for module in modules.values():
+        assert_same(module.gather(keys), rows["t0"].detach())
+    (last := table_of(module.weight, "t")).why_frozen = "is frozen"
+    with pytest.raises(ws.InvalidValueError, match="ulimit -n"):
+        last.__reduce__()
 
 
 @pytest.mark.ranks(2)

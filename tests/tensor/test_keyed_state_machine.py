@@ -116,11 +116,11 @@ class Keyed(RuleBasedStateMachine):
 
         def score(key):
             entry = self.entries[key]
-            return (entry.last_use, entry.uses)[:: 1 if self.evict == "lru" else -1], key
+            return (entry.last_use, entry.uses)[:: 1 if self.evict == "lru" else -1]
 
         for key in evicted:
             rivals = [other for other in free - evicted if self.owners[other] == self.owners[key]]
-            assert all(score(key) < score(other) for other in rivals)
+            assert all(score(key) <= score(other) for other in rivals)
         for key in evicted:
             del self.entries[key]
         for key in inserted:

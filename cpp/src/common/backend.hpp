@@ -6,7 +6,6 @@
 #include "common/cache.hpp"
 #include "common/codec.hpp"
 #include "common/execution.hpp"
-#include "common/keys.hpp"
 #include "common/normal.hpp"
 #include "common/optimizer.hpp"
 #include "common/pooling.hpp"
@@ -17,6 +16,14 @@
 #include "common/stacking.hpp"
 
 namespace wholestore {
+
+// keys.hpp and key_store.hpp have these, which few files need.
+struct KeyChange;
+struct KeyFinding;
+struct KeyIndex;
+struct KeyListing;
+struct KeyNumbering;
+struct KeySurvey;
 
 // The operations on rows. A call takes fewer than 2^31 ids. The CPU backend throws on a bad id
 // before it touches memory; a GPU skips the id and keeps it for `raise_deferred`.
@@ -42,13 +49,13 @@ class Backend : public Sampling, public Pooler {
   // For a table in one address range.
   virtual void fill_normal(const TableView& table, NormalRows, const Execution&) = 0;
 
-  // Writes each key's slot, or -1. `slots` may be the keys' own memory.
-  virtual void find_keys(const KeyIndex&, IdView keys, int64_t* slots, const Execution&) = 0;
-  virtual void locate_keys(const KeyDirectory&, IdView keys, int64_t* slots, const Execution&) = 0;
-  // These two take distinct keys. Without `slots`, a key's slot is its position.
-  virtual void insert_keys(const KeyIndex&, IdView keys, const int64_t* slots,
-                           const Execution&) = 0;
-  virtual void erase_keys(const KeyIndex&, IdView keys, const Execution&) = 0;
+  virtual void find_keys(const KeyFinding&, const Execution&) = 0;
+  // Gives distinct keys that the index lacks the slots from `first_slot` on.
+  virtual void index_keys(const KeyIndex&, std::span<const int64_t> keys, int64_t first_slot,
+                          const Execution&) = 0;
+  virtual void list_keys(const KeyListing&, const Execution&) = 0;
+  virtual size_t survey_keys(const KeySurvey&, const Execution&) = 0;
+  virtual size_t change_keys(const KeyChange&, const Execution&) = 0;
   virtual size_t number_keys(const KeyNumbering&, const Execution&) = 0;
 
   // Counts a use of each id, and finds where it lies.

@@ -69,6 +69,18 @@ struct KeyIndex {
   }
 
   // For a key that is there.
+  WHOLESTORE_HD void assign(int64_t key, int64_t bucket, int64_t slot) const {
+    for (int64_t left = size; left > 0; --left, bucket = next(bucket)) {
+      KeyBucket& at = buckets[bucket];
+      for (int entry = 0; entry < KeyBucket::kEntries; ++entry) {
+        if (at.keys[entry] != key || at.slots[entry] == 0) continue;
+        at.slots[entry] = static_cast<uint32_t>(slot + 1);
+        return;
+      }
+    }
+  }
+
+  // For a key that is there.
   template <class Words>
   WHOLESTORE_HD void erase(int64_t key, int64_t bucket, Words words) const {
     for (int64_t left = size; left > 0; --left, bucket = next(bucket)) {
@@ -83,56 +95,98 @@ struct KeyIndex {
   }
 };
 
-// The indexes of all ranks, as one that maps them sees them. Rank r's slots begin at r * kSlots.
-struct KeyDirectory {
-  static constexpr int64_t kSlots = int64_t{1} << 31;
+// The keys of a call to several tables, each with its table's place in the caller's set.
+struct KeyBatch {
+  IdView keys;
+  const int32_t* places = nullptr;   // ~place where the key takes no gradient. Null for one table
+  const int32_t* members = nullptr;  // each place's table in this call, or -1. Null for the same
+  bool trained_only = false;         // whether the keys that take no gradient are left out
+  bool paired = false;  // whether each key is followed by its place, as when they have travelled
 
-  const KeyIndex* indexes = nullptr;
-  int64_t ranks = 0;
+  WHOLESTORE_HD int64_t key(int64_t position) const { return keys[position << paired]; }
 
-  struct Place {
-    int64_t owner, home;
-  };
-
-  WHOLESTORE_HD Place place(int64_t key) const {
-    const int64_t owner = owner_of_key(key, ranks);
-    return {owner, indexes[owner].home(key)};
-  }
-
-  // The slot among those of all ranks, or -1.
-  WHOLESTORE_HD int64_t find(int64_t key, Place place) const {
-    const int64_t slot = indexes[place.owner].find(key, place.home);
-    return slot < 0 ? slot : place.owner * kSlots + slot;
+  // Or -1.
+  WHOLESTORE_HD int32_t table(int64_t position) const {
+    int32_t place = places != nullptr ? places[position] : 0;
+    if (paired) place = static_cast<int32_t>(keys[2 * position + 1]);
+    if (place < 0) {
+      if (trained_only) return -1;
+      place = ~place;
+    }
+    return members != nullptr ? members[place] : place;
   }
 };
 
-// Gives each key of a call a small id, so that it can be routed as any other: its owner times
-// `share`, plus the position at which the call first has that key.
-struct KeyNumbering {
-  IdView keys;
-  int64_t ranks = 1, share = 0;
-  int64_t* ids = nullptr;
+// One rank's keys of one table. Every field is an int64, since Python writes these.
+struct KeyShard {
+  KeyIndex index;
+  int64_t first_slot = 0;
+  int64_t has_padding = 0, padding = 0;  // a key that takes no gradient
 
-  WHOLESTORE_HD int64_t cell_count() const { return 2 * keys.count + 1; }
-  WHOLESTORE_HD int64_t home(int64_t key) const { return home_of_key(key, cell_count()); }
+  WHOLESTORE_HD bool pads(int64_t key) const { return (has_padding != 0) & (key == padding); }
+};
 
-  // Cells begin as zeros. Returns the one that equal keys share, which ends as one more than their
-  // first position.
+// Gives each key its slot, or -1. `slots` may be the keys' own memory.
+struct KeyFinding {
+  const KeyShard* shards = nullptr;  // by table, and then by rank
+  int64_t ranks = 1;
+  KeyBatch batch;
+  int64_t* slots = nullptr;
+
+  // Null for a key that is left out, or whose owner has no keys.
+  WHOLESTORE_HD const KeyShard* shard_of(int64_t position, int64_t key) const {
+    const int32_t table = batch.table(position);
+    if (table < 0) return nullptr;
+    const KeyShard* shard = shards + table * ranks + (ranks > 1 ? owner_of_key(key, ranks) : 0);
+    return shard->index.size == 0 || (batch.trained_only && shard->pads(key)) ? nullptr : shard;
+  }
+};
+
+// Finds where a batch first has each key of each table. The cells begin as zeros.
+struct FirstPositions {
+  KeyBatch batch;
+  uint32_t* cells = nullptr;
+
+  WHOLESTORE_HD int64_t cell_count() const { return 2 * batch.keys.count + 1; }
+
+  WHOLESTORE_HD int64_t home(int64_t position, int32_t table) const {
+    return multiply_high(derive(batch.key(position), table), static_cast<uint64_t>(cell_count()));
+  }
+
+  // Returns the cell that equal keys share.
   template <class Words>
-  WHOLESTORE_HD int64_t meet(uint32_t* cells, int64_t position, int64_t cell, Words words) const {
+  WHOLESTORE_HD int64_t meet(int64_t position, int32_t table, Words words) const {
     const auto own = static_cast<uint32_t>(position + 1);
-    for (;; cell = cell + 1 < cell_count() ? cell + 1 : 0) {
+    for (int64_t cell = home(position, table);; cell = cell + 1 < cell_count() ? cell + 1 : 0) {
       const uint32_t held = words.claim(cells + cell, own);
       if (held == 0) return cell;
-      if (keys[held - 1] != keys[position]) continue;
+      if (batch.key(held - 1) != batch.key(position) || batch.table(held - 1) != table) continue;
       if (own < held) words.lower(cells + cell, own);
       return cell;
     }
   }
 
-  WHOLESTORE_HD void write_id(int64_t position, uint32_t cell_value) const {
-    ids[position] = owner_of_key(keys[position], ranks) * share + cell_value - 1;
-  }
+  // Once all keys have met.
+  WHOLESTORE_HD int64_t first(int64_t cell) const { return int64_t{cells[cell]} - 1; }
+};
+
+// Gives each key of a call a small id, so that it can be routed as any other, or -1 if it is left
+// out. Its low `bits` are the position at which the call first has that key. Above them is its
+// piece: its owner times `tables`, plus its table.
+struct KeyNumbering {
+  KeyBatch batch;
+  int64_t ranks = 1, tables = 1, bits = 0;
+  int64_t* ids = nullptr;
+};
+
+// After a route of such ids, writes the key of each distinct one, and its table if there are
+// several.
+struct KeyListing {
+  KeyNumbering numbering;
+  const int32_t *order = nullptr, *starts = nullptr;  // the route's
+  const int64_t* distinct = nullptr;
+  int64_t* out = nullptr;
+  unsigned long long* counts = nullptr;  // to which each piece adds its distinct keys, unless null
 };
 
 }  // namespace wholestore

@@ -21,10 +21,11 @@ class CpuBackend final : public Backend {
   void stack_ids(std::span<const StackedLookup>, int64_t*, const Execution&) override;
   void stack_labelled_ids(const LabelledIds&, int64_t*, const Execution&) override;
   void fill_normal(const TableView&, NormalRows, const Execution&) override;
-  void find_keys(const KeyIndex&, IdView, int64_t*, const Execution&) override;
-  void locate_keys(const KeyDirectory&, IdView, int64_t*, const Execution&) override;
-  void insert_keys(const KeyIndex&, IdView, const int64_t*, const Execution&) override;
-  void erase_keys(const KeyIndex&, IdView, const Execution&) override;
+  void find_keys(const KeyFinding&, const Execution&) override;
+  void index_keys(const KeyIndex&, std::span<const int64_t>, int64_t, const Execution&) override;
+  void list_keys(const KeyListing&, const Execution&) override;
+  size_t survey_keys(const KeySurvey&, const Execution&) override;
+  size_t change_keys(const KeyChange&, const Execution&) override;
   size_t number_keys(const KeyNumbering&, const Execution&) override;
   void probe_cache(const CacheView&, const CacheProbe&, const Execution&) override;
   void fill_cache(const CacheView&, const CacheProbe&, const std::byte*, int,

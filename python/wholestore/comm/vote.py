@@ -37,7 +37,7 @@ class Vote:
         self._numbers: list[int] = []
         self._greatest: list[tuple[Outcome[list[int]], int]] = []
         self._counts: list[Sequence[int]] = []
-        self._received: list[Outcome[list[int]]] = []
+        self._received: list[tuple[Outcome[Any], int | slice]] = []
         self._shared: list[tuple[Outcome[Any], object]] = []
 
     def greatest(self, *numbers: int) -> Outcome[list[int]]:
@@ -50,8 +50,16 @@ class Vote:
     def send_counts(self, counts: Sequence[int]) -> Outcome[list[int]]:
         """Sends each rank its count, and gives the count that each has sent to this one."""
         outcome: Outcome[list[int]] = Outcome()
+        self._received.append((outcome, len(self._counts)))
         self._counts.append(counts)
-        self._received.append(outcome)
+        return outcome
+
+    def gather(self, numbers: Sequence[int]) -> Outcome[list[list[int]]]:
+        """Each of these int64 as every rank has it, with no second round."""
+        outcome: Outcome[list[list[int]]] = Outcome()
+        first, size = len(self._counts), self._channel.size
+        self._received.append((outcome, slice(first, first + len(numbers))))
+        self._counts += zip(*[numbers] * size, strict=True)
         return outcome
 
     def share(self, value: Value) -> Outcome[list[Value]]:
@@ -113,8 +121,8 @@ class Vote:
         first = 0
         for outcome, count in self._greatest:
             outcome.value = tally.greatest[first : (first := first + count)]
-        for outcome, counts in zip(self._received, tally.counts, strict=True):
-            outcome.value = counts
+        for received, place in self._received:
+            received.value = tally.counts[place]
         return True
 
 

@@ -1,36 +1,83 @@
 """Exchanges by key. Keys travel as they are, and only their owners know where the rows lie."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.keys import number_keys
+from wholestore.bindings.keys import Numbering
 from wholestore.comm.job import Job
+from wholestore.comm.payload import Payload
+from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
+from wholestore.device.host import CPU
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch, Served
+from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners, RouteMeter
 from wholestore.exchange.push import Gradients, Grouped, Push
 from wholestore.exchange.route import Route
 from wholestore.memory.partition import Partition
-from wholestore.memory.row_format import is_fused
-from wholestore.memory.rows import ABSENT, Rows
+from wholestore.memory.row_format import RowFormat, is_fused
+from wholestore.memory.rows import NEGATIVE
+
+_NO_ROW = RowFormat(torch.uint8, (0,))
 
 
-def numbered(runtime: Runtime, keys: torch.Tensor, ranks: int = 1, share: int = 0) -> torch.Tensor:
-    """For each key its owner times `share`, plus the position where it first comes."""
+class KeyBatch(NamedTuple):
+    """Keys of one table or of several. keys.hpp describes the fields."""
+
+    keys: torch.Tensor
+    places: torch.Tensor | None = None
+    members: torch.Tensor | None = None
+    trained_only: bool = False
+    paired: bool = False
+
+    @classmethod
+    def arrived(cls, keys: torch.Tensor) -> "KeyBatch":
+        """As a `KeyRoute` sends them."""
+        return cls(keys, None, None, False, keys.dim() > 1)
+
+    @property
+    def size(self) -> int:
+        return self.keys.numel() >> self.paired
+
+    @classmethod
+    def joined(cls, batches: Sequence["KeyBatch"]) -> "KeyBatch":
+        if len(batches) == 1:
+            return batches[0]
+        keys = torch.cat([b.keys[:, 0] if b.paired else b.keys.view(-1).long() for b in batches])
+        if all(b.places is None and b.members is None and not b.paired for b in batches):
+            return cls(keys)
+        return cls(keys, torch.cat([batch.tables() for batch in batches]), None, True)
+
+    def renumbered(self, runtime: Runtime, tables: Sequence[int]) -> "KeyBatch":
+        """`tables` has a new number for each of its tables, or -1 to leave one out."""
+        numbers = runtime.upload(torch.tensor([*tables, -1], dtype=torch.int32, device=CPU))
+        return self._replace(members=numbers if self.members is None else numbers[self.members])
+
+    def tables(self) -> torch.Tensor:
+        """Each key's, or a negative number where it is left out."""
+        if self.paired:
+            places = self.keys[:, 1].int()
+        elif self.places is None:
+            places = torch.zeros(self.size, dtype=torch.int32, device=self.keys.device)
+        else:
+            places = self.places if self.trained_only else torch.maximum(self.places, ~self.places)
+        if self.members is None:
+            return places
+        return torch.where(places < 0, places, self.members[places.clamp(min=0)])
+
+
+def numbered(runtime: Runtime, keys: torch.Tensor, ranks: int = 1, bits: int = 0) -> torch.Tensor:
+    """For each key the position where it first comes, with its owner above so many bits."""
     ids = runtime.empty(keys.shape, torch.int64)
-    number_keys(runtime.backend, keys, ranks, share, ids)
+    Numbering(runtime.backend, KeyBatch(keys), ranks, 1, bits, ids)
     return ids
 
 
 def owners_of(job: Job, keys: torch.Tensor) -> torch.Tensor:
-    return numbered(job.runtime, keys, job.size, 2**32) >> 32
-
-
-def distinct(runtime: Runtime, keys: torch.Tensor) -> torch.Tensor:
-    """Flat keys, each once, in the order in which they first come."""
-    return keys[numbered(runtime, keys) == torch.arange(len(keys), device=keys.device)]
+    return numbered(job.runtime, keys, job.size, 32) >> 32
 
 
 def refuse_skips(skips: int) -> None:
@@ -38,50 +85,78 @@ def refuse_skips(skips: int) -> None:
         raise InvalidValueError("a keyed table has no skip_negative, since -1 too is a key")
 
 
-class KeyOwners(Owners):
-    """A key's hash says who owns it, so their partition is of no rows."""
-
-    def __init__(self, job: Job, meter: RouteMeter) -> None:
-        super().__init__(job, Partition.even(0, job.size), meter)
-        self._by_bits: dict[int, Owners] = {}
-
-    def of_numbers(self, count: int) -> Owners:
-        """Each rank has at least `count` ids, and few more, since a route sorts all their bits."""
-        if (bits := count.bit_length()) not in self._by_bits:
-            partition = Partition.even(self.job.size << bits, self.job.size)
-            self._by_bits[bits] = Owners(self.job, partition, _Uncounted())
-        return self._by_bits[bits]
-
-
-class _Uncounted:
+class Uncounted:
     def count(self, route: Route, row_bytes: int, to_relays: bool) -> None: ...
 
 
-class KeyRoute(Route):
-    """Has the distinct keys in place of `shard_rows`."""
+class KeyMeter(Uncounted):
+    """Routes of several tables count their own keys, on the device until stats are read."""
 
-    def __init__(self, owners: Owners, keys: torch.Tensor, skips: int = 0) -> None:
+    def __init__(self, job: Job, meters: Sequence[Meter], row_bytes: int) -> None:
+        self._meters, self._bytes = meters, row_bytes + 8 * (len(meters) > 1)
+        with torch.inference_mode(False):
+            self.counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
+        for meter in meters:
+            meter.pending.append(self.flush)
+
+    def flush(self) -> None:
+        for meter, by_owner in zip(self._meters, self.counts.T.tolist(), strict=True):
+            meter.count_by_owner(by_owner, 0, self._bytes)
+        self.counts.zero_()
+
+
+class KeyOwners(Owners):
+    """Of so many tables. A key's hash says who owns it, so their partition is of no rows."""
+
+    def __init__(self, job: Job, meter: RouteMeter, tables: int = 1) -> None:
+        super().__init__(job, Partition.even(0, job.size), meter)
+        self.tables = tables
+        self._by_bits: dict[int, Owners] = {}
+
+    def of_numbers(self, bits: int) -> Owners:
+        """Each rank has that many bits of ids for each table."""
+        if bits not in self._by_bits:
+            partition = Partition.even(self.job.size * self.tables << bits, self.job.size)
+            self._by_bits[bits] = Owners(self.job, partition, Uncounted())
+        return self._by_bits[bits]
+
+
+class KeyRoute(Route):
+    """Has the distinct keys in place of `shard_rows`, or for several tables pairs with a table."""
+
+    def __init__(self, owners: Owners, batch: KeyBatch) -> None:
         assert isinstance(owners, KeyOwners)
-        runtime, numbers = owners.runtime, owners.of_numbers(keys.numel())
-        super().__init__(
-            numbers, numbered(runtime, keys, owners.job.size, numbers.partition.starts[1])
-        )
-        positions, self.shard_rows = self.shard_rows, torch.empty_like(self.shard_rows)
-        given = Rows.of(runtime, runtime.upload(keys, torch.int64).view(-1))
-        given.gather(positions, self.shard_rows, ABSENT)
+        runtime, count = owners.runtime, batch.keys.numel()
+        ids, bits = runtime.empty(batch.keys.shape, torch.int64), count.bit_length()
+        numbering = Numbering(runtime.backend, batch, owners.job.size, owners.tables, bits, ids)
+        super().__init__(owners.of_numbers(bits), ids, NEGATIVE)
+        if owners.tables > 1:
+            self.shard_rows = runtime.empty((count, 2), torch.int64)
+        counts = owners.meter.counts if isinstance(owners.meter, KeyMeter) else None
+        numbering.list_distinct(self.order, self.starts, self.summary, self.shard_rows, counts)
         self.owners = owners
 
 
+def arrived_keys(fetch: Fetch) -> KeyBatch:
+    """A copy."""
+    return KeyBatch.arrived(torch.cat(fetch.arrived()))
+
+
 class KeyExchange:
-    """`trained_slots` gives the slot of each of this rank's keys, or -1 where none is to change."""
+    trained_slots: Callable[[torch.Tensor], tuple[torch.Tensor, int]]
 
-    owners: Owners
+    def __init__(self, owners: KeyOwners) -> None:
+        self.owners: Owners = owners
+        self._key_owners = owners
 
-    def __init__(
-        self, owners: KeyOwners, trained_slots: Callable[[torch.Tensor], tuple[torch.Tensor, int]]
-    ) -> None:
-        self.owners = self._key_owners = owners
-        self._trained_slots = trained_slots
+    def push(self, gradients: Gradients) -> Push:
+        if self.owners.job.size == 1:
+            return Push(*self.by_slot(gradients))
+        return _KeyPush(self, gradients)
+
+    def by_slot(self, gradients: Gradients) -> tuple[Owners, Gradients]:
+        slots, count = self.trained_slots(gradients.ids)
+        return self._key_owners.of_numbers(count.bit_length()), gradients._replace(ids=slots)
 
     def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
         refuse_skips(skips)
@@ -90,22 +165,35 @@ class KeyExchange:
         return Fetch(self.route(ids), served, 0, own_last=True)
 
     def route(self, ids: torch.Tensor) -> Route:
-        return KeyRoute(self.owners, ids)
+        return KeyRoute(self.owners, KeyBatch(ids))
 
-    def push(self, gradients: Gradients) -> Push:
-        if self.owners.job.size == 1:
-            return Push(*self.by_slot(gradients))
-        return _KeyPush(self, gradients)
 
-    def by_slot(self, gradients: Gradients) -> tuple[Owners, Gradients]:
-        """For gradients of this rank's keys."""
-        slots, count = self._trained_slots(gradients.ids)
-        return self._key_owners.of_numbers(count), gradients._replace(ids=slots)
+class Announcement(Fetch):
+    """Keys whose rows this rank reads by itself, once every owner has answered that it may."""
+
+    def __init__(self, route: Route) -> None:
+        self.route, self.routes = route, [route]
+
+    def prepare(self, vote: Vote) -> None:
+        self._set_aside(vote, _NO_ROW)
+        owners = self.route.owners
+        self._receipts = owners.runtime.empty((2, owners.job.size), torch.int64)
+
+    def answer(self) -> None:
+        pass
+
+    def reply(self) -> Payload:
+        """To every rank, since one that has sent no key may read any afterwards."""
+        (sent, received), one_each = self._receipts, [1] * self.route.owners.job.size
+        return Payload(sent, one_each, received, one_each, 8)
 
 
 class _KeyPush(Push):
     def __init__(self, exchange: KeyExchange, gradients: Gradients) -> None:
-        self._exchange, self._own = exchange, Grouped(exchange.owners, gradients, KeyRoute)
+        def route(owners: Owners, keys: torch.Tensor, _: int) -> Route:
+            return KeyRoute(owners, KeyBatch(keys))
+
+        self._exchange, self._own = exchange, Grouped(exchange.owners, gradients, route)  # type: ignore[arg-type]
         self.route = self._own.route
 
     def arrived(self, scale: float) -> Grouped:
@@ -117,8 +205,6 @@ class _KeyPush(Push):
 
 
 class KeyStack:
-    """Keys leave no bits for a table's number, so each keyed table is a stack of its own."""
-
     first_rows = (0,)
 
     def __init__(self, exchange: KeyExchange) -> None:

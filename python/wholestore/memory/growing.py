@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import resource
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from wholestore.checks import MAX_IDS, size_text
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, export, make_room, typed
-from wholestore.errors import OutOfMemoryError
+from wholestore.errors import InvalidValueError, OutOfMemoryError
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
@@ -63,13 +64,15 @@ class GrowingRows(AddressRange):
     """They begin as zeros. `rows` is one object for good, with all that there is memory for.
 
     If they are `shared`, `unshared` collects what others have yet to map. A CPU rank then keeps
-    them in one open file, so that its workers can map them too.
+    them in one open file, so that its workers can map them too, unless it is short of open files.
     """
 
-    def __init__(self, runtime: Runtime, location: str, row: RowFormat, shared: bool = False):
+    def __init__(
+        self, runtime: Runtime, location: str, row: RowFormat, shared: bool = False, peers: int = 0
+    ) -> None:
         super().__init__(runtime, location)
-        self.row, self.unshared, self._shared = row, list[Growth](), shared
-        self.file: SegmentFile | None = None
+        self.row, self.unshared, self._has_peers = row, list[Growth](), shared and peers > 0
+        self._file: SegmentFile | None = None
         self.reserved, self._in_one_file = 0, shared and self.gpu is None
         self._granule, physical = HUGE_PAGE, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         if self.gpu is not None and not self.on_host:
@@ -84,6 +87,13 @@ class GrowingRows(AddressRange):
         return len(self.block.raw)
 
     @property
+    def file(self) -> SegmentFile | None:
+        """What a CPU rank's shared rows lie in, if they have any bytes."""
+        if self._file is None and self.nbytes:
+            raise short_of_files()
+        return self._file
+
+    @property
     def tensor(self) -> torch.Tensor:
         """As many rows as `rows`."""
         if self._tensor.is_inference():  # since they last grew, and so not to be written later
@@ -96,7 +106,8 @@ class GrowingRows(AddressRange):
             raise OutOfMemoryError(f"{size_text(needed)} are more than this rank's memory")
         if needed > size:
             # Small steps waste little, but a GPU pins host rows anew at each, and so do its peers.
-            steps = 256 if self.gpu is None else 4 if self.on_host else 8 if self._shared else 256
+            steps = 8 if self._has_peers and not self._in_one_file else 256
+            steps = 4 if self.gpu is not None and self.on_host else steps
             self._extend(min(self._rounded(max(needed, size + size // steps)), self._limit))
 
     def _rounded(self, size: int) -> int:
@@ -107,19 +118,23 @@ class GrowingRows(AddressRange):
     def _extend(self, size: int) -> None:
         if 0 < self.nbytes < self._granule < size:  # memory has huge pages only if it is aligned
             self._extend(self._granule)
+        if self._in_one_file and self._file is None:
+            file = SegmentFile.adopt(os.memfd_create("wholestore", _MEMFD_FLAGS))
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            # A new descriptor is the lowest that is free.
+            self._in_one_file = file.fileno() < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+            self._file = file if self._in_one_file else None
         (self._extend_file if self._in_one_file else self._add_segment)(size)
 
     def _extend_file(self, size: int) -> None:
         region, reserved, first = self.block.memory, self.reserved, self.nbytes
-        if self.file is None:
-            self.file = SegmentFile.adopt(os.memfd_create("wholestore", _MEMFD_FLAGS))
-            fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-        descriptor, unshared = self.file.fileno(), self.unshared
+        assert self._file is not None
+        descriptor, unshared = self._file.fileno(), self.unshared
         if size > reserved or not isinstance(region, Region):
             region, reserved = self._reserve(size, min(_ADDRESSES_OF_A_FILE * size, self._limit))
             os.ftruncate(descriptor, max(reserved, os.fstat(descriptor).st_size))
             region.import_segment(0, reserved, descriptor)
-            unshared = [Growth(reserved, 0, reserved, self.file)]
+            unshared = [Growth(reserved, 0, reserved, self._file)]
         make_room(size - first)
         commit_in_steps(descriptor, region.address + first, size - first, first)
         self._describe(self._block_of(region, size), reserved, unshared)
@@ -133,7 +148,7 @@ class GrowingRows(AddressRange):
             wanted = self._limit if wanted > _MOST_COPIED * self._limit else wanted
             (region, reserved), first, unshared = self._reserve(size, wanted), 0, []
         file = self._create_segment(region, first, size - first)
-        if self._shared:
+        if self._has_peers:
             unshared = [*unshared, Growth(reserved, first, size - first, file)]
         try:
             block = self._block_of(region, size)
@@ -179,6 +194,13 @@ class GrowingRows(AddressRange):
         # With no call in between, so that Ctrl-C comes before all of it or after.
         self.block, self._tensor, self.rows.view = block, tensor, view
         self.reserved, self.unshared = reserved, unshared
+
+
+def short_of_files() -> InvalidValueError:
+    return InvalidValueError(
+        "another process cannot map this keyed table, since half of a rank's open files were in "
+        "use when it got its first keys; raise `ulimit -n` to four for each keyed table"
+    )
 
 
 _MEMFD_FLAGS = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING

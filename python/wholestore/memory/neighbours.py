@@ -9,7 +9,7 @@ from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome
 from wholestore.device.cpu import Runtime
 from wholestore.memory.descriptors import share_descriptors
-from wholestore.memory.growing import AddressRange, GrowingRows
+from wholestore.memory.growing import AddressRange, GrowingRows, short_of_files
 from wholestore.memory.segment_file import SegmentPath
 from wholestore.memory.storage import Block
 
@@ -41,7 +41,7 @@ class NeighboursRows(AddressRange):
             region.import_segment(offset, size, descriptor)
             self._mapped: int = offset + size
         self.block = self._block_of(region, self._mapped)
-        self.whole = SegmentPath(*path), reserved
+        self.whole = (SegmentPath(*path), reserved) if size == reserved else None
 
 
 class SharedRows:
@@ -57,6 +57,8 @@ class SharedRows:
         return blocks
 
     def for_worker(self) -> list[FileRange | None]:
+        if any(rows.whole is None and len(rows.block.raw) for rows in self.neighbours):
+            raise short_of_files()
         files = [rows.whole for rows in self.neighbours]
         files[self._rank] = (self.own.file.path, self.own.reserved) if self.own.file else None
         return files

@@ -60,7 +60,7 @@ class KeyDeltas:
                     slots = keys.slots.find(ids)
                     if not (held := slots >= 0).all():  # since a later step has removed some
                         slots, uses = slots[held], uses[held]
-                    keys.usage.column.rows.scatter(slots, uses, assume_unique=True)
+                    keys.usage.rows.scatter(slots, uses, assume_unique=True)
                 if not is_frozen:
                     restore_waiting(keys, self._manifest, self._manifest.arrays[array]["keyed"])
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from wholestore.bindings.key_ledger import shares
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
@@ -16,12 +17,11 @@ from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import extents_of, read_array
 from wholestore.persist.shards import Shard
 from wholestore.store.disk_files import DiskFiles
-from wholestore.store.keyed.admission import shares
 from wholestore.store.keyed.key_set import KeySet, rearranging
 from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
 from wholestore.store.keyed.shards import GrowingShards
 from wholestore.store.keyed.slots import Column, KeySlots
-from wholestore.store.keyed.usage import Usage, scores_of
+from wholestore.store.keyed.usage import scores_of
 from wholestore.store.table import Table
 from wholestore.tensor.create import rows_per_chunk
 
@@ -31,10 +31,10 @@ def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
     described: dict[Keys, dict[str, Any]] = {}
 
     def describe(
-        name: str, keys: torch.Tensor | None, usage: Usage | None, partition: Partition, rank: int
+        name: str, keys: torch.Tensor | None, usage: Column | None, partition: Partition, rank: int
     ) -> dict[str, Any]:
         (first, end), names = partition.range_of(rank), {}
-        for part, numbers in ("keys", keys), ("uses", usage.column.tensor if usage else None):
+        for part, numbers in ("keys", keys), ("uses", usage.tensor if usage else None):
             if numbers is not None:
                 names[part] = f"{name}{part}"
                 while names[part] in shards:
@@ -52,9 +52,9 @@ def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
             entry = described[keys] = {**keys.rules._asdict(), "seed": keys.seed}
             entry |= {"clock": keys.clock, "uses_since_aging": keys.uses_since_aging}
             entry["held"] = describe(f"{name}:", own, keys.usage, table.partition, rank)
-            if isinstance(keys, KeySet) and (waiting := keys.waiting):
-                waiting.slots.check_intact()
-                arrays = waiting.slots.keys, waiting.usage, keys.waiting_partition
+            if isinstance(keys, KeySet) and (waiting := keys.slots.waiting):
+                waiting.check_intact()
+                arrays = waiting.keys, waiting.usage, Partition.from_counts(waiting.counts)
                 entry["waiting"] = describe(f"{name}:waiting_", *arrays, rank)
         shards[name] = replace(
             shards[name], layout=shards[name].layout | {"keyed": described[keys]}
@@ -170,27 +170,24 @@ def restore_keys(
     assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
     with rearranging(operation, keys):
         restore_clock(keys, entry)
-        _restore(keys.slots, keys.usage, saved, shards.column)
+        _restore(keys.slots, saved, shards.column)
         restore_waiting(keys, manifest, entry)
 
 
 def restore_clock(keys: KeySet, entry: Mapping[str, Any]) -> None:
     """Before the keys of a saved table, and their usage, take the place of these."""
     has_uses = "uses" in entry["held"]["arrays"]
-    keys.seed, keys.step_began = entry["seed"], None
+    keys.seed, keys.slots.step_began = entry["seed"], 0
     keys.clock = entry["clock"] if has_uses else max(keys.clock, entry["clock"])
     keys.uses_since_aging = entry.get("uses_since_aging", 0)
-    keys.holds.count_again()
-    if keys.usage is not None:
-        keys.usage.forget_candidates()
-        keys.usage.note_new(keys.slots.keys[:0], 0)
+    keys.slots.spare_anew()
 
 
 def restore_waiting(keys: KeySet, manifest: Manifest, entry: Mapping[str, Any]) -> None:
-    if (waiting := keys.waiting) is not None:
+    if (waiting := keys.slots.waiting) is not None:
         # Only these can be too many, where ranks are merged.
         saved = SavedKeys.read(keys.job, manifest, entry.get("waiting"))
-        _restore(waiting.slots, waiting.usage, saved.best(waiting.slots.most, "lru"), None)
+        _restore(waiting, saved.best(waiting.capacity, "lru"), None)
 
 
 def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -> None:
@@ -202,21 +199,13 @@ def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -
         if int(held.sum()) < keys.slots.count:
             keys.slots.reset(shards.column)
         if adds and not held.all():
-            keys.holds.count_again()
-            if keys.usage is not None:
-                keys.usage.note_new(saved.keys[~held], keys.clock)
             keys.slots.add(saved.keys[~held])
 
 
-def _restore(slots: KeySlots, usage: Usage | None, saved: SavedKeys, blank: Column | None) -> None:
+def _restore(slots: KeySlots, saved: SavedKeys, blank: Column | None) -> None:
     unsaved = torch.ones(slots.count + 1, dtype=torch.bool, device=slots.runtime.device)
     found = slots.find(saved.keys)
     unsaved[found] = False  # -1 is the spare last
-    if usage is not None:
-        usage.forget_candidates()
-        usage.note_new(saved.keys[:0], 0)
-    slots.reserve(len(saved.keys))
-    slots.drop(unsaved[:-1].nonzero()[:, 0])
-    slots.apply(slots.prepare(found[:0], saved.keys[found < 0]), blank)
-    if usage is not None and saved.uses is not None:
-        usage.column.rows.scatter(slots.find(saved.keys), saved.uses, assume_unique=True)
+    slots.apply(slots.prepare(unsaved[:-1].nonzero()[:, 0], saved.keys[found < 0]), blank)
+    if slots.usage is not None and saved.uses is not None:
+        slots.usage.rows.scatter(slots.find(saved.keys), saved.uses, assume_unique=True)

@@ -136,7 +136,7 @@ class KeyedTensor(WholeTensor):
             refusals=events["too_rare"] + events["without_room"],
         )
         if reset:
-            events.clear()
+            keys_of(self._table).clear_events()
         return stats
 
     def view(self) -> NoReturn:

@@ -1,192 +1,186 @@
 """Giving rows to the keys that have reached their owners. All ranks agree on who makes room."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import torch
 
+from wholestore.bindings.key_ledger import REMOVE, TRAIN, WRITE, KeyGroup
 from wholestore.checks import whole_number
-from wholestore.comm.vote import Outcome, Vote
-from wholestore.errors import InvalidValueError
-from wholestore.exchange.keys import distinct
+from wholestore.comm.job import Job
+from wholestore.comm.vote import Vote
+from wholestore.errors import Explaining, InvalidValueError
+from wholestore.exchange.keys import Announcement, KeyBatch, KeyRoute, arrived_keys
+from wholestore.exchange.owners import Owners
 from wholestore.store.ids import Arrived, PrepareWrite
-from wholestore.store.keyed.holds import Hold
+from wholestore.store.keyed.holds import Hold, Holds
 from wholestore.store.keyed.key_set import KeySet, changing
-from wholestore.store.keyed.slots import Column
-from wholestore.store.keyed.usage import Usage
+from wholestore.store.keyed.slots import group_of
 from wholestore.store.source import Plan, afterwards
 from wholestore.store.table import Table
 
-# Under "lfu", counts are halved after this many uses for each key of the capacity, or of this many.
-_USES_IN_A_PERIOD, _LEAST_AGED = 10, 1000
+_TABLES_GROWN_AT_ONCE = 32  # whose new segments are open files until the others have mapped them
 
-Parts = Callable[[], Sequence[torch.Tensor]]  # the keys that this rank owns, once they are here
-
-
-@dataclass
-class _Lookups:
-    """One call's, of one table."""
-
-    parts: list[Parts] = field(default_factory=list)
-    holds: list[Hold] = field(default_factory=list)
-
-    def keys(self) -> torch.Tensor:
-        parts = [part.view(-1).long() for each in self.parts for part in each()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+_slots_of = operator.attrgetter("slots")
 
 
-class _Admission:
-    """Made inside a call's first vote. It is of lookups, unless a column is `written`."""
+class Arrival(NamedTuple):
+    """Keys of distinct tables."""
 
-    def __init__(self, key_set: KeySet, vote: Vote, written: Column | None = None) -> None:
-        key_set.check_outside_graphs()
-        key_set.slots.check_intact()
-        self.key_set, self._written = key_set, written
-        self.inserting, self.reading = _Lookups(), _Lookups()
-        self.until_step = False  # whether an optimizer's step will follow
-        self._still_held = key_set.holds.ask(vote)
-        self._held = key_set.count
-        self._evicted = self._without_room = self._too_rare = 0
-
-    def release(self) -> None:
-        """After that vote."""
-        self.key_set.holds.release(self._still_held.value)
-
-    def find_read(self) -> None:
-        self._read = distinct(self.key_set.job.runtime, self.reading.keys())
-
-    def hold_read(self) -> None:
-        """Once no rank can fail, since all must list the same lookups."""
-        self.key_set.holds.add(self.reading.holds, self._read, False)
-
-    def ask_for_room(self, vote: Vote) -> None:
-        self._find_new()
-        self._asked = self._tell(vote, len(self._new))
-        self._evictable = self._tell(vote, self.key_set.slots.count - self.key_set.holds.spared)
-        self._uses = self._tell(vote, len(self._keys))
-
-    def prepare(self) -> None:
-        """It takes all the memory, and changes no row."""
-        key_set, usage = self.key_set, self.key_set.usage
-        if usage is None:
-            self._find_new()
-            new, victims = self._new, self._new[:0]
-        else:
-            admitted, evicted = self._share_room()
-            new = self._new[:admitted]
-            victims = usage.victims(evicted, self._spared_from, key_set.holds.spared)
-            usage.note_new(new, key_set.clock)
-        self._change = key_set.slots.prepare(victims, new) if len(new) or len(victims) else None
-        if key_set.waiting is not None and len(new):
-            key_set.waiting.forget(new)
-
-    def apply(self, vote: Vote) -> None:
-        key_set = self.key_set
-        if self._change is not None:
-            key_set.slots.apply(self._change, self._written)
-            key_set.holds.spared += len(self._change.added)
-        self._all_too_rare = self._tell(vote, self._too_rare)
-
-    def conclude(self) -> None:
-        key_set, (capacity, policy, _) = self.key_set, self.key_set.rules
-        events = key_set.events
-        events["inserts"] += key_set.count - self._held + self._evicted
-        events["evictions"] += self._evicted
-        events["without_room"] += self._without_room
-        events["too_rare"] += sum(self._all_too_rare.value)
-        if key_set.usage is None or capacity is None:
-            return
-        if self.inserting.holds:
-            key_set.holds.add(self.inserting.holds, self._keys, True)
-        key_set.uses_since_aging += sum(self._uses.value) * (policy == "lfu")
-        if key_set.uses_since_aging >= _USES_IN_A_PERIOD * max(capacity, _LEAST_AGED):
-            key_set.uses_since_aging = 0
-            key_set.usage.halve_counts()
-
-    def _find_new(self) -> None:
-        key_set, runtime, usage = self.key_set, self.key_set.job.runtime, self.key_set.usage
-        keys, step_began = self.inserting.keys(), key_set.tick(self.until_step)
-        if usage is None:
-            new = keys[key_set.slots.find(keys) < 0]
-            new = distinct(runtime, new) if len(new) else new
-        else:
-            self._spared_from = key_set.holds.spare(key_set.slots, usage, key_set.clock)
-            slots = key_set.slots.find(keys := distinct(runtime, keys))
-            key_set.holds.use(usage, slots[slots >= 0], key_set.clock)
-            self._keys, new = keys, keys[slots < 0]
-        if self._written is None and key_set.padding is not None:
-            new = new[new != key_set.padding]
-        if self._written is None and key_set.waiting is not None and len(new):
-            seen = key_set.waiting.count(new, key_set.clock, step_began)
-            new = new[seen >= key_set.rules.admit_after]
-            self._too_rare = len(seen) - len(new)
-        self._new = new
-
-    def _share_room(self) -> tuple[int, int]:
-        """How many keys this rank inserts, and how many it evicts."""
-        capacity, rank = self.key_set.rules.capacity, self.key_set.job.rank
-        assert capacity is not None
-        asked, evictable = self._asked.value, self._evictable.value
-        self._held = self.key_set.count
-        room = capacity - self._held + sum(evictable)
-        if room < 0:
-            raise InvalidValueError(
-                f"{capacity - room} keys await their gradients' step, which a capacity of "
-                f"{capacity} cannot hold"
-            )
-        if self._written is not None and sum(asked) > room:
-            raise InvalidValueError(
-                f"{sum(asked)} keys are new, but a capacity of {capacity} has room for {room} "
-                "beside those in use; nothing was written"
-            )
-        admitted = min(room, sum(asked))
-        self._without_room = sum(asked) - admitted
-        if self._without_room and not self.key_set.events["without_room"]:
-            warnings.warn(
-                f"wholestore: the lookups of one step use more keys than the capacity, {capacity}; "
-                "those without a row read as zeros and are not trained",
-                stacklevel=2,
-            )
-        self._evicted = max(0, self._held + admitted - capacity)
-        return shares(admitted, asked)[rank], shares(self._evicted, evictable)[rank]
-
-    def _tell(self, vote: Vote, number: int) -> Outcome[list[int]]:
-        return vote.send_counts([number] * self.key_set.job.size)
+    key_sets: Sequence[KeySet]
+    batch: Callable[[], KeyBatch]  # those that this rank owns, once they are here
+    hold: Hold | None = None
+    until_step: bool | Sequence[bool] = False  # whether an optimizer's step will follow
 
 
-def _ask_for_room(operation: str, admissions: Sequence[_Admission]) -> None:
-    if not (bounded := [each for each in admissions if each.key_set.usage is not None]):
-        return
-    for admission in bounded:
-        admission.release()
-    if reading := [each for each in bounded if each.reading.parts]:
-        with reading[0].key_set.job.vote(operation):
-            for admission in reading:
-                admission.find_read()
-        for admission in reading:
-            admission.hold_read()
-    if inserting := [each for each in bounded if each.inserting.parts]:
-        with changing(operation, [each.key_set for each in inserting]) as vote:
-            for admission in inserting:
-                admission.ask_for_room(vote)
+class Admission:
+    """Of all the keys of one call. It is made inside the call's first vote, and takes one more."""
 
+    def __init__(self, job: Job, vote: Vote, use: int) -> None:
+        if job.runtime.capturing():
+            raise InvalidValueError("a CUDA graph cannot hold a keyed table, whose index moves")
+        self._job, self._operation, self._use = job, vote.operation, use
+        self._holds = Holds.of(job)
+        self._still_held = self._holds.ask(vote)
+        self.changing: list[Arrival] = []
+        self.reading: list[Arrival] = []  # whose keys are only held
+        self._group: KeyGroup | None = None
 
-class _Admissions(dict[KeySet, _Admission]):
-    """Those of one call's lookups. They take one vote, or two if a table has a capacity."""
+    @classmethod
+    def of(cls, job: Job, plan: Plan, use: int = TRAIN) -> Self:
+        if not isinstance(admission := plan.once_ids_arrive, cls):
+            plan.once_ids_arrive = admission = cls(job, plan.vote, use)
+            plan.last_steps.append(admission.conclude)
+        return admission
 
-    def __init__(self, operation: str) -> None:
-        self._operation = operation
+    @property
+    def refuses(self) -> bool:
+        """Whether any rank has left a key without a row, once it is settled."""
+        return self._group is not None and self._group.refuses
 
     def __call__(self) -> None:
-        _ask_for_room(self._operation, list(self.values()))
-        if inserting := [each for each in self.values() if each.inserting.parts]:
-            with changing(self._operation, [each.key_set for each in inserting]) as vote:
-                for admission in inserting:
-                    admission.prepare()
-                    admission.apply(vote)
-            for admission in inserting:
-                admission.conclude()
+        self.settle()
+        with self._job.channel.committed(self._operation), Explaining(self._operation):
+            self.apply()
+
+    def settle(self, prepare: Callable[[Vote], None] | None = None) -> None:
+        """It takes all the memory, also through `prepare`, and changes no row."""
+        job, operation = self._job, self._operation
+        self._holds.release(self._still_held.value)
+        with job.vote(operation) as vote:
+            job.runtime.before_write()
+            self._changing = [arrival.batch() for arrival in self.changing]
+            self._reading = [arrival.batch() for arrival in self.reading]
+            if not self.changing:
+                return
+            group, key_sets = self._survey()
+            if job.size > 1:
+                reports = vote.gather(group.own_reports())
+            else:
+                group.settle()
+                group.take_memory()
+            if prepare is not None:
+                prepare(vote)
+        if job.size > 1:
+            untold = [key_sets[place] for place in group.hear(reports.value)]
+            with Explaining(operation):
+                lacks_memory = group.settle()
+            _grow(operation, untold)
+            if lacks_memory or (untold and prepare):
+                with job.vote(operation) as vote:
+                    group.take_memory()
+                    if prepare is not None:
+                        prepare(vote)
+        self._group = group
+
+    def apply(self, blank: object = None) -> None:
+        """New rows are zeros in `blank`."""
+        if self._group is not None:
+            try:
+                self._group.apply(blank)
+            except BaseException:
+                for key_set in _key_sets_of(self.changing):
+                    key_set.recover()
+                raise
+            if self._group.bounded:
+                self._hold(self.changing, self._changing, True)
+        self._hold(self.reading, self._reading, False)
+
+    def conclude(self) -> None:
+        """Once every rank has answered."""
+        if (group := self._group) is None:
+            return
+        if group.changes and self._job.size > 1:
+            self._job.runtime.synchronize()  # so that other streams find the other ranks' keys
+        if group.outgrown:
+            warnings.warn(
+                "wholestore: the lookups of one step use more keys than the capacity, "
+                f"{group.outgrown}; those without a row read as zeros and are not trained",
+                stacklevel=2,
+            )
+
+    def _survey(self) -> tuple[KeyGroup, Sequence[KeySet]]:
+        job, runtime = self._job, self._job.runtime
+        key_sets, _, _, until_step = self.changing[0]
+        batch = self._changing[0]
+        if len(self.changing) > 1:
+            key_sets, batch, until_step = self._merged()
+        stores, held = list(map(_slots_of, key_sets)), []
+        group = group_of(runtime, stores, job.rank, job.size)
+        if self._use != REMOVE and group.begin(until_step):
+            held += self._holds.batches(runtime, stores)
+        for arrival, read in zip(self.reading, self._reading, strict=True):
+            held.append(read.renumbered(runtime, _places(arrival.key_sets, key_sets)))
+        try:
+            group.survey(batch, self._use, held)
+        except BaseException:
+            for store in stores:
+                store.spare_anew()
+            raise
+        return group, key_sets
+
+    def _merged(self) -> tuple[list[KeySet], KeyBatch, list[bool]]:
+        runtime, key_sets = self._job.runtime, _key_sets_of(self.changing)
+        until_step, batches = [False] * len(key_sets), []
+        for arrival, batch in zip(self.changing, self._changing, strict=True):
+            places, follows = _places(arrival.key_sets, key_sets), arrival.until_step
+            for n, place in enumerate(places):
+                until_step[place] |= follows if isinstance(follows, bool) else follows[n]
+            batches.append(batch.renumbered(runtime, places))
+        return key_sets, KeyBatch.joined(batches), until_step
+
+    def _hold(self, arrivals: list[Arrival], batches: list[KeyBatch], spared: bool) -> None:
+        for (key_sets, _, hold, _), batch in zip(arrivals, batches, strict=True):
+            if hold is not None:
+                self._holds.add(hold, list(map(_slots_of, key_sets)), batch, spared)
+
+
+def _key_sets_of(arrivals: Sequence[Arrival]) -> list[KeySet]:
+    return list(dict.fromkeys(key_set for arrival in arrivals for key_set in arrival.key_sets))
+
+
+def _places(wanted: Sequence[KeySet], among: Sequence[KeySet]) -> list[int]:
+    places = {key_set: place for place, key_set in enumerate(among)}
+    return [places.get(key_set, -1) for key_set in wanted]
+
+
+def _grow(operation: str, key_sets: Sequence[KeySet]) -> None:
+    """Collective, for tables whose memory the other ranks map."""
+    for first in range(0, len(key_sets), _TABLES_GROWN_AT_ONCE):
+        with changing(operation, some := key_sets[first : first + _TABLES_GROWN_AT_ONCE]):
+            for key_set in some:
+                key_set.slots.reserve(key_set.slots.wanted)
+
+
+def announce(plan: Plan, owners: Owners, batch: KeyBatch) -> Callable[[], KeyBatch]:
+    """Sends keys to their owners, and asks for no rows. Returns what gives those that have come."""
+    if owners.job.size == 1:
+        return lambda: batch
+    plan.fetches.append(announcement := Announcement(KeyRoute(owners, batch)))
+    return functools.partial(arrived_keys, announcement)
 
 
 def read_for_training(
@@ -199,57 +193,43 @@ def read_for_training(
     until_step: bool,
 ) -> None:
     """A read of which the owners hear, so that they hold the keys, and if it `inserts`, add any."""
-    key_set = table.ids
+    key_set, admission = table.ids, Admission.of(table.job, plan)
     assert isinstance(key_set, KeySet)
-    if not isinstance(plan.once_ids_arrive, _Admissions):
-        plan.once_ids_arrive = _Admissions(plan.vote.operation)
-    if key_set not in (admissions := plan.once_ids_arrive):
-        admissions[key_set] = _Admission(key_set, plan.vote)
-    admission = admissions[key_set]
-    admission.until_step |= inserts and until_step
-    lookups = admission.inserting if inserts else admission.reading
-    lookups.holds.append(hold)
-    plan.vote.signature += "inserting into " if inserts else "training "
-    if table.job.size == 1:
-        source = table.source
-        lookups.parts.append(lambda: [keys])
-        afterwards(plan, lambda: source.read(keys, out, 0, None))
+    plan.vote.signature += f"{'inserting into' if inserts else 'training'} {table.name}; "
+    if table.exchanges:
+        batch = functools.partial(arrived_keys, table.at_owners.fetch(keys, out, 0, plan))
+        arrival = Arrival([key_set], batch, hold, until_step)
     else:
-        lookups.parts.append(table.at_owners.fetch(keys, out, 0, plan).arrived)
+        source, own = table.source, announce(plan, table.exchange.owners, KeyBatch(keys))
+        afterwards(plan, lambda: source.read(keys, out, 0, None))
+        arrival = Arrival([key_set], own, hold, until_step)
+    (admission.changing if inserts else admission.reading).append(arrival)
 
 
-def writer(key_set: KeySet, vote: Vote, column: Column) -> Callable[[Arrived, PrepareWrite], None]:
-    """As `Ids.writer`. New keys get zeros in the column, to which an addition adds."""
-    admission, operation = _Admission(key_set, vote, column), vote.operation
-    runtime = key_set.job.runtime
+def writer(key_set: KeySet, vote: Vote, blank: object) -> Callable[[Arrived, PrepareWrite], None]:
+    """As `Ids.writer`. New keys get zeros in `blank`, to which an addition adds."""
+    job, operation = key_set.job, vote.operation
+    admission = Admission(job, vote, WRITE)
 
-    def prepared(vote: Vote, arrived: Arrived, prepare: PrepareWrite) -> Callable[[Vote], None]:
-        """It takes all the memory, so that no rank changes a row unless all can."""
-        admission.prepare()
-        by_slot = [(runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
-        prepare(by_slot, plan := Plan(vote))
+    def write(arrived: Arrived, prepare_write: PrepareWrite) -> None:
+        prepared: list[tuple[Arrived, Plan]] = []
 
-        def carry_out(vote: Vote) -> None:
-            admission.apply(vote)
+        def prepare(vote: Vote) -> None:
+            by_slot = [(job.runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
+            prepared[:] = [(by_slot, plan := Plan(vote))]
+            prepare_write(by_slot, plan)
+
+        batches = [KeyBatch(keys) for keys, _ in arrived]
+        admission.changing.append(Arrival([key_set], lambda: KeyBatch.joined(batches)))
+        admission.settle(prepare)
+        by_slot, plan = prepared.pop()
+        with job.vote(operation):  # after which other ranks read these rows without asking
+            admission.apply(blank)
             for (keys, _), (slots, _) in zip(arrived, by_slot, strict=True):
                 key_set.slots.find(keys, slots)
             plan.start()()
-
-        return carry_out
-
-    def write(arrived: Arrived, prepare: PrepareWrite) -> None:
-        admission.inserting.parts.append(lambda: [keys for keys, _ in arrived])
-        _ask_for_room(operation, [admission])
-        if key_set.job.size == 1:  # which need not hear that the others are ready
-            with changing(operation, [key_set]) as vote:
-                prepared(vote, arrived, prepare)(vote)
-        else:
-            with changing(operation, [key_set]) as vote:
-                carry_out = prepared(vote, arrived, prepare)
-            with changing(operation, [key_set]) as vote:
-                carry_out(vote)
-                runtime.synchronize()  # for those who read these rows without asking
-        admission.conclude()
+            if job.size > 1:
+                job.runtime.synchronize()
 
     return write
 
@@ -262,31 +242,18 @@ def set_capacity(table: Table, capacity: int | None) -> None:
         capacity = None if capacity is None else whole_number("rows", capacity, 1)
         key_set = table.ids
         assert isinstance(key_set, KeySet)
-        vote.signature, admission = f"{table.name}, {capacity}", _Admission(key_set, vote)
-        usage = None if capacity is None else key_set.usage
-        if capacity is not None and usage is None:
-            usage = Usage(key_set.slots, key_set.rules.evict)
+        vote.signature, admission = f"{table.name}, {capacity}", Admission(job, vote, WRITE)
+        slots, rules, before = key_set.slots, key_set.rules, key_set.usage
+        usage = None if capacity is None else before or slots.new_usage()
         job.runtime.before_write()
         job.runtime.synchronize()
-    before = key_set.rules, key_set.usage
-    key_set.rules, key_set.usage = key_set.rules._replace(capacity=capacity), usage
-    if usage is None:
-        key_set.forget()
-        return
-    admission.inserting.parts.append(lambda: [key_set.slots.keys[:0]])
-    admissions = _Admissions(operation)
-    admissions[key_set] = admission
+    admission.changing.append(Arrival([key_set], lambda: KeyBatch(slots.keys[:0])))
     try:
-        admissions()
+        slots.limit(capacity, usage)
+        admission.settle()
     except BaseException:
-        key_set.rules, key_set.usage = before
+        slots.limit(rules.capacity, before)
         raise
-
-
-def shares(total: int, limits: list[int]) -> list[int]:
-    """In proportion to the limits, whose sum is at least `total`."""
-    parts = [divmod(total * limit, sum(limits) or 1) for limit in limits]
-    found = [whole for whole, _ in parts]
-    for rank in sorted(range(len(parts)), key=lambda r: -parts[r][1])[: total - sum(found)]:
-        found[rank] += 1
-    return found
+    key_set.rules = rules._replace(capacity=capacity)
+    with job.publishing(operation):
+        admission.apply()

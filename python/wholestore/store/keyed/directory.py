@@ -1,5 +1,6 @@
 """Finding keys in the hash tables of one rank, or of all."""
 
+import array
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,11 +11,10 @@ from wholestore.bindings.keys import (
     BUCKET_BYTES,
     BUCKET_ENTRIES,
     SLOTS_OF_RANK,
-    KeyDirectory,
-    KeyIndex,
+    find_keys,
+    index_keys,
 )
 from wholestore.device.cpu import Runtime
-from wholestore.exchange.owners import int64_tensor
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Block
 
@@ -32,8 +32,14 @@ class Index(NamedTuple):
         """For how many keys."""
         return int(self.buckets * BUCKET_ENTRIES * _MOST_LOAD)
 
-    def native(self, runtime: Runtime) -> KeyIndex:
-        return KeyIndex(runtime.backend, self.memory.address, self.buckets, self.memory)
+    def insert(self, runtime: Runtime, keys: torch.Tensor, first_slot: int) -> None:
+        """Distinct int64 keys that it lacks get the slots from that one on."""
+        index_keys(runtime.backend, self.memory.address, self.buckets, keys, first_slot)
+
+    def native(self, first_slot: int, padding: int | None = None) -> bytes:
+        """A KeyShard of keys.hpp."""
+        fields = self.memory.address, self.buckets, first_slot, padding is not None, padding or 0
+        return array.array("q", fields).tobytes()
 
 
 def buckets_for(keys: int) -> int:
@@ -45,19 +51,21 @@ class Directory:
 
     def __init__(self, runtime: Runtime, indexes: Sequence[Index]) -> None:
         self._runtime, self.indexes = runtime, indexes
-        self._native: KeyIndex | KeyDirectory | None = None
-        if len(indexes) > 1:
-            places = int64_tensor([(memory.address, buckets) for memory, buckets in indexes])
-            self._native = KeyDirectory(runtime.backend, runtime.upload(places), indexes)
-        elif indexes[0].buckets:
-            self._native = indexes[0].native(runtime)
+        self._shards = None
+        if any(index.buckets for index in indexes):
+            self._shards = runtime.constant(self.native())
+
+    def native(self, padding: int | None = None) -> bytes:
+        indexes = enumerate(self.indexes)
+        return b"".join(index.native(rank * SLOTS_OF_RANK, padding) for rank, index in indexes)
 
     def find(self, keys: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor:
         """Each key's slot, or -1. `slots` may be `keys`."""
         slots = self._runtime.empty(keys.shape, torch.int64) if slots is None else slots
-        if self._native is None:
+        if self._shards is None:
             return slots.fill_(-1)
-        self._native.find(keys, slots)
+        batch = keys, None, None, False, False
+        find_keys(self._runtime.backend, self._shards, len(self.indexes), batch, slots)
         return slots
 
     def entries(self) -> tuple[torch.Tensor, torch.Tensor]:

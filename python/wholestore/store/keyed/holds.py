@@ -2,14 +2,16 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.key_ledger import Holding, KeyLedger
+from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome, Vote
-from wholestore.store.keyed.slots import KeySlots
-from wholestore.store.keyed.usage import Usage
+from wholestore.device.cpu import Runtime
+from wholestore.exchange.keys import KeyBatch
 
 
 class Hold:
@@ -19,54 +21,53 @@ class Hold:
     before_gradient: Callable[[], torch.Tensor | None] | None = None
 
 
-@dataclass
-class _Held:
-    holds: list["weakref.ref[Hold]"]
-    keys: torch.Tensor  # this rank's, of all ranks' lookups, and distinct
-    is_spared: bool
+class _Held(NamedTuple):
+    hold: "weakref.ref[Hold]"
+    holding: Holding
+    batch: KeyBatch  # this rank's keys, of all ranks' lookups
 
 
 class Holds:
-    """One table's. Every rank lists the same lookups.
+    """One job's lookups that hold keys. Every rank lists the same ones.
 
-    The keys that were used from the clock `spared_from` on are not evicted. When a lookup lets go,
-    that clock moves up, and the keys of the others count as just used.
+    A table spares the keys that were used from some clock on. When a lookup lets go, that clock
+    moves up, and the keys of the others count as just used.
     """
 
     def __init__(self) -> None:
         self._held: list[_Held] = []
-        self.spared_from: int | None = None
-        self.spared = 0  # how many of this rank's keys
+
+    @classmethod
+    def of(cls, job: Job) -> "Holds":
+        if job not in _by_job:
+            job.gradients.add(_by_job.setdefault(job, cls()))
+        return _by_job[job]
 
     def ask(self, vote: Vote) -> Outcome[list[int]]:
-        return vote.greatest(*(any(hold() for hold in held.holds) for held in self._held))
+        return vote.greatest(*[held.hold() is not None for held in self._held])
 
-    def release(self, still_held: list[int]) -> None:
+    def release(self, still_held: Sequence[int]) -> None:
         """Takes the outcome of `ask`."""
-        if not (self._held and all(still_held)):
-            self._held = list(itertools.compress(self._held, still_held))
-            self.count_again()
+        if not all(still_held):
+            before, self._held = self._held, list(itertools.compress(self._held, still_held))
+            for held, stays in zip(before, still_held, strict=True):
+                if not stays:
+                    held.holding.release()
 
-    def count_again(self) -> None:
-        self.spared_from = None
+    def forget(self) -> None:
+        self.release([False] * len(self._held))
 
-    def add(self, holds: list[Hold], keys: torch.Tensor, is_spared: bool) -> None:
-        self._held.append(_Held(list(map(weakref.ref, holds)), keys, is_spared))
+    def add(self, hold: Hold, stores: Sequence[KeyLedger], batch: KeyBatch, spared: bool) -> None:
+        """`spared` is whether the keys have just been used."""
+        self._held.append(_Held(weakref.ref(hold), Holding(stores, spared), batch))
 
-    def spare(self, slots: KeySlots, usage: Usage, clock: int) -> int:
-        """Begins a call that may evict. Returns `spared_from`."""
-        anew = self.spared_from is None
-        if self.spared_from is None:
-            self.spared_from, self.spared = clock, 0
-        for held in self._held:
-            if anew or not held.is_spared:
-                found, held.is_spared = slots.find(held.keys), True
-                self.use(usage, found[found >= 0], clock, uses=0)
-        return self.spared_from
+    def batches(self, runtime: Runtime, stores: Sequence[KeyLedger]) -> Iterator[KeyBatch]:
+        """The keys that are held in any of these stores."""
+        for _, holding, batch in self._held:
+            if (places := holding.places_among(stores)) is None:
+                yield batch
+            elif max(places) >= 0:
+                yield batch.renumbered(runtime, places)
 
-    def use(self, usage: Usage, slots: torch.Tensor, clock: int, uses: int = 1) -> None:
-        self.spared += int((usage.touch(slots, clock, uses) < (self.spared_from or 0)).sum())
 
-    def note_dropped(self, usage: Usage, slots: torch.Tensor) -> None:
-        if self.spared_from is not None and len(slots):
-            self.spared -= int((usage.last_use(slots) >= self.spared_from).sum())
+_by_job: weakref.WeakKeyDictionary[Job, Holds] = weakref.WeakKeyDictionary()

@@ -8,31 +8,31 @@ from contextlib import contextmanager
 
 import torch
 
+from wholestore.bindings.key_ledger import end_steps
 from wholestore.bindings.keys import SLOTS_OF_RANK
-from wholestore.bindings.rows import fill_normal
-from wholestore.checks import MAX_IDS
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome, Vote
 from wholestore.device.cuda import CudaRuntime
+from wholestore.device.host import as_bytes
 from wholestore.errors import BackendError, InvalidTypeError, InvalidValueError
 from wholestore.exchange.keys import KeyExchange, KeyOwners
 from wholestore.exchange.ways import Exchange
 from wholestore.memory.neighbours import SharedRows, share_growth
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement, choose_placement
-from wholestore.memory.row_format import BYTES, RowFormat, element_of
-from wholestore.memory.rows import NEGATIVE, Rows
+from wholestore.memory.row_format import RowFormat
+from wholestore.memory.rows import NEGATIVE
 from wholestore.store.cache import Cache
 from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
+from wholestore.store.keyed import usage
 from wholestore.store.keyed.directory import Directory, Index
 from wholestore.store.keyed.holds import Holds
-from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
+from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys, layouts
 from wholestore.store.keyed.shards import GrowingShards
-from wholestore.store.keyed.slots import Column, Initial, KeySlots, zeros
-from wholestore.store.keyed.usage import Usage, Waiting
+from wholestore.store.keyed.slots import Column, KeySlots
 from wholestore.store.shards import Shards
 
-Told = list[Outcome[list[int]]]
+Told = Outcome[list[list[int]]]
 
 
 def choose_keyed_placement(job: Job, operation: str, memory_type: str, location: str) -> Placement:
@@ -56,21 +56,24 @@ class KeySet(Keys):
                 f"a keyed table grows by mapping memory, which {runtime.device} cannot do; "
                 "use init(device='cpu')"
             )
-        super().__init__(job, rules, seed)
         self._shared = mapped and (job.size > 1 or not on_gpu)  # with ranks, or with workers
-        self.slots = KeySlots(runtime, MAX_IDS, self._shared)
-        self.usage = None if rules.capacity is None else Usage(self.slots, rules.evict)
-        self.waiting = Waiting(runtime) if rules.admit_after > 1 else None
-        self.partition = self.waiting_partition = Partition.even(0, job.size)
+        slots = self.slots = KeySlots(job, self._shared)
+        super().__init__(job, rules, seed, slots)
+        slots.admit_after, slots.by_uses = rules.admit_after, rules.evict == "lfu"
+        slots.defers = self._shared and job.size > 1
+        slots.after_growth = weakref.WeakMethod(self._follow)
+        if rules.capacity is not None:
+            slots.limit(rules.capacity, slots.new_usage())
+        if rules.admit_after > 1:
+            slots.waiting = waiting = KeySlots(job)
+            waiting.limit(usage.MOST_WAITING, waiting.new_usage())
         self.counts_known = True  # unless a change was interrupted, until the next one
-        self.holds = Holds()
-        self.step_began: int | None = None  # the clock of the first lookup that awaits a step
+        self.holds = Holds.of(job)
         self._indexes = SharedRows(job, "device", self.slots.buckets) if self._shared else None
         self._of_ranks: Directory | None = None  # where there are several, and they are mapped
         self._shards: weakref.WeakSet[GrowingShards] = weakref.WeakSet()
         self._rows: Callable[[], GrowingShards | None] = lambda: None  # the table's own
-        self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
-        self._moves_seen = self._changes_told = 0
+        self._changes_told = 0
         job.gradients.add(self)
 
     @classmethod
@@ -86,7 +89,7 @@ class KeySet(Keys):
             assert own is not None
             copy.slots.add(own)
             if keys.usage is not None and copy.usage is not None:
-                copy.usage.column.tensor[: len(own)] = keys.usage.column.tensor[: len(own)]
+                copy.usage.tensor[: len(own)] = keys.usage.tensor[: len(own)]
                 copy.clock, copy.uses_since_aging = keys.clock, keys.uses_since_aging
         return copy, placement
 
@@ -94,7 +97,15 @@ class KeySet(Keys):
 
     @property
     def count(self) -> int:
-        return self.partition.rows
+        return sum(self.slots.counts)
+
+    @property
+    def partition(self) -> Partition:
+        return Partition.from_counts(self.slots.counts)
+
+    @property
+    def usage(self) -> Column | None:
+        return self.slots.usage
 
     def directory(self) -> Directory:
         self.check_usable()
@@ -107,11 +118,18 @@ class KeySet(Keys):
         return slots
 
     def exchange(self, shards: Shards) -> Exchange:
-        weak = weakref.proxy(self)  # steps remember an exchange, and must not keep the keys
-        return KeyExchange(KeyOwners(self.job, shards.meter), lambda k: weak.trained_slots(k))
+        exchange, weak = KeyExchange(KeyOwners(self.job, shards.meter)), weakref.proxy(self)
+        exchange.trained_slots = lambda keys: weak.trained_slots(keys)
+        return exchange
+
+    def trained_slots(self, keys: torch.Tensor) -> tuple[torch.Tensor, int]:
+        slots = self.slots.find(keys)
+        if self.padding is not None:
+            slots.masked_fill_(keys.long() == self.padding, -1)
+        return slots, self.slots.count
 
     def watch(self, cache: Cache) -> None:
-        self._caches.add(cache)
+        self.slots.watch(cache)
 
     def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
         with self.job.key_lock("gather"):
@@ -120,25 +138,24 @@ class KeySet(Keys):
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
         from wholestore.store.keyed.admission import writer  # which works on this class
 
-        assert isinstance(shards, GrowingShards)
-        return writer(self, vote, shards.column)
+        return writer(self, vote, blank_of(shards))
 
     def allocate(
         self, operation: str, placement: Placement, row: RowFormat, value: float | None
     ) -> Shards:
-        initial: Initial = (lambda rows, _: rows.fill_(value)) if value else zeros
-        if value is None:
-            initial = self._normal_rows(row)
-        else:  # only the table's own rows are mapped
+        if value is not None:  # only the table's own rows are mapped
             placement = Placement("distributed", placement.location)
         with changing(operation, [self]):
-            shared = self._shared and value is None
-            column = self.slots.column(placement.location, row, initial, shared)
+            job, shared = self.job, self._shared and value is None
+            column = Column(job.runtime, placement.location, row, shared, job.size - 1)
+            column.value, column.deviation = value or 0, _deviation(row) if value is None else 0
+            self.slots.add_column(column)
             if value:
                 self.slots.reset(column)
             self._shards.add(shards := GrowingShards(self.job, placement, column))
             if value is None:
                 self._rows = weakref.ref(shards)
+            self._follow()
         return shards
 
     def for_worker(self, frozen: bool) -> Callable[[Job], Ids]:
@@ -167,25 +184,12 @@ class KeySet(Keys):
 
     # Training.
 
-    def tick(self, until_step: bool) -> int:
-        """Begins a call. Returns the clock at which its optimizer's step began."""
-        self.clock += 1
-        if until_step and self.step_began is None:
-            self.step_began = self.clock
-        return self.step_began if until_step and self.step_began else self.clock
-
     def end_step(self) -> None:
-        self.step_began, self.steps = None, self.steps + 1
+        end_steps([self.slots])
 
     def forget(self) -> None:
         """The ranks were out of step, and have dropped their gradients."""
-        self.holds, self.step_began = Holds(), None
-
-    def drop(self, slots: torch.Tensor) -> None:
-        """Inside `changing`, for distinct slots."""
-        if self.usage is not None:
-            self.holds.note_dropped(self.usage, slots)
-        self.slots.drop(slots)
+        self.slots.step_began = 0
 
     def reseed(self, seed: int, column: Column) -> None:
         """Every key gets the row of a new one, and the padding key zeros."""
@@ -193,96 +197,69 @@ class KeySet(Keys):
         self.slots.reset(column)
         if self.padding is not None:
             slot = self.slots.find(self.slots.keys.new_tensor([self.padding]))
-            column.reset(slot := slot[slot >= 0], slot, zeros, column.buffer(1))
-
-    def trained_slots(self, keys: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """And the number of slots."""
-        slots = self.slots.find(keys)
-        if self.padding is not None:
-            slots.masked_fill_(keys.long() == self.padding, -1)
-        return slots, self.slots.count
-
-    def _normal_rows(self, row: RowFormat) -> Initial:
-        """Those that `create_embedding` gives for the same seed and ids."""
-        if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
-            return zeros
-        deviation = (math.prod(row.shape) * (2 if row.dtype.is_complex else 1)) ** -0.5
-        return functools.partial(self._fill_normal, deviation)
-
-    def _fill_normal(self, deviation: float, rows: torch.Tensor, keys: torch.Tensor) -> None:
-        runtime, narrow = self.job.runtime, element_of(rows.dtype) == BYTES
-        floats = runtime.empty(rows.shape, torch.float32) if narrow else rows
-        view = Rows.of(runtime, floats).view
-        view.row_ids = keys
-        fill_normal(runtime.backend, view, self.seed, 0, deviation)
-        if narrow:
-            rows.copy_(floats)
+            zeros = self.job.runtime.empty((1, *column.row.shape), column.row.dtype)
+            as_bytes(zeros).zero_()
+            column.rows.scatter(slot := slot[slot >= 0], zeros[: len(slot)], assume_unique=True)
 
     # Telling the other ranks of a change.
 
     def tell(self, vote: Vote) -> Told:
-        slots, size, has_peers = self.slots, self.job.size, self._shared and self.job.size > 1
-        if has_peers and slots.changes != self._changes_told:
+        slots, has_changed = self.slots, self.slots.changes != self._changes_told
+        if slots.defers:
             self.job.runtime.synchronize()  # they read without asking, once the vote is over
-        has_grown = has_peers and any(rows and rows.own.unshared for rows in self._mapped())
-        told = [vote.greatest(has_grown, slots.changes != self._changes_told)]
-        told += (
-            vote.send_counts([slots.count] * size),
-            vote.send_counts([slots.index.buckets] * size),
-        )
-        if self.waiting is not None:
-            told.append(vote.send_counts([self.waiting.slots.count] * size))
-        return told
+        has_grown = slots.defers and any(rows and rows.own.unshared for rows in self._mapped())
+        waiting = 0 if slots.waiting is None else slots.waiting.count
+        news = has_grown, has_changed or slots.untold
+        return vote.gather([*news, slots.count, slots.index.buckets, waiting])
 
     def adopt(self, operation: str, told: Told) -> None:
         """Collective, after the vote."""
-        news, held, buckets, *waiting = told
-        has_grown, has_changed = news.value
-        for counts in waiting:
-            self.waiting_partition = Partition.from_counts(counts.value)
-        if not (has_grown or has_changed) and self.counts_known:
-            return
-        if has_grown:
+        (has_grown, has_changed, held, buckets, waiting), slots = told.value, self.slots
+        slots.counts = held
+        if slots.waiting is not None:
+            slots.waiting.counts = waiting
+        if any(has_grown):
             share_growth(self.job, operation, self._mapped())
-        if self._indexes is not None and self.job.size > 1:
+        if self._indexes is not None and slots.defers:
             known = self._of_ranks and [index.buckets for index in self._of_ranks.indexes]
-            if has_grown or buckets.value != known:
-                indexes = list(map(Index, self._indexes.blocks(), buckets.value))
+            if any(has_grown) or buckets != known:
+                indexes = list(map(Index, self._indexes.blocks(), buckets))
                 self._of_ranks = Directory(self.job.runtime, indexes)
-                self.job.runtime.synchronize()  # for other streams
-        self._follow(Partition.from_counts(held.value))
-        self.counts_known, self._changes_told = True, self.slots.changes
+                self._follow()
+        if any(has_changed) and self.job.size > 1:
+            slots.changes += 1
+            slots.expire_caches()
+        self.counts_known, slots.untold, self._changes_told = True, False, slots.changes
 
     def recover(self) -> None:
-        """After a change that has failed, this rank's records agree with its slots again."""
+        """After a change that has failed, or was cut short before its end."""
         self.counts_known = self.job.size == 1
-        if self.waiting is not None:
-            self.waiting.usage.forget_candidates()
-            self.waiting_partition = self._with_own(self.waiting_partition, self.waiting.slots)
-        if self.usage is not None:
-            self.usage.forget_candidates()
-        self.holds.count_again()
-        self._follow(self._with_own(self.partition, self.slots))
+        self.slots.untold, self.layout = not self.counts_known, next(layouts)
+        self.slots.spare_anew()
+        self.slots.expire_caches()
 
     def _mapped(self) -> list[SharedRows | None]:
         rows = self._rows()
         return [self._indexes, rows.shared if rows else None]
 
-    def _with_own(self, partition: Partition, slots: KeySlots) -> Partition:
-        counts = partition.counts
-        counts[self.job.rank] = slots.count
-        return Partition.from_counts(counts)
-
-    def _follow(self, partition: Partition) -> None:
-        self.partition, keys = partition, self.slots.keys
+    def _follow(self) -> None:
+        """After memory has grown."""
+        self.layout = next(layouts)
         for shards in self._shards:
             shards.follow()
-            shards.own.view.row_ids = keys
-        self.changes, self._ascending = self.changes + 1, {}
-        if self.job.size > 1 or self.slots.moves != self._moves_seen:
-            for cache in self._caches:
-                cache.expire()
-        self._moves_seen = self.slots.moves
+            shards.own.view.row_ids = self.slots.key_column.tensor
+
+
+def blank_of(shards: Shards) -> object:
+    """What stands for them in a change."""
+    return shards.column if isinstance(shards, GrowingShards) else shards
+
+
+def _deviation(row: RowFormat) -> float:
+    """That of the rows that `create_embedding` gives."""
+    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
+        return 0
+    return float((math.prod(row.shape) * (2 if row.dtype.is_complex else 1)) ** -0.5)
 
 
 @contextmanager

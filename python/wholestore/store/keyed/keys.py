@@ -1,12 +1,14 @@
 """Ids that are any int64, with an owner by their hash. `FixedKeys` never come or go."""
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from wholestore.bindings.key_ledger import KeyLedger
 from wholestore.bindings.keys import SLOTS_OF_RANK
 from wholestore.checks import MAX_IDS
 from wholestore.comm.job import Job
@@ -25,7 +27,7 @@ from wholestore.store.cached import CachedSource
 from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
 from wholestore.store.keyed.cached import CachedByKey
 from wholestore.store.keyed.directory import BUCKET, Directory, Index, buckets_for
-from wholestore.store.keyed.usage import Usage
+from wholestore.store.keyed.slots import Column
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, ReadOnly, RowSource
 
@@ -36,22 +38,66 @@ class KeyRules(NamedTuple):
     admit_after: int
 
 
+Value = TypeVar("Value")
+
+EVENTS = "inserts", "evictions", "too_rare", "without_room"
+
+layouts = itertools.count(1)
+
+
+class _InLedger(Generic[Value]):
+    """An attribute that native code reads or counts."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, keys: "Keys", owner: type) -> Value:
+        value: Value = getattr(keys.ledger, self._name)
+        return value
+
+    def __set__(self, keys: "Keys", value: Value) -> None:
+        setattr(keys.ledger, self._name, value)
+
+
 class Keys:
     """What all keys have in common, as `Ids`."""
 
-    keyed, changes = True, 0
+    keyed = True
     frozen = False  # whether the table whose keys they are is
-    steps = 0  # of its optimizers
     repeated_by = -1  # the last `backward` that repeated a lookup
-    usage: Usage | None = None  # where there is a capacity
-    clock = 0  # counts the calls that use keys
-    uses_since_aging = 0  # on all ranks, under "lfu"
+    changes = _InLedger[int]()
+    seed = _InLedger[int]()
+    steps = _InLedger[int]()  # of its optimizers
+    clock = _InLedger[int]()  # counts the calls that use keys
+    uses_since_aging = _InLedger[int]()  # on all ranks, under "lfu"
 
-    def __init__(self, job: Job, rules: KeyRules, seed: int) -> None:
-        self.job, self.rules, self.seed = job, rules, seed
-        self.events: Counter[str] = Counter()
-        self.padding: int | None = None  # a key that training leaves alone
-        self._ascending: dict[bool, Listing] = {}  # until the keys change
+    def __init__(self, job: Job, rules: KeyRules, seed: int, ledger: KeyLedger) -> None:
+        self.job, self.rules, self.ledger, self.seed = job, rules, ledger, seed
+        self.layout = next(layouts)  # another whenever the directory or the padding key is
+        self._ascending: dict[bool, tuple[int, Listing]] = {}  # with the `changes` until then
+
+    @property
+    def usage(self) -> Column | None:
+        """A number for each of this rank's keys, where there is a capacity."""
+        return None
+
+    @property
+    def padding(self) -> int | None:
+        """A key that training leaves alone."""
+        return self.ledger.padding
+
+    @padding.setter
+    def padding(self, key: int | None) -> None:
+        if key != self.ledger.padding:
+            self.ledger.padding, self.layout = key, next(layouts)
+
+    @property
+    def events(self) -> Counter[str]:
+        return Counter({name: getattr(self.ledger, name) for name in EVENTS})
+
+    def clear_events(self) -> None:
+        for name in EVENTS:
+            setattr(self.ledger, name, 0)
 
     def directory(self) -> Directory:
         """Of the keys whose rows this rank reaches by itself, with their slots among all."""
@@ -60,12 +106,14 @@ class Keys:
     def listing(self, whole: bool = False, ascending: bool = False) -> Listing:
         if not ascending:
             return self._all() if whole else self._own()
-        if whole not in self._ascending:
+        if whole not in self._ascending or self._ascending[whole][0] != self.changes:
+            self._ascending.pop(whole, None)  # first, so that it makes room
             listing = self.listing(whole)
             assert listing.keys is not None
             keys, places = listing.keys.sort()
-            self._ascending[whole] = Listing(len(keys), 0, listing.slots_at(places), keys)
-        return self._ascending[whole]
+            listing = Listing(len(keys), 0, listing.slots_at(places), keys)
+            self._ascending[whole] = self.changes, listing
+        return self._ascending[whole][1]
 
     def slots_of(self, ids: torch.Tensor) -> torch.Tensor:
         return self.directory().find(ids)
@@ -80,7 +128,7 @@ class Keys:
         return _Located(self, by_slot)
 
     def exchange(self, shards: Shards) -> Exchange:
-        return KeyExchange(KeyOwners(self.job, shards.meter), _not_trained)
+        return KeyExchange(KeyOwners(self.job, shards.meter))
 
     def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
         return CachedByKey(exchanged, cache, row)
@@ -128,7 +176,7 @@ class FixedKeys(Keys):
     def __init__(
         self, job: Job, rules: KeyRules, seed: int, count: int, indexes: Sequence[Index]
     ) -> None:
-        super().__init__(job, rules, seed)
+        super().__init__(job, rules, seed, KeyLedger(job.size))
         self.count, self._directory = count, Directory(job.runtime, indexes)
         self.index_shards: Shards | None = None  # of an attached table, for its workers
         self._listing: Listing | None = None
@@ -145,8 +193,8 @@ class FixedKeys(Keys):
         memory.reserve(buckets_for(count))
         index = Index(memory.block, len(memory.tensor))
         for keys in parts:
-            slots = torch.arange(first, first := first + len(keys), device=runtime.device)
-            index.native(runtime).insert(runtime.upload(keys), slots)
+            index.insert(runtime, runtime.upload(keys), first)
+            first += len(keys)
         runtime.synchronize()
         return cls(job, rules, seed, count, [index])
 
@@ -209,7 +257,3 @@ class FixedKeys(Keys):
 
 def slots_of_ranks(job: Job) -> Partition:
     return Partition.even(job.size * SLOTS_OF_RANK, job.size)
-
-
-def _not_trained(keys: torch.Tensor) -> NoReturn:
-    raise AssertionError("a read-only table has no optimizer")

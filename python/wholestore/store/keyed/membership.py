@@ -4,12 +4,15 @@ from collections.abc import Callable
 
 import torch
 
+from wholestore.bindings.key_ledger import REMOVE
 from wholestore.errors import Explaining
-from wholestore.exchange.fetch import Fetch, Served, prepare_fetches, start_fetches
-from wholestore.exchange.keys import distinct
+from wholestore.exchange.fetch import Served, prepare_fetches, start_fetches
+from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
-from wholestore.store.keyed.key_set import KeySet, changing
+from wholestore.store.keyed.admission import Admission, Arrival, announce
+from wholestore.store.keyed.key_set import KeySet
+from wholestore.store.source import Plan
 from wholestore.store.table import Table
 
 _FLAG = RowFormat(torch.bool, ())
@@ -19,7 +22,7 @@ def contains(table: Table, operation: str, check: Callable[[], torch.Tensor]) ->
     """For each key that `check` gives. Collective if the table is."""
     if table.exchanges:
         with table.job.section(operation):
-            return _ask_owners(table, operation, check)[0]
+            return _ask_owners(table, operation, check)
     with Explaining(operation), table.gate, table.job.key_lock(operation):
         return table.ids.slots_of(check()) >= 0
 
@@ -28,23 +31,23 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
     """Collective."""
     job = table.job
     with job.section("remove"), job.moving_keys("remove"):
-        _, fetch = _ask_owners(table, "remove", check)
-        key_set = table.ids
-        assert isinstance(key_set, KeySet)
-        with changing("remove", [key_set]):
-            found = torch.cat(fetch.arrived())  # which by now are slots
-            key_set.drop(distinct(job.runtime, found[found >= 0]))
+        with job.vote("remove") as vote:
+            vote.signature, keys, key_set = table.name, check(), table.ids
+            assert isinstance(key_set, KeySet)
+            job.runtime.before_write()
+            plan = Plan(vote)
+            batch = announce(plan, table.exchange.owners, KeyBatch(keys))
+            Admission.of(job, plan, REMOVE).changing.append(Arrival([key_set], batch))
+            plan.prepare()
+        plan.start()()
 
 
-def _ask_owners(
-    table: Table, operation: str, check: Callable[[], torch.Tensor]
-) -> tuple[torch.Tensor, Fetch]:
+def _ask_owners(table: Table, operation: str, check: Callable[[], torch.Tensor]) -> torch.Tensor:
     job = table.job
     with job.vote(operation) as vote:
         vote.signature, keys, key_set = table.name, check(), table.ids
         assert isinstance(key_set, KeySet)
         key_set.slots.check_intact()
-        job.runtime.before_write()
 
         def read_own(own: torch.Tensor, flags: torch.Tensor) -> None:
             torch.ge(key_set.slots.find(own, own), 0, out=flags)
@@ -54,4 +57,4 @@ def _ask_owners(
         prepare_fetches(vote, [fetch := table.exchange.fetch(served, keys, held, 0)])
     start_fetches(operation, [fetch])()
     fetch.expand(held)
-    return held, fetch
+    return held

@@ -1,0 +1,82 @@
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from torch import Tensor
+
+from wholestore.bindings.backend import Backend
+from wholestore.bindings.keys import Batch
+
+TRAIN: int
+WRITE: int
+REMOVE: int
+
+class KeyLedger:
+    count: int
+    counts: list[int]
+    room: int
+    steps: int
+    waiting: Self | None
+    capacity: int
+    admit_after: int
+    clock: int
+    step_began: int
+    uses_since_aging: int
+    changes: int
+    moves: int
+    inserts: int
+    evictions: int
+    too_rare: int
+    without_room: int
+    seed: int
+    padding: int | None
+    by_uses: bool
+    watched: bool
+    followed: bool
+    wanted: int
+    defers: bool
+    untold: bool
+    damaged: bool
+
+    def __init__(self, ranks: int) -> None: ...
+    def describe(
+        self,
+        buckets: int,
+        size: int,
+        keys: int,
+        usage: int,
+        columns: Sequence[tuple[object, int, int, int, float, int]],
+        room: int,
+    ) -> None: ...
+    def spare_anew(self) -> None: ...
+    def check_intact(self) -> None: ...
+
+class Holding:
+    def __init__(self, ledgers: Sequence[KeyLedger], is_spared: bool) -> None: ...
+    def release(self) -> None: ...
+    def places_among(self, ledgers: Sequence[KeyLedger]) -> list[int] | None: ...
+
+def end_steps(ledgers: Sequence[KeyLedger]) -> None: ...
+def shares(total: int, limits: Sequence[int]) -> list[int]: ...
+
+class KeyGroup:
+    bounded: bool
+    changes: bool
+    refuses: bool
+    outgrown: int
+
+    def __init__(
+        self,
+        backend: Backend,
+        upload: Callable[[bytearray], Tensor] | None,
+        ledgers: Sequence[KeyLedger],
+        rank: int,
+        ranks: int,
+    ) -> None: ...
+    def begin(self, until_step: bool | Sequence[bool]) -> bool: ...
+    def survey(self, batch: Batch, use: int, held: Sequence[Batch]) -> None: ...
+    def own_reports(self) -> list[int]: ...
+    def hear(self, reports: list[list[int]]) -> list[int]: ...
+    def settle(self) -> bool: ...
+    def plan_exactly(self, items: Tensor, dropped: int) -> None: ...
+    def take_memory(self) -> None: ...
+    def apply(self, blank: object) -> None: ...
