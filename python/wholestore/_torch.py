@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from types import FrameType, ModuleType
+from types import FrameType, MethodType, ModuleType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -116,15 +116,20 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def frame_of_step() -> FrameType:
+    """For an optimizer's step hook: the frame of torch's wrapper, which has called it."""
+    return next(f for f in _callers() if f.f_globals.get("__name__") == "torch.optim.optimizer")
+
+
 def is_running(frame: FrameType) -> bool:
-    """On any thread."""
-    for innermost in sys._current_frames().values():
-        caller: FrameType | None = innermost
-        while caller is not None and caller is not frame:
-            caller = caller.f_back
-        if caller is frame:
-            return True
-    return False
+    """On any thread. No variable keeps this call's own frame, which would be a cycle."""
+    return any(map(functools.partial(_leads_to, frame), sys._current_frames().values()))
+
+
+def _leads_to(frame: FrameType, caller: FrameType | None) -> bool:
+    while caller is not None and caller is not frame:
+        caller = caller.f_back
+    return caller is frame
 
 
 def is_converting_module() -> bool:
@@ -167,23 +172,34 @@ def _is_in_optim(frame: FrameType) -> bool:
 
 
 def hide_from_ddp(ddp: Any, names: list[str]) -> None:
-    """While DDP is being made. If no parameter is left, it gets one that is never used."""
+    """While DDP is being made. A spare parameter stands in where it would miss them."""
     at_root = [f".{name}" for name in names]  # as it spells the model's own
     ddp.parameters_to_ignore.update(names, at_root)
-    name = next(name for name in _LISTS_PARAMETERS if hasattr(ddp, name))
-
-    def for_reducer() -> tuple[list[torch.Tensor], list[bool]]:
-        delattr(ddp, name)
-        parameters, sparse = getattr(ddp, name)()
-        if parameters:
-            return parameters, sparse
-        ddp._build_debug_param_to_name_mapping = lambda _: {}
-        return [torch.zeros(1, device=ddp.device, requires_grad=True)], [False]
-
-    setattr(ddp, name, for_reducer)
+    # Bound methods, which a deep copy binds anew. torch has renamed the first.
+    for name in ("_build_params_for_reducer", "_build_parameters_for_reducer"):
+        if hasattr(ddp, name):
+            setattr(ddp, name, MethodType(functools.partial(_list_with_spare, name), ddp))
 
 
-_LISTS_PARAMETERS = "_build_params_for_reducer", "_build_parameters_for_reducer"  # by version
+def _list_with_spare(name: str, ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:
+    """Its reducer needs a parameter, and starts only when some parameter gets a gradient."""
+    parameters, sparse = getattr(type(ddp), name)(ddp)
+    if parameters and not ddp.find_unused_parameters:
+        return parameters, sparse
+    ddp._spare = torch.zeros((), device=ddp.device, requires_grad=True)
+    ddp._build_debug_param_to_name_mapping = lambda _: {}
+    if parameters:  # of which a rank may use none
+        ddp._run_ddp_forward = MethodType(_forward_with_spare, ddp)
+    return [*parameters, ddp._spare], [*sparse, False]
+
+
+def _forward_with_spare(ddp: Any, *inputs: Any, **options: Any) -> Any:
+    def with_spare(output: torch.Tensor) -> torch.Tensor:
+        tracked = output.grad_fn is not None and output.layout is torch.strided
+        return output + ddp._spare.to(output) if tracked else output
+
+    outputs = type(ddp)._run_ddp_forward(ddp, *inputs, **options)
+    return tree_map_only(torch.Tensor, with_spare, outputs)
 
 
 def has_state_hook(module: torch.nn.Module, hook: object) -> bool:

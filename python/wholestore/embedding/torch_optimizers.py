@@ -223,7 +223,11 @@ class _Loan:
             value = lent[name]
             if isinstance(value, torch.Tensor) and value.dim():
                 known = self.optimizer.state[place.weight].get(name)
-                kept = known.table if name in place.shards else new_state(place, name)
+                kept = (
+                    known.table
+                    if name in place.shards
+                    else new_state(place.group, place.weight, name)
+                )
                 if value is not place.shards.get(name):
                     _own_rows(kept).copy_(value)
                 value = ShardTensor(kept)
@@ -243,7 +247,7 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments
     if not weights_in(parameters_of(optimizer)):
         return None
     watch_optimizer(optimizer)
-    loan = _Loan(optimizer, _callers_frame())
+    loan = _Loan(optimizer, _torch.frame_of_step())
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         loan.begin()
@@ -257,7 +261,7 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments
 @_torch.never_compiled
 def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for loan in _loans[:]:
-        if loan.frame is _callers_frame():
+        if loan.frame is _torch.frame_of_step():
             loan.end()
 
 
@@ -275,16 +279,6 @@ def watch_optimizer(optimizer: optim.Optimizer) -> None:
 
 
 _watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
-
-
-def make_state(optimizer: optim.Optimizer, names: Callable[[int], list[str]]) -> None:
-    """Collective. Gives it tables for `ws.load` to fill, with these names for each parameter."""
-    indices = {id(parameter): index for index, parameter in enumerate(parameters_of(optimizer))}
-    for place in _places(optimizer):
-        for name in sorted(names(indices[id(place.weight)])):
-            state = optimizer.state[place.weight]
-            if not isinstance(state.get(name), ShardTensor):
-                state[name] = ShardTensor(new_state(place, name))
 
 
 def shard_state(optimizer: optim.Optimizer) -> None:
@@ -319,22 +313,15 @@ def _as_table(
             f"table of {tuple(place.weight.shape)}; if ws.optim trained the table when this "
             "state was saved, make that optimizer too"
         )
-    load_rows(kept := new_state(place, name), value, name)
+    load_rows(kept := new_state(place.group, place.weight, name), value, name)
     return kept
 
 
-def new_state(place: _Place, name: str) -> WholeTensor:
+def new_state(group: Group, weight: Weight, name: str) -> WholeTensor:
     """Collective. Rows that the table gains later begin as torch's state does."""
-    first = float(place.group.get(_FIRST_VALUES.get(name, ""), 0))
-    with place.table.job.section("step"):
-        return front_of(place.table.beside("step", place.table.row, first))
-
-
-def _callers_frame() -> FrameType:
-    """That of torch's wrapper around `step`, which has called the hook that calls this."""
-    frame: Any = inspect.currentframe()
-    wrapper: FrameType = frame.f_back.f_back
-    return wrapper
+    first, table = float(group.get(_FIRST_VALUES.get(name, ""), 0)), weight.trained.table
+    with table.job.section("step"):
+        return front_of(table.beside("step", table.row, first))
 
 
 def _mend() -> None:

@@ -16,6 +16,7 @@ from wholestore.graph.graph import Graph
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
+from wholestore.persist.optimizer_state import state_to_fill, watch_tables
 from wholestore.persist.tree import Fetch, arrays_in, decode
 from wholestore.persist.well_formed import check_graph, require
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -50,8 +51,9 @@ class Kind:
         """Whether each rank's state is kept if they differ. Otherwise it is rank 0's."""
         return self is VALUE
 
-    def prepare(self, thing: Any) -> None:
-        """Collective. Comes before `load` asks for the state."""
+    def prepare(self, thing: Any, node: Any) -> Any:
+        """Collective. What `load` is to fill from that saved state, if not the object's `state`."""
+        return None
 
     def turn(self, thing: Any) -> int | None:
         """When `load` passes the state to its `load_state_dict`, lowest first; None for never."""
@@ -195,15 +197,17 @@ class StateKind(Kind):
         return callable(getattr(thing, "state_dict", None))
 
     def state(self, thing: Any) -> Any:
+        watch_tables(thing)
         return thing.state_dict()
 
     def by_rank(self, thing: Any) -> bool:
         """An optimizer belongs with its module, which is rank 0's."""
         return not (isinstance(thing, torch.optim.Optimizer) or row_optimizers(thing))
 
-    def prepare(self, thing: Any) -> None:
+    def prepare(self, thing: Any, node: Any) -> Any:
         for optimizer in row_optimizers(thing):
             complete_state(optimizer)
+        return state_to_fill(thing, node) if isinstance(thing, torch.optim.Optimizer) else None
 
     def turn(self, thing: Any) -> int:
         """What nothing could check comes first, and a row optimizer right before its tables."""

@@ -95,10 +95,13 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
     kinds = {name: kind_of(thing) for name, thing in given.items()}
     gaps = left_out(saved, saved, job.size)
     _refuse_to_fill(job, given, gaps)
-    for name, kind in kinds.items():
-        kind.prepare(given[name])
+    states = {
+        name: kind.prepare(given[name], entries[name]["value"])
+        for name, kind in kinds.items()
+        if name in entries
+    }
     with job.vote("load") as vote:
-        targets = match_arrays(checkpoint, given, misfits)
+        targets = match_arrays(checkpoint, given, states, misfits)
         given = {name: thing for name, thing in given.items() if name not in misfits.objects}
         tables = {a: table_of(t, a) for a, t in targets.items() if isinstance(t, WholeTensor)}
         for array, table in tables.items():

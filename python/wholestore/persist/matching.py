@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from wholestore.embedding.weight import Weight
 from wholestore.errors import InvalidValueError
 from wholestore.persist.by_rank import names_as_encoded
 from wholestore.persist.fsdp import sharded_state
 from wholestore.persist.kinds import VALUE, kind_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.objects import entry_for
+from wholestore.persist.optimizer_state import as_listed
 from wholestore.persist.reading import Reading
 from wholestore.persist.tree import Array, arrays_in, decode
 from wholestore.tensor.keyed import KeyedTensor, keys_of
@@ -40,8 +42,10 @@ class Misfits(list[str]):
         self.append(f"{misfit}; {outcome}")
 
 
-def match_arrays(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[str, Array]:
-    """The arrays to fill in place, by their saved names."""
+def match_arrays(
+    checkpoint: Reading, given: dict[str, Any], states: dict[str, Any], misfits: Misfits
+) -> dict[str, Array]:
+    """The arrays to fill in place, by their saved names. `states` are those of `Kind.prepare`."""
     entries, job = checkpoint.manifest.objects, checkpoint.job
     places = {name: place for place, name in enumerate(entries)}
     encoded = {name: names_as_encoded(entry, job) for name, entry in entries.items()}
@@ -53,7 +57,8 @@ def match_arrays(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -
             misfits.objects.add(name)
             continue
         entry, kind = checkpoint.entry(name), kind_of(thing)
-        own = _match(name, thing, entry, encoded[name], _Named(of_arrays, places[name]), misfits)
+        found = _Named(of_arrays, places[name])
+        own = _match(name, thing, states[name], entry, encoded[name], found, misfits)
         fitting = {
             array: target
             for array, target in (own or {}).items()
@@ -121,7 +126,7 @@ def _has_its_shapes(checkpoint: Reading, thing: Any, entry: Any) -> bool:
     if not isinstance(thing, torch.optim.Optimizer):
         return True
     saved = decode(entry["value"], lambda tag, a: tag == "tensor" and tuple(checkpoint.shape(a)))
-    groups = thing.param_groups, saved["param_groups"]
+    groups = thing.param_groups, as_listed(thing, saved)["param_groups"]
     ours, theirs = ([group["params"] for group in each] for each in groups)
     if list(map(len, ours)) != list(map(len, theirs)):
         return False
@@ -130,6 +135,7 @@ def _has_its_shapes(checkpoint: Reading, thing: Any, entry: Any) -> bool:
         for parameter, index in zip(chain(*ours), chain(*theirs), strict=True)
         for value in saved["state"].get(index, {}).values()
         if isinstance(value, tuple)
+        and not (isinstance(parameter, Weight) and parameter.trained.owners)
     )
 
 
@@ -139,10 +145,17 @@ def is_plain(entry: Any) -> bool:
 
 
 def _match(
-    name: str, thing: Any, entry: Any, encoded: dict[str, str], found: _Named, misfits: Misfits
+    name: str,
+    thing: Any,
+    state: Any,
+    entry: Any,
+    encoded: dict[str, str],
+    found: _Named,
+    misfits: Misfits,
 ) -> dict[str, Array] | None:
     """None for an object of which nothing can be loaded."""
-    kind, own_node = kind_of(thing), entry_for(name, thing, found, exact=False)["value"]
+    kind = kind_of(thing)
+    own_node = entry_for(name, thing, found, exact=False, state=state)["value"]
     saved = {encoded[a]: a for tag, a in arrays_in(entry["value"]) if tag in kind.in_place}
     own = {array: found[array] for tag, array in arrays_in(own_node) if tag in kind.in_place}
     if not own and kind is VALUE and is_plain(entry):

@@ -25,12 +25,13 @@ def check_objects(objects: object) -> dict[str, Any]:
 
 
 def entry_for(
-    name: str, thing: Any, arrays: dict[str, Array], exact: bool = True
+    name: str, thing: Any, arrays: dict[str, Array], exact: bool = True, state: Any = None
 ) -> dict[str, Any]:
     """As a manifest lists the object. Adds its arrays to `arrays`."""
     kind = kind_of(thing)
     encoder = Encoder(arrays, exact and kind.exact, shared=not kind.by_rank(thing))
-    return {"kind": kind.name, "value": encoder.encode(kind.state(thing), name)}
+    state = kind.state(thing) if state is None else state
+    return {"kind": kind.name, "value": encoder.encode(state, name)}
 
 
 def unwrapped(thing: Any) -> Any:

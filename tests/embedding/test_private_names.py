@@ -1,0 +1,114 @@
+"""What the weight needs of torch's private names, so that an upgrade fails here first."""
+
+import copy
+import inspect
+import weakref
+
+import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from wholestore import _torch
+
+
+class Spy(torch.Tensor):
+    """Notes what `ask` says inside each torch function of that name."""
+
+    @classmethod
+    def answers(cls, name, ask):
+        cls.name, cls.ask, cls.heard = name, ask, []
+        return torch.nn.Parameter(torch.zeros(2).as_subclass(cls))
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func.__name__ == cls.name:
+            cls.heard.append(cls.ask())
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def test_the_caller_of_a_torch_function_is_known():
+    module = torch.nn.ParameterList([Spy.answers("double", _torch.is_converting_module)])
+    module[0].double()
+    module.double()
+    assert Spy.heard == [False, True]
+
+    parameter = Spy.answers("full_like", _torch.is_called_by_optimizer)
+    torch.full_like(parameter, 1)
+    torch.optim.Adagrad([parameter])
+    assert Spy.heard[:2] == [False, True]
+
+
+def test_a_frame_runs_until_it_returns():
+    assert _torch.is_running(inspect.currentframe())
+    assert not _torch.is_running((lambda: inspect.currentframe())())
+
+
+def test_a_steps_hooks_find_the_same_frame():
+    optimizer, frames = torch.optim.SGD([torch.ones(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: frames.append(_torch.frame_of_step()))
+    optimizer.register_step_post_hook(lambda *_: frames.append(_torch.frame_of_step()))
+    for _ in range(2):
+        optimizer.step()
+    assert frames[0] is frames[1] is not frames[2]
+
+
+def test_the_one_hook_after_accumulation_takes_the_gradient():
+    parameter, taken = torch.ones(2, requires_grad=True), []
+    for _ in range(2):
+        _torch.once_after_accumulation(
+            parameter, lambda given: taken.append(_torch.take_native_gradient(given))
+        )
+    parameter.sum().backward()
+    assert ([gradient.tolist() for gradient in taken], parameter.grad) == ([[1, 1]], None)
+    assert _torch.has_gradient_hooks(parameter)
+
+
+def test_what_keeps_a_tensor_from_being_swapped():
+    for keep in (torch.Tensor.t, torch.Tensor.square, weakref.ref):
+        tensor = torch.ones(2, 2, requires_grad=True)
+        assert _torch.can_swap(tensor)
+        kept = keep(tensor)
+        assert not _torch.can_swap(tensor), kept
+
+
+def test_views_share_storage_in_inference_mode_too():
+    with torch.inference_mode():
+        tensor = torch.ones(2, 2)
+        found = [
+            _torch.shares_storage(t, tensor) for t in (tensor.T, tensor + 0, tensor.to_sparse())
+        ]
+    assert found == [True, False, False]
+
+
+def test_a_tensor_takes_anothers_shape_and_dtype():
+    tensor = torch.ones(2)
+    _torch.set_data(tensor, torch.ones(3, dtype=torch.float64))
+    assert (tensor.shape, tensor.dtype) == ((3,), torch.float64)
+
+
+def test_state_hooks_are_found_and_removed():
+    module, calls = torch.nn.Linear(1, 1), []
+
+    def hook(*_):
+        calls.append(1)
+
+    module.register_state_dict_post_hook(hook)
+    module.register_load_state_dict_pre_hook(hook)
+    assert _torch.has_state_hook(module, hook)
+    _torch.remove_state_hooks(module, hook)
+    module.load_state_dict(module.state_dict())
+    assert not calls
+
+
+@pytest.mark.backends("cpu")
+def test_ddp_passes_over_hidden_parameters_even_if_they_are_all(comm):
+    class Hiding(DistributedDataParallel):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name == "module":
+                _torch.hide_from_ddp(self, ["weight"])
+
+    for bias in (True, False):
+        wrapped = copy.deepcopy(Hiding(torch.nn.Linear(1, 1, bias)))
+        wrapped(torch.full((1, 1), float(comm.rank))).backward()
+        assert wrapped.module.weight.grad.item() == comm.rank
