@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from wholestore import _torch
 from wholestore.embedding import function_names as names
+from wholestore.embedding.record import whole_records
 from wholestore.embedding.table_gradient import TableGradient, at_owners, norms_of, overflows
 from wholestore.embedding.trainable import Trainable
 from wholestore.embedding.virtual import UNHANDLED, Call, Derive, Excerpt, Wrapper, plain_copy
@@ -217,7 +218,7 @@ class _Check(Wrapper):
         if asked not in (("isfinite", "all"), ("isnan", "any"), ("isinf", "any")):
             return UNHANDLED
         gradient, operation = self.checked.gradient(), f"{asked[0]} of a table's gradient"
-        (overflowed,) = overflows(operation, [gradient])
+        overflowed = overflows(operation, [gradient])
         if call.name == "all":
             return ~overflowed
         if overflowed:
@@ -263,7 +264,13 @@ def _same(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _all_fields(gradient: TableGradient) -> dict[str, Any]:
-    defaults = {"factor": 1.0, "unscale": 1.0, "overflowed": None, "is_zeros": False}
+    defaults = {
+        "factor": 1.0,
+        "unscale": 1.0,
+        "overflowed": None,
+        "used_overflow": None,
+        "is_zeros": False,
+    }
     return defaults | vars(gradient.copy())
 
 
@@ -308,16 +315,23 @@ def _unscale(call: Call) -> None:
     """A GradScaler's call, which finds an overflow of one rank on all."""
     tensors, found, inverse = call.args
     views = [tensor for tensor in tensors if isinstance(tensor, GradientView)]
-    gradients, factor = [view.gradient() for view in views], as_factor(inverse)
     if plain := [tensor for tensor in tensors if not isinstance(tensor, GradientView)]:
         call.function(plain, found, inverse)
-    flags = overflows("a GradScaler's check of the tables' gradients", gradients, found)
-    for view, gradient, flag in zip(views, gradients, flags, strict=True):
+    gradients, factor = [view.shown for view in views], as_factor(inverse)
+    current = {view.trained: view.shown for view in views if view.trained.is_current(view.shown)}
+    records = whole_records(current)
+    for record in records:
+        record.scaled_by = next(current[m] for m in record.members() if m in current)
+        for each in record.calls:
+            found.masked_fill_(each.overflow().isnan(), 1)
+    for gradient in gradients:
+        if gradient.used_overflow is not None:
+            found.masked_fill_(gradient.used_overflow, 1)
+    overflowed = overflows("a GradScaler's check of the tables' gradients", gradients, found)
+    found.masked_fill_(overflowed, 1)
+    for view, gradient in zip(views, gradients, strict=True):
         if view.trained.owners:
             gradient.note_unscale(factor)
-            if gradient.overflowed is not None and not gradient.calls:
-                flag.logical_or_(gradient.overflowed)
-            gradient.overflowed = flag
+            gradient.overflowed, gradient.used_overflow = overflowed, None
         else:
             gradient.scale(factor)
-        found.masked_fill_(flag, 1)

@@ -6,13 +6,13 @@ Python for each table. Only when a tool uses a Parameter's `.grad` are the calls
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 
 from wholestore import _torch
-from wholestore.embedding.table_gradient import MANY_BYTES, MANY_CALLS, bytes_of
+from wholestore.embedding.table_gradient import MANY_BYTES, MANY_CALLS, TableGradient, bytes_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.call_gradient import CallGradient, Factor
 
@@ -47,7 +47,10 @@ class Record:
         lookup_dtypes: What each one's lookups are cast to, or None if none is cast.
         token: The leaf on which the autograd node hangs. It never gets a gradient.
         touched: Those of them that must hear of the next `backward`.
+        scaled_by: One of their gradients, whose note of a GradScaler holds for the calls too.
     """
+
+    scaled_by: TableGradient | None = None
 
     def __init__(self, weights: Sequence[HasTrainable]) -> None:
         members = [weight.trained for weight in weights]
@@ -115,6 +118,14 @@ class Record:
             if member is not None and (parts := [p for call in calls if (p := call.part(place))]):
                 member.add_parts(parts)
 
+    def scaled(self, unscale: Factor | None = None) -> list[CallGradient]:
+        """The calls. `unscale` replaces what a GradScaler has passed."""
+        for call in self.calls:
+            call.check_unchanged()
+        if unscale is None and self.scaled_by is not None:
+            unscale = self.scaled_by.unscale
+        return self.calls if unscale is None else [call.times(unscale) for call in self.calls]
+
     def keep_only(self, wanted: Sequence[bool]) -> None:
         self.calls = [kept for call in self.calls if (kept := call.only(wanted))]
         self._bytes = self._counted = 0
@@ -124,6 +135,7 @@ class Record:
             if member is not None:
                 member.reopen()
         self.touched.clear()
+        self.scaled_by = None
 
     def _bound_memory(self) -> None:
         """Each Parameter then sums its parts by row."""
@@ -174,12 +186,15 @@ class Claim:
             )
         calls = [call for member in self.touched for call in member.calls_for_owner(unscale)]
         for reference, others in self._records:
-            record = reference()
-            for call in () if record is None else record.calls:
-                call.check_unchanged()
-                own = call if others is None else call.only(not other for other in others)
-                if own is not None:
-                    calls.append(own if unscale is None else own.times(unscale))
+            if (record := reference()) is None or not record.calls:
+                continue
+            if unscale is None and record.scaled_by is not None and record.scaled_by.overflowed:
+                continue  # it steps without the scaler that found this
+            if others is None:
+                calls += record.scaled(unscale)
+            else:
+                own = [not other for other in others]
+                calls += filter(None, (call.only(own) for call in record.scaled(unscale)))
         return calls
 
     def use_up(self) -> None:
@@ -201,6 +216,23 @@ class Claim:
             touched, self.touched = self.touched, {}
             for member in touched:
                 member.start_anew(used)
+
+
+def whole_records(members: "Collection[Trainable]") -> list[Record]:
+    """For a tool that treats all of these alike: the records whose calls it can leave whole.
+
+    Their other records are split, so each one's gradient is its own and its part of those.
+    """
+    whole = []
+    for record in dict.fromkeys(r for member in members for r in member.records() if r.calls):
+        trained = [member for member in record.members() if member and member.requires_grad]
+        alike = len({call.trace.trained for call in record.calls}) == 1
+        fits = alike and sum(record.calls[0].trace.trained) == len(trained) > 1
+        if fits and all(member in members and member.owners for member in trained):
+            whole.append(record)
+        else:
+            record.split()
+    return whole
 
 
 class _Lookup(torch.autograd.Function):

@@ -26,6 +26,7 @@ class TableGradient:
     factor: Factor = 1.0
     unscale: Factor = 1.0  # apart, since a GradScaler passes it once for each optimizer
     overflowed: torch.Tensor | None = None  # as a GradScaler found it
+    used_overflow: torch.Tensor | None = None  # that of the gradient before, which a step has used
     is_zeros = False  # as opposed to no gradient, with which a torch optimizer skips the step
     _bytes = _summed_bytes = 0
 
@@ -69,10 +70,11 @@ class TableGradient:
 
     def reopen(self) -> None:
         """Before a `backward` adds to it, whose gradient a GradScaler has yet to see."""
-        self.unscale, self.overflowed = 1.0, None
+        self.unscale, self.overflowed, self.used_overflow = 1.0, None, None
 
     def zero(self) -> None:
         self._replace([])
+        self.used_overflow = None
 
     def scale(self, factor: Factor) -> None:
         self.factor = self.factor * factor
@@ -146,11 +148,11 @@ class TableGradient:
 
 
 def at_owners(
-    operation: str, gradients: Sequence[TableGradient]
+    operation: str, gradients: Sequence[TableGradient], more: Sequence[CallGradient] = ()
 ) -> list[tuple[torch.Tensor, torch.Tensor] | None]:
     """Collective. For each, the ids of this rank's that have a gradient, and their flat rows.
 
-    It gives None where no rank has a call.
+    It gives None where no rank has a call. `more` are calls that have not been split among them.
     """
     found: dict[int, tuple[torch.Tensor, torch.Tensor] | None] = {}
     while len(found) < len(gradients):
@@ -161,15 +163,23 @@ def at_owners(
                 places.setdefault(gradient.table, place)
         chosen = [gradients[place] for place in places.values()]
         calls = [call for gradient in chosen for call in gradient.scaled()]
+        job = chosen[0].table.job
+        calls += [call for call in more if call.trace.tables[0].job is job]
+        more = [call for call in more if call.trace.tables[0].job is not job]
         sums = sums_at_owners(operation, list(places), calls, [g.averaged for g in chosen])
         found.update(zip(places.values(), sums, strict=True))
     return [found[place] for place in range(len(gradients))]
 
 
-def norms_of(operation: str, gradients: Sequence[TableGradient], order: float) -> torch.Tensor:
+def norms_of(
+    operation: str,
+    gradients: Sequence[TableGradient],
+    order: float,
+    more: Sequence[CallGradient] = (),
+) -> torch.Tensor:
     """Collective. Each one's norm, in float64 on the host. `operation` must tell the order."""
     norms = torch.zeros(len(gradients), dtype=torch.float64, device="cpu")
-    sums = at_owners(operation, gradients)
+    sums = at_owners(operation, gradients, more)
     for job in dict.fromkeys(gradient.table.job for gradient in gradients):
         places = [place for place, each in enumerate(gradients) if each.table.job is job]
         with job.section(operation), job.vote(operation) as vote:
@@ -182,25 +192,23 @@ def norms_of(operation: str, gradients: Sequence[TableGradient], order: float) -
 
 def overflows(
     operation: str, gradients: Sequence[TableGradient], elsewhere: torch.Tensor | None = None
-) -> list[torch.Tensor]:
-    """Collective. Whether each is not finite on some rank. Nothing waits for a GPU.
+) -> torch.Tensor:
+    """Collective. Whether any is not finite, or `elsewhere` is set, on any rank.
 
-    A rank whose flag `elsewhere` is set counts as overflowed, so that all ranks skip the step.
+    Nothing waits for a GPU.
     """
-    flags = [gradient.overflow().isnan() for gradient in gradients]
-    if elsewhere is not None:
-        flags = [flag | elsewhere.any() for flag in flags]
+    count = torch.zeros(1, dtype=torch.float32, device=gradients[0].table.runtime.device)
+    count += 0 if elsewhere is None else elsewhere
+    for gradient in gradients:
+        if gradient.calls:
+            count += gradient.overflow().isnan()
     for job in dict.fromkeys(g.table.job for g in gradients if g.table.job.size > 1):
-        places = [place for place, each in enumerate(gradients) if each.table.job is job]
         with job.section(operation):
             with job.vote(operation) as vote:
-                vote.signature = f"{len(places)} tables"
-                anywhere = torch.stack([flags[place] for place in places]).float()
+                vote.signature = f"{len(gradients)} tables"
             with job.channel.committed(operation):
-                dist.all_reduce(anywhere, group=job.groups.users)
-        for place, flag in zip(places, anywhere > 0, strict=True):
-            flags[place] = flag
-    return flags
+                dist.all_reduce(count, group=job.groups.users)
+    return count[0] > 0
 
 
 def bytes_of(calls: Sequence[CallGradient]) -> int:

@@ -75,7 +75,8 @@ class Trainable:
         if (size := table.count * table.row.size) > self.limits.read:
             raise InvalidValueError(
                 f"{operation} would put all {size:,} bytes of a table on each rank; index the "
-                f"rows that you need, or raise weight.read_limit from {self.limits.read:,}"
+                "rows that you need, initialize it with reset_parameters(init=...), or raise "
+                f"weight.read_limit from {self.limits.read:,}"
             )
 
     # Its records and owners.
@@ -187,8 +188,8 @@ class Trainable:
         """A GradScaler may yet ask, for another optimizer, whether the `used` one overflowed."""
         old, self._gradient = self._gradient, None
         self.waits = self._cleared = False
-        if used and old is not None and old.calls and old.overflowed is not None:
-            self.own_gradient().overflowed = old.overflowed
+        if used and old is not None and old.overflowed is not None:
+            self.own_gradient().used_overflow = old.overflowed
 
     def forget(self) -> None:
         """The ranks were out of step, so the next step must not apply the failed run's."""

@@ -36,13 +36,14 @@ class Call(NamedTuple):
         return next((self.kwargs[word] for word in keywords if word in self.kwargs), default)
 
     def tensors(self) -> list[torch.Tensor]:
-        leaves = _torch.tree_leaves((self.args, self.kwargs))
-        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        found: list[torch.Tensor] = []
+        _replaced((*self.args, *self.kwargs.values()), found.append)
+        return found
 
     def run(self, replace: Callable[[torch.Tensor], object]) -> Any:
         """With something else in place of each tensor."""
-        args, kwargs = _torch.tree_map_only(torch.Tensor, replace, (self.args, self.kwargs))
-        return self.function(*args, **kwargs)
+        kwargs = {name: _replaced(value, replace) for name, value in self.kwargs.items()}
+        return self.function(*_replaced(self.args, replace), **kwargs)
 
     def run_natively(self) -> Any:
         """On the wrappers themselves, which have a dtype and a device but no values."""
@@ -280,6 +281,15 @@ def one_by_one(call: Call) -> Any:
 
 def plain_copy(value: Any, operation: str) -> Any:
     return value.plain(operation) if isinstance(value, Virtual) else value
+
+
+def _replaced(value: Any, replace: Callable[[torch.Tensor], object]) -> Any:
+    """torch's tree functions leave cycles, which would keep the rows until a collection."""
+    if isinstance(value, torch.Tensor):
+        return replace(value)
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(item, replace) for item in value)
+    return value
 
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:

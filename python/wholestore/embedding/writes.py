@@ -1,5 +1,7 @@
 """Changes that all ranks make to a table as to one tensor. Each is collective, and is made once."""
 
+from typing import Any
+
 import torch
 
 from wholestore import _torch
@@ -10,6 +12,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.copies import rows_per_block
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.create import digest_of
+from wholestore.tensor.keyed import KeyedTensor, front_of
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 _OPERATION = "a write to a weight"
@@ -48,7 +51,10 @@ def write_random(trained: Trainable, call: Call) -> None:
 def write_elements(trained: Trainable, call: Call) -> None:
     """Each owner applies the call to its rows, a block at a time."""
     table, job, target = trained.table, trained.table.job, call.first
+    source = call.argument(1, "src", "end")
     with job.section(call.name):
+        if table.keyed and call.name in ("copy_", "lerp_") and isinstance(source, KeyedTensor):
+            return _follow_keys(trained.front, front_of(table_of(source, "source")), call)
         # Reading an operand may be collective, and so comes before the vote.
         operands = {id(t): _operand(table, t, call.name) for t in call.tensors() if t is not target}
         with job.publishing(call.name) as vote:  # so that all reads are over
@@ -65,6 +71,25 @@ def write_elements(trained: Trainable, call: Call) -> None:
                 table.put(RowBlock(ids, rows.to(stored.dtype)))
                 done += len(ids)
             expire_cache(table)
+    return None
+
+
+def _follow_keys(target: Any, source: Any, call: Call) -> None:
+    """A copy or an average has its source's keys. One that is new begins with the source's row."""
+    table, given = table_of(source, "source"), (call.first, call.argument(1, "src", "end"))
+    with table.job.publishing(call.name) as vote:
+        vote.signature = f"{table_of(target, 'target').name}, {table.name}"
+        own, keys, step = target.local_keys(), source.local_keys(), rows_per_block(table)
+        most = vote.greatest(len(keys))
+    target.remove(own[~source.contains(own)])
+    for first in range(0, most.value[0], step):
+        part = keys[first : first + step]
+        theirs, ours, held = source.gather(part), target.gather(part), target.contains(part)
+        rows = {id(given[1]): theirs.to(ours), id(given[0]): ours}
+        call.run(lambda tensor: rows.get(id(tensor), tensor))  # noqa: B023
+        ours[~held] = theirs.to(ours)[~held]
+        target.scatter(ours, part)
+    table.job.barrier(call.name)
 
 
 def expire_cache(table: Table) -> None:
