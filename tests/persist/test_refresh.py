@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import threading
@@ -395,3 +396,61 @@ def test_changes_end_where_a_table_does_and_outlast_one_compaction(comm, tmp_pat
         ws.changes(path, "model", since=late)
     with pytest.raises(ValueError, match="was not loaded from"):
         ws.changes(path, "model", until=new_table(comm, False))
+
+
+def report_rows(table, orders, results):
+    for _ in iter(orders.get, None):
+        try:
+            results.put(table.gather(KEYS[:ROWS]).tolist())
+        except ws.WholeStoreError as error:
+            results.put(str(error))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_frozen_table_never_changes_under_a_worker(comm, tmp_path):
+    save_uncompacted(tmp_path, {"t": (trained := new_table(comm, True))})
+    (copy := ws.open(comm, tmp_path)["t"]).freeze()
+    context, rows = multiprocessing.get_context("fork"), copy[KEYS[:ROWS]].tolist()
+    queues = [(context.SimpleQueue(), context.SimpleQueue()) for _ in range(2)]
+    workers = [
+        context.Process(target=report_rows, args=(copy, *its), daemon=True) for its in queues
+    ]
+
+    def ask(worker):
+        orders, results = queues[worker]
+        orders.put(True)
+        return results.get()
+
+    try:
+        for worker in workers:
+            worker.start()
+        assert ask(0) == rows
+        refresh(tmp_path, {"t": copy})
+        change(comm, trained, 1)
+        save_uncompacted(tmp_path, {"t": trained})
+        with pytest.raises(ValueError, match="end the worker processes"):
+            ws.load(tmp_path, {"t": copy})
+        assert ask(0) == rows
+        queues[0][0].put(None)
+        workers[0].join()
+        refresh(tmp_path, {"t": copy})
+        assert "loaded after this worker began" in ask(1)
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert_same(contents(copy), contents(trained))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cuda")
+def test_a_copy_that_a_cuda_graph_writes_to_is_loaded_in_full(comm, tmp_path):
+    save_uncompacted(tmp_path, {"t": (trained := new_table(comm, False))})
+    copy, graph = new_table(comm, False), torch.cuda.CUDAGraph()
+    ids, rows = torch.arange(2, device=comm.device), torch.ones(2, WIDTH, device=comm.device)
+    with torch.cuda.graph(graph):
+        copy.scatter(rows, ids, assume_unique=True)
+    ws.load(tmp_path, {"t": copy})
+    graph.replay()
+    ws.load(tmp_path, {"t": copy})
+    assert_same(contents(copy), contents(trained))

@@ -32,6 +32,10 @@ class LockFile(SegmentFile):
         self.threads = Section()
         _by_inode[self.path.inode] = self
 
+    @classmethod
+    def at(cls, path: SegmentPath) -> "LockFile":
+        return _by_inode.get(path.inode) or cls.adopt(path.open())
+
 
 _by_inode: "weakref.WeakValueDictionary[int, LockFile]" = weakref.WeakValueDictionary()
 _by_job: "weakref.WeakKeyDictionary[Job, weakref.ref[LockFile]]" = weakref.WeakKeyDictionary()
@@ -69,8 +73,7 @@ class TableLock:
 
     @classmethod
     def open(cls, path: LockPath) -> "TableLock":
-        file = _by_inode.get(path.file.inode) or LockFile.adopt(path.file.open())
-        return cls(file, path.byte, path.timeout)
+        return cls(LockFile.at(path.file), path.byte, path.timeout)
 
     @property
     def may_have_workers(self) -> bool:

@@ -66,8 +66,8 @@ def changes(
             raise InvalidTypeError(f"since takes an earlier mark, not a {type(since).__name__}")
         raise_failed_save(folder := as_path(path))
         with Manifest.read(folder) as manifest:
-            entry = manifest.arrays[_table_named(manifest, name)]
-            marks = marks_of(entry)
+            entry = manifest.arrays[array := _table_named(manifest, name)]
+            marks = marks_of(manifest.arrays, array)
             mark = (
                 marks[-1] if until is None else table_of(until, "until").origins.last_mark(folder)
             )

@@ -38,10 +38,12 @@ class Filling:
         operation: str,
         manifest: Manifest,
         tables: Mapping[str, Table],
-        deltas: Mapping[str, Delta],
+        deltas: Mapping[str, Delta | None],
         strict: bool = True,
     ) -> None:
-        self._job, self._operation, self._manifest, self._deltas = job, operation, manifest, deltas
+        self._job, self._operation, self._manifest = job, operation, manifest
+        self._deltas = {array: delta for array, delta in deltas.items() if delta is not None}
+        tables = {a: table for a, table in tables.items() if a not in deltas or a in self._deltas}
         # A table decides the keys, and its optimizer's state follows.
         self._tables = dict(sorted(tables.items(), key=lambda pair: pair[1].is_companion))
         self._keys: dict[str, SavedKeys] = {}
@@ -65,7 +67,9 @@ class Filling:
         with job.vote(operation):
             for array in (array for array in tables if array not in deltas):
                 check_numbers(manifest, array, tables[array].stand_in(), self._keys.get(array))
-            following = [(a, table, deltas[a]) for a, table in deciding.items() if a in deltas]
+            following = [
+                (a, table, self._deltas[a]) for a, table in deciding.items() if a in deltas
+            ]
             self._key_deltas = KeyDeltas(operation, manifest, following)
 
     def run(self) -> None:
@@ -77,6 +81,8 @@ class Filling:
             with job.vote(operation):  # after which no rank reads any rank's rows
                 gate = Gate(*(table.gate for table in tables))
                 closed.enter_context(gate.closed(operation, job.channel.timeout / 2))
+                for workers in (table.workers for table in tables if table.workers):
+                    workers.shut_out()
                 job.runtime.before_write()
                 if isinstance(job.runtime, CudaRuntime):
                     job.runtime.backend.synchronize()  # lookups on other threads' streams

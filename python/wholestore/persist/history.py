@@ -15,16 +15,18 @@ MOST_STEPS = 64
 Step = dict[str, Any]
 
 
-def mark_of(entry: Mapping[str, Any]) -> str:
+def mark_of(arrays: Mapping[str, Any], array: str) -> str:
     """Names the contents of an array, since its files have random names and never change."""
-    described = {field: value for field, value in entry.items() if field != "history"}
+    described = [{field: value for field, value in arrays[array].items() if field != "history"}]
+    if keyed := arrays[array].get("keyed"):
+        described.append(arrays[keyed["held"]["arrays"]["keys"]])
     text = json.dumps(described, separators=(",", ":"), sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
-def marks_of(entry: Mapping[str, Any]) -> list[str]:
+def marks_of(arrays: Mapping[str, Any], array: str) -> list[str]:
     """That from before each step, and then the present one."""
-    return [*(step["since"] for step in entry.get("history", ())), mark_of(entry)]
+    return [*(step["since"] for step in arrays[array].get("history", ())), mark_of(arrays, array)]
 
 
 def tensors_in(entry: Mapping[str, Any]) -> Iterator[Any]:

@@ -82,7 +82,7 @@ class Increment:
                 continue
             entry, before = new.arrays[name], difference.old.arrays[name]
             history = list(before.get("history", ())) if difference.reused else []
-            if (since := mark_of(before)) != mark_of(entry):
+            if (since := mark_of(difference.old.arrays, name)) != mark_of(new.arrays, name):
                 lists = {k: [piece for its in steps for piece in its[name][k]] for k in KINDS}
                 history.append({"since": since, **lists})
             if history:

@@ -190,10 +190,15 @@ def _require_saved_rows(
         same = [holds_saved_rows(checkpoint.manifest, *pair) for pair in tables.items()]
         differ = vote.greatest(*(not its for its in same))
     for array in itertools.compress(tables, differ.value):
+        workers, advice = tables[array].workers, "create it with ws.open"
+        with checkpoint.job.vote("load") as vote:
+            has_workers = vote.greatest(workers is not None and workers.are_reading())
+        if has_workers.value[0]:
+            advice = f"end the worker processes that read it, or {advice}"
         with Explaining("load"):
             misfits.note(
                 f"{array} {tables[array].why_frozen}, and so is read-only, but it does not hold "
-                "the rows that were saved; create it with ws.open",
+                f"the rows that were saved; {advice}",
                 "it stays as it is",
             )
     return dict(itertools.compress(tables.items(), (not its for its in differ.value)))

@@ -43,20 +43,21 @@ def standing_of(job: Job, manifest: Manifest, tables: Mapping[str, Table]) -> St
     outcomes = {}
     with job.vote("load") as vote:
         for array, table in tables.items():
-            its = marks_of(manifest.arrays[array])
+            its = marks_of(manifest.arrays, array)
             held = table.origins.marks(table.stamp) if takes_all(manifest, array, table) else ()
             start = max((place for place, mark in enumerate(its) if mark in held), default=-1)
             can_change = not table.frozen or (
-                table.stand_in().shards.why_read_only is None
+                table.workers is not None
                 and table.origins.follows(manifest.folder, its)
+                and not table.workers.are_reading()
             )
             outcomes[array] = vote.greatest(not can_change, start, -start)
     fixed, steps = [], {}
     for array, outcome in outcomes.items():
         is_fixed, start, negative_start = outcome.value
-        lacking = manifest.arrays[array].get("history", [])[start:]
+        lacking = (history := manifest.arrays[array].get("history", []))[start:]
         has_rows = all("values" in piece for step in lacking for piece in step["written"])
-        if is_fixed:
+        if is_fixed and not (start == -negative_start == len(history)):
             fixed.append(array)
         elif 0 <= start == -negative_start and has_rows:
             steps[array] = lacking
@@ -66,7 +67,7 @@ def standing_of(job: Job, manifest: Manifest, tables: Mapping[str, Table]) -> St
 def note_origin(manifest: Manifest, array: str, table: Table) -> None:
     """Of a table that has just been found or made to hold the array."""
     stamp = table.stamp if takes_all(manifest, array, table) else None
-    table.origins.add(manifest.folder, Origin(mark_of(manifest.arrays[array]), stamp, True))
+    table.origins.add(manifest.folder, Origin(mark_of(manifest.arrays, array), stamp, True))
 
 
 def takes_all(manifest: Manifest, array: str, table: Table) -> bool:
@@ -81,21 +82,25 @@ def takes_all(manifest: Manifest, array: str, table: Table) -> bool:
 
 def read_deltas(
     manifest: Manifest, tables: Mapping[str, Table], steps: Mapping[str, list[Step]]
-) -> dict[str, Delta]:
-    """Collective. It changes nothing. A table without one has to be loaded in full."""
-    files, deltas = CheckedFiles(manifest), dict[str, Delta]()
+) -> dict[str, Delta | None]:
+    """Collective. It changes nothing. None is for a table that holds the save already.
+
+    One that is left out has to be loaded in full.
+    """
+    files, deltas = CheckedFiles(manifest), dict[str, Delta | None]()
+    held: dict[str, Delta | None] = {array: None for array in tables if steps.get(array) == []}
     followed = set()  # an optimizer's state can follow only where its table's keys do
     try:
         for array in sorted(
-            filter(steps.__contains__, tables), key=lambda array: tables[array].is_companion
+            filter(steps.get, tables), key=lambda array: tables[array].is_companion
         ):
             table = tables[array]
             if not (table.keyed and table.is_companion) or table.ids in followed:
                 deltas[array] = _DeltaReader(files, manifest, array, table).read(steps[array])
                 followed.add(table.ids)
     except OutOfMemoryError:
-        return {}  # since a full load takes the rows a few at a time
-    return deltas
+        return held  # since a full load takes the rows a few at a time
+    return held | deltas
 
 
 class _DeltaReader:

@@ -218,7 +218,7 @@ class _Save:
             if channel.rank == 0:
                 data_folders.commit(manifest, self._data)
         for name, origin in self.origins.items():
-            origin.mark = mark_of(manifest.arrays[name])
+            origin.mark = mark_of(manifest.arrays, name)
 
     def _begin(self, channel: Channel, needs_old: bool) -> Manifest | None:
         with Vote(channel, "save") as vote:

@@ -30,6 +30,7 @@ from wholestore.store.origins import Origins
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 from wholestore.store.views import Views
+from wholestore.store.workers import Ticket, Workers
 
 _log = logging.getLogger("wholestore")
 
@@ -87,6 +88,8 @@ class Table:
         self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
         self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
+        # Where it is frozen, and yet a load may change it.
+        self.workers = Workers() if self.frozen and shards.why_read_only is None else None
         self.settled = self.frozen  # whether no view is left through which rows might change
         # The tables that have a row for each of its rows, and what a new one of theirs is full of.
         self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
@@ -167,6 +170,12 @@ class Table:
         """A load is the one use of a table that the last one has left half filled."""
         if not self._put_away:
             self.check_usable()
+
+    def freeze(self, has_views: bool) -> None:
+        """An earlier view can still be written to, so caches then go on expiring at barriers."""
+        if not self.frozen:
+            self.why_frozen, self.workers = "was frozen", Workers()
+        self.settled = not has_views
 
     def writable(self) -> Shards:
         """Every write begins here."""
@@ -356,7 +365,7 @@ class Table:
 
     def close(self) -> None:
         self._take_parts(_refuse_closed)
-        self._put_away, self.closed = {}, True
+        self._put_away, self.workers, self.closed = {}, None, True
 
     def memory_in_use(self) -> list[Callable[[], object]]:
         """Weak references to what every call on the table keeps alive."""
@@ -371,8 +380,10 @@ class Table:
         on_gpu = isinstance(self.runtime, CudaRuntime)
         try:
             if on_gpu:
-                recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
-                self._take_parts(functools.partial(_map_again, *recipes))
+                self._take_parts(functools.partial(_map_again, *self._for_worker()))
+            elif self.workers is not None:
+                parts = {name: vars(self)[name] for name in _PARTS}
+                self._take_parts(functools.partial(_go_on, self.workers.ticket(), parts))
             elif not self.frozen:  # it goes on with its parent's mappings, if the ids allow that
                 self.ids.for_worker(False)
         except InvalidTypeError as error:
@@ -383,8 +394,12 @@ class Table:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a worker that is being spawned."""
-        recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
+        recipes = self._for_worker()
         return _in_worker, (self.job.rank, self.job.peers, *recipes, self.codec, self.why_frozen)
+
+    def _for_worker(self) -> tuple[Ticket | None, Callable[[Job], Ids], Callable[[Job], Shards]]:
+        recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
+        return self.workers.ticket() if self.workers else None, *recipes
 
 
 _PARTS = "ids", "shards", "caching", "exchange", "source", "at_owners", "cached"
@@ -410,7 +425,16 @@ def _refuse_worker(message: str, table: Table) -> None:
     raise InvalidTypeError(message)
 
 
-def _map_again(ids: Callable[[Job], Ids], shards: Callable[[Job], Shards], table: Table) -> None:
+def _go_on(ticket: Ticket, parts: dict[str, Any], table: Table) -> None:
+    ticket.redeem()
+    vars(table).update(parts, _when_used=None)
+
+
+def _map_again(
+    ticket: Ticket | None, ids: Callable[[Job], Ids], shards: Callable[[Job], Shards], table: Table
+) -> None:
+    if ticket is not None:
+        ticket.redeem()
     table.replace_parts(ids(table.job), shards(table.job))
     table._when_used = None  # noqa: SLF001
 
@@ -418,11 +442,14 @@ def _map_again(ids: Callable[[Job], Ids], shards: Callable[[Job], Shards], table
 def _in_worker(
     rank: int,
     peers: Sequence[Peer],
+    ticket: Ticket | None,
     ids: Callable[[Job], Ids],
     shards: Callable[[Job], Shards],
     codec: Codec,
     why_frozen: str | None,
 ) -> Table:
+    if ticket is not None:
+        ticket.redeem()
     job = Job.for_worker(rank, peers)
     table = Table(job, ids(job), shards(job), codec)
     table.why_frozen = why_frozen

@@ -283,14 +283,13 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
         return self._table.frozen
 
     def freeze(self) -> None:
-        """Collective. Refuses all later writes, so that cached rows never expire."""
+        """Collective. Refuses all later writes, so that cached rows expire only with a load."""
         table = self._table
         with table.job.section("freeze"):
             with table.job.publishing("freeze") as vote:
                 vote.signature, cache = table.name, table.caching.cache
                 viewed = vote.greatest(table.views.any_alive())
-            # An earlier view can still be written to, so caches then go on expiring at barriers.
-            table.settled, table.why_frozen = not viewed.value[0], table.why_frozen or "was frozen"
+            table.freeze(has_views=bool(viewed.value[0]))
             if cache is not None and not cache.frozen:
                 cache.expire()
                 cache.frozen = table.settled
