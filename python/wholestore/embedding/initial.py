@@ -13,7 +13,6 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import BYTES, element_of
 from wholestore.memory.rows import Rows
 from wholestore.store.keyed.key_set import KeySet
-from wholestore.store.keyed.shards import GrowingShards
 from wholestore.store.paged.base import Base
 from wholestore.store.paged.shards import PagedShards
 from wholestore.store.table import RowBlock
@@ -25,8 +24,10 @@ Init = Callable[[torch.Tensor], object]
 _BLOCK_BYTES = 4 * 2**20  # seeded results depend on it
 
 
-def reset_rows(weight: WholeTensor, init: Init | None, padding: int | None) -> None:
-    """Collective."""
+def reset_rows(
+    weight: WholeTensor, init: Init | None, padding: int | None, deviation: float = 1
+) -> None:
+    """Collective. Without `init`, numbered rows are normal with that deviation."""
     table = table_of(weight, "weight")
     with table.job.publishing("reset_parameters") as vote:  # so that all reads are over
         shards = table.writable()
@@ -39,11 +40,10 @@ def reset_rows(weight: WholeTensor, init: Init | None, padding: int | None) -> N
         vote.signature, seeds = f"{table.name}, default {init is None}", draw_seed(vote)
     with table.job.publishing("reset_parameters"):
         if isinstance(keys := table.ids, KeySet):
-            assert isinstance(shards, GrowingShards)
-            keys.reseed(seeds.value[0], shards.column)
+            keys.reseed(seeds.value[0], shards)
         else:
             if init is None:
-                fill_with_normal(weight, seeds.value[0], 1)
+                fill_with_normal(weight, seeds.value[0], deviation**-2)
             else:
                 fill_with(weight, seeds.value[0], init)
             zero_row(weight, padding)
@@ -51,7 +51,7 @@ def reset_rows(weight: WholeTensor, init: Init | None, padding: int | None) -> N
             cache.expire()
 
 
-def fill_with_normal(weight: WholeTensor, seed: int, precision: int) -> None:
+def fill_with_normal(weight: WholeTensor, seed: int, precision: float) -> None:
     """This rank's rows, with the variance 1 / `precision`."""
     table = table_of(weight, "weight")
     runtime, (first, end), width = table.runtime, weight.row_range, math.prod(table.row.shape)

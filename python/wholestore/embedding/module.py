@@ -20,6 +20,7 @@ from wholestore.embedding.weight import Weight
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.arguments import ArrayLike
 from wholestore.tensor.create import create_tensor, from_tensor
+from wholestore.tensor.prefetch import prefetch_rows
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import Arguments, Result
 
@@ -90,6 +91,16 @@ class TableModule(torch.nn.Module):
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
         """
         return gather(use_of(self), ids, dtype)
+
+    def prefetch(self, ids: ArrayLike) -> None:
+        """Starts reading rows from a `Disk` for a later lookup. It changes no result.
+
+        Collective for a table on a `Disk`. For any other it does nothing.
+
+        Args:
+            ids: Those of the lookup, in any shape and without a bag's offsets.
+        """
+        outside_graphs(prefetch_rows)([table_of(self.weight, "weight")], lambda _: ids)
 
     def guard_padding(self) -> None:
         """From now on, the table is not cut to fewer rows than hold `padding_idx`."""

@@ -41,7 +41,10 @@ def write_random(trained: Trainable, call: Call) -> None:
             "generator out, or raise weight.read_limit"
         )
     with trained.table.job.section(call.name):
-        first = call.first
+        first, mean = call.first, call.argument(1, "mean", default=0)
+        deviation = call.argument(2, "std", default=1)
+        if call.name == "normal_" and mean == 0 and deviation > 0 and not trained.table.keyed:
+            return reset_rows(trained.front, None, None, deviation)  # which writes no row to a disk
         reset_rows(
             trained.front, lambda block: call.run(lambda t: block if t is first else t), None
         )

@@ -9,15 +9,15 @@ import torch
 from wholestore.persist.keyed import restore_clock, restore_waiting
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.refresh import Delta
-from wholestore.store.keyed.key_set import KeySet, changing
-from wholestore.store.keyed.shards import GrowingShards
+from wholestore.store.keyed.key_set import KeySet, blank_of, changing
+from wholestore.store.shards import Shards
 from wholestore.store.table import RowBlock, Table
 
 
 class _Planned(NamedTuple):
     array: str
     keys: KeySet
-    shards: GrowingShards
+    shards: Shards
     dropped: torch.Tensor  # slots
     added: torch.Tensor
     used: list[RowBlock]
@@ -33,7 +33,7 @@ class KeyDeltas:
         self._operation, self._manifest, self._planned = operation, manifest, list[_Planned]()
         for array, table, (written, removed, used) in deltas:
             keys, shards = table.ids, table.shards
-            assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
+            assert isinstance(keys, KeySet)
             dropped = keys.slots.find(removed)
             added = torch.cat([removed[:0], *(ids[keys.slots.find(ids) < 0] for ids, _ in written)])
             self._planned.append(
@@ -50,7 +50,7 @@ class KeyDeltas:
         with self._changing():
             for array, keys, shards, dropped, added, _, _ in self._planned:
                 restore_clock(keys, self._manifest.arrays[array]["keyed"])
-                keys.slots.apply(keys.slots.prepare(dropped, added), shards.column)
+                keys.slots.apply(keys.slots.prepare(dropped, added), blank_of(shards))
 
     def restore_usage(self) -> None:
         """It matters only to training, so lookups need not wait for it."""

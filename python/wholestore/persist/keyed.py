@@ -17,9 +17,8 @@ from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import extents_of, read_array
 from wholestore.persist.shards import Shard
 from wholestore.store.disk_files import DiskFiles
-from wholestore.store.keyed.key_set import KeySet, rearranging
+from wholestore.store.keyed.key_set import KeySet, blank_of, rearranging
 from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
-from wholestore.store.keyed.shards import GrowingShards
 from wholestore.store.keyed.slots import Column, KeySlots
 from wholestore.store.keyed.usage import scores_of
 from wholestore.store.table import Table
@@ -167,10 +166,10 @@ def restore_keys(
 ) -> None:
     """Collective. The table then has just these keys. Those that it had keep their slots."""
     entry, keys, shards = manifest.arrays[array]["keyed"], table.ids, table.shards
-    assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
+    assert isinstance(keys, KeySet)
     with rearranging(operation, keys):
         restore_clock(keys, entry)
-        _restore(keys.slots, saved, shards.column)
+        _restore(keys.slots, saved, None if shards.paged else blank_of(shards))
         restore_waiting(keys, manifest, entry)
 
 
@@ -193,16 +192,16 @@ def restore_waiting(keys: KeySet, manifest: Manifest, entry: Mapping[str, Any]) 
 def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -> None:
     """Collective, for an optimizer's state. No key goes, and an unsaved one's state begins anew."""
     keys, shards = table.ids, table.shards
-    assert isinstance(keys, KeySet) and isinstance(shards, GrowingShards)  # noqa: PT018
+    assert isinstance(keys, KeySet)
     with rearranging(operation, keys):
         held = keys.slots.find(saved.keys) >= 0
         if int(held.sum()) < keys.slots.count:
-            keys.slots.reset(shards.column)
+            keys.renew(shards)
         if adds and not held.all():
             keys.slots.add(saved.keys[~held])
 
 
-def _restore(slots: KeySlots, saved: SavedKeys, blank: Column | None) -> None:
+def _restore(slots: KeySlots, saved: SavedKeys, blank: object) -> None:
     unsaved = torch.ones(slots.count + 1, dtype=torch.bool, device=slots.runtime.device)
     found = slots.find(saved.keys)
     unsaved[found] = False  # -1 is the spare last

@@ -75,6 +75,10 @@ class Shards:
         else:
             self.own.scatter(slots, self.job.runtime.upload(rows), assume_unique=True)
 
+    def renew(self) -> None:
+        """Of shards that follow keys by themselves: every key gets the row of a new one."""
+        raise NotImplementedError
+
     def page_in(self, ids: torch.Tensor) -> None:
         """Before a write, for keys or else this rank's slots. It raises if they do not fit."""
 

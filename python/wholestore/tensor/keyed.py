@@ -14,6 +14,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
 from wholestore.errors import Explaining, InvalidTypeError
 from wholestore.exchange.meter import TableStats
+from wholestore.memory.placement import Place
 from wholestore.store.codec import Codec, Plain
 from wholestore.store.keyed.admission import set_capacity
 from wholestore.store.keyed.key_set import KeySet, choose_keyed_placement
@@ -227,7 +228,7 @@ def _refusal(what: str, advice: str) -> InvalidTypeError:
 @collective("create_keyed_tensor")
 def create_keyed_tensor(
     comm: Communicator,
-    memory_location: str,
+    memory_location: str | Place,
     dtype: torch.dtype,
     row_shape: int | Iterable[int],
     *,
@@ -240,7 +241,7 @@ def create_keyed_tensor(
 
     Args:
         comm: The ranks that share it. A key's owner comes from its hash.
-        memory_location: "cpu" or "cuda".
+        memory_location: "cpu", "cuda" or a `Disk`.
         dtype: Of the rows.
         row_shape: Such as `[64]`, or 64.
         capacity: The most keys in the whole table, or None for no limit.
@@ -281,7 +282,7 @@ def build_keyed(
     job: Job,
     operation: str,
     memory_type: str,
-    location: str,
+    location: str | Place,
     codec: Codec,
     rules: KeyRules,
     seed: int,

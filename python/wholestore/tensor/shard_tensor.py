@@ -8,7 +8,8 @@ import torch
 from wholestore import _torch
 from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.tensor.create import copy_rows, rows_per_chunk
+from wholestore.store.table import RowBlock
+from wholestore.tensor.create import put_own_rows, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
 
 # The copy of a table that a raw pointer was given out for. Savers find tied weights by its address.
@@ -154,7 +155,8 @@ class ShardTensor(_Readable):
         return f"ShardTensor({self.table})"
 
     def is_own(self) -> bool:
-        return table_of(self.table, "table").job.size == 1 and not self.table.frozen
+        table = table_of(self.table, "table")
+        return table.job.size == 1 and not table.frozen and table.shards.in_memory
 
     def viewed_rows(self, operation: str) -> torch.Tensor:
         return self.rows(operation) if self._copy is None else self.lasting_rows(operation)
@@ -250,12 +252,23 @@ def load_rows(table: WholeTensor, value: Any, name: str) -> None:
         stand_in = WholeTensor(own.begin_load())
         with job.publishing("load_state_dict"):
             if not isinstance(value, ShardTensor):
-                copy_rows(stand_in.local(), value.detach()[slice(*table.row_range)])
+                put_own_rows(stand_in, value.detach()[slice(*table.row_range)])
+            elif "disk" in (table.memory_location, value.table.memory_location):
+                _copy_blocks(value.table, stand_in)
             elif value.table.row_range != table.row_range:
                 read_rows(value.table, table.row_range[0], stand_in.local())
             else:
                 copy_into(stand_in.local(), read_local(value.table))
         own.end_load()
+
+
+def _copy_blocks(source: WholeTensor, target: WholeTensor) -> None:
+    """This rank's rows, which it reaches by itself in both."""
+    theirs, own = table_of(source, "table"), table_of(target, "table")
+    ids, step = range(*target.row_range), rows_per_chunk(theirs.row.size)
+    for part in (ids[start : start + step] for start in range(0, len(ids), step)):
+        slots = torch.arange(part.start, part.stop, device=own.runtime.device)
+        own.put(RowBlock(part, theirs.take(slots, theirs.row.dtype)))
 
 
 def _require_same(table: WholeTensor, value: torch.Tensor, name: str) -> None:

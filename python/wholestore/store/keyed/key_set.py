@@ -19,7 +19,7 @@ from wholestore.exchange.keys import KeyExchange, KeyOwners
 from wholestore.exchange.ways import Exchange
 from wholestore.memory.neighbours import SharedRows, share_growth
 from wholestore.memory.partition import Partition
-from wholestore.memory.placement import Placement, choose_placement
+from wholestore.memory.placement import Place, Placement, choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
 from wholestore.store.cache import Cache
@@ -35,8 +35,12 @@ from wholestore.store.shards import Shards
 Told = Outcome[list[list[int]]]
 
 
-def choose_keyed_placement(job: Job, operation: str, memory_type: str, location: str) -> Placement:
+def choose_keyed_placement(
+    job: Job, operation: str, memory_type: str, location: str | Place
+) -> Placement:
     """Collective. "chunked" if the ranks can map each other's rows and index, and may."""
+    if isinstance(location, Place):
+        return choose_placement(job, operation, memory_type, location)
     mapped = choose_placement(job, operation, "auto", location).mapped
     on_gpus = [peer.gpu is not None for peer in job.peers]
     if mapped and any(on_gpus):  # in whose memory the index lies
@@ -143,12 +147,14 @@ class KeySet(Keys):
     def allocate(
         self, operation: str, placement: Placement, row: RowFormat, value: float | None
     ) -> Shards:
+        if placement.place is not None:
+            return placement.place.allocate(self.job, operation, self, row)  # type: ignore[no-any-return]
         if value is not None:  # only the table's own rows are mapped
             placement = Placement("distributed", placement.location)
         with changing(operation, [self]):
             job, shared = self.job, self._shared and value is None
             column = Column(job.runtime, placement.location, row, shared, job.size - 1)
-            column.value, column.deviation = value or 0, _deviation(row) if value is None else 0
+            column.value, column.deviation = value or 0, deviation_of(row) if value is None else 0
             self.slots.add_column(column)
             if value:
                 self.slots.reset(column)
@@ -191,15 +197,22 @@ class KeySet(Keys):
         """The ranks were out of step, and have dropped their gradients."""
         self.slots.step_began = 0
 
-    def reseed(self, seed: int, column: Column) -> None:
+    def renew(self, shards: Shards) -> None:
+        """Every key gets the row of a new one."""
+        if isinstance(shards, GrowingShards):
+            self.slots.reset(shards.column)
+        else:
+            shards.renew()
+
+    def reseed(self, seed: int, shards: Shards) -> None:
         """Every key gets the row of a new one, and the padding key zeros."""
         self.seed = seed
-        self.slots.reset(column)
+        self.renew(shards)
         if self.padding is not None:
             slot = self.slots.find(self.slots.keys.new_tensor([self.padding]))
-            zeros = self.job.runtime.empty((1, *column.row.shape), column.row.dtype)
+            zeros = self.job.runtime.empty((1, *shards.row.shape), shards.row.dtype)
             as_bytes(zeros).zero_()
-            column.rows.scatter(slot := slot[slot >= 0], zeros[: len(slot)], assume_unique=True)
+            shards.store(slot := slot[slot >= 0], zeros[: len(slot)])
 
     # Telling the other ranks of a change.
 
@@ -255,7 +268,7 @@ def blank_of(shards: Shards) -> object:
     return shards.column if isinstance(shards, GrowingShards) else shards
 
 
-def _deviation(row: RowFormat) -> float:
+def deviation_of(row: RowFormat) -> float:
     """That of the rows that `create_embedding` gives."""
     if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
         return 0

@@ -15,13 +15,15 @@ import torch
 from wholestore.checks import MAX_IDS, whole_number
 from wholestore.comm.communicator import live_jobs
 from wholestore.comm.job import Job
-from wholestore.device.host import CPU, copy_into
+from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.placement import Place
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.ids import Ids
-from wholestore.store.keyed.keys import Keys, slots_of_ranks
+from wholestore.store.keyed.key_set import KeySet, deviation_of
+from wholestore.store.keyed.keys import slots_of_ranks
+from wholestore.store.keyed.slots import Change
 from wholestore.store.paged.base import Base
 from wholestore.store.paged.folder import WorkingFolder
 from wholestore.store.paged.pages import Budget, Column, Pages, Wanted
@@ -103,6 +105,20 @@ class PagedShards(Shards):
         self._ids = ids
         self._own = _PagedSource(ids, pages, column)
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
+        if isinstance(ids, KeySet):
+            ids.slots.add_follower(self)
+
+    def follow(self, change: Change) -> None:
+        """A key that comes back begins anew."""
+        if len(change.dropped):
+            self.pages.forget(change.dropped.cpu())
+        self.column.base = self._new_rows()  # since a refresh may bring another seed
+        if change.blank is self:
+            for keys in change.added.split(max(1, self.pages.room())):
+                zeros = self.job.runtime.empty((len(keys), *self.row.shape), self.row.dtype)
+                as_bytes(zeros).zero_()
+                with self.pages.holding(_by_key(keys), writes=True) as frames:
+                    self.own.scatter(frames, zeros, assume_unique=True)
 
     def own_source(self) -> RowSource:
         return self._own
@@ -155,15 +171,9 @@ class PagedShards(Shards):
 
 def _base_of(ids: Ids, row: RowFormat) -> Base:
     """Zeros, but a new key has the row that `create_embedding` would give that id."""
-    if not isinstance(ids, Keys) or not (deviation := _deviation(row)):
+    if not isinstance(ids, KeySet) or not (deviation := deviation_of(row)):
         return Base()
     return Base(seed=ids.seed, deviation=deviation)
-
-
-def _deviation(row: RowFormat) -> float:
-    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
-        return 0
-    return float((row.size // row.dtype.itemsize * (2 if row.dtype.is_complex else 1)) ** -0.5)
 
 
 def _by_key(keys: torch.Tensor) -> Wanted:

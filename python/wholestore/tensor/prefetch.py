@@ -8,12 +8,13 @@ from wholestore.exchange.fetch import Served
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
+from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
 
 
-def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], torch.Tensor]) -> None:
+def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], ArrayLike]) -> None:
     """Collective if a paged table is. For any other table it does nothing.
 
-    `ids_at` gives the ids for a place among the tables, ready for a source.
+    `ids_at` gives the ids for a place among the tables as a user passes them.
     """
     paged = [(place, table) for place, table in enumerate(tables) if table.shards.paged]
     for job in dict.fromkeys(table.job for _, table in paged):
@@ -22,7 +23,8 @@ def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], torch.Tensor]
             with job.vote("prefetch") as vote:
                 plan = Plan(vote)
                 for place, table in its:
-                    _hint(table, ids_at(place).view(-1), plan)
+                    ids = signed_keys(ids_at(place)) if table.keyed else ids_at(place)
+                    _hint(table, as_ids(ids, table.runtime).view(-1), plan)
                 plan.prepare()
             plan.start()()
 
