@@ -1,4 +1,4 @@
-"""On one GPU: 4,096 bags of 20 ids in each of 26 tables of 64 floats, and search."""
+"""On one GPU: 4,096 and 16 bags of 20 ids in each of 26 tables of 64 floats, and search."""
 
 import functools
 import itertools
@@ -26,7 +26,8 @@ FORMS = [
 
 def run(scale: Scale) -> Iterator[Result]:
     with ws.init(device="cuda") as comm:
-        yield from _pooled(comm, scale)
+        for bags in (scale.of(4096), 16):
+            yield from _pooled(comm, scale, bags)
         for dtype, mode, weighted in FORMS:
             yield from _one_table(comm, scale, dtype, mode, weighted)
         yield from _search(comm, scale)
@@ -43,9 +44,22 @@ def _training(
     return step
 
 
-def _pooled(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
-    rows, bags = scale.of(200_000), scale.of(4096)
-    offsets = torch.arange(bags, device=comm.device) * BAG
+def _captured(step: Call, ids: torch.Tensor) -> Call:
+    """The step has run before. Each call copies its ids to where the graph reads them."""
+    static = ids.clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(static)
+
+    def replay(new: torch.Tensor) -> None:
+        static.copy_(new)
+        graph.replay()
+
+    return replay
+
+
+def _pooled(comm: ws.Communicator, scale: Scale, bags: int) -> Iterator[Result]:
+    rows, all_offsets = scale.of(200_000), torch.arange(TABLES * bags + 1, device=comm.device) * BAG
+    offsets = all_offsets[:bags]
     gradients = [torch.rand(bags, WIDTH, device=comm.device)] * TABLES
     plain = [torch.nn.EmbeddingBag(rows, WIDTH, mode="sum") for _ in gradients]
     tables = [ws.from_tensor(comm, bag.weight.detach(), memory_location="cuda") for bag in plain]
@@ -54,33 +68,44 @@ def _pooled(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
     )
     loop = torch.nn.ModuleList(plain).to(comm.device)
 
-    def in_one_call(ids: torch.Tensor) -> list[torch.Tensor]:
+    def packed(ids: torch.Tensor) -> Any:
+        return fused(ids, all_offsets)
+
+    def by_name(ids: torch.Tensor) -> list[torch.Tensor]:
         features = {str(n): (part, offsets) for n, part in enumerate(ids.chunk(TABLES))}
         return list(fused(features).values())
 
     def one_by_one(ids: torch.Tensor) -> list[torch.Tensor]:
         return [bag(part, offsets) for bag, part in zip(loop, ids.chunk(TABLES), strict=True)]
 
-    lookups = {"ours": in_one_call, "loop": one_by_one}
+    lookups = {"packed": packed, "dict": by_name, "loop": one_by_one}
+    optimizer, loops = ws.optim.SGD(fused, RATE), torch.optim.SGD(loop.parameters(), RATE)
     steps = {
-        "ours": _training(in_one_call, gradients, ws.optim.SGD(fused, RATE)),
-        "loop": _training(one_by_one, gradients, torch.optim.SGD(loop.parameters(), RATE)),
+        "packed": _training(packed, torch.cat(gradients, 1), optimizer),
+        "dict": _training(by_name, gradients, optimizer),
     }
     ids = torch.randint(rows, (TABLES * bags * BAG,), device=comm.device)
-    for step in steps.values():
-        step(ids)
+    steps["packed"](ids)
+    steps["captured"] = _captured(steps["packed"], ids)
+    steps["dict"](ids)
+    steps["captured"](ids)
+    steps["loop"] = _training(one_by_one, gradients, loops)
+    for _ in range(3):
+        steps["loop"](ids)
     with torch.no_grad():
-        torch.testing.assert_close(in_one_call(ids), one_by_one(ids), atol=1e-4, rtol=0)
+        torch.testing.assert_close(packed(ids), torch.cat(one_by_one(ids), 1), atol=1e-4, rtol=0)
 
     for kind in ("uniform", "Zipf"):
         draw = id_source(kind, rows, len(ids))
         batches = itertools.cycle([draw().to(comm.device) for _ in range(7)])
         with torch.no_grad():
             seconds = seconds_per_call(comm, scale, lookups, batches.__next__)
-        yield speedup(f"pooled lookup, {kind}, over nn.EmbeddingBag", seconds, "ours", "loop", 1)
+        size = f"{bags:,} bags, {kind}, over nn.EmbeddingBag"
+        for form in ("packed", "dict"):
+            yield speedup(f"{form} lookup, {size}", seconds, form, "loop", 1)
         seconds = seconds_per_call(comm, scale, steps, batches.__next__, calls=2)
-        work = f"with SGD, {kind}, over nn.EmbeddingBag"
-        yield speedup(work, seconds, "ours", "loop", OVER_A_LOOP)
+        for form in ("packed", "captured", "dict"):
+            yield speedup(f"{form} with SGD, {size}", seconds, form, "loop", OVER_A_LOOP)
 
 
 def _one_table(

@@ -33,7 +33,7 @@ TEST_CASE("an update sums each group, from both arrays, and touches only its row
         std::vector<int32_t> row_steps(6);
         for (int i = 0; i < 5; ++i)
           (i < 2 ? first : other).insert((i < 2 ? first : other).end(), width, i + 1);
-        const GradientArray arrays[] = {{first.data(), 2}, {other.data(), 3}};
+        const GradientArray arrays[] = {{first.data(), 2, width}, {other.data(), 3, width}};
         const GradientGroups groups{arrays,        width,          3,  order.data(),
                                     starts.data(), summary.data(), 0.5};
         const Update update{.rule = rule,
@@ -44,7 +44,9 @@ TEST_CASE("an update sums each group, from both arrays, and touches only its row
                             .squares = squares.data(),
                             .row_steps = rule == Rule::adam ? row_steps.data() : nullptr};
         const TableUpdate tables[] = {{table_of(weights, width, Element::f32), 0, update}};
-        backend.update_rows(tables, groups, shard_rows.data(), {});
+        with_workspace([&](const Execution& execution) {
+          return backend.update_rows(tables, groups, shard_rows.data(), execution);
+        });
         backend.sum_gradients(groups, summed.data(), {});
 
         // The first step of an adaptive rule has the size of the learning rate.
@@ -70,7 +72,7 @@ TEST_CASE("sums of many chunks, from many arrays, stay inside their workspace") 
   std::iota(order.rbegin(), order.rend(), 0);
   const std::vector<std::vector<float>> rows(kRows / 2, std::vector<float>(2 * kWidth, 1));
   std::vector<GradientArray> arrays;
-  for (const std::vector<float>& pair : rows) arrays.push_back({pair.data(), 2});
+  for (const std::vector<float>& pair : rows) arrays.push_back({pair.data(), 2, kWidth});
   const GradientGroups groups{arrays, kWidth, kRows, order.data(), starts.data(), summary.data()};
   on_each_backend([&](Backend& backend) {
     std::vector<float> sums(4 * kWidth);

@@ -1,6 +1,7 @@
 """The native calls of a step over many tables, against plain torch."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch
 from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.bindings.constants import ABSENT_ID, GRADIENT_CHUNK, Element, Rule
-from wholestore.bindings.optimizer import GradientGroups, apply_updates
-from wholestore.embedding.rule import UpdateRule
+from wholestore.bindings.optimizer import GradientGroups, StepTables, apply_updates
+from wholestore.embedding.rule import Target, UpdateRule
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -25,7 +26,26 @@ def partition(comm, starts, even_share=0):
 
 
 def update(comm, groups, shard_rows, tables):
-    apply_updates(runtime_of(comm).backend, [groups.prepare_update(shard_rows, tables)])
+    """Each table is its rows, its first row in the stack, its rule, and perhaps its squares."""
+    targets = [
+        Target(
+            (as_table(rows), None, *map(as_table, squares or [None]), None, None), {"step": 0}, n
+        )
+        for n, (rows, _, _, *squares) in enumerate(tables)
+    ]
+    firsts, rules = ([table[field] for table in tables] for field in (1, 2))
+    places = range(len(tables))
+    step = StepTables(targets, rules).prepare(
+        groups, shard_rows, places, firsts, [1] * len(tables), {}
+    )
+    apply_updates(runtime_of(comm).backend, [step])
+
+
+def as_table(rows):
+    if rows is None:
+        return None
+    shards = SimpleNamespace(first=0, own=SimpleNamespace(view=view_of(rows)))
+    return SimpleNamespace(shards=shards, why_frozen=None, writes=0)
 
 
 def grouped(comm, ids, table_rows, gradients, scale=1.0):
@@ -62,7 +82,7 @@ def in_order(rows):
 def descend(comm, ids, weights):
     """One step of SGD on gradients of one. It raises what a GPU defers."""
     groups, shard_rows = grouped(comm, ids, len(weights), [torch.ones(len(ids), 2)])
-    update(comm, groups, shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
+    update(comm, groups, shard_rows, [(weights, 0, UpdateRule(Rule.SGD, 1))])
     runtime_of(comm).synchronize()
     runtime_of(comm).backend.raise_deferred()
 
@@ -129,7 +149,7 @@ def test_gradients_are_summed_in_chunks_and_then_the_chunks(comm, width, arrays)
     assert shard_rows.tolist() == [*range(8), *[ABSENT_ID] * (len(ids) - 8)]
 
     weights = torch.zeros_like(sums)
-    update(comm, groups, shard_rows, [(view_of(weights), 0, 0, 1, UpdateRule(Rule.SGD, 1), None)])
+    update(comm, groups, shard_rows, [(weights, 0, UpdateRule(Rule.SGD, 1))])
     assert torch.equal(weights, -sums)
 
 
@@ -152,15 +172,15 @@ def test_one_update_gives_each_table_its_own_rule(comm):
     for index, (size, total) in enumerate(zip(sizes, sums, strict=True)):
         dtype = torch.float64 if index in (50, 51, 60) else torch.float32
         weights = torch.zeros(size, 4, dtype=dtype, device=comm.device)
-        rule, expected = UpdateRule(Rule.SGD, index), -index * total
+        rule, squares, expected = UpdateRule(Rule.SGD, index), None, -index * total
         if index % 3 == 0:
-            squares = view_of(torch.zeros(size, 1, device=comm.device))
-            rule = UpdateRule(Rule.ROWWISE_ADAGRAD, index, epsilon=1, squares=squares)
+            squares = torch.zeros(size, 1, device=comm.device)
+            rule = UpdateRule(Rule.ROWWISE_ADAGRAD, index, epsilon=1)
             expected /= total.square().mean(1, keepdim=True).sqrt() + 1
         if index % 10 == 9:  # left out of the call
             expected.zero_()
         else:
-            tables.append((view_of(weights), firsts[index], 0, 1, rule, None))
+            tables.append((weights, firsts[index], rule, squares))
         checks.append((weights, expected))
     groups, shard_rows = grouped(comm, ids, firsts[-1], gradients.split(20))
     update(comm, groups, shard_rows, tables)

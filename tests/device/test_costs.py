@@ -49,8 +49,8 @@ def test_the_launches_and_waits_of_a_step(comm):
     for _ in range(2):
         embedding(torch.arange(100)).sum().backward()
         costs.append(cost(optimizer.step))
-    # A routing is 7 launches. The counts and the barrier are a wait each.
-    assert costs == 2 * [{1: (8, 1), 2: (16, 2)}[comm.size]]
+    # A routing is 7 launches, and an update 2. The counts and the barrier are a wait each.
+    assert costs == 2 * [{1: (9, 0), 2: (17, 2)}[comm.size]]
 
 
 @pytest.mark.ranks(1, 2)

@@ -59,7 +59,7 @@ def test_tables_of_any_kind_and_width_are_gathered_together(comm, place):
 
 
 @pytest.mark.ranks(1, 4)
-def test_a_step_of_many_tables_takes_three_votes_and_counts_each_tables_rows(comm, place):
+def test_a_step_of_many_tables_takes_two_votes_and_counts_each_tables_rows(comm, place):
     # Several widths, dtypes and partitions, and a table that no rank looks up.
     shapes = [(40, 2), (7, 2), (90, 3), (25, 2), (9, 2), (0, 2)]
     dtypes = [torch.float64 if n == 1 else torch.float32 for n in range(len(shapes))]
@@ -86,8 +86,9 @@ def test_a_step_of_many_tables_takes_three_votes_and_counts_each_tables_rows(com
             embedding.weight.stats(reset=True)
         operations.clear()
         optimizer.step()
-        # Counts, an inbox that grows, and that all can update. Readers of mapped rows then wait.
-        assert len(operations) <= 3 * max(hops(place), 1) + (place.mapped and first)
+        # The counts, for each hop. Readers of mapped rows then wait for the writes.
+        needed = hops(place) or 2
+        assert len(operations) <= needed + first * max(hops(place), 1)  # as the inboxes grow
         first = False
 
     for embedding, ids in zip(embeddings, asked, strict=False):

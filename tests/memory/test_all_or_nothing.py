@@ -45,9 +45,10 @@ def retry_until_it_fits(comm, call, snapshot):
 
 
 @pytest.mark.ranks(1, 2)
-def test_a_step_moves_all_rows_or_none_and_can_be_tried_again(comm, place):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_step_moves_all_rows_or_none_and_can_be_tried_again(comm, place, cached):
     def trained(step):
-        policy = ws.CachePolicy(rows=16)
+        policy = ws.CachePolicy(rows=16) if cached else None
         embeddings = [
             ws.create_embedding(
                 comm, *place, torch.float32, [20, width], seed=1, cache_policy=policy

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "common/execution.hpp"
+#include "common/pooling.hpp"
 #include "common/routing.hpp"
 
 namespace wholestore {
@@ -20,7 +21,8 @@ struct GradientTerm {
 
   // From one column of `row`, and of `winners` if there are any.
   WHOLESTORE_HD float of(float gradient, int32_t winner) const {
-    return winners != nullptr && winner != position ? 0.0f : gradient * factor;
+    const bool lost = winners != nullptr && winner != position && winner != kEveryIdWins;
+    return lost ? 0.0f : gradient * factor;
   }
 
   float operator[](int64_t column) const {
@@ -28,28 +30,32 @@ struct GradientTerm {
   }
 };
 
-// The gradients of `count` ids. Those of a pooled lookup share their bag's row.
+// The gradients of `count` ids, laid out as a lookup's result. That comes in cells of `unit`
+// floats, and an id's row begins at its cell. So a bag's ids share a row, of any table's width.
 struct GradientArray {
   const float* rows = nullptr;
   int64_t count = 0;
-  const int32_t* bag_of = nullptr;
+  int64_t unit = 0;
+  const int32_t* cell_of = nullptr;  // without it, each id has a cell
   const float* factors = nullptr;    // one for each id
   const int32_t* winners = nullptr;  // as in PooledLookup
 
-  WHOLESTORE_HD int64_t offset(int64_t position, int64_t width) const {
-    return (bag_of != nullptr ? bag_of[position] : position) * width;
+  WHOLESTORE_HD GradientTerm term(int64_t position) const {
+    const int64_t at = (cell_of != nullptr ? cell_of[position] : position) * unit;
+    return {rows + at, winners != nullptr ? winners + at : nullptr,
+            factors != nullptr ? factors[position] : 1.0f, static_cast<int32_t>(position)};
   }
 };
 
 // Gradient rows, grouped by the distinct ids of a Route.
 struct GradientGroups {
   std::span<const GradientArray> arrays;  // on the host; their rows are numbered consecutively
-  int64_t width = 0;
+  int64_t width = 0;                      // of the widest table
   int64_t most_groups = 0;
   const int32_t* order = nullptr;
   const int32_t* starts = nullptr;
-  const int64_t* summary = nullptr;
-  float scale = 1;  // of each sum
+  const int64_t* summary = nullptr;  // without it, an update only measures its workspace
+  float scale = 1;                   // of each sum
 
   WHOLESTORE_HD bool has_bad_id() const { return summary[Route::kHasBadId] != 0; }
 
@@ -59,6 +65,9 @@ struct GradientGroups {
     return distinct < most_groups ? distinct : most_groups;
   }
 
+  // Of `order`, which are in a group.
+  WHOLESTORE_HD int64_t places() const { return count() == 0 ? 0 : starts[count()]; }
+
   int64_t rows() const {
     int64_t total = 0;
     for (const GradientArray& array : arrays) total += array.count;
@@ -66,14 +75,14 @@ struct GradientGroups {
   }
 };
 
-// Finds a gradient row by its place in the route's order.
+// Finds a gradient row by its place in the route's order. A list in that order spares the sums two
+// loads for each id, of which each would wait for the one before.
 class GradientRows {
  public:
-  GradientRows(const GradientGroups& groups, Workspace& workspace)
-      : order_(groups.order), width_(groups.width) {
+  GradientRows(const GradientGroups& groups, Workspace& workspace) : order_(groups.order) {
     bool pooled = false, weighted = false;
     for (const GradientArray& array : groups.arrays) {
-      pooled |= array.bag_of != nullptr;
+      pooled |= array.cell_of != nullptr || array.unit != groups.arrays.front().unit;
       weighted |= array.factors != nullptr || array.winners != nullptr;
     }
     if (weighted) {
@@ -84,43 +93,41 @@ class GradientRows {
       first_rows_ = groups.arrays.front().rows;
       other_rows_ = groups.arrays.back().rows;
       split_ = groups.arrays.front().count;
+      unit_ = groups.arrays.front().unit;
+    }
+    needs_list_ = weighted || pooled || groups.arrays.size() > 2;
+    weighted_ = weighted;
+  }
+
+  // Whether the backend must first `list` each place. One or two plain arrays need no list.
+  WHOLESTORE_HD bool needs_list() const { return needs_list_; }
+
+  WHOLESTORE_HD void list(int64_t place, const GradientTerm& term) const {
+    if (weighted_) {
+      terms_[place] = term;
+    } else {
+      addresses_[place] = term.row;
     }
   }
 
-  // Whether the backend must first call `list` for each id. One or two plain arrays need no list.
-  bool needs_list() const { return addresses_ != nullptr || terms_ != nullptr; }
-
-  // `index` numbers the ids of all arrays, and `position` those of this one.
-  WHOLESTORE_HD void list(int64_t index, const GradientArray& array, int64_t position) const {
-    const int64_t at = array.offset(position, width_);
-    if (terms_ == nullptr) return void(addresses_[index] = array.rows + at);
-    terms_[index] = {array.rows + at, array.winners != nullptr ? array.winners + at : nullptr,
-                     array.factors != nullptr ? array.factors[position] : 1.0f,
-                     static_cast<int32_t>(position)};
-  }
-
-  // Where an id's entry in the list lies, if there is a list of addresses.
-  const void* entry(int64_t place) const {
-    return addresses_ ? addresses_ + order_[place] : nullptr;
-  }
-
   // Then gradients are read with `term`, and not as rows.
-  WHOLESTORE_HD bool weighted() const { return terms_ != nullptr; }
-  WHOLESTORE_HD const GradientTerm& term(int64_t place) const { return terms_[order_[place]]; }
+  WHOLESTORE_HD bool weighted() const { return weighted_; }
+  WHOLESTORE_HD const GradientTerm& term(int64_t place) const { return terms_[place]; }
 
   WHOLESTORE_HD const float* operator[](int64_t place) const {
+    if (needs_list_) return addresses_[place];
     const int64_t position = order_[place];
-    if (addresses_ != nullptr) return addresses_[position];
-    return position < split_ ? first_rows_ + position * width_
-                             : other_rows_ + (position - split_) * width_;
+    return position < split_ ? first_rows_ + position * unit_
+                             : other_rows_ + (position - split_) * unit_;
   }
 
  private:
   const int32_t* order_;
-  int64_t width_, split_ = 0;
+  int64_t unit_ = 0, split_ = 0;
   const float *first_rows_ = nullptr, *other_rows_ = nullptr;
   const float** addresses_ = nullptr;
   GradientTerm* terms_ = nullptr;
+  bool needs_list_, weighted_;
 };
 
 }  // namespace wholestore

@@ -20,12 +20,12 @@ void prefetch_floats(const float* row, int64_t width) {
 // Sums the groups of one thread's range, which it takes in order.
 class Summer {
  public:
-  Summer(const GradientGroups& groups, const GradientRows& rows, int64_t end)
+  Summer(const GradientGroups& groups, const GradientRows& rows, int64_t width, int64_t end)
       : rows_(rows),
         starts_(groups.starts),
-        width_(groups.width),
+        width_(width),
         last_place_(groups.starts[end] - 1),
-        ahead_(lookahead(groups.width * 4, 1)) {}
+        ahead_(lookahead(width * 4, 1)) {}
 
   // The unscaled sum of up to kColumns columns: in `buffer`, or in place if there is nothing to
   // add.
@@ -58,7 +58,6 @@ class Summer {
   const float* sum_terms(int64_t first, int64_t end, int64_t column, int64_t count,
                          float* __restrict buffer) const {
     for (int64_t place = first; place < std::min(end, first + kGradientChunk); ++place) {
-      prefetch_line(&rows_.term(std::min(place + 2 * ahead_, last_place_)));
       prefetch_floats(rows_.term(std::min(place + ahead_, last_place_)).row + column, width_);
       const GradientTerm term = rows_.term(place);
       for (int64_t i = 0; i < count; ++i) {
@@ -69,7 +68,6 @@ class Summer {
   }
 
   const float* row(int64_t place, int64_t column) const {
-    prefetch_line(rows_.entry(std::min(place + 2 * ahead_, last_place_)));
     prefetch_floats(rows_[std::min(place + ahead_, last_place_)] + column, width_);
     return rows_[place] + column;
   }
@@ -84,13 +82,35 @@ void check_route(const GradientGroups& groups) {
   throw_bad_id(groups.summary[Route::kBadId], groups.summary[Route::kHasBadId] - 1);
 }
 
-void list_gradients(const GradientGroups& groups, const GradientRows rows) {
-  if (!rows.needs_list()) return;
-  int64_t index = 0;
-  for (const GradientArray array : groups.arrays) {
-    for (int64_t i = 0; i < array.count; ++i) rows.list(index++, array, i);
+// Gradient rows, and the workspace to list them.
+class ListedRows : public GradientRows {
+ public:
+  ListedRows(const GradientGroups& groups, Workspace& workspace)
+      : GradientRows(groups, workspace),
+        firsts_(workspace.take<int64_t>(needs_list() ? groups.arrays.size() : 0)) {}
+
+  void list_all(const GradientGroups& groups, const Execution& execution) const {
+    if (!needs_list()) return;
+    const int64_t count = groups.arrays.size();
+    for (int64_t i = 0, first = 0; i < count; first += groups.arrays[i++].count) firsts_[i] = first;
+    parallel_for(execution.threads, groups.places(), 1 << 15, [&](int64_t begin, int64_t end) {
+      const GradientRows rows = *this;
+      GradientArray array;
+      for (int64_t place = begin, first = 0; place < end; ++place) {
+        const int64_t position = groups.order[place];
+        if (static_cast<uint64_t>(position - first) >= static_cast<uint64_t>(array.count)) {
+          const int64_t index = last_not_above(firsts_, count, position);
+          array = groups.arrays[index];
+          first = firsts_[index];
+        }
+        rows.list(place, array.term(position - first));
+      }
+    });
   }
-}
+
+ private:
+  int64_t* firsts_;  // the position of each array's first id
+};
 
 // In sixteen lanes, since the compiler may not reorder a sum to vectorise it.
 template <class Term>
@@ -115,10 +135,10 @@ void update_range(const TableUpdate& table, const GradientGroups groups, const G
   const TableView shard = table.shard;
   const Update update = table.update;
   const int64_t first_stacked_row = table.first_stacked_row;
-  const int64_t width = groups.width;
+  const int64_t width = shard.width();
   const int64_t ahead = lookahead(width * 4, 1 + has_mean(kRule) + has_squares(kRule));
   const ElementRule rule(update);
-  const Summer summer(groups, rows, end);
+  const Summer summer(groups, rows, width, end);
   alignas(kCacheLine) float buffer[kColumns];
 
   for (int64_t group = begin; group < end; ++group) {
@@ -190,12 +210,12 @@ size_t CpuBackend::sum_gradients(const GradientGroups& groups, float* out,
   check_route(groups);
   if (groups.width == 0) return kDone;
   Workspace workspace(execution);
-  const GradientRows rows(groups, workspace);
+  const ListedRows rows(groups, workspace);
   if (!workspace.fits()) return workspace.needed();
-  list_gradients(groups, rows);
+  rows.list_all(groups, execution);
 
   const auto sum_range = [=](auto, int64_t begin, int64_t end) {
-    const Summer summer(groups, rows, end);
+    const Summer summer(groups, rows, groups.width, end);
     for (int64_t group = begin; group < end; ++group) {
       for (int64_t column = 0; column < groups.width; column += kColumns) {
         const int64_t count = std::min(kColumns, groups.width - column);
@@ -212,13 +232,15 @@ size_t CpuBackend::sum_gradients(const GradientGroups& groups, float* out,
 
 size_t CpuBackend::update_rows(std::span<const TableUpdate> tables, const GradientGroups& groups,
                                const int64_t* shard_rows, const Execution& execution) {
+  Workspace workspace(execution);
+  const ListedRows listed(groups, workspace);
+  if (!workspace.fits()) return workspace.needed();
+  if (groups.summary == nullptr) return kDone;
   check_updates(tables, groups.width);
   check_route(groups);
   if (groups.width == 0) return kDone;
-  Workspace workspace(execution);
-  const GradientRows rows(groups, workspace);
-  if (!workspace.fits()) return workspace.needed();
-  list_gradients(groups, rows);
+  listed.list_all(groups, execution);
+  const GradientRows& rows = listed;
 
   // Threads share out the groups of all tables, so that many small tables keep them busy too.
   const auto update_groups = [&](int64_t begin, int64_t end) {
@@ -227,8 +249,8 @@ size_t CpuBackend::update_rows(std::span<const TableUpdate> tables, const Gradie
     };
     for (const TableUpdate& table : tables) {
       const int64_t first = first_from(table.first_stacked_row);
-      const int64_t past = first_from(table.first_stacked_row + table.shard.rows);
-      if (first < past) update_table(instructions_, table, groups, rows, shard_rows, first, past);
+      begin = first_from(table.first_stacked_row + table.shard.rows);
+      if (first < begin) update_table(instructions_, table, groups, rows, shard_rows, first, begin);
     }
   };
   parallel_for(execution.threads, groups.count(), rows_per_task(groups.width * 8), update_groups);

@@ -36,12 +36,20 @@ Entry* radix_sort(Entry* entries, Entry* spare, int64_t count, int lowest_bit, i
 
 // An entry holds an id's key above its position in the call.
 template <class Entry>
-size_t route_with(const Routing routing, const IdView ids, Skips skips, const Route route,
-                  int position_bits, int key_bits, const Execution& execution) {
+size_t route_with(InstructionSet instructions, const Routing routing, const IdView ids, Skips skips,
+                  const Route route, int position_bits, int key_bits, const Execution& execution) {
   Workspace workspace(execution);
   Entry* entries = workspace.take<Entry>(ids.count);
   Entry* spare = workspace.take<Entry>(ids.count);
   if (!workspace.fits()) return workspace.needed();
+
+  std::fill_n(route.summary, Route::kFirstOwner + routing.partition.shards, 0);
+  if (const auto bad = find_bad_id(instructions, ids, routing.rows, skips)) {
+    route.summary[Route::kHasBadId] = routing.rows + 1;
+    route.summary[Route::kBadId] = *bad;
+    std::fill_n(route.shard_rows, ids.count, kAbsent);
+    return kDone;
+  }
 
   int64_t count = 0;
   for (int64_t i = 0; i < ids.count; ++i) {
@@ -85,22 +93,15 @@ size_t route_with(const Routing routing, const IdView ids, Skips skips, const Ro
 
 size_t CpuBackend::route(const Routing& routing, IdView ids, Skips skips, const Route& route,
                          const Execution& execution) {
-  std::fill_n(route.summary, Route::kFirstOwner + routing.partition.shards, 0);
-  if (const auto bad = find_bad_id(instructions_, ids, routing.rows, skips)) {
-    route.summary[Route::kHasBadId] = routing.rows + 1;
-    route.summary[Route::kBadId] = *bad;
-    std::fill_n(route.shard_rows, ids.count, kAbsent);
-    return kDone;
-  }
   const int position_bits = std::bit_width(static_cast<uint64_t>(ids.count));
   const int key_bits = std::bit_width(static_cast<uint64_t>(routing.rows - 1));
   size_t needed;
   with_instruction_set(instructions_, [&](auto) {
-    needed =
-        position_bits + key_bits <= 64
-            ? route_with<uint64_t>(routing, ids, skips, route, position_bits, key_bits, execution)
-            : route_with<unsigned __int128>(routing, ids, skips, route, position_bits, key_bits,
-                                            execution);
+    needed = position_bits + key_bits <= 64
+                 ? route_with<uint64_t>(instructions_, routing, ids, skips, route, position_bits,
+                                        key_bits, execution)
+                 : route_with<unsigned __int128>(instructions_, routing, ids, skips, route,
+                                                 position_bits, key_bits, execution);
   });
   return needed;
 }

@@ -35,13 +35,17 @@ __device__ void add_pack(Pack<float, N>& sum, const Pack<float, N>& term) {
   for (int k = 0; k < N; ++k) sum.values[k] += term.values[k];
 }
 
-// Of pack(first) to pack(end - 1), in that order.
+// Adds pack(first) to pack(end - 1), in that order.
+template <int N, class PackAt>
+__device__ Pack<float, N> sum_packs(Pack<float, N> sum, int32_t first, int32_t end, PackAt pack) {
+#pragma unroll kGradientsInFlight
+  for (int32_t i = first; i < end; ++i) add_pack(sum, pack(i));
+  return sum;
+}
+
 template <int N, class PackAt>
 __device__ Pack<float, N> sum_packs(int32_t first, int32_t end, PackAt pack) {
-  Pack<float, N> sum = pack(first);
-#pragma unroll kGradientsInFlight
-  for (int32_t i = first + 1; i < end; ++i) add_pack(sum, pack(i));
-  return sum;
+  return sum_packs<N>(pack(first), first + 1, end, pack);
 }
 
 template <int N>
@@ -54,7 +58,23 @@ __device__ Pack<float, N> load_term(const GradientTerm& term, int64_t column) {
   return pack;
 }
 
-// The sum of each group, for kernels that follow `prepare`.
+// What a team needs of its group. No load for it waits for another.
+struct Group {
+  int32_t first, end;  // of its places
+  const float* head;   // its first gradient, where there is a list of addresses
+};
+
+// Some of the groups, whose rows have one width.
+struct GroupRange {
+  int64_t width;
+  const int64_t *begin = nullptr, *end = nullptr;  // on the GPU; all groups, if there are none
+
+  __device__ bool has(int64_t group) const {
+    return begin == nullptr || (group >= *begin && group < *end);
+  }
+};
+
+// The sum of each group, for kernels that follow `list` and `sum_chunks`.
 //
 // That sums every full chunk with a team of its own. Full chunks do not overlap, so the one that
 // starts at a place can have row `place / kGradientChunk` of `chunk_sums` to itself.
@@ -62,18 +82,30 @@ struct GradientSums {
   GradientGroups groups;
   GradientRows rows;
   int64_t most_chunks;
-  float* chunk_sums;
+  int64_t chunk_stride;
+  float* chunk_sums = nullptr;
+  const float** heads = nullptr;  // most groups have one id, whose row is then one load away
 
   GradientSums(const GradientGroups& given, Workspace& workspace)
       : groups(given),
         rows(given, workspace),
         most_chunks(given.rows() / kGradientChunk),
-        chunk_sums(workspace.take<float>(most_chunks * given.width)) {}
+        chunk_stride(round_up(given.width, 4)) {
+    chunk_sums = workspace.take<float>(most_chunks * chunk_stride);
+    if (has_heads()) heads = workspace.take<const float*>(given.most_groups);
+  }
 
-  void prepare(const Execution& execution) const;
+  WHOLESTORE_HD bool has_heads() const { return rows.needs_list() && !rows.weighted(); }
 
-  // A number whose lowest set bit is the alignment of every row, in floats.
-  uintptr_t alignment() const;
+  void list(const Execution& execution) const;
+  void sum_chunks(GroupRange range, const Execution& execution) const;
+
+  // A number whose lowest set bit is the alignment of every row of that width, in floats.
+  uintptr_t alignment(int64_t width) const;
+
+  __device__ Group group(int64_t index) const {
+    return {groups.starts[index], groups.starts[index + 1], has_heads() ? heads[index] : nullptr};
+  }
 
   // The route knows the id only as it was stacked, so an earlier report is the better one.
   __device__ void pass_on_bad_id(BadId* report) const {
@@ -91,15 +123,20 @@ struct GradientSums {
   }
 
   template <int N>
-  __device__ Pack<float, N> scaled(int64_t group, int64_t column) const {
-    const int32_t first = groups.starts[group], end = groups.starts[group + 1];
+  __device__ Pack<float, N> scaled(Group group, int64_t column) const {
+    const int32_t first = group.first, end = group.end;
     const int32_t chunks = (end - first) / kGradientChunk, rest = first + chunks * kGradientChunk;
     Pack<float, N> sum{};
-    if (rest < end) sum = of_places<N>(rest, end, column);
+    if (has_heads() && chunks == 0) {
+      sum = sum_packs<N>(load<float, N>(group.head + column), first + 1, end,
+                         [&](int32_t i) { return load<float, N>(rows[i] + column); });
+    } else if (rest < end) {
+      sum = of_places<N>(rest, end, column);
+    }
     if (chunks > 0) {
-      const float* sums = chunk_sums + first / kGradientChunk * groups.width + column;
+      const float* sums = chunk_sums + first / kGradientChunk * chunk_stride + column;
       Pack<float, N> full = sum_packs<N>(
-          0, chunks, [&](int32_t i) { return load<float, N>(sums + i * groups.width); });
+          0, chunks, [&](int32_t i) { return load<float, N>(sums + i * chunk_stride); });
       if (rest < end) add_pack(full, sum);
       sum = full;
     }

@@ -134,8 +134,8 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
 
     cdef cppclass GradientArray:
         const float* rows
-        int64_t count
-        const int32_t* bag_of
+        int64_t count, unit
+        const int32_t* cell_of
         const float* factors
         const int32_t* winners
 
@@ -151,10 +151,12 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
     cdef enum class Rule(int32_t):
         sgd, momentum, adagrad, rowwise_adagrad, rmsprop, adam
 
+    cdef cppclass Settings:
+        double learning_rate, rate_decay, weight_decay, epsilon, beta1, beta2
+
     cdef cppclass Update:
         Rule rule
-        float learning_rate, weight_decay, shrink, epsilon
-        double beta1, beta2
+        bint decoupled
         float* mean
         float* squares
         int32_t* row_steps
@@ -162,13 +164,18 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         byte* cache_rows
         const int32_t* cache_slots
         const int64_t* row_ids
-        uint64_t noise_key
-        int64_t first_row
+        int64_t step, first_row
+        void apply(const Settings&)
+
+    cdef cppclass Replay:
+        int64_t* step
+        const Settings* settings
 
     cdef cppclass TableUpdate:
         TableView shard
         int64_t first_stacked_row
         Update update
+        Replay replay
 
     cdef cppclass RandomState:
         uint64_t seed, subsequence

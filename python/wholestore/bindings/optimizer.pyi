@@ -1,4 +1,5 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -12,17 +13,27 @@ class GradientGroups:
         order: Tensor,
         starts: Tensor,
         summary: Tensor,
-        rows: Iterable[Tensor | tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]],
+        rows: Iterable[Tensor | tuple[Tensor, int, Tensor | None, Tensor | None, Tensor | None]],
         width: int,
         scale: float,
     ) -> None: ...
     def sum(self, out: Tensor) -> None: ...
-    def prepare_update(
+
+class StepTables:
+    def __init__(self, targets: list[Any], rules: list[Any], recorded: bool = False) -> None: ...
+    def prepare(
         self,
+        gradients: GradientGroups,
         shard_rows: Tensor,
-        tables: Iterable[tuple[TableView, int, int, int, object, tuple[TableView, Tensor] | None]],
+        places: Sequence[int],
+        first_rows: Sequence[int],
+        used: Sequence[int],
+        caches: dict[int, tuple[TableView, Tensor]],
     ) -> PreparedUpdate: ...
+    def count_step(self, used: Sequence[int]) -> None: ...
 
 class PreparedUpdate: ...
 
+def owners_workspace(backend: Backend, ids: int, rows: int, width: int, tables: int) -> int: ...
+def with_allocator(backend: Backend, allocate: Callable[[int], Tensor]) -> Backend: ...
 def apply_updates(backend: Backend, updates: Iterable[PreparedUpdate]) -> None: ...

@@ -127,9 +127,14 @@ class Job:
         if waits:
             with self.publishing(operation):
                 return
+        self.publish_alone(operation, waits=True)
+
+    def publish_alone(self, operation: str, waits: bool) -> None:
+        """Follows writes that only this rank reads. With `waits`, until its GPU has made them."""
         Job.barriers += 1
         with Explaining(operation):
-            self.runtime.synchronize()
+            if waits:
+                self.runtime.synchronize()
             self.runtime.release_dropped()
 
     def barrier(self, operation: str) -> None:

@@ -1,12 +1,11 @@
 """What all row optimizers share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from wholestore._torch import with_grad_mode
-from wholestore.bindings.rows import TableView
 from wholestore.comm.job import Job, sections_of
 from wholestore.embedding.arguments import (
     Group,
@@ -18,21 +17,36 @@ from wholestore.embedding.arguments import (
     section_among,
     vote_among,
 )
+from wholestore.embedding.prepared import PreparedTables
 from wholestore.embedding.record import Claim
+from wholestore.embedding.replays import GroupOnDevice
 from wholestore.embedding.rule import UpdateRule
 from wholestore.embedding.saved_state import saved_groups, saved_row_states, vote_on_loading
-from wholestore.embedding.step import Member, Plan, Scaler, step_tables
+from wholestore.embedding.step import Plan, Scaler, step_tables
 from wholestore.embedding.weight import Weight
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.table import Table
 from wholestore.tensor.cache_policy import prepare_for_training
 from wholestore.tensor.keyed import front_of
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.tensor.whole_tensor import WholeTensor
 from wholestore.tracing import traced
 
 # Embeddings, a module that holds some, or parameter groups whose "params" are either.
 Embeddings = torch.nn.Module | Iterable[Any]
+
+
+class Member(NamedTuple):
+    """A table of an optimizer, with the Parameters over it."""
+
+    weights: list[Weight]
+    table: Table
+    group: int
+
+    @property
+    def handle(self) -> Weight:
+        """Under which the optimizer keeps the table's state."""
+        return self.weights[0]
 
 
 class StateTable(NamedTuple):
@@ -56,6 +70,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._jobs: list[Job] = []  # of the members
         self._claims: dict[Job, Claim] = {}
         self._checked: list[str] = []  # the settings of each group, as the last step found them
+        self._prepared: PreparedTables | None = None
         groups = listed(params)
         if not groups or not isinstance(groups[0], dict):
             groups = [{"params": groups}]
@@ -65,8 +80,9 @@ class RowOptimizer(torch.optim.Optimizer):
         """The tables that this optimizer keeps beside each embedding of the group."""
         raise NotImplementedError
 
-    def _rule(self, group: Group, step: int, state: Mapping[str, TableView]) -> UpdateRule:
-        """The update of step number `step`, counted from 1."""
+    @classmethod
+    def _rule(cls, group: Group) -> UpdateRule:
+        """It names those tables."""
         raise NotImplementedError
 
     def add_param_group(self, param_group: Group) -> None:
@@ -92,8 +108,9 @@ class RowOptimizer(torch.optim.Optimizer):
         for member in members:
             prepare_for_training(member.table, name)
         states = [self._complete({"step": 0}, member.table, group) for member in members]
-        weights = [weight for member in members for weight in member.weights]
-        super().add_param_group({**group, "params": weights})
+        group["params"] = [weight for member in members for weight in member.weights]
+        tables = [member.table for member in members]
+        super().add_param_group(GroupOnDevice.if_capturable(group, self._rule, tables))
         self.state.update(zip([member.handle for member in members], states, strict=True))
         self._members += members
         self._jobs = list(dict.fromkeys(member.table.job for member in self._members))
@@ -142,7 +159,9 @@ class RowOptimizer(torch.optim.Optimizer):
                 name: ShardTensor(value) if isinstance(value, WholeTensor) else value
                 for name, value in state.items()
             }
+            | {"step": int(state["step"])}  # which a captured step counts on the GPU
             for index, state in packed["state"].items()
+            if state
         }
         return packed
 
@@ -175,8 +194,10 @@ class RowOptimizer(torch.optim.Optimizer):
             for name in sorted(state.keys() - {"step"}):
                 load_rows(state[name], saved[name], name)
             state["step"] = step
-        for own, group in zip(self.param_groups, groups, strict=True):
+        for index, (own, group) in enumerate(zip(self.param_groups, groups, strict=True)):
             own.update(group, params=own["params"])
+            if isinstance(own, GroupOnDevice):
+                own.take_counts([self.state[m.handle] for m in self._members if m.group == index])
 
     def _complete_all(self) -> None:
         """Collective. A scheduler may have turned momentum on, which needs more tables."""
@@ -200,26 +221,24 @@ class RowOptimizer(torch.optim.Optimizer):
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))
         with sections_of("step", self._jobs):
             self._complete_all()
-            step_tables(self._claims, self._members, self._plan, scaler)
+            step_tables(self._claims, self._plan, scaler)
+        if self._prepared is not None:
+            self._prepared.note_counts()
 
-    def _plan(self, members: list[Member]) -> Plan:
-        """Inside the step's vote. It raises if a table is closed or frozen."""
+    def _plan(self, job: Job) -> Plan:
+        """Inside the step's vote."""
         groups = self.param_groups
-        settings = [describe_settings(group, self.defaults) for group in groups]
-        if settings != self._checked:
-            for group in groups:
-                check_settings(group)
-            self._checked = settings
-        needed = [self._state_tables(group) for group in groups]
-        plan = Plan(f"{type(self).__name__}, {settings}", [], [], [])
-        for member in members:
-            state, group = self.state[member.handle], groups[member.group]
-            member.table.writable()
-            views = {n: table_of(state[n], n).writable().own.view for n in needed[member.group]}
-            plan.states.append(state)
-            plan.rules.append(self._rule(group, state["step"] + 1, views))
-            plan.averaged.append(group["reduce"] == "mean")
-        return plan
+        if not job.runtime.capturing():  # under which a setting's tensor cannot be read
+            settings = [describe_settings(group, self.defaults) for group in groups]
+            if settings != self._checked:
+                for group in groups:
+                    check_settings(group)
+                self._checked = settings
+        rules = list(map(self._rule, groups))
+        if self._prepared is None or not self._prepared.is_current(self.state, groups, rules):
+            members = [(m.table, self.state[m.handle], m.group) for m in self._members]
+            self._prepared = PreparedTables(members, self.state, groups, rules)
+        return self._prepared.plan(job, f"{type(self).__name__}, {self._checked}", rules)
 
 
 def step_after(closure: Callable[[], Any] | None, step: Callable[[], None]) -> Any:

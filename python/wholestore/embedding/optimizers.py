@@ -1,14 +1,9 @@
 """The optimizers. On the rows that a step touches, each does what torch's of that name does."""
 
-from collections.abc import Mapping
-
 import torch
 
-from wholestore.bindings.rows import TableView
 from wholestore.embedding.optimizer import Embeddings, Group, RowOptimizer, StateTable
 from wholestore.embedding.rule import Kind, UpdateRule
-
-Views = Mapping[str, TableView]
 
 
 class SGD(RowOptimizer):
@@ -39,12 +34,12 @@ class SGD(RowOptimizer):
     def _state_tables(self, group: Group) -> dict[str, StateTable]:
         return {"momentum_buffer": StateTable()} if group["momentum"] else {}
 
-    def _rule(self, group: Group, step: int, state: Views) -> UpdateRule:
-        kind = Kind.MOMENTUM if state else Kind.SGD
-        buffer = state.get("momentum_buffer")
-        return UpdateRule(
-            kind, group["lr"], group["weight_decay"], beta1=group["momentum"], mean=buffer
-        )
+    @classmethod
+    def _rule(cls, group: Group) -> UpdateRule:
+        rule = UpdateRule(Kind.SGD, group["lr"], weight_decay=group["weight_decay"])
+        if not group["momentum"]:
+            return rule
+        return rule._replace(kind=Kind.MOMENTUM, beta1=group["momentum"], mean="momentum_buffer")
 
 
 class Adagrad(RowOptimizer):
@@ -90,10 +85,11 @@ class Adagrad(RowOptimizer):
         per_element = self._kind == Kind.ADAGRAD
         return {"sum": StateTable(per_element, initial=group["initial_accumulator_value"])}
 
-    def _rule(self, group: Group, step: int, state: Views) -> UpdateRule:
-        rate = group["lr"] / (1 + (step - 1) * group["lr_decay"])
+    @classmethod
+    def _rule(cls, group: Group) -> UpdateRule:
+        rate, decay = group["lr"], group["lr_decay"]
         return UpdateRule(
-            self._kind, rate, group["weight_decay"], epsilon=group["eps"], squares=state["sum"]
+            cls._kind, rate, decay, group["weight_decay"], group["eps"], squares="sum"
         )
 
 
@@ -142,14 +138,15 @@ class RMSprop(RowOptimizer):
     def _state_tables(self, group: Group) -> dict[str, StateTable]:
         return {"square_avg": StateTable()}
 
-    def _rule(self, group: Group, step: int, state: Views) -> UpdateRule:
+    @classmethod
+    def _rule(cls, group: Group) -> UpdateRule:
         return UpdateRule(
             Kind.RMSPROP,
             group["lr"],
-            group["weight_decay"],
+            weight_decay=group["weight_decay"],
             epsilon=group["eps"],
             beta2=group["alpha"],
-            squares=state["square_avg"],
+            squares="square_avg",
         )
 
 
@@ -203,24 +200,20 @@ class Adam(RowOptimizer):
         counts = {"row_step": StateTable(False, torch.int32)} if group["per_row_step"] else {}
         return {"exp_avg": StateTable(), "exp_avg_sq": StateTable(), **counts}
 
-    def _rule(self, group: Group, step: int, state: Views) -> UpdateRule:
-        rate, epsilon, (beta1, beta2) = group["lr"], group["eps"], group["betas"]
-        if not group["per_row_step"]:  # else the core corrects the bias, for each row
-            root = (1 - beta2**step) ** 0.5
-            rate = rate * root / (1 - beta1**step)
-            # SparseAdam adds epsilon before it corrects the bias, and torch's AdamW after.
-            epsilon = epsilon * root if self._decoupled else epsilon
+    @classmethod
+    def _rule(cls, group: Group) -> UpdateRule:
+        beta1, beta2 = group["betas"]
         return UpdateRule(
             Kind.ADAM,
-            rate,
-            weight_decay=0.0 if self._decoupled else group["weight_decay"],
-            shrink=group["lr"] * group["weight_decay"] if self._decoupled else 0.0,
-            epsilon=epsilon,
+            group["lr"],
+            weight_decay=group["weight_decay"],
+            epsilon=group["eps"],
             beta1=beta1,
             beta2=beta2,
-            mean=state["exp_avg"],
-            squares=state["exp_avg_sq"],
-            row_steps=state.get("row_step"),
+            decoupled=cls._decoupled,
+            mean="exp_avg",
+            squares="exp_avg_sq",
+            row_steps="row_step" if group["per_row_step"] else None,
         )
 
 

@@ -1,193 +1,278 @@
 """Bringing the gradients of any number of tables to their owners, and updating the rows there."""
 
-import functools
+import itertools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import compress
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.optimizer import PreparedUpdate, apply_updates
+from wholestore.bindings.optimizer import PreparedUpdate, StepTables, apply_updates
+from wholestore.bindings.rows import TableView
 from wholestore.comm.vote import Vote
-from wholestore.embedding.rule import UpdateRule
-from wholestore.errors import Explaining
+from wholestore.embedding.joining import FEW_LOOKUPS, joined
+from wholestore.errors import Explaining, InvalidValueError
 from wholestore.exchange.keys import KeyExchange, KeyStack
 from wholestore.exchange.push import (
     BagRows,
-    GradientRows,
     Gradients,
+    Push,
     deliver_pushes,
     prepare_pushes,
     scaled,
-    with_rows,
 )
 from wholestore.exchange.route import read_counts
-from wholestore.exchange.stack import Stack
 from wholestore.store.call_gradient import CallGradient
+from wholestore.store.stack import Stack
 from wholestore.store.table import Table
 
-# A lookup's ids, flat and on the device, their gradient, and a factor that it still lacks.
-RowGradient = tuple[torch.Tensor, GradientRows, float]
+_LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner")
 
 
 class _Stacked(NamedTuple):
     stack: Stack | KeyStack
     places: list[int]  # of its tables
-    width: int
+    members: dict[Table, int]  # their places in it
+    width: int  # the greatest
     scale: float  # of the sum over the ranks
 
 
-class Reduction:
-    """Made inside a vote, for tables of one job. `deliver` follows, and then `update` or `sums`.
-
-    Hold the job's section throughout. Every rank's earlier reads of the tables are
-    complete once the first vote is.
-    """
+class Stacks:
+    """Tables of one job, prepared for their steps. It follows a table that is resized or cached."""
 
     def __init__(
-        self,
-        vote: Vote,
-        tables: Sequence[Table],
-        gradients: Sequence[Sequence[RowGradient]],
-        averaged: Sequence[bool],
+        self, tables: Sequence[Table], averaged: Sequence[bool], for_sums: bool = False
     ) -> None:
-        self._operation, self._tables = vote.operation, tables
-        self._shards = [(table.shards, table.caching) for table in tables]
-        layout = tuple(zip([table.number for table in tables], averaged, strict=True))
-        vote.signature += f"tables, and whether their gradients are averaged: {layout}"
-        known = _stacks.setdefault(tables[0], {})
-        self._stacks = known[layout] = known.get(layout) or _stack(tables, averaged)
-        tables[0].runtime.before_write()
-        self._pushes = [s.stack.exchange.push(_join(s, gradients)) for s in self._stacks]
+        """A lone rank sends no rows, so it stacks all widths as one, unless it wants the sums."""
+        self.tables, self.job, self._averaged = list(tables), tables[0].job, list(averaged)
+        self._by_width = for_sums or self.job.size > 1
+        self._for_sums = for_sums
+        self._layout: list[object] = []
+
+    def refresh(self) -> None:
+        """It raises for a table that is closed."""
+        if (layout := list(map(_LAYOUT, self.tables))) == self._layout:
+            return
+        tables, job = self.tables, self.job
+        if job.runtime.capturing():
+            raise InvalidValueError("take one step before capturing one, to prepare the tables")
+        self.all = self._stack()
+        self.index_of = {table: n for n, each in enumerate(self.all) for table in each.members}
+        numbers = list(zip([table.number for table in tables], self._averaged, strict=True))
+        self.signature = f"tables, and whether their gradients are averaged: {numbers}"
+        self.keyed = [table for table in tables if table.keyed]
+        self.paged = {place for place, table in enumerate(tables) if table.shards.paged}
+        self.mapped = any(not table.exchanges for table in tables)
+        self.on_host = any(table.placement.location == "cpu" for table in tables)
+        # No other rank writes these rows, so the barrier does not expire them.
+        self.cached = {
+            place
+            for place, (_, at_owner, cache) in enumerate(table.caching for table in tables)
+            if cache is not None and (at_owner or job.size == 1)
+        }
+        # Otherwise an owner needs memory that it cannot know before the first vote.
+        self.reserves = not (self._for_sums or self.paged or self.keyed) and not any(
+            table.caching.at_owner for table in tables
+        )
+        self._layout = layout
+
+    def _stack(self) -> list[_Stacked]:
+        tables, alone = self.tables, self.job.size == 1
+        widths = [math.prod(table.row.shape) for table in tables]
+        alike: dict[tuple[int, bool, object], list[int]] = {}
+        # A GPU updates neighbours of one width and dtype in one launch.
+        for place in sorted(
+            range(len(tables)),
+            key=lambda n: (widths[n], str(tables[n].row.dtype), tables[n].number),
+        ):
+            table, width = tables[place], widths[place]
+            way = table if table.keyed or table.shards.paged else type(table.exchange)
+            kind = width if self._by_width else min(width, 1), alone or self._averaged[place], way
+            alike.setdefault(kind, []).append(place)
+        stacks = []
+        for (_, average, _), places in alike.items():
+            members = [tables[place] for place in places]
+            stack: Stack | KeyStack
+            if isinstance(exchange := members[0].exchange, KeyExchange):
+                stack = KeyStack(exchange)
+            else:
+                stack = Stack.of(members)
+            numbered, scale = dict(zip(members, itertools.count())), 1 / self.job.size
+            stacks.append(
+                _Stacked(stack, places, numbered, widths[places[-1]], scale if average else 1)
+            )
+        return stacks
+
+
+class Reduction:
+    """Made inside a vote. `deliver` follows, and then `update` or `sums`.
+
+    Hold the job's section throughout. Every rank's earlier reads of the tables are
+    complete once the first vote is. The calls' other tables are left out.
+    """
+
+    def __init__(self, vote: Vote, stacks: Stacks, calls: Sequence[CallGradient]) -> None:
+        stacks.refresh()
+        self._operation, self._stacks = vote.operation, stacks
+        vote.signature += stacks.signature
+        stacks.job.runtime.before_write()
+        used: set[Table] = set()
+        by_stack: list[list[CallGradient]] = [[] for _ in stacks.all]
+        for call in joined(calls) if len(calls) > FEW_LOOKUPS else calls:
+            used.update(tables := list(compress(call.trace.tables, call.trace.trained)))
+            for index in set(map(stacks.index_of.get, tables)):
+                if index is not None:
+                    by_stack[index].append(call)
+        self._pushes = list(map(self._push, stacks.all, by_stack))
         prepare_pushes(vote, self._pushes)
-        self._used = vote.greatest(*map(len, gradients))
+        self._used = vote.greatest(*map(int, map(used.__contains__, stacks.tables)))
 
     @property
-    def used(self) -> list[bool]:
+    def used(self) -> list[int]:
         """Whether each table has a gradient on any rank."""
-        return list(map(bool, self._used.value))
+        return self._used.value
+
+    def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
+        """The rows are not copied, unless their dtype or their factors call for it."""
+        stack, upload, route = stacked.stack, self._stacks.job.runtime.upload, None
+        if isinstance(stack, KeyStack):
+            calls = [
+                part
+                for call in calls
+                for place, table in enumerate(call.trace.tables)
+                if table in stacked.members and (part := call.part(place)) is not None
+            ]
+            ids = stack.join([(0, call.trace.ids) for call in calls])
+        elif len(calls) == 1 and (route := calls[0].trace.routes.get(stack)) is not None:
+            ids = route.ids
+        else:
+            ids = stack.join([call.trace for call in calls])
+        rows = [
+            BagRows(
+                upload(call.rows, torch.float32),
+                trace.unit,
+                trace.cell_of,
+                None if trace.factors is None else upload(trace.factors, torch.float32),
+                trace.winners,
+            )
+            for call in calls
+            for trace in [call.trace]
+        ]
+        factors = [call.factor for call in calls]
+        if len(set(factors)) > 1:
+            rows, factors = list(map(scaled, rows, factors)), []
+        reserves = len(stacked.places) if self._stacks.reserves else 0
+        return stack.exchange.push(
+            Gradients(ids, rows, stacked.width, factors[0] if factors else 1, route, reserves)
+        )
 
     def deliver(self) -> None:
         self._pushes = deliver_pushes(self._operation, self._pushes)
 
-    def sums(self) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
-        """By each table's place, this rank's ids that were touched and a row for each."""
-        pairs = zip(self._pushes, self._stacks, strict=True)
+    def sums(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each table the touched slots of this rank's shard, from 0 on, and a row for each."""
+        pairs = list(zip(self._pushes, self._stacks.all, strict=True))
         arrived = [push.arrived(stacked.scale) for push, stacked in pairs]
         read_counts([grouped.route for grouped in arrived])
-        found = {}
-        for grouped, stacked in zip(arrived, self._stacks, strict=True):
-            rows, sums = grouped.route.shard_rows[: grouped.route.distinct], grouped.sums()
-            for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
-                listing = self._tables[place].ids.listing()
-                its = ((rows >= first) & (rows < first + listing.size)).nonzero().view(-1)
-                found[place] = listing.ids_at(rows[its] - first), sums[its]
-        return found
+        by_place = {}
+        for grouped, (_, stacked) in zip(arrived, pairs, strict=True):
+            slots, firsts = (
+                grouped.route.shard_rows[: grouped.route.distinct],
+                stacked.stack.first_rows,
+            )
+            cuts = (
+                torch.searchsorted(slots, slots.new_tensor(firsts[1:])).tolist()
+                if firsts[1:]
+                else []
+            )
+            parts = slots.tensor_split(cuts), grouped.sums().tensor_split(cuts)
+            for place, first, its_slots, sums in zip(stacked.places, firsts, *parts, strict=True):
+                by_place[place] = its_slots - first, sums
+        return [by_place[place] for place in range(len(by_place))]
 
-    def update(
-        self, steps: Sequence[int], rules: Sequence[UpdateRule], once_certain: Callable[[], None]
-    ) -> None:
+    def update(self, tables: StepTables, once_certain: Callable[[], None]) -> None:
         """Collective. Gives each touched row one update, or if any rank fails, none on any rank.
 
         All ranks then see the new rows. `once_certain` is called when nothing can fail any more.
         """
-        job, operation = self._tables[0].job, self._operation
-        with ExitStack() as caches:
-            if job.size == 1:  # which has nobody to wait for in between
-                with job.publishing(operation):
-                    updates = self._prepare(steps, rules, caches)
-                    once_certain()
-                    apply_updates(job.runtime.backend, updates)
-                return
-            with job.vote(operation):
-                updates = self._prepare(steps, rules, caches)
-            with job.channel.committed(operation), Explaining(operation):
-                once_certain()
-                apply_updates(job.runtime.backend, updates)
-        # Other ranks reach the rows of an exchanged table only in a later collective call.
-        job.publish(operation, waits=any(not table.exchanges for table in self._tables))
+        stacks, operation = self._stacks, self._operation
+        job = stacks.job
 
-    def _prepare(
-        self, steps: Sequence[int], rules: Sequence[UpdateRule], caches: ExitStack
-    ) -> list[PreparedUpdate]:
-        prepared = []
-        for push, stacked in zip(self._pushes, self._stacks, strict=True):
+        def write(updates: list[PreparedUpdate]) -> None:
+            once_certain()
+            tables.count_step(self.used)
+            apply_updates(job.runtime.backend, updates)
+
+        with ExitStack() as held:
+            if job.size == 1:
+                with Explaining(operation):
+                    write(self._prepare(tables, held))
+            elif stacks.reserves:
+                with job.channel.committed(operation), Explaining(operation):
+                    write(self._prepare(tables, held))
+            else:
+                with job.vote(operation):
+                    updates = self._prepare(tables, held)
+                with job.channel.committed(operation), Explaining(operation):
+                    write(updates)
+        if job.size > 1:
+            # Other ranks reach the rows of an exchanged table only in a later collective call.
+            job.publish(operation, waits=stacks.mapped)
+        else:
+            # No stream puts the host's use of a view behind the GPU's writes.
+            job.publish_alone(operation, stacks.on_host and not job.runtime.capturing())
+
+    def _prepare(self, tables: StepTables, held: ExitStack) -> list[PreparedUpdate]:
+        stacks, prepared = self._stacks, []
+        for push, stacked in zip(self._pushes, stacks.all, strict=True):
             grouped = push.arrived(stacked.scale)
-            shard_rows, updates = grouped.route.shard_rows, []
-            for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
-                (shards, (_, at_owner, cache)), cached = self._shards[place], None
-                # No other rank writes these rows, so the barrier does not expire them.
-                if cache is not None and (at_owner or shards.job.size == 1):
-                    slots = caches.enter_context(cache.writing(shard_rows - first))
-                    cached = cache.rows.view, slots
-                shard, first_id = shards.own.view, shards.first
-                updates.append((shard, first, first_id, steps[place], rules[place], cached))
-            prepared.append(grouped.groups.prepare_update(shard_rows, updates))
+            rows, places, firsts = (
+                grouped.route.shard_rows,
+                stacked.places,
+                stacked.stack.first_rows,
+            )
+            caches = self._cached(stacked, rows, held) if stacks.cached else {}
+            if places[0] in stacks.paged:
+                rows = held.enter_context(stacks.tables[places[0]].shards.resident(rows))
+            prepared.append(tables.prepare(grouped.groups, rows, places, firsts, self.used, caches))
         return prepared
 
-
-def by_table(tables: Sequence[Table], calls: Sequence[CallGradient]) -> list[list[RowGradient]]:
-    found: dict[Table, list[RowGradient]] = {table: [] for table in tables}
-    for call in calls:
-        for place, table in enumerate(call.trace.tables):
-            if table in found and (part := call.part(place)) is not None:
-                trace, rows = part.trace, part.rows
-                if trace.cell_of is not None:
-                    rows = BagRows(rows, trace.cell_of, trace.factors, trace.winners)  # type: ignore[assignment]
-                found[table].append((trace.ids, rows, part.factor))
-    return list(found.values())
+    def _cached(
+        self, stacked: _Stacked, shard_rows: torch.Tensor, held: ExitStack
+    ) -> dict[int, tuple[TableView, torch.Tensor]]:
+        cached = {}
+        for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
+            cache = self._stacks.tables[place].caching.cache
+            if cache is None or place not in self._stacks.cached:
+                continue
+            if cache.bypassed:
+                cache.expire()
+            else:
+                cached[place] = (
+                    cache.rows.view,
+                    held.enter_context(cache.writing(shard_rows - first)),
+                )
+        return cached
 
 
 def sums_at_owners(
     operation: str, tables: Sequence[Table], calls: Sequence[CallGradient], averaged: Sequence[bool]
 ) -> list[tuple[torch.Tensor, torch.Tensor] | None]:
-    """Collective. For each table that has a call on any rank, this rank's ids and their sums."""
+    """Collective, for tables of one job. For each, this rank's ids that have any gradient.
+
+    Each has its sum, as a flat row of float32. A table without a call on any rank has None.
+    """
     job = tables[0].job
     with job.section(operation):
         with job.vote(operation) as vote:
-            reduction = Reduction(vote, tables, by_table(tables, calls), averaged)
+            reduction = Reduction(vote, Stacks(tables, averaged, for_sums=True), calls)
         reduction.deliver()
         with job.vote(operation):
-            sums = reduction.sums()
-    return [sums[place] if used else None for place, used in enumerate(reduction.used)]
-
-
-# By the first table, since a stack costs uploads and remembers how much arrived.
-_stacks: weakref.WeakKeyDictionary[Table, dict[object, list[_Stacked]]]
-_stacks = weakref.WeakKeyDictionary()
-
-
-def _stack(tables: Sequence[Table], averaged: Sequence[bool]) -> list[_Stacked]:
-    alike: dict[tuple[int, bool, object], list[int]] = {}
-    # A GPU updates neighbours of one dtype in one launch.
-    for place in sorted(range(len(tables)), key=lambda place: str(tables[place].row.dtype)):
-        exchange = tables[place].exchange
-        way: object = exchange if tables[place].keyed else type(exchange)
-        kind = math.prod(tables[place].row.shape), averaged[place], way
-        alike.setdefault(kind, []).append(place)
-    stacks = []
-    for (width, average, way), places in alike.items():
-        members = [tables[place] for place in places]
-        stack: Stack | KeyStack
-        if isinstance(way, KeyExchange):
-            stack = KeyStack(way)
-        else:
-            stack = Stack([t.exchange for t in members], [t.shards.meter for t in members], width)
-        stacks.append(_Stacked(stack, places, width, 1 / tables[0].job.size if average else 1))
-    return stacks
-
-
-def _join(stacked: _Stacked, gradients: Sequence[Sequence[RowGradient]]) -> Gradients:
-    """The rows are not copied, unless their dtype or their factors call for it."""
-    upload = functools.partial(stacked.stack.exchange.owners.runtime.upload, dtype=torch.float32)
-    ids, rows, factors = [], [], []
-    for member, place in enumerate(stacked.places):
-        for its_ids, its_rows, factor in gradients[place]:
-            ids.append((member, its_ids))
-            rows.append(with_rows(its_rows, upload))
-            factors.append(factor)
-    if len(set(factors)) > 1:
-        rows, factors = list(map(scaled, rows, factors)), []
-    return Gradients(stacked.stack.join(ids), rows, stacked.width, factors[0] if factors else 1)
+            found = zip(tables, reduction.used, reduction.sums(), strict=True)
+            return [
+                (table.ids.listing().ids_at(slots), sums) if used else None
+                for table, used, (slots, sums) in found
+            ]

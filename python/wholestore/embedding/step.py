@@ -1,41 +1,28 @@
 """One optimizer step, over any number of tables."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from wholestore._torch import without_grad
+from wholestore.bindings.optimizer import StepTables
 from wholestore.comm.job import Job
 from wholestore.embedding.gradient_view import as_factor
-from wholestore.embedding.joining import FEW_LOOKUPS, joined
 from wholestore.embedding.record import Claim
-from wholestore.embedding.reduction import Reduction, by_table
-from wholestore.embedding.rule import UpdateRule
-from wholestore.embedding.weight import Weight
-from wholestore.store.table import Table
-
-
-class Member(NamedTuple):
-    """A table of an optimizer, with the Parameters over it."""
-
-    weights: list[Weight]
-    table: Table
-    group: int
-
-    @property
-    def handle(self) -> Weight:
-        """Under which the optimizer keeps the table's state."""
-        return self.weights[0]
+from wholestore.embedding.reduction import Reduction, Stacks
+from wholestore.embedding.rule import Target, UpdateRule
+from wholestore.errors import InvalidValueError
+from wholestore.store.call_gradient import CallGradient, captured_without_step
 
 
 class Plan(NamedTuple):
-    """What an optimizer makes of its next step. The lists have an entry for each member."""
+    """What an optimizer makes of its next step on the tables of one job."""
 
     settings: str
-    states: list[dict[str, Any]]
-    rules: list[UpdateRule]
-    averaged: list[bool]
+    stacks: Stacks
+    targets: list[Target]  # for each of their tables
+    rules: list[UpdateRule]  # for each parameter group
 
 
 class Scaler(NamedTuple):
@@ -46,54 +33,70 @@ class Scaler(NamedTuple):
 
 
 @without_grad
-def step_tables(
-    claims: dict[Job, Claim],
-    members: list[Member],
-    plan: Callable[[list[Member]], Plan],
-    scaler: Scaler,
-) -> bool:
-    """Collective. Returns whether any rank's gradients overflowed, in which case no row moves."""
-    by_job: dict[Job, list[Member]] = {}
-    for member in members:
-        by_job.setdefault(member.table.job, []).append(member)
-    overflowed = scaler.found_inf is not None and bool(scaler.found_inf)
-    for job, its_members in by_job.items():
-        overflowed = _step(claims[job], its_members, plan, scaler, overflowed)
+def step_tables(claims: dict[Job, Claim], plan: Callable[[Job], Plan], scaler: Scaler) -> None:
+    """Collective. If any rank's gradients overflowed, no row moves."""
+    overflowed = False
+    for job, claim in claims.items():
+        overflowed = _step(job, claim, plan, scaler, overflowed)
         job.raise_deferred()
-    return overflowed
 
 
 def _step(
+    job: Job,
     claim: Claim,
-    members: list[Member],
-    make_plan: Callable[[list[Member]], Plan],
+    make_plan: Callable[[Job], Plan],
     scaler: Scaler,
     overflowed: bool,
 ) -> bool:
-    job = members[0].table.job
+    capturing = job.runtime.capturing()
+    if capturing and (job.size > 1 or scaler.found_inf is not None):
+        why = "ranks vote on each step" if job.size > 1 else "a GradScaler decides on the host"
+        raise InvalidValueError(f"step: it cannot be captured in a CUDA graph, since {why}")
     with job.vote("step") as vote:
-        plan = make_plan(members)
+        plan = make_plan(job)
         vote.signature = f"{plan.settings}, "
-        unscale = None if scaler.scale is None else 1 / as_factor(scaler.scale)
-        tables = [member.table for member in members]
-        rows = by_table(tables, claim.gradients(unscale))
-        rows = [list(joined(its)) if len(its) > FEW_LOOKUPS else its for its in rows]
-        reduction = Reduction(vote, tables, rows, plan.averaged)
-        overflows = vote.greatest(overflowed)
-    overflowed = bool(overflows.value[0])
-    steps = [state["step"] + used for state, used in zip(plan.states, reduction.used, strict=True)]
+        plan.stacks.refresh()
+        calls = claim.gradients(None if scaler.scale is None else 1 / as_factor(scaler.scale))
+        if capturing or captured_without_step:
+            _check_capture(plan.stacks, claim, calls)
+        tables = StepTables(plan.targets, plan.rules, capturing)
+        reduction = Reduction(vote, plan.stacks, calls)
+        overflows = vote.greatest(
+            overflowed or (scaler.found_inf is not None and bool(scaler.found_inf))
+        )
 
     def use_up() -> None:
         claim.use_up()
-        for member, state, step in zip(members, plan.states, steps, strict=True):
-            member.table.ids.end_step()
-            if not overflowed:
-                state["step"] = step
+        for table in plan.stacks.keyed:
+            table.ids.end_step()
 
-    if overflowed:
+    if overflows.value[0]:
         with job.publishing("step"):
             use_up()
-    else:
-        reduction.deliver()
-        reduction.update(steps, plan.rules, use_up)
-    return overflowed
+        return True
+    reduction.deliver()
+    reduction.update(tables, use_up)
+    return False
+
+
+def _check_capture(stacks: Stacks, claim: Claim, calls: Sequence[CallGradient]) -> None:
+    """A replay tells nobody of its gradients, so a graph must hold both `backward` and the step."""
+    awaited = not captured_without_step.isdisjoint(stacks.tables)
+    captured_without_step.difference_update(stacks.tables)
+    if not stacks.job.runtime.capturing():
+        if awaited:
+            claim.use_up()
+            raise InvalidValueError(
+                "a CUDA graph has captured these tables' backward() without their step, so its "
+                "replays would not train them; capture the step too, or look up outside the graph"
+            )
+    elif stacks.keyed or stacks.paged:
+        raise InvalidValueError(
+            "a CUDA graph cannot capture the step of a keyed table or of one on disk, since the "
+            "host finds their rows; give those an optimizer of their own, outside the graph"
+        )
+    elif not calls or not all(call.captured for call in calls):
+        raise InvalidValueError(
+            "a captured step takes only the gradients of a captured backward(); call zero_grad() "
+            "before the capture, and capture the lookup and backward() too"
+        )

@@ -1,25 +1,29 @@
 """Bringing gradient rows to their owners. A rank sends one sum for each distinct id."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from wholestore.bindings.optimizer import GradientGroups
+from wholestore.comm.payload import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.inbox import Inbox, open_inboxes
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.relays import Relays
+from wholestore.exchange.room import Room
 from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
 
 
 class BagRows(NamedTuple):
-    """Gradient rows that the ids of a bag share. gradients.hpp describes the arrays."""
+    """A lookup's gradient, whose rows the ids of a bag share. gradients.hpp has the fields."""
 
     rows: torch.Tensor
-    bag_of: torch.Tensor
+    unit: int
+    cell_of: torch.Tensor | None
     factors: torch.Tensor | None
     winners: torch.Tensor | None
 
@@ -27,27 +31,27 @@ class BagRows(NamedTuple):
 GradientRows = torch.Tensor | BagRows
 
 
-def with_rows(part: GradientRows, change: Callable[[torch.Tensor], torch.Tensor]) -> GradientRows:
-    return part._replace(rows=change(part.rows)) if isinstance(part, BagRows) else change(part)
-
-
 def scaled(part: GradientRows, factor: float) -> GradientRows:
-    return part if factor == 1 else with_rows(part, lambda rows: rows * factor)
+    if factor == 1:
+        return part
+    return part._replace(rows=part.rows * factor) if isinstance(part, BagRows) else part * factor
 
 
 class Gradients(NamedTuple):
     ids: torch.Tensor  # a negative one is left out
     rows: Sequence[GradientRows]  # float32, and in all one for each id
-    width: int
+    width: int  # the greatest, on a lone rank
     scale: float  # which the rows still lack
+    route: Route | None = None  # of `ids`, if their lookup has left one
+    reserves_for: int = 0  # so many stacked tables, if the owners are to allocate before the vote
 
 
 class Grouped:
     """Gradients by their distinct ids, not yet summed."""
 
     def __init__(self, owners: Owners, gradients: Gradients, kind: type[Route] = Route) -> None:
-        ids, rows, self.width, scale = gradients
-        route = self.route = kind(owners, ids, NEGATIVE)
+        ids, rows, self.width, scale, known, _ = gradients
+        route = self.route = known or kind(owners, ids, NEGATIVE)
         self.groups = GradientGroups(
             owners.runtime.backend,
             route.order,
@@ -65,28 +69,59 @@ class Grouped:
         return out
 
 
+class _InboxWithRoom(Inbox):
+    """Also holds the memory for the update of as many rows as it can take, and of the own ones."""
+
+    def __init__(self, vote: Vote, route: Route, row: RowFormat, tables: int) -> None:
+        self._tables = tables
+        super().__init__(vote, route, row)
+
+    def allocate(self, count: int) -> None:
+        vars(self).pop("room", None)  # first, so that it makes room
+        super().allocate(count)
+        route, (width,) = self.route, self.formats[0].shape
+        self.room = Room(route.owners, count + route.distinct - route.remote, width, self._tables)
+
+
 class Push:
     """A rank's gradients on their way to `owners`."""
 
-    to_relays = False
+    to_relays, counted, _reserves_for = False, False, 0
 
     def __init__(self, owners: Owners, gradients: Gradients) -> None:
-        self._own = Grouped(owners, gradients)
-        self.route = self._own.route
+        self._own, self._reserves_for = Grouped(owners, gradients), gradients.reserves_for
+        self.route, self.counted = self._own.route, gradients.route is not None
 
     def prepare(self, vote: Vote) -> None:
-        self.sums = self._own.sums()
-        self.inbox = Inbox(vote, self.route, RowFormat(torch.float32, (self._own.width,)))
+        """Once the route's counts have been read."""
+        self.sums, row = self._own.sums(), RowFormat(torch.float32, (self._own.width,))
+        if self._reserves_for:
+            self.inbox: Inbox = _InboxWithRoom(vote, self.route, row, self._reserves_for)
+            self._count()
+        else:
+            self.inbox = Inbox(vote, self.route, row)
+
+    def payloads(self) -> list[Payload]:
+        return [self.inbox.id_payload(), self.inbox.row_payload(self.sums)]
 
     def arrived(self, scale: float) -> Grouped:
-        """All ranks' gradients of this rank's rows. It may fail, and so belongs inside a vote."""
-        route, owners, width = self.route, self.route.owners, self._own.width
-        owners.meter.count(route, 4 * width, self.to_relays)
+        """All ranks' gradients of this rank's rows. Without a reserve it belongs inside a vote."""
+        route, owners = self.route, self.route.owners
         if owners.job.size == 1:
+            self._count()
             return self._own
-        ids = torch.cat([self.inbox.ids, route.own_rows]).add_(owners.own[0])
+        if isinstance(self.inbox, _InboxWithRoom):
+            owners = copy.copy(owners)
+            owners.runtime = self.inbox.room
+        else:
+            self._count()
+        parts = [self.inbox.ids, route.own_rows]
+        ids = torch.cat(parts, out=owners.runtime.empty((sum(map(len, parts)),), torch.int64))
         rows = self.inbox.rows, self.sums[route.remote :]
-        return Grouped(owners, Gradients(ids, rows, width, scale))
+        return Grouped(owners, Gradients(ids.add_(owners.own[0]), rows, self._own.width, scale))
+
+    def _count(self) -> None:
+        self.route.owners.meter.count(self.route, 4 * self._own.width, self.to_relays)
 
 
 class RelayedPush(Push):
@@ -97,20 +132,21 @@ class RelayedPush(Push):
     def __init__(self, owners: Owners, relays: Relays, gradients: Gradients) -> None:
         near, far = relays.split(gradients.ids, NEGATIVE)
         self._owners, self._near = owners, gradients._replace(ids=near)
-        super().__init__(relays, gradients._replace(ids=far))
+        super().__init__(relays, gradients._replace(ids=far, route=None, reserves_for=0))
 
     def onward(self, relayed: Grouped) -> Push:
         """`relayed` is what has arrived at this relay, with its counts read."""
-        near, rows, width, scale = self._near
+        near, rows, width, scale, _, reserves_for = self._near
         far = relayed.route.own_rows + self.route.owners.own[0]
         rows = [*(scaled(part, scale) for part in rows), relayed.sums()]
-        return Push(self._owners, Gradients(torch.cat([near, far]), rows, width, 1))
+        ids = torch.cat([near, far])
+        return Push(self._owners, Gradients(ids, rows, width, 1, None, reserves_for))
 
 
 def prepare_pushes(vote: Vote, pushes: Sequence[Push]) -> None:
     """Inside the call's vote. A lone rank sends nothing, and so never waits for its counts."""
     if pushes[0].route.owners.job.size > 1:
-        read_counts([push.route for push in pushes])
+        read_counts([push.route for push in pushes if not push.counted])
         for push in pushes:
             push.prepare(vote)
 
@@ -122,8 +158,7 @@ def deliver_pushes(operation: str, pushes: Sequence[Push]) -> list[Push]:
         return list(pushes)
     open_inboxes(operation, [push.inbox for push in pushes])
     with job.channel.committed(operation):
-        payloads = [(push.inbox.id_payload(), push.inbox.row_payload(push.sums)) for push in pushes]
-        job.transport.start(operation, [payload for pair in payloads for payload in pair])()
+        job.transport.start(operation, [each for push in pushes for each in push.payloads()])()
     relayed = [push for push in pushes if isinstance(push, RelayedPush)]
     if not relayed:
         return list(pushes)

@@ -4,8 +4,10 @@ Nothing here communicates. Only `part` and `by_id` wait for a GPU, and only tool
 """
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +20,9 @@ from wholestore.store.table import Table
 Factor = float | torch.Tensor  # a tensor while it lies on a GPU, so that nothing waits for it
 
 EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
+
+# The tables whose `backward` a CUDA graph has captured, and not yet their step.
+captured_without_step: weakref.WeakSet[Table] = weakref.WeakSet()
 
 
 class Trace(NamedTuple):
@@ -55,14 +60,17 @@ class CallGradient:
     hold: object = None  # whatever keeps its keys from eviction
     factor: float = 1.0
     version: int | None = None  # of `rows`, while others may change them
+    captured: bool = False  # by a CUDA graph, so that its tensors are those of the latest replay
 
     @classmethod
     def of(cls, trace: Trace, gradient: torch.Tensor, hold: object = None) -> Self:
         """From the result's gradient, strided and detached, which is copied only for a mean."""
+        if captured := trace.tables[0].runtime.capturing():
+            captured_without_step.update(compress(trace.tables, trace.trained))
         if trace.divides and trace.sizes is not None:
             by_cell = gradient.reshape(len(trace.sizes), trace.unit).float()
-            return cls(trace, by_cell / trace.sizes.clamp(min=1)[:, None], hold)
-        return cls(trace, gradient, hold, 1.0, version_of(gradient))
+            return cls(trace, by_cell / trace.sizes.clamp(min=1)[:, None], hold, captured=captured)
+        return cls(trace, gradient, hold, 1.0, version_of(gradient), captured)
 
     @property
     def tables(self) -> list[Table]:
@@ -130,7 +138,7 @@ class CallGradient:
             winners = rows_in(trace.winners)
             moved = torch.searchsorted(positions, winners.long().contiguous()).int()
             part = part._replace(winners=torch.where(winners < 0, winners, moved).view(-1))
-        return CallGradient(part, rows_in(self.rows), self.hold, self.factor)
+        return CallGradient(part, rows_in(self.rows), self.hold, self.factor, None, self.captured)
 
     def by_id(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Of a `part`: its ids without padding, and a flat float32 row for each, fully scaled."""

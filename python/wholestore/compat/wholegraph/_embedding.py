@@ -7,6 +7,7 @@ import torch
 
 import wholestore as ws
 from wholestore.apps.conversion.part_files import WEIGHT
+from wholestore.bindings.optimizer import StepTables
 from wholestore.compat.wholegraph._cache import WholeMemoryCachePolicy
 from wholestore.compat.wholegraph._checks import ArgumentError, check_kind, checking, id_vector
 from wholestore.compat.wholegraph._files import (
@@ -19,8 +20,10 @@ from wholestore.compat.wholegraph._files import (
 from wholestore.compat.wholegraph._round_robin import RoundRobin
 from wholestore.compat.wholegraph._rules import Rule, check_number
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
-from wholestore.embedding.reduction import Reduction, RowGradient
+from wholestore.embedding.reduction import Reduction, Stacks
+from wholestore.embedding.rule import Target
 from wholestore.formats.open import PathLike
+from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.tensor.arguments import as_ids, as_tensor
 
 
@@ -49,7 +52,8 @@ class WholeMemoryEmbedding:
         self.need_apply = False
         self.sparse_indices: list[torch.Tensor] = []
         self.sparse_grads: list[torch.Tensor] = []
-        self._window, self._round_robin, self._steps = window_of(tensor), round_robin, 0
+        self._window, self._round_robin = window_of(tensor), round_robin
+        self._counts = {"step": 0}
         self._job = self._window.stored.job
 
     @property
@@ -117,9 +121,6 @@ class WholeMemoryEmbedding:
         states = {name: state.table for name, state in self.optimizer_states.items()}
         job, table = self._job, self._window.stored
 
-        def count_step() -> None:
-            self._steps += 1
-
         with job.section("step"):
             self.sparse_indices, self.sparse_grads, self.need_apply = [], [], False
             try:
@@ -131,12 +132,13 @@ class WholeMemoryEmbedding:
                         )
                     if any(len(state) != table.count for state in states.values()):
                         raise ws.InvalidValueError("the table was resized without these states")
-                    rule = self.wmb_optimizer.for_step(states, check_number("lr", lr))
+                    rule = self.wmb_optimizer.for_step(check_number("lr", lr))
+                    tables = StepTables([Target.of(table, rule, states, self._counts)], [rule])
                     gradients = [self._checked(*pair) for pair in queued]
                 with job.vote("step") as vote:
-                    reduction = Reduction(vote, [table], [gradients], averaged=[False])
+                    reduction = Reduction(vote, Stacks([table], averaged=[False]), gradients)
                 reduction.deliver()
-                reduction.update([self._steps + 1], [rule], count_step)
+                reduction.update(tables, lambda: None)
             except ws.OutOfMemoryError:  # no row has moved, so the step may be tried again
                 for pair in queued:
                     self.add_gradients(*pair)
@@ -228,12 +230,14 @@ class WholeMemoryEmbedding:
         ]
         read_files(self._job, "load", loads)
 
-    def _checked(self, ids: torch.Tensor, rows: torch.Tensor) -> RowGradient:
+    def _checked(self, ids: torch.Tensor, rows: torch.Tensor) -> CallGradient:
         ids, rows = id_vector(ids), as_tensor("gradients", rows)
         if rows.shape != (shape := (len(ids), self.shape[1])):
             raise ArgumentError(f"gradients must have the shape {shape}, not {tuple(rows.shape)}")
         ids = ids if self._round_robin is None else self._round_robin.table_ids(ids)
-        return as_ids(ids, self._job.runtime), rows, 1
+        return CallGradient(
+            Trace.of_rows(self._window.stored, as_ids(ids, self._job.runtime)), rows
+        )
 
 
 class EmbeddingLookupFn(torch.autograd.Function):

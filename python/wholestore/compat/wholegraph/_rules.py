@@ -3,14 +3,14 @@
 import math
 import numbers
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
-from wholestore import InvalidValueError, WholeTensor
+from wholestore import InvalidValueError
 from wholestore.checks import one_of
 from wholestore.embedding.rule import Kind, UpdateRule
-from wholestore.tensor.whole_tensor import table_of
 
 _DEFAULTS: dict[str, dict[str, float]] = {
     "sgd": {},
@@ -38,22 +38,18 @@ class Rule:
         }
         self.state_names = list(_STATES[kind])
 
-    def for_step(self, states: Mapping[str, WholeTensor], rate: float) -> UpdateRule:
+    def for_step(self, rate: float) -> UpdateRule:
         values = self._values
-        views = {
-            field: table_of(states[name], name).writable().own.view
-            for name, field in _STATES[self._kind].items()
-        }
-        decoupled = values.get("adam_w", 0) > 0.5
+        names: dict[str, Any] = {field: name for name, field in _STATES[self._kind].items()}
         return UpdateRule(
             Kind[self._kind.upper()],
             rate,
-            0.0 if decoupled else values["weight_decay"],
-            rate * values["weight_decay"] if decoupled else 0.0,
-            values.get("epsilon", 0.0),
-            values.get("beta1", 0.0),
-            values.get("beta2", values.get("alpha", 0.0)),
-            **views,
+            weight_decay=values["weight_decay"],
+            epsilon=values.get("epsilon", 0.0),
+            beta1=values.get("beta1", 0.0),
+            beta2=values.get("beta2", values.get("alpha", 0.0)),
+            decoupled=values.get("adam_w", 0) > 0.5,
+            **names,
         )
 
 
