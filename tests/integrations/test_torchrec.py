@@ -81,3 +81,44 @@ def test_torchrecs_dlrm_reaches_the_same_loss(comm):
     assert losses[30:] == pytest.approx(losses[:30], rel=1e-4)
     # What falls is the loss of all ranks together.
     assert sum(gathered(comm, sum(losses[-3:]) - sum(losses[:3]))) < 0
+
+
+def twins(**options):
+    import torchrec
+
+    from wholestore.integrations.torchrec import EmbeddingBagCollection
+
+    theirs = torchrec.EmbeddingBagCollection(configs(), True)
+    ours = EmbeddingBagCollection(configs(), True, **options)
+    ours.load_state_dict(theirs.state_dict())
+    return ours, theirs
+
+
+@pytest.mark.parametrize("counts", [[2, 2, 2], [1, 3, 2]])
+def test_a_deduplicated_batch_reaches_its_samples_and_trains(comm, counts):
+    import torchrec
+
+    ours, theirs = twins(device=torch.device("meta"), memory_type="distributed")
+    assert ours.device == comm.device
+    lengths = torch.randint(1, 4, (sum(counts),), generator=generator(0))
+    values = torch.randint(9, (int(lengths.sum()),), generator=generator(1))
+    inverse = torch.stack([torch.randint(n, (4,), generator=generator(n)) for n in counts])
+
+    def features(**options):
+        given = list("cab"), values, random_rows(len(values)), lengths
+        strides = [[count] for count in counts]
+        return torchrec.KeyedJaggedTensor(*given, stride_per_key_per_rank=strides, **options)
+
+    optimizers = ws.optim.SGD(ours, lr=0.5), torch.optim.SGD(theirs.parameters(), lr=0.5)
+    for _ in range(2):
+        results = [
+            m(features(inverse_indices=(list("bac"), inverse.flip(0)))) for m in (ours, theirs)
+        ]
+        torch.testing.assert_close(results[0].values(), results[1].values())
+        for result, optimizer in zip(results, optimizers, strict=True):
+            optimizer.zero_grad(), result.values().sin().sum().backward(), optimizer.step()
+    if len(set(counts)) > 1:
+        with pytest.raises(ValueError, match="need inverse_indices"):
+            ours(features())
+    else:
+        torch.testing.assert_close(ours(features()).values(), theirs(features()).values())

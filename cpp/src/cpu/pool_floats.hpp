@@ -40,6 +40,9 @@ struct FeatureRun {
 
   void note_size(int64_t bag, int32_t size) const {
     if (lookup.divisors == nullptr) return;
+    if (feature.pooling == Pooling::none && feature.has_padding) {
+      size = bags().ids[bags().span(bag).first] != feature.padding;
+    }
     for (int64_t k = 0; k < feature.cells; ++k) {
       lookup.divisors[cell(bag) + k] = feature.divisor(size);
     }

@@ -176,6 +176,9 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
                  : pool_columns<Reader, N, false>(lookup, feature, at, span, column, report);
     }
     if (teams.lane() != 0 || lookup.divisors == nullptr) continue;
+    if (feature.pooling == Pooling::none && size > 0) {
+      size = !feature.is_padding(call.bags.ids[span.first]);
+    }
 #pragma unroll 1
     for (int64_t k = 0; k < feature.cells; ++k) lookup.divisors[cell + k] = feature.divisor(size);
   }

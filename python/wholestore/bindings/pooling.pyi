@@ -7,6 +7,21 @@ from wholestore.bindings.rows import PartitionView, TableView
 
 MODES: dict[str, int]
 
+class FeatureParts:
+    counts: list[int]
+    first_ids: list[int]
+    first_bags: list[int]
+    shapes: dict[int, tuple[int, ...]]
+    weights: dict[int, Tensor]
+    def __init__(
+        self,
+        inputs: list[object],
+        has_last_offsets: Iterable[bool | None],
+        check: Callable[[int], Sequence[object]],
+        tensor_type: type[Tensor],
+        ordinal: int,
+    ) -> None: ...
+
 class FeaturePlan:
     def __init__(
         self,
@@ -17,7 +32,8 @@ class FeaturePlan:
     ) -> None: ...
     def pack(
         self,
-        parts: Iterable[Sequence[object]],
+        parts: FeatureParts,
+        its_weights: dict[int, Tensor],
         ids: Tensor,
         offsets: Tensor,
         weights: Tensor | None,
@@ -57,4 +73,3 @@ def stacked_tables(tables: Sequence[tuple[PartitionView, Tensor] | None]) -> byt
 def stack_labelled_ids(
     backend: Backend, ids: Tensor, table_of: Tensor, tables: Tensor, with_padding: bool, out: Tensor
 ) -> None: ...
-def pool(backend: Backend, lookups: Iterable[object]) -> None: ...

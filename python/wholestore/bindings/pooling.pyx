@@ -1,5 +1,6 @@
 """Lookups that pool bags of ids as they read them. pooling.hpp describes the arrays."""
 
+from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint32_t
 from libcpp cimport bool
 from libcpp.vector cimport vector
@@ -91,6 +92,13 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         void stack_labelled_ids(LabelledIds&, int64_t*, core.Execution&) except +raise_error
 
 
+cdef extern from "tensor_fields.hpp" namespace "wholestore":
+    cdef cppclass TensorFields:
+        TensorFields()
+        TensorFields(PyObject*, PyObject*, int)
+        int read_ids(PyObject*, core.IdView&, const int64_t*&)
+
+
 MODES = {
     "none": <int>Pooling.none,
     "sum": <int>Pooling.sum,
@@ -130,32 +138,100 @@ cdef class FeaturePlan:
             uploaded = upload((<char*>self.features.data())[: len(features) * sizeof(Feature)])
             self.keep, self.shared.features = (features, uploaded), <Feature*>address(uploaded)
 
-    def pack(self, parts, ids, offsets, weights, firsts):
-        """Joins each feature's (ids, offsets, bags, bag size, weights) in these arrays.
+    def pack(self, FeatureParts parts, dict its_weights, ids, offsets, weights, firsts):
+        """Joins the parts, and the weights of some features, in these arrays.
 
         `firsts` gets the features' first bags, and then their first cells.
         """
-        cdef vector[FeatureBags] native
-        cdef FeatureBags* made
         cdef PackedArrays arrays
-        cdef int64_t index = 0, first_id = 0, first_bag = 0, first_cell = 0
+        cdef int64_t first_cell = 0
+        cdef size_t index
         cdef bint wide = weights is not None and weights.element_size() == 8
-        native.resize(self.features.size())
-        for part in parts:
-            made = &native.at(index)
-            made.bags = bags_of(part[0], part[1], part[2], part[3], part[4])
-            made.bags.wide_weights = wide
-            made.first_id, made.first_bag, made.first_cell = first_id, first_bag, first_cell
-            first_id += made.bags.ids.count
-            first_bag += made.bags.count
-            first_cell += made.bags.count * self.features[index].cells
-            index += 1
+        for index in range(self.features.size()):
+            parts.native.at(index).first_cell, parts.native[index].bags.wide_weights = first_cell, wide
+            first_cell += parts.native[index].bags.count * self.features[index].cells
+        for index, given in its_weights.items():
+            parts.native[index].bags.weights = address(given)
         arrays.ids, arrays.offsets = <int64_t*>address(ids), <int64_t*>address(offsets)
         arrays.weights, arrays.first_bags = address_or_null(weights), <int64_t*>address(firsts)
-        arrays.first_cells = arrays.first_bags + index
+        arrays.first_cells = arrays.first_bags + self.features.size()
         cdef Call call = begin(self.backend)
         with nogil:
-            (<Pooler*>self.backend.native).pack_bags(native, arrays, call.execution)
+            (<Pooler*>self.backend.native).pack_bags(parts.native, arrays, call.execution)
+
+
+cdef class FeatureParts:
+    """The bags of each feature, as a dict gives them. `check(place)` gives a feature's Bags.
+
+    It is spared for plain tensors of ids and offsets on the GPU of that ordinal, or for -1 the host.
+    A feature with a row for each id has None among the `has_last_offsets`.
+    """
+
+    cdef vector[FeatureBags] native
+    cdef list keep
+    cdef readonly list counts, first_ids, first_bags  # the last two end in the sum
+    cdef readonly dict shapes  # of the results that have other than one dimension of bags
+    cdef readonly dict weights  # of the features that have some
+
+    def __init__(self, list inputs, has_last_offsets, check, tensor_type, int ordinal):
+        capsule = tensor_type.__dlpack_c_exchange_api__
+        cdef TensorFields fields = TensorFields(<PyObject*>tensor_type, <PyObject*>capsule, ordinal)
+        cdef FeatureBags* made
+        cdef int64_t first_id = 0, first_bag = 0
+        cdef Py_ssize_t place = 0
+        self.native.resize(len(inputs))
+        self.keep, self.shapes, self.weights = [inputs], {}, {}
+        self.counts, self.first_ids, self.first_bags = [], [0], [0]
+        for has_last in has_last_offsets:
+            made = &self.native.at(place)
+            if not self.read(fields, place, inputs[place], has_last, &made.bags):
+                self.take(place, check(place), &made.bags)
+            made.first_id, made.first_bag = first_id, first_bag
+            first_id += made.bags.ids.count
+            first_bag += made.bags.count
+            self.counts.append(made.bags.count)
+            self.first_ids.append(first_id)
+            self.first_bags.append(first_bag)
+            place += 1
+
+    cdef bint read(self, TensorFields& fields, place, given, has_last, Bags* bags) except -1:
+        cdef const int64_t* shape = NULL
+        cdef int dims
+        if type(given) is tuple:
+            if has_last is None or len(<tuple>given) != 2:
+                return False
+            ids, offsets = <tuple>given
+            if fields.read_ids(<PyObject*>ids, bags.ids, shape) != 1:
+                return False
+            if fields.read_ids(<PyObject*>offsets, bags.offsets, shape) != 1:
+                return False
+            bags.count = bags.offsets.count - bool_of(has_last)
+            return bags.count > 0
+        dims = fields.read_ids(<PyObject*>given, bags.ids, shape)
+        if has_last is None and dims >= 0:
+            bags.count, bags.size = bags.ids.count, 1
+            if dims != 1:
+                self.shapes[place] = given.shape
+            return True
+        if dims == 2:
+            bags.count, bags.size = shape[0], shape[1]
+        return dims == 2
+
+    cdef take(self, place, checked, Bags* bags):
+        ids, shape, size, offsets, weights = checked
+        cdef int64_t count = 1
+        for extent in shape:
+            count *= extent
+        bags[0] = bags_of(ids, offsets, count, size, None)
+        self.keep.append(checked)
+        if len(shape) != 1:
+            self.shapes[place] = shape
+        if weights is not None:
+            self.weights[place] = weights
+
+
+cdef inline int bool_of(bint value) noexcept:
+    return value
 
 
 cdef Bags bags_of(ids, offsets, int64_t count, int64_t size, weights) except *:
@@ -250,26 +326,3 @@ def stack_labelled_ids(Backend backend, ids, table_of, tables, bint with_padding
     cdef Call call = begin(backend)
     with nogil:
         (<Pooler*>backend.native).stack_labelled_ids(labelled, target, call.execution)
-
-
-def pool(Backend backend, lookups):
-    """Each lookup as a set of one."""
-    cdef TableView table
-    for each in lookups:
-        table, coded, ids = each.table, each.codec is not None, each.ids
-        width = each.codec.width if coded else each.rows.row.size // each.rows.row.dtype.itemsize
-        padding = each.padding if each.padding >= 0 else None
-        feature = table, each.id_bound, padding, width, 0, 0, each.mode
-        plan = FeaturePlan(backend, [feature], width or 1, None)
-        call = PackedCall(plan, ids, each.offsets, each.bags, each.bag_size, each.weights, None)
-        element = <int32_t>(core.Element.f32 if coded else table.view.element)
-        if each.sizes is not None:
-            each.sizes.zero_()
-        call.pool(
-            0, 0, each.bags, element, each.codec.kind if coded else None, each.out, element,
-            each.sizes, each.winners, None if each.slots is None else table, each.slots,
-        )
-        if each.trained_ids is not None:
-            labels = ids.int().clone()
-            call.label(each.trained_ids, labels, labels.clone() if each.bag_of is None else each.bag_of)
-            each.trained_ids.masked_fill_(labels < 0, -1)

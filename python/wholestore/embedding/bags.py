@@ -1,10 +1,11 @@
 """Turning what users pass to a pooled lookup into contiguous tensors on the rank's device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.pooling import FeatureParts
 from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidTypeError, InvalidValueError
@@ -28,6 +29,9 @@ class PackedBags(NamedTuple):
     offsets: torch.Tensor  # of each bag, and then the end
     batch: int
     weights: torch.Tensor | None = None
+
+
+Given = PackedBags | FeatureParts | Sequence[Bags]  # the ids of a set's lookup
 
 
 def single_ids(ids: ArrayLike, runtime: Runtime) -> Bags:
@@ -64,6 +68,17 @@ def check_bags(
     if count < 0 or (count == 0 and len(ids)):
         raise InvalidValueError(f"{len(offsets)} offsets are too few for {len(ids)} ids")
     return Bags(ids, (count,), 0, offsets, weights)
+
+
+def feature_parts(
+    runtime: Runtime,
+    inputs: list[object],
+    has_last_offsets: Iterable[bool | None],
+    check: Callable[[int], Bags],
+) -> FeatureParts:
+    """Runs Python only for inputs other than plain tensors of ids and offsets on the device."""
+    ordinal = -1 if runtime.device.type == "cpu" else runtime.device.index
+    return FeatureParts(inputs, has_last_offsets, check, torch.Tensor, ordinal)
 
 
 def check_packed(

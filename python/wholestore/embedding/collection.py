@@ -1,24 +1,31 @@
 """Many features' tables as one module."""
 
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import KeysView, Mapping
+from typing import Any, NoReturn
 
 import torch
 
+from wholestore.device.cpu import Runtime
 from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.module import TableModule, outside_graphs, use_of
-from wholestore.embedding.pooling import (
-    Request,
-    check_poolable,
-    look_up_together,
-    request_bags,
-    request_rows,
+from wholestore.embedding.bags import (
+    Bags,
+    Given,
+    check_bags,
+    check_packed,
+    feature_parts,
+    single_ids,
 )
+from wholestore.embedding.module import TableModule, outside_graphs
+from wholestore.embedding.module_set import ModuleSet
+from wholestore.embedding.pooling import check_poolable
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.tensor.arguments import ArrayLike, signed_keys
 from wholestore.tracing import traced
 
 _OPERATION = "EmbeddingCollection"
+
+_include_last_offset = operator.methodcaller("get", "include_last_offset")
 
 
 class EmbeddingCollection(torch.nn.Module):
@@ -32,10 +39,12 @@ class EmbeddingCollection(torch.nn.Module):
         InvalidTypeError: A value is no such module.
 
     Example:
-        >>> items = ws.from_tensor(comm, torch.eye(3))
-        >>> tables = ws.EmbeddingCollection({"basket": ws.EmbeddingBag(items, mode="max")})
+        >>> bag = ws.EmbeddingBag(ws.from_tensor(comm, torch.eye(3)), mode="max")
+        >>> tables = ws.EmbeddingCollection({"basket": bag, "seen": bag})
         >>> tables({"basket": ([0, 2], [0])})["basket"].tolist()
         [[1.0, 0.0, 1.0]]
+        >>> tables([0, 2, 1], [0, 2, 3]).tolist()
+        [[1.0, 0.0, 1.0, 0.0, 1.0, 0.0]]
     """
 
     def __init__(self, embeddings: Mapping[str, TableModule]) -> None:
@@ -43,50 +52,103 @@ class EmbeddingCollection(torch.nn.Module):
         with Explaining(_OPERATION):
             if not isinstance(embeddings, Mapping) or not embeddings:
                 raise InvalidTypeError("it takes a dict such as {'user': embedding}")
-            self._by_feature = dict(embeddings)
-            for name, embedding in self._by_feature.items():
+            for name, embedding in embeddings.items():
                 _check_feature(name, embedding)
-                # `add_module` would refuse names such as "type" and "training".
-                if all(embedding is not known for known in self.children()):
-                    self._modules[name] = embedding
+        self._places = {name: place for place, name in enumerate(embeddings)}
+        self.module_set = ModuleSet(list(embeddings.values()))
+        first_names = {embedding: name for name, embedding in reversed(list(embeddings.items()))}
+        for name, embedding in embeddings.items():
+            if first_names[embedding] == name:  # `add_module` would refuse such as "training"
+                self._modules[name] = embedding
 
     def __getitem__(self, feature: str) -> TableModule:
-        return self._by_feature[feature]
+        return self.module_set.modules[self._places[feature]]
 
-    def forward(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        """Each given feature's rows. It raises what the modules do.
+    def keys(self) -> KeysView[str]:
+        """The features' names, in the order in which they are packed."""
+        return self._places.keys()
 
-        Collective if a table is, with the same features on all ranks.
+    def forward(
+        self,
+        features: Mapping[str, Any] | ArrayLike,
+        offsets: ArrayLike = None,
+        per_sample_weights: ArrayLike = None,
+    ) -> Any:
+        """Each given feature's rows, or for packed ids a row for each sample with all features.
+
+        Collective if a table is, with the same features on all ranks. It raises as the modules do.
 
         Args:
-            features: What each one's module takes: ids, or for bags also a tuple of the input,
-                the offsets and perhaps the weights.
+            features: A dict of what each one's module takes: ids, or for bags also a tuple of the
+                input, the offsets and perhaps the weights. Or the ids of all F features, packed
+                one feature after another, each with B bags.
+            offsets: With packed ids, where each of the F x B bags begins, and then the end.
+            per_sample_weights: With packed ids, a factor for each. All features must be sums.
         """
-        return outside_graphs(self._look_up)(features)
+        if offsets is None and per_sample_weights is None:
+            return outside_graphs(self._look_up)(features)
+        return outside_graphs(self._look_up_packed)(features, offsets, per_sample_weights)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        """Raises in place of a lookup of all features, and so on all ranks if that is collective.
+
+        Args:
+            error: What is wrong with this rank's input.
+        """
+        self.module_set.prepared().refuse(_OPERATION, error)
+
+    @traced("collection")
+    def _look_up_packed(
+        self, ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike
+    ) -> torch.Tensor:
+        prepared = self.module_set.prepared()
+        tables = prepared.tables
+        if isinstance(ids, Mapping) or offsets is None:
+            form = "it takes a dict of features by itself, or packed ids with their offsets"
+            self.refuse(InvalidTypeError(form))
+
+        def check() -> Given:
+            given = signed_keys(ids) if tables.keyed else ids
+            return check_packed(tables.runtime, tables.modes, given, offsets, weights)
+
+        (rows,) = prepared.look_up(_OPERATION, check)
+        tables.runtime.hand_back(ids, offsets, weights)
+        return rows
 
     @traced("collection")
     def _look_up(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        known = self._by_feature
-        if not isinstance(features, Mapping) or features.keys() - known.keys():
-            self._refuse(features)
+        known, modules = self._places, self.module_set.modules
+        if not isinstance(features, Mapping):
+            form = f"it takes a dict of features, or ids and offsets, not {type(features).__name__}"
+            self.refuse(InvalidTypeError(form))
         # In the collection's order, so that the ranks' dicts may differ in theirs.
-        given = {name: features[name] for name in known if name in features}
-        requests = [_request(known[name], inputs) for name, inputs in given.items()]
-        rows = dict(zip(given, look_up_together(_OPERATION, requests), strict=True))
-        for request, inputs in zip(requests, given.values(), strict=True):
-            request.table.runtime.hand_back(*inputs if isinstance(inputs, tuple) else [inputs])
-        return {name: rows[name] for name in features}
+        names, places = list(known), None
+        if features.keys() != known.keys():
+            if unknown := [name for name in features if name not in known]:
+                self.refuse(InvalidValueError(f"it has no feature {unknown[0]!r}, only {names}"))
+            if not features:
+                return {}
+            names = [name for name in known if name in features]
+            places = tuple(map(known.__getitem__, names))
+            modules = tuple(map(modules.__getitem__, places))
+        prepared, inputs = self.module_set.prepared(places), list(map(features.__getitem__, names))
+        runtime, keyed = prepared.tables.runtime, prepared.tables.keyed
+        others: list[object] = []  # which may be of another library than torch
 
-    def _refuse(self, features: Any) -> None:
-        tables = [table_of(each.weight, "weight") for each in self._by_feature.values()]
-        first = next((table for table in tables if table.exchanges), tables[0])
-        with first.job.vote_if(_OPERATION, first.exchanges):
-            if not isinstance(features, Mapping):
-                raise InvalidTypeError(
-                    f"it takes a dict of features, not {type(features).__name__}"
-                )
-            unknown = next(name for name in features if name not in self._by_feature)
-            raise InvalidValueError(f"it has no feature {unknown!r}, only {list(self._by_feature)}")
+        def check_one(place: int) -> Bags:
+            given = inputs[place]
+            others.extend(given if isinstance(given, tuple) else [given])
+            return _checked(runtime, modules[place], given, keyed)
+
+        def check() -> Given:
+            if len(inputs) == 1:
+                return [check_one(0)]
+            lasts = map(_include_last_offset, map(vars, modules))
+            return feature_parts(runtime, inputs, lasts, check_one)
+
+        rows = dict(zip(names, prepared.look_up(_OPERATION, check), strict=True))
+        runtime.hand_back(*others)
+        return rows if list(features) == names else {name: rows[name] for name in features}
 
 
 def _check_feature(name: object, embedding: object) -> None:
@@ -100,10 +162,14 @@ def _check_feature(name: object, embedding: object) -> None:
     check_poolable(repr(name), embedding.table.dtype)
 
 
-def _request(module: TableModule, inputs: Any) -> Request:
-    if isinstance(module, EmbeddingBag):
-        given = inputs if isinstance(inputs, tuple) else (inputs,)
-        return request_bags(use_of(module), module.mode, module.include_last_offset, given)
-    if module.scale_grad_by_freq:
-        raise InvalidValueError(f"{_OPERATION}: it has no scale_grad_by_freq; call that module")
-    return request_rows(use_of(module), inputs)
+def _checked(runtime: Runtime, module: TableModule, given: Any, may_be_keyed: bool) -> Bags:
+    if not isinstance(module, EmbeddingBag):
+        return single_ids(_ids_for(module, given) if may_be_keyed else given, runtime)
+    inputs = given if isinstance(given, tuple) else (given,)
+    if may_be_keyed and inputs:
+        inputs = _ids_for(module, inputs[0]), *inputs[1:]
+    return check_bags(runtime, module.mode, module.include_last_offset, *inputs)
+
+
+def _ids_for(module: TableModule, ids: ArrayLike) -> ArrayLike:
+    return signed_keys(ids) if module.weight.trained.table.keyed else ids

@@ -15,6 +15,7 @@ from wholestore.embedding.initial import reset_rows
 from wholestore.embedding.module import Embedding
 from wholestore.embedding.watching import add_state_hooks, watch_torch
 from wholestore.embedding.weight import Weight, weights_in
+from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.create import create_tensor, digest_of, from_tensor, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor
@@ -64,10 +65,12 @@ def shard_embeddings(
         vote.signature = str([(name, *plain.weight.shape) for name, plain in found.items()])
         weights = [plain.weight for plain in found.values()]
         digests = vote.share([0 if weight.is_meta else digest_of(weight) for weight in weights])
-    made = []
+    sizes = [_size_of(plain, table_options.get("dtype")) for plain in found.values()]
+    made, partitions = [], partitions_for(job, _OPERATION, sizes, table_options)
     for index, plain in enumerate(found.values()):
         alike = len({of_rank[index] for of_rank in digests.value}) == 1
-        table = _table_for(comm, plain.weight.detach(), alike, table_options)
+        options = {**table_options, "partition": partitions[index]}
+        table = _table_for(comm, plain.weight.detach(), alike, options)
         if plain.weight.is_meta:
             reset_rows(table, None, plain.padding_idx)
         made.append(table)
@@ -153,6 +156,13 @@ def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
     return [value for value in kept if type(value) in (torch.Tensor, torch.nn.Parameter)]
 
 
+def _size_of(plain: Plain, dtype: object) -> TableSize:
+    weight = plain.weight
+    number = dtype.itemsize if isinstance(dtype, torch.dtype) else weight.element_size()
+    summed = isinstance(plain, torch.nn.EmbeddingBag) and plain.mode != "max"
+    return TableSize(len(weight), weight.shape[1:].numel() * number, summed)
+
+
 def _table_for(
     comm: Communicator, rows: torch.Tensor, alike: bool, options: dict[str, Any]
 ) -> WholeTensor:
@@ -160,7 +170,9 @@ def _table_for(
         return from_tensor(comm, rows, **options)
     place = options.get("memory_type", "auto"), options.get("memory_location", "cpu")
     dtype, policy = options.get("dtype") or rows.dtype, options.get("cache_policy")
-    table = create_tensor(comm, *place, dtype, rows.shape, cache_policy=policy)
+    table = create_tensor(
+        comm, *place, dtype, rows.shape, partition=options["partition"], cache_policy=policy
+    )
     step = rows_per_chunk(rows[:1].nbytes)
     for first in range(0, 0 if rows.is_meta else len(rows), step):
         part = rows[first : first + step * (comm.rank == 0)]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from wholestore.checks import one_of
+from wholestore.embedding.bags import Bags, check_bags
 from wholestore.embedding.keyed import Training, gradient_with, ids_for, padding_for
-from wholestore.embedding.pooling import Use, check_poolable, look_up_together, request_bags
+from wholestore.embedding.pooling import Use, check_poolable, lone_set
 from wholestore.embedding.renorm import check_max_norm, renormed
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.call_gradient import CallGradient, Trace
@@ -74,9 +75,14 @@ def pool(use: Use, mode: str, include_last_offset: bool, *inputs: ArrayLike) -> 
     """A row for each bag of the input, the offsets and the weights. Collective if the table is."""
     if getattr(inputs[0], "is_nested", False):
         include_last_offset, inputs = True, _unnested(*inputs)
-    request = request_bags(use, mode, include_last_offset, inputs)
-    (rows,) = look_up_together("EmbeddingBag", [request])
-    request.table.runtime.hand_back(*inputs)
+    table = use.trained.table
+
+    def check() -> list[Bags]:
+        ids = ids_for(table, inputs[0])
+        return [check_bags(table.runtime, mode, include_last_offset, ids, *inputs[1:])]
+
+    (rows,) = lone_set(use, mode).look_up("EmbeddingBag", check)
+    table.runtime.hand_back(*inputs)
     return rows
 
 

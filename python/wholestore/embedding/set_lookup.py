@@ -1,16 +1,16 @@
 """One lookup in a set of tables, from its ids to its results, and back from their gradient."""
 
-import itertools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from wholestore.bindings.pooling import FeaturePlan, PackedCall
+from wholestore.bindings.pooling import FeatureParts, FeaturePlan, PackedCall
 from wholestore.checks import MAX_IDS
-from wholestore.embedding.bags import Bags, PackedBags
+from wholestore.embedding.bags import Bags, Given, PackedBags, feature_parts
 from wholestore.embedding.keyed import Training
 from wholestore.embedding.readers import Feature, Located, readers_of
 from wholestore.errors import InvalidValueError
@@ -67,12 +67,11 @@ class SetLookup:
     given_weights: torch.Tensor | None = None  # the caller's, if any of them takes a gradient
     _labels: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
     _first_ids: list[int] | None = None  # of each feature, and then their end
-    _parts: Sequence[Bags] | None = None  # unless they came packed
 
     def __init__(
         self,
         plan: SetPlan,
-        given: PackedBags | Sequence[Bags],
+        given: Given,
         trains: bool,
         trainings: Mapping[int, Training] = MappingProxyType({}),
     ) -> None:
@@ -81,10 +80,14 @@ class SetLookup:
         self.routes: dict[object, object] = {}
         if isinstance(given, PackedBags):
             self._take_packed(given, trains)
-        elif len(given) == 1:
+        elif isinstance(given, FeatureParts):
+            self._pack(given)
+        elif (count := len(given)) == 1:
             self._take_lone(given[0], trains)
         else:
-            self._pack(given)
+            self._pack(
+                feature_parts(plan.runtime, [None] * count, [None] * count, given.__getitem__)
+            )
         self.weighs = self.given_weights is not None
         self.tracked = trains or self.weighs
         if max(self.cells, self._bags) > MAX_IDS:
@@ -191,37 +194,40 @@ class SetLookup:
         self._form = ids, offsets, self._bags, size
         self._call = PackedCall(plan.native, ids, offsets, self._bags, size, self.weights, None)
 
-    def _pack(self, parts: Sequence[Bags]) -> None:
-        plan, empty, self._parts = self.plan, self.plan.runtime.empty, parts
-        all_ids, shapes, sizes, offsets, weights = zip(*parts, strict=True)
-        self._counts = counts = list(map(math.prod, shapes))
-        self._first_bags = [0, *itertools.accumulate(counts)]
-        self._first_ids = [0, *itertools.accumulate(map(torch.Tensor.numel, all_ids))]
+    def _pack(self, parts: FeatureParts) -> None:
+        plan, empty = self.plan, self.plan.runtime.empty
+        self._counts, self._shapes = parts.counts, parts.shapes
+        self._first_bags, self._first_ids = parts.first_bags, parts.first_ids
         self._bags, count = self._first_bags[-1], self._first_ids[-1]
         if count > MAX_IDS:
             raise InvalidValueError(f"a call takes at most {MAX_IDS} ids, not {count}; split it")
-        self._elements = list(map(int.__mul__, counts, plan.widths))
-        self.cells = sum(self._elements) // plan.unit
-        self._stacks_rows = plan.alike and set(map(len, shapes)) == {1}
-        self._shape = (sum(self._elements),)
+        self._stacks_rows = plan.alike and not self._shapes
         if self._stacks_rows:
             self._shape = self._bags, *plan.rows[0].shape
+        else:
+            self._shape = (sum(map(operator.mul, self._counts, plan.widths)),)
+        self.cells = math.prod(self._shape) // plan.unit
         self._ids, starts = empty((count,), torch.int64), empty((self._bags,), torch.int64)
-        self._layout: torch.Tensor | None = empty((2 * len(parts),), torch.int64)
-        if any(each is not None for each in weights):
+        self._layout: torch.Tensor | None = empty((2 * len(self._counts),), torch.int64)
+        if weights := parts.weights:
             self.weights, weights = empty((count,), plan.precise), self._weights_of(weights)
-        native = zip(all_ids, offsets, counts, sizes, weights, strict=True)
-        plan.native.pack(native, self._ids, starts, self.weights, self._layout)
+        plan.native.pack(parts, weights, self._ids, starts, self.weights, self._layout)
         self._form = self._ids, starts, self._bags, 0
         self._call = PackedCall(plan.native, *self._form, self.weights, self._layout)
 
-    def _weights_of(self, given: Sequence[torch.Tensor | None]) -> Any:
+    def _weights_of(self, given: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         runtime, dtype = self.plan.runtime, self.plan.precise
-        taking = {f: w for f, w in enumerate(given) if w is not None and w.requires_grad}
+        taking = {feature: weights for feature, weights in given.items() if weights.requires_grad}
         if taking and torch.is_grad_enabled():
             flat = [weights.to(runtime.device, dtype).reshape(-1) for weights in taking.values()]
             self.given_weights, self._weighted = torch.cat(flat), list(taking)
-        return [w if w is None else runtime.upload(w.detach(), dtype) for w in given]
+        return {feature: runtime.upload(each.detach(), dtype) for feature, each in given.items()}
+
+    def _elements(self) -> list[int]:
+        """Of each result."""
+        if self._layout is None:
+            return [self.cells * self.plan.unit]
+        return list(map(operator.mul, self._counts, self.plan.widths))
 
     def _first_bag(self, feature: int) -> int:
         return feature * self._batch if self._layout is None else self._first_bags[feature]
@@ -242,11 +248,10 @@ class SetLookup:
         """Into tensors that autograd does not take for views, so that each may change in place."""
         if self._stacks_rows:
             return list(out.unsafe_split_with_sizes(self._counts))
-        assert self._parts is not None
-        pieces = zip(out.unsafe_split_with_sizes(self._elements), self._parts, strict=True)
+        pieces, shapes = out.unsafe_split_with_sizes(self._elements()), self._shapes
         return [
-            piece.view((*bags.shape, *row.shape)).to(row.dtype).detach()
-            for (piece, bags), row in zip(pieces, self.plan.rows, strict=True)
+            piece.view((*shapes.get(n, (self._counts[n],)), *row.shape)).to(row.dtype).detach()
+            for n, (piece, row) in enumerate(zip(pieces, self.plan.rows, strict=True))
         ]
 
     def _keep(
@@ -264,7 +269,6 @@ class SetLookup:
             self._located = located
             self._bounds()
         del self._call, self._form, self._ids, self.holds
-        self._parts = None
 
     def _joined(self, given: Gradient) -> torch.Tensor:
         """Laid out as the one tensor that was pooled into."""
@@ -274,8 +278,7 @@ class SetLookup:
         if len(given) == len(parts) and (len(parts) == 1 or self._stacks_rows):
             return parts[0] if len(parts) == 1 else torch.cat(parts)
         zeros = self.plan.runtime.empty((1,), self.plan.dtype).zero_()
-        elements = [self.cells * self.plan.unit] if self._layout is None else self._elements
-        pairs = zip(given, elements, strict=True)
+        pairs = zip(given, self._elements(), strict=True)
         return torch.cat(
             [zeros.expand(n) if part is None else part.reshape(-1) for part, n in pairs]
         )

@@ -8,7 +8,7 @@ import torch
 
 from wholestore.bindings.gate import Gate
 from wholestore.device.cpu import Runtime
-from wholestore.embedding.bags import Bags, PackedBags
+from wholestore.embedding.bags import Given
 from wholestore.embedding.keyed import Training
 from wholestore.embedding.readers import Feature
 from wholestore.embedding.set_lookup import SetLookup, SetPlan
@@ -56,7 +56,7 @@ class TableSet:
     def look_up(
         self,
         operation: str,
-        check: Callable[[], PackedBags | Sequence[Bags]],
+        check: Callable[[], Given],
         trains: bool,
         trainings: Mapping[int, Training] = MappingProxyType({}),
         gathers: Sequence[tuple[Table, torch.Tensor]] = (),

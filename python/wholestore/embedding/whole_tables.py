@@ -20,7 +20,12 @@ def partitions_for(
     location = options.get("memory_location", "cpu")
     # A cache and a disk work on single rows, and on a mapped table nothing travels.
     by_rows = options.get("cache_policy") or location not in MEMORY_LOCATIONS
-    if job.size == 1 or by_rows or options.get("partition") is not None:
+    if (
+        job.size == 1
+        or by_rows
+        or not any(size.summed for size in sizes)
+        or options.get("partition") is not None
+    ):
         return [options.get("partition")] * len(sizes)
     if choose_placement(job, operation, options.get("memory_type", "auto"), location).mapped:
         return [None] * len(sizes)
@@ -34,9 +39,8 @@ def partitions_for(
 def choose_owners(sizes: Sequence[TableSize], ranks: int) -> list[int | None]:
     """A rank for each table of at most half a rank's share of all bytes. The others are divided."""
     weights = [size.rows * size.row_bytes for size in sizes]
-    small = [
-        n for n, size in enumerate(sizes) if size.summed and 2 * ranks * weights[n] <= sum(weights)
-    ]
+    most = sum(weights) / ranks / 2
+    small = [n for n, size in enumerate(sizes) if size.summed and weights[n] <= most]
     even, loads, counts = sum(weights[n] for n in small) / ranks, [0] * ranks, [0] * ranks
     owners: list[int | None] = [None] * len(sizes)
     for n in sorted(small, key=weights.__getitem__, reverse=True):

@@ -1,5 +1,6 @@
 """Gathering through other ranks. Each distinct id travels once, and all tables travel together."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -9,7 +10,6 @@ from wholestore.comm.payload import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.inbox import Inbox, open_inboxes
 from wholestore.exchange.owners import Owners
-from wholestore.exchange.relays import Relays
 from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.row_format import RowFormat, is_fused
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
@@ -57,6 +57,12 @@ class Fetch:
         if not self._own_last:
             self._read_own()
 
+    def route_to(self, owners: Owners) -> Route:
+        """Its route, for another table with the same partition."""
+        route = copy.copy(self.route)
+        route.owners = owners
+        return route
+
     def requests(self) -> list[Payload]:
         return [self.inbox.id_payload()]
 
@@ -101,22 +107,23 @@ class RelayedFetch(Fetch):
     def __init__(
         self,
         owners: Owners,
-        relays: Relays,
+        to_relays: Route,
         served: Served,
         ids: torch.Tensor,
+        near: torch.Tensor,
         out: torch.Tensor,
         skips: int,
     ) -> None:
-        self._owners, self._out = owners, out
-        self._near, far = relays.split(ids, skips)
-        super().__init__(Route(relays, far, skips | ABSENT), served, skips | ABSENT)
+        """It keeps `ids`, by whose identity the call's other fetches may find its route."""
+        self._owners, self._ids, self.near, self._out = owners, ids, near, out
+        super().__init__(to_relays, served, skips | ABSENT)
 
     def prepare(self, vote: Vote) -> None:
         self._set_aside(vote, self._served.wire)
 
     def onward(self) -> Fetch:
         """Inside the second vote, so that it reads what the owners would have sent."""
-        self._served.mapped.gather(self._near, self._out, ABSENT)
+        self._served.mapped.gather(self.near, self._out, ABSENT)
         asked = torch.cat([self.inbox.ids, self.route.own_rows]).add_(self.route.owners.own[0])
         self._onward = Fetch(Route(self._owners, asked), self._served, 0)
         return self._onward

@@ -1,6 +1,5 @@
 """TorchRec's `EmbeddingBagCollection` over wholestore's tables."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +10,8 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from wholestore.comm.communicator import Communicator, job_of, live_communicator
 from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.bags import Bags
-from wholestore.embedding.module import outside_graphs, use_of
-from wholestore.embedding.pooling import look_up_together, request_bags
+from wholestore.embedding.collection import EmbeddingCollection
+from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.tensor.create import create_tensor
 
@@ -27,14 +25,16 @@ class EmbeddingBagCollection(torch.nn.Module):
     """TorchRec's collection, with its results and its state dict's keys, over sharded tables.
 
     Collective. An optimizer from `wholestore.optim` trains the rows, and the model needs no other
-    sharding.
+    sharding. Where ranks cannot map each other's rows, small tables each lie whole at one rank.
 
     Args:
         tables: TorchRec's configs. Rows start as each one's `init_fn` makes them.
         is_weighted: Whether the input has a weight for each id.
+        device: A GPU puts the tables in the GPUs' memory, unless there is a `memory_location`. The
+            tables are made at once even for "meta", and results always come on the rank's device.
         comm: By default the live communicator.
         memory_type: As for `create_tensor`.
-        memory_location: As for `create_tensor`.
+        memory_location: As for `create_tensor`; by default "cpu".
         **table_options: Its other options.
 
     Raises:
@@ -49,29 +49,54 @@ class EmbeddingBagCollection(torch.nn.Module):
         self,
         tables: Sequence[EmbeddingBagConfig],
         is_weighted: bool = False,
+        device: torch.device | str | int | None = None,
         *,
         comm: Communicator | None = None,
         memory_type: str = "auto",
-        memory_location: str = "cpu",
+        memory_location: Any = None,
         **table_options: Any,
     ) -> None:
         super().__init__()
         comm = live_communicator(_OPERATION) if comm is None else comm
-        with job_of(comm, _OPERATION).vote(_OPERATION):
+        job = job_of(comm, _OPERATION)
+        with job.vote(_OPERATION):
             self._configs, self._is_weighted = list(tables), bool(is_weighted)
             _check_configs(self._configs, self._is_weighted)
-        self.embedding_bags = torch.nn.ModuleDict()
-        self._features: list[tuple[str, str, EmbeddingBag]] = []
-        for config in self._configs:
-            dtype = data_type_to_dtype(config.data_type)
-            sizes = config.num_embeddings, config.embedding_dim
-            rows = create_tensor(comm, memory_type, memory_location, dtype, sizes, **table_options)
+            on_gpu = device is not None and torch.device(device).type == "cuda"
+            dtypes = [data_type_to_dtype(config.data_type) for config in self._configs]
+        location = memory_location or ("cuda" if on_gpu else "cpu")
+        options = {"memory_type": memory_type, "memory_location": location, **table_options}
+        sizes = [
+            TableSize(config.num_embeddings, config.embedding_dim * dtype.itemsize, True)
+            for config, dtype in zip(self._configs, dtypes, strict=True)
+        ]
+        partitions = partitions_for(job, _OPERATION, sizes, options)
+        self._device, self.embedding_bags = comm.device, torch.nn.ModuleDict()
+        features: list[tuple[str, str, EmbeddingBag]] = []
+        for config, dtype, partition in zip(self._configs, dtypes, partitions, strict=True):
+            shape = config.num_embeddings, config.embedding_dim
+            rows = create_tensor(
+                comm, dtype=dtype, sizes=shape, **options | {"partition": partition}
+            )
             bag = EmbeddingBag(rows, mode=_MODES[config.pooling.name], include_last_offset=True)
             bag.reset_parameters(init=config.init_fn)
             self.embedding_bags[config.name] = bag
-            self._features += [(f, config.name, bag) for f in config.feature_names or [config.name]]
-        uses = Counter(feature for feature, _, _ in self._features)
-        self._keys = [f"{f}@{table}" if uses[f] > 1 else f for f, table, _ in self._features]
+            config.feature_names = config.feature_names or [
+                config.name
+            ]  # as TorchRec's models expect
+            features += [(feature, config.name, bag) for feature in config.feature_names]
+        self._features = [feature for feature, _, _ in features]
+        uses = Counter(self._features)
+        self._keys = [f"{f}@{table}" if uses[f] > 1 else f for f, table, _ in features]
+        self._widths = [bag.embedding_dim for _, _, bag in features]
+        bags = {str(place): bag for place, (_, _, bag) in enumerate(features)}
+        # In a tuple, since as a submodule it would put each table in the state dict again.
+        self._collection = (EmbeddingCollection(bags),)
+
+    @property
+    def device(self) -> torch.device:
+        """The rank's, on which results come."""
+        return self._device
 
     def embedding_bag_configs(self) -> list[EmbeddingBagConfig]:
         """The configs that it was made from."""
@@ -81,37 +106,64 @@ class EmbeddingBagCollection(torch.nn.Module):
         """Whether the input has a weight for each id."""
         return self._is_weighted
 
+    def reset_parameters(self) -> None:
+        """Collective. New rows from each config's `init_fn`."""
+        for config, bag in zip(self._configs, self.embedding_bags.values(), strict=True):
+            bag.reset_parameters(init=config.init_fn)  # type: ignore[operator]
+
     def forward(self, features: KeyedJaggedTensor) -> KeyedTensor:
         """Each feature's pooled rows, side by side, in float32. Collective if the tables are.
 
         Args:
-            features: The bags. Features that no table names are passed over.
+            features: The bags. Features that no table names are passed over. With
+                `inverse_indices`, each feature may have its own number of bags.
 
         Raises:
-            InvalidValueError: A table's feature is missing.
+            InvalidValueError: A table's feature is missing, or the features differ in their
+                number of bags and have no `inverse_indices`.
         """
-        return outside_graphs(self._look_up)(features)
+        (tables,), inverse = self._collection, features.inverse_indices_or_none()
+        if features.keys() != self._features:
+            places = self._places_in("the input", features.keys())
+            features = features.permute(places)
+        weights = features.weights_or_none() if self._is_weighted else None
+        if self._is_weighted and weights is None:
+            tables.refuse(InvalidValueError("is_weighted is set, but the input has no weights"))
+        if inverse is None and not features.variable_stride_per_key():
+            rows = tables(features.values(), features.offsets(), weights)
+        else:
+            rows = self._look_up_unequal(features, weights, inverse)
+        return KeyedTensor(self._keys, self._widths, rows.float())
 
-    def _look_up(self, features: KeyedJaggedTensor) -> KeyedTensor:
-        by_name = functools.cache(features.to_dict)
+    def _places_in(self, what: str, keys: list[str]) -> list[int]:
+        places = {key: place for place, key in enumerate(keys)}
+        for feature in self._features:
+            if feature not in places:
+                error = InvalidValueError(f"{what} has no {feature!r}, only {keys}")
+                self._collection[0].refuse(error)
+        return [places[feature] for feature in self._features]
 
-        def check(feature: str, bag: EmbeddingBag) -> Bags:
-            if feature not in by_name():
-                raise InvalidValueError(f"the input has no {feature!r}, only {features.keys()}")
-            jagged = by_name()[feature]
-            weights = jagged.weights() if self._is_weighted else None
-            inputs = jagged.values(), jagged.offsets(), weights
-            return request_bags(use_of(bag), bag.mode, True, inputs).check()
-
-        requests = [
-            request_bags(use_of(bag), bag.mode, True, ())._replace(
-                check=functools.partial(check, feature, bag)
-            )
-            for feature, _, bag in self._features
-        ]
-        rows = look_up_together(_OPERATION, requests)
-        widths = [bag.embedding_dim for _, _, bag in self._features]
-        return KeyedTensor(self._keys, widths, torch.cat(rows, 1).float())
+    def _look_up_unequal(
+        self,
+        features: KeyedJaggedTensor,
+        weights: torch.Tensor | None,
+        inverse: tuple[list[str], torch.Tensor] | None,
+    ) -> torch.Tensor:
+        (tables,), counts = self._collection, features.stride_per_key()
+        if inverse is None and len(set(counts)) > 1:
+            tables.refuse(InvalidValueError(f"features of {counts} bags need inverse_indices"))
+        places = None if inverse is None else self._places_in("inverse_indices", inverse[0])
+        offsets, ends, inputs, first = features.offsets(), features.offset_per_key(), {}, 0
+        for n, count in enumerate(counts):
+            span, its_offsets = slice(ends[n], ends[n + 1]), offsets[first : first + count + 1]
+            its_weights = None if weights is None else weights[span]
+            inputs[str(n)] = features.values()[span], its_offsets - ends[n], its_weights
+            first += count
+        pooled = list(tables(inputs).values())
+        if inverse is not None and places is not None:
+            bags = inverse[1].to(self._device)
+            pooled = [rows.index_select(0, bags[n]) for rows, n in zip(pooled, places, strict=True)]
+        return torch.cat(pooled, 1)
 
 
 def _check_configs(configs: list[EmbeddingBagConfig], is_weighted: bool) -> None:

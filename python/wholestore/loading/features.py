@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from wholestore import _torch
-from wholestore.embedding.module import Embedding, outside_graphs, use_of
-from wholestore.embedding.pooling import look_up_together, request_rows
+from wholestore.embedding.bags import single_ids
+from wholestore.embedding.module import Embedding, outside_graphs
+from wholestore.embedding.module_set import ModuleSet
 from wholestore.embedding.trainable import TRAINABLE_DTYPES
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
@@ -73,6 +74,12 @@ class FeatureSet:
             for place, feature in enumerate(self._features)
             if isinstance(feature.source, WholeTensor)
         }
+        self._embeddings = {
+            place: feature.source
+            for place, feature in enumerate(self._features)
+            if isinstance(feature.source, Embedding)
+        }
+        self._modules = ModuleSet(list(self._embeddings.values()))
         job = maker.topology.job
         self._may_go_ahead = [p for p, table in self._tables.items() if can_prefetch(job, table)]
 
@@ -105,18 +112,30 @@ class FeatureSet:
 
         Those of a table that has changed since `versions` may be old or torn, and are replaced.
         """
-        requests = {}
-        for place, feature in enumerate(self._features):
-            if isinstance(embedding := feature.source, Embedding):
-                if _shares_exchange(embedding):
-                    requests[place] = request_rows(use_of(embedding), feature.ids(batch))
-                else:
-                    feature.put(batch, embedding(feature.ids(batch)))
+        shared = []
+        for number, (place, embedding) in enumerate(self._embeddings.items()):
+            if _shares_exchange(embedding):
+                shared.append((number, place))
+            else:
+                self._features[place].put(batch, embedding(self._features[place].ids(batch)))
         changed = [place for place, now in self.versions().items() if now != versions.get(place)]
-        if requests or changed:
-            look_up = outside_graphs(look_up_together)
-            rows = look_up("gather", list(requests.values()), self._gathers(batch, changed))
-            self._put(batch, [*requests, *changed], rows)
+        if shared:
+            numbers, places = zip(*shared, strict=True)
+            rows = outside_graphs(self._look_up)(batch, numbers, places, changed)
+            self._put(batch, [*places, *changed], rows)
+        elif changed:
+            rows = outside_graphs(gather_together)("gather", self._gathers(batch, changed))
+            self._put(batch, changed, rows)
+
+    def _look_up(
+        self, batch: Batch, numbers: tuple[int, ...], places: Iterable[int], changed: list[int]
+    ) -> list[torch.Tensor]:
+        prepared, ids = (
+            self._modules.prepared(numbers),
+            [self._features[p].ids(batch) for p in places],
+        )
+        parts = [single_ids(each, prepared.tables.runtime) for each in ids]
+        return prepared.look_up("gather", lambda: parts, self._gathers(batch, changed))
 
     def _gathers(self, batch: Batch, places: Iterable[int]) -> list[tuple[Table, torch.Tensor]]:
         return [(self._tables[place], self._features[place].ids(batch)) for place in places]

@@ -6,7 +6,7 @@ import torch
 
 from wholestore.errors import OutOfMemoryError, class_for
 from wholestore.exchange.fetch import Fetch, Served
-from wholestore.exchange.ways import Exchange
+from wholestore.exchange.ways import Exchange, FlatExchange
 from wholestore.exchange.write import WriteExchange
 from wholestore.memory.row_format import RowFormat, narrower
 from wholestore.store.ids import Arrived, Ids, PrepareWrite
@@ -46,7 +46,13 @@ class ExchangedSource:
             plan.read_errors = [] if plan.read_errors is None else plan.read_errors
             serve = functools.partial(self._serve_or_note, plan.read_errors)
         served = Served(serve, self._shards.mapped, wire)
-        plan.fetches.append(fetch := self._exchange.fetch(served, ids, out, skips))
+        if isinstance(exchange := self._exchange, FlatExchange):
+            # As for the features of a batch's nodes.
+            key = type(exchange), exchange.owners.partition, skips, id(ids)
+            fetch = plan.routed[key] = exchange.fetch(served, ids, out, skips, plan.routed.get(key))
+        else:
+            fetch = exchange.fetch(served, ids, out, skips)
+        plan.fetches.append(fetch)
         plan.last_steps.append(lambda: fetch.expand(out))
         return fetch
 

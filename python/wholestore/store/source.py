@@ -7,7 +7,7 @@ import torch
 
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidValueError
-from wholestore.exchange.fetch import Fetch, prepare_fetches, start_fetches
+from wholestore.exchange.fetch import Fetch, Fetching, prepare_fetches, start_fetches
 from wholestore.exchange.route import Route
 
 
@@ -39,7 +39,8 @@ class Plan:
 
     def __init__(self, vote: Vote) -> None:
         self.vote = vote
-        self.fetches: list[Fetch] = []
+        self.fetches: list[Fetching] = []
+        self.routed: dict[object, Fetch] = {}  # by their ids and partition, for other tables
         self.checked: list[Route] = []
         self.once_ids_arrive: Callable[[], None] = lambda: None  # at their owners; it may vote
         self.writes: list[Callable[[], None]] = []
