@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import wholestore as ws
+from support.ranks import gathered, record_transfers, record_votes
 from support.values import everything, generator, random_ids, random_rows
 from wholestore.embedding.whole_tables import TableSize, choose_owners
 from wholestore.tensor.whole_tensor import table_of
@@ -218,6 +219,28 @@ def test_malformed_packed_offsets_touch_no_other_memory(comm):
         with pytest.raises(ws.InvalidValueError, match="offsets must"):  # noqa: PT012
             tables([1, 2, 3], offsets)
             comm.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_table_sends_one_row_and_one_gradient_for_each_bag(comm):
+    bags, size, width = 50, 20, 32
+    model = nn.ModuleList(nn.EmbeddingBag(1000, width, mode="sum") for _ in range(4))
+    model.append(nn.Embedding(10, width))
+    ws.shard_embeddings(comm, model, memory_type="distributed")
+    owned = gathered(comm, [len(module.table.local()) for module in model])
+    assert owned == [[1000, 0, 1000, 0, 5], [0, 1000, 0, 1000, 5]]
+    tables = ws.EmbeddingCollection({str(n): model[n] for n in range(4)})
+    optimizer, ids = ws.optim.SGD(tables), random_ids(1000, 4 * bags * size, comm.rank)
+    votes, sent = record_votes(comm), record_transfers(comm)
+    for _ in range(2):
+        votes.clear(), sent.clear(), [module.table.stats(reset=True) for module in model]
+        tables(ids, torch.arange(4 * bags + 1) * size).sum().backward()
+        optimizer.step()
+    each_way = 4 * width + 8 + 4 * size
+    assert sum(sent) == 2 * 4 * bags * each_way
+    assert len(votes) == 3  # the lookup, and two for the step
+    other = model[1 - comm.rank].table.stats()
+    assert (other.same_host_rows, other.same_host_bytes) == (2 * bags, 2 * bags * each_way)
 
 
 def test_small_tables_are_balanced_by_bytes_and_then_by_number():

@@ -15,6 +15,7 @@ from wholestore.bindings.rows import TableView
 from wholestore.comm.vote import Vote
 from wholestore.embedding.joining import FEW_LOOKUPS, joined
 from wholestore.errors import Explaining, InvalidValueError
+from wholestore.exchange.bag_push import BagPush
 from wholestore.exchange.keys import KeyExchange, KeyStack
 from wholestore.exchange.push import (
     BagRows,
@@ -29,7 +30,7 @@ from wholestore.store.call_gradient import CallGradient
 from wholestore.store.stack import Stack
 from wholestore.store.table import Table
 
-_LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner")
+_LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner", "exchange.owners.takes_bags")
 
 
 class _Stacked(NamedTuple):
@@ -38,6 +39,7 @@ class _Stacked(NamedTuple):
     members: dict[Table, int]  # their places in it
     width: int  # the greatest
     scale: float  # of the sum over the ranks
+    by_bags: bool  # whether their owners pool them, and get one gradient for each bag
 
 
 class Stacks:
@@ -75,7 +77,7 @@ class Stacks:
         }
         # Otherwise an owner needs memory that it cannot know before the first vote.
         self.reserves = not (self._for_sums or self.paged or self.keyed) and not any(
-            table.caching.at_owner for table in tables
+            table.caching.at_owner or _takes_bags(table) for table in tables
         )
         self._layout = layout
 
@@ -90,10 +92,11 @@ class Stacks:
         ):
             table, width = tables[place], widths[place]
             way = table if table.keyed or table.shards.paged else type(table.exchange)
+            way = BagPush if _takes_bags(table) else way
             kind = width if self._by_width else min(width, 1), alone or self._averaged[place], way
             alike.setdefault(kind, []).append(place)
         stacks = []
-        for (_, average, _), places in alike.items():
+        for (_, average, way), places in alike.items():
             members = [tables[place] for place in places]
             stack: Stack | KeyStack
             if isinstance(exchange := members[0].exchange, KeyExchange):
@@ -101,10 +104,13 @@ class Stacks:
             else:
                 stack = Stack.of(members)
             numbered, scale = dict(zip(members, itertools.count())), 1 / self.job.size
-            stacks.append(
-                _Stacked(stack, places, numbered, widths[places[-1]], scale if average else 1)
-            )
+            width, scale = widths[places[-1]], scale if average else 1
+            stacks.append(_Stacked(stack, places, numbered, width, scale, way is BagPush))
         return stacks
+
+
+def _takes_bags(table: Table) -> bool:
+    return table.exchange.owners.takes_bags
 
 
 class Reduction:
@@ -137,7 +143,8 @@ class Reduction:
 
     def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
         """The rows are not copied, unless their dtype or their factors call for it."""
-        stack, upload, route = stacked.stack, self._stacks.job.runtime.upload, None
+        stack, upload = stacked.stack, self._stacks.job.runtime.upload
+        known, route, bags = calls[0].trace.routes if len(calls) == 1 else {}, None, None
         if isinstance(stack, KeyStack):
             calls = [
                 part
@@ -146,7 +153,9 @@ class Reduction:
                 if table in stacked.members and (part := call.part(place)) is not None
             ]
             ids = stack.join([(0, call.trace.ids) for call in calls])
-        elif len(calls) == 1 and (route := calls[0].trace.routes.get(stack)) is not None:
+        elif stacked.by_bags and (bags := known.get(stack.bag_owners)) is not None:
+            ids = bags.bags.ids
+        elif (route := known.get(stack)) is not None:
             ids = route.ids
         else:
             ids = stack.join([call.trace for call in calls])
@@ -165,9 +174,12 @@ class Reduction:
         if len(set(factors)) > 1:
             rows, factors = list(map(scaled, rows, factors)), []
         reserves = len(stacked.places) if self._stacks.reserves else 0
-        return stack.exchange.push(
-            Gradients(ids, rows, stacked.width, factors[0] if factors else 1, route, reserves)
+        gradients = Gradients(
+            ids, rows, stacked.width, factors[0] if factors else 1, route, reserves
         )
+        if isinstance(stack, Stack) and stacked.by_bags:
+            return BagPush(stack.bag_owners, gradients, bags)
+        return stack.exchange.push(gradients)
 
     def deliver(self) -> None:
         self._pushes = deliver_pushes(self._operation, self._pushes)

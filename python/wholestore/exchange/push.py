@@ -17,6 +17,8 @@ from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
 
+EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
+
 
 class BagRows(NamedTuple):
     """A lookup's gradient, whose rows the ids of a bag share. gradients.hpp has the fields."""
@@ -91,6 +93,7 @@ class Push:
     def __init__(self, owners: Owners, gradients: Gradients) -> None:
         self._own, self._reserves_for = Grouped(owners, gradients), gradients.reserves_for
         self.route, self.counted = self._own.route, gradients.route is not None
+        self.routes = [self.route]
 
     def prepare(self, vote: Vote) -> None:
         """Once the route's counts have been read."""
@@ -100,6 +103,7 @@ class Push:
             self._count()
         else:
             self.inbox = Inbox(vote, self.route, row)
+        self.inboxes = [self.inbox]
 
     def payloads(self) -> list[Payload]:
         return [self.inbox.id_payload(), self.inbox.row_payload(self.sums)]
@@ -146,7 +150,7 @@ class RelayedPush(Push):
 def prepare_pushes(vote: Vote, pushes: Sequence[Push]) -> None:
     """Inside the call's vote. A lone rank sends nothing, and so never waits for its counts."""
     if pushes[0].route.owners.job.size > 1:
-        read_counts([push.route for push in pushes if not push.counted])
+        read_counts([route for push in pushes if not push.counted for route in push.routes])
         for push in pushes:
             push.prepare(vote)
 
@@ -156,7 +160,7 @@ def deliver_pushes(operation: str, pushes: Sequence[Push]) -> list[Push]:
     job = pushes[0].route.owners.job
     if job.size == 1:
         return list(pushes)
-    open_inboxes(operation, [push.inbox for push in pushes])
+    open_inboxes(operation, [inbox for push in pushes for inbox in push.inboxes])
     with job.channel.committed(operation):
         job.transport.start(operation, [each for push in pushes for each in push.payloads()])()
     relayed = [push for push in pushes if isinstance(push, RelayedPush)]

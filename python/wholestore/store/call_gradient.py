@@ -15,11 +15,11 @@ import torch
 
 from wholestore._torch import version_of
 from wholestore.errors import InvalidValueError
+from wholestore.exchange.push import EVERY_ID_WINS
 from wholestore.store.table import Table
 
 Factor = float | torch.Tensor  # a tensor while it lies on a GPU, so that nothing waits for it
 
-EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
 
 # The tables whose `backward` a CUDA graph has captured, and not yet their step.
 captured_without_step: weakref.WeakSet[Table] = weakref.WeakSet()
