@@ -42,7 +42,12 @@ class EveryLookup(nn.Module):
     def forward(self, ids, offsets):
         self.keyed(KEYS[ids] + 1)  # unused, but it inserts its keys
         twice = self.plain(ids).sin() + self.plain(ids).cos()
+        by_name = self.features({"c": ids, "b": (ids, offsets, ids * self.factor), "a": ids[None]})
+        ends = torch.cat([offsets, offsets + len(ids), offsets.new_full((1,), 2 * len(ids))])
         results = [
+            by_name["b"],
+            by_name["c"],  # and "a" is left unused
+            self.packed(ids.repeat(2), ends),
             self.output(twice),
             checkpoint(lambda: self.plain.weight[ids - 5, 1:].tanh(), use_reentrant=False),
             self.plain.weight.index_select(0, ids) * self.plain.weight[2],
@@ -130,6 +135,20 @@ def test_a_graph_follows_the_table_that_it_is_given(comm):
     assert loss(model.double()).dtype == torch.float64
     with torch.inference_mode():
         torch.testing.assert_close(loss(other), result.detach())
+
+
+@pytest.mark.ranks(1)
+def test_a_graph_follows_the_collection_that_it_is_given(comm):
+    ids, offsets = random_ids(ROWS, 4, 0), torch.arange(5)
+    tables = ws.EmbeddingCollection({name: ws.EmbeddingBag(ROWS, WIDTH) for name in "ab"})
+    other, look_up = copy.deepcopy(tables), compiled(lambda tables: tables(ids, offsets))
+    torch.testing.assert_close(look_up(tables), tables(ids, offsets))
+    with one_graph():
+        look_up(other).sum().backward(inputs=list(other.parameters()))
+    assert tables["b"].weight.grad is None
+    assert other["b"].weight.grad.to_dense().sum() == 2 * WIDTH
+    assert not look_up(tables.requires_grad_(False)).requires_grad
+    assert look_up(tables.double()).dtype == torch.float64
 
 
 @pytest.mark.ranks(1)

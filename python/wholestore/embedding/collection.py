@@ -16,9 +16,10 @@ from wholestore.embedding.bags import (
     feature_parts,
     single_ids,
 )
-from wholestore.embedding.module import TableModule, outside_graphs
+from wholestore.embedding.module import TableModule, is_dense_tensor, outside_graphs
 from wholestore.embedding.module_set import ModuleSet
 from wholestore.embedding.pooling import check_poolable
+from wholestore.embedding.set_stand_in import SetStandIn
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.arguments import ArrayLike, signed_keys
 from wholestore.tracing import traced
@@ -56,6 +57,7 @@ class EmbeddingCollection(torch.nn.Module):
                 _check_feature(name, embedding)
         self._places = {name: place for place, name in enumerate(embeddings)}
         self.module_set = ModuleSet(list(embeddings.values()))
+        self.stand_in = SetStandIn.of(self)
         first_names = {embedding: name for name, embedding in reversed(list(embeddings.items()))}
         for name, embedding in embeddings.items():
             if first_names[embedding] == name:  # `add_module` would refuse such as "training"
@@ -85,9 +87,20 @@ class EmbeddingCollection(torch.nn.Module):
             offsets: With packed ids, where each of the F x B bags begins, and then the end.
             per_sample_weights: With packed ids, a factor for each. All features must be sums.
         """
-        if offsets is None and per_sample_weights is None:
+        by_name = offsets is None and per_sample_weights is None
+        inputs = features, offsets, per_sample_weights
+        if torch.compiler.is_compiling():
+            from wholestore.embedding import compiled_collection as compiled
+
+            if by_name and self._joins_graph(features):
+                places = [self._places[name] for name in features]
+                rows = compiled.by_name(self.stand_in, [*features], places, [*features.values()])
+                return dict(zip(features, rows, strict=True))
+            if is_dense_tensor(offsets) and _are_tensors(inputs):
+                return compiled.packed(self.stand_in, *inputs)
+        if by_name:
             return outside_graphs(self._look_up)(features)
-        return outside_graphs(self._look_up_packed)(features, offsets, per_sample_weights)
+        return outside_graphs(self._look_up_packed)(*inputs)
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raises in place of a lookup of all features, and so on all ranks if that is collective.
@@ -96,6 +109,12 @@ class EmbeddingCollection(torch.nn.Module):
             error: What is wrong with this rank's input.
         """
         self.module_set.prepared().refuse(_OPERATION, error)
+
+    def _joins_graph(self, features: Any) -> bool:
+        if not isinstance(features, dict) or len(features) == 0:
+            return False
+        given = [each if isinstance(each, tuple) else (each,) for each in features.values()]
+        return all(name in self._places for name in features) and all(map(_are_tensors, given))
 
     @traced("collection")
     def _look_up_packed(
@@ -149,6 +168,12 @@ class EmbeddingCollection(torch.nn.Module):
         rows = dict(zip(names, prepared.look_up(_OPERATION, check), strict=True))
         runtime.hand_back(*others)
         return rows if list(features) == names else {name: rows[name] for name in features}
+
+
+def _are_tensors(inputs: tuple[object, ...]) -> bool:
+    """All but the first may be missing."""
+    given = *inputs[:1], *(each for each in inputs[1:] if each is not None)
+    return len(given) > 0 and all(map(is_dense_tensor, given))
 
 
 def _check_feature(name: object, embedding: object) -> None:

@@ -51,7 +51,7 @@ def bags(
 
 def bags_shape(include_last_offset: bool, ids: Any, offsets: Any = None, *_: object) -> Any:
     """Without that of a row. The lookup itself refuses inputs that make no bags."""
-    return ids.shape[:1] if offsets is None else (offsets.numel() - include_last_offset,)
+    return ids.shape[:1] if offsets is None else (offsets.numel() - int(include_last_offset),)
 
 
 def with_gaps(given: Sequence[bool], tensors: Any) -> tuple[torch.Tensor | None, ...]:
@@ -179,7 +179,7 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
 
 def _trace(
     weight: Weight,
-    replay: str,
+    kind: str,
     settings: object,
     inputs: list[torch.Tensor],
     shape: Sequence[int],
@@ -188,7 +188,7 @@ def _trace(
     _, device, of_lookups, _ = weight.for_graphs()
     tracked = any(tensor.requires_grad for tensor in (weight, *inputs))
     result = Result((*shape, *weight.shape[1:]), dtype or of_lookups, tracked)
-    return operators.look_up(weight, weight.handle, replay, settings, inputs, [result], device)[0]
+    return operators.look_up(weight, weight.handle, kind, settings, inputs, [result], device)[0]
 
 
 def _lend(copy: torch.Tensor) -> torch.Tensor:
@@ -206,9 +206,9 @@ def _check_lent() -> None:
         )
 
 
-def _replays(name: str) -> Callable[[Callable[..., torch.Tensor]], None]:
+def _eagerly(name: str) -> Callable[[Callable[..., torch.Tensor]], None]:
     def register(eager: Callable[..., torch.Tensor]) -> None:
-        operators.replays[name] = lambda weight, settings, inputs: (
+        operators.eager_calls[name] = lambda weight, settings, inputs: (
             weight,
             [eager(weight, settings, *inputs)],
         )
@@ -216,42 +216,42 @@ def _replays(name: str) -> Callable[[Callable[..., torch.Tensor]], None]:
     return register
 
 
-@_replays("rows")
+@_eagerly("rows")
 def _(weight: Weight, settings: Any, ids: torch.Tensor) -> torch.Tensor:
     use, by_frequency, dtype = settings
     dtype = dtype and getattr(torch, dtype)
     return lookup.look_up(lookup.Use(weight.trained, *use), ids, dtype, by_frequency)
 
 
-@_replays("bags")
+@_eagerly("bags")
 def _(weight: Weight, settings: Any, *tensors: torch.Tensor) -> torch.Tensor:
     use, mode, include_last_offset, given = settings
     inputs = with_gaps(given, iter(tensors))
     return lookup.pool(lookup.Use(weight.trained, *use), mode, include_last_offset, *inputs)
 
 
-@_replays("embedding")
+@_eagerly("embedding")
 def _(weight: Weight, options: Any, ids: torch.Tensor) -> torch.Tensor:
     return F.embedding(ids, weight, **options)
 
 
-@_replays("embedding_bag")
+@_eagerly("embedding_bag")
 def _(weight: Weight, settings: Any, ids: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
     options, given = settings
     return F.embedding_bag(ids, weight, **options | dict(zip(given, tensors, strict=True)))
 
 
-@_replays("index")
+@_eagerly("index")
 def _(weight: Weight, _: None, ids: torch.Tensor) -> torch.Tensor:
     found: torch.Tensor = plain_copy(weight[ids], "indexing")
     return found
 
 
-@_replays("index_select")
+@_eagerly("index_select")
 def _(weight: Weight, _: None, ids: torch.Tensor) -> torch.Tensor:
     return weight.index_select(0, ids)
 
 
-@_replays("whole")
+@_eagerly("whole")
 def _(weight: Weight, operation: str) -> torch.Tensor:
     return weight.plain(operation)

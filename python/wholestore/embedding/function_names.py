@@ -73,7 +73,7 @@ READS = _names("""
     sigmoid logsigmoid log_sigmoid relu relu6 leaky_relu elu selu gelu silu softplus hardtanh
     softmax log_softmax dropout layer_norm rms_norm mse_loss l1_loss smooth_l1_loss huber_loss
     cross_entropy linear_cross_entropy embedding embedding_bag conv1d conv2d
-    scaled_dot_product_attention
+    scaled_dot_product_attention numpy_T matrix_H
 """)
 
 

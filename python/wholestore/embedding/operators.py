@@ -22,9 +22,9 @@ from wholestore.errors import InvalidValueError
 
 # From what a handle stands for, a call's settings and its tensors: the leaf on which the graph's
 # results depend, and the results.
-Replay = Callable[[Any, Any, list[torch.Tensor]], tuple[torch.Tensor, Sequence[torch.Tensor]]]
+EagerCall = Callable[[Any, Any, list[torch.Tensor]], tuple[torch.Tensor, Sequence[torch.Tensor]]]
 
-replays: dict[str, Replay] = {}
+eager_calls: dict[str, EagerCall] = {}
 
 
 class Result(NamedTuple):
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 class _Call(NamedTuple):
     """What is constant in a graph. An operator takes it as JSON."""
 
-    replay: str
+    kind: str
     settings: Any
     device: str
     results: list[tuple[int, str]]  # the number of dimensions and the dtype of each
@@ -59,7 +59,7 @@ _tickets = itertools.count()
 def look_up(
     leaf: torch.Tensor,
     handle: torch.Tensor,
-    replay: str,
+    kind: str,
     settings: object,
     inputs: Sequence[torch.Tensor],
     results: Sequence[Result],
@@ -69,7 +69,7 @@ def look_up(
     refuse_export()
     enabled = torch.is_grad_enabled()
     call = _Call(
-        replay,
+        kind,
         settings,
         str(device),
         [(len(each.shape), str(each.dtype).removeprefix("torch.")) for each in results],
@@ -117,7 +117,7 @@ def _run(handle: torch.Tensor, text: str, inputs: list[torch.Tensor], _: object)
         inputs = [each.detach() if each.requires_grad else each for each in inputs]
         for place in call.weighted:  # a copy, since the graph may use that memory again
             inputs[place] = inputs[place].clone().requires_grad_()
-        leaf, results = replays[call.replay](held_by(handle), call.settings, inputs)
+        leaf, results = eager_calls[call.kind](held_by(handle), call.settings, inputs)
         ticket = np.array([number := next(_tickets)])
         if tracked:
             _pending[number] = _Pending(

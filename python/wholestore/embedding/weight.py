@@ -16,6 +16,7 @@ from wholestore.embedding import function_names as names
 from wholestore.embedding import indexing, lookup
 from wholestore.embedding.gradient_view import GradientView, dense_for
 from wholestore.embedding.handles import handle_for, refuse_export
+from wholestore.embedding.set_stand_in import stand_ins_for
 from wholestore.embedding.table_gradient import TableGradient
 from wholestore.embedding.trainable import TRAINABLE_DTYPES, Limits, Trainable
 from wholestore.embedding.virtual import (
@@ -414,5 +415,5 @@ def _differentiate(call: Call) -> Any:
             "backward(inputs=...) names only some tables of a collection; name all that train, "
             "or freeze the others"
         )
-    inputs += map(operator.attrgetter("token"), records)
+    inputs += *map(operator.attrgetter("token"), records), *stand_ins_for(wanted)
     return call._replace(kwargs={**call.kwargs, "inputs": inputs}).run_natively()
