@@ -7,6 +7,7 @@ import torch
 
 from wholestore.checks import one_of
 from wholestore.embedding.bags import Bags, check_bags
+from wholestore.embedding.following import followed
 from wholestore.embedding.keyed import Training, gradient_with, ids_for, padding_for
 from wholestore.embedding.pooling import Use, check_poolable, lone_set
 from wholestore.embedding.renorm import check_max_norm, renormed
@@ -34,6 +35,7 @@ class _PendingRows:
         raise NotImplementedError
 
 
+@followed("rows")
 def look_up(
     use: Use, ids: ArrayLike, dtype: torch.dtype | None = None, by_frequency: bool = False
 ) -> torch.Tensor:
@@ -60,6 +62,7 @@ def look_up(
     return trained.record.track(rows, _PendingRows(trace, hold, by_frequency))
 
 
+@followed("gather")
 def gather(use: Use, ids: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The same rows with no gradient."""
     trained, _, max_norm, norm_type, _ = use

@@ -17,6 +17,7 @@ from wholestore.embedding.arguments import (
     section_among,
     vote_among,
 )
+from wholestore.embedding.following import followed
 from wholestore.embedding.prepared import PreparedTables
 from wholestore.embedding.record import Claim
 from wholestore.embedding.replays import GroupOnDevice
@@ -216,6 +217,7 @@ class RowOptimizer(torch.optim.Optimizer):
         return state
 
     @traced("step")
+    @followed("step")
     def _step(self) -> None:
         # A GradScaler sets these two for the time of the call.
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))

@@ -1,11 +1,12 @@
 """Looking up any number of weights, pooled or not, with one node for autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from wholestore.embedding.bags import Given
+from wholestore.embedding.following import followed
 from wholestore.embedding.keyed import Training
 from wholestore.embedding.readers import Feature
 from wholestore.embedding.record import Record
@@ -54,6 +55,7 @@ class WeightSet:
             if use.max_norm is not None
         }
 
+    @followed("set")
     def look_up(
         self, operation: str, check: Check, gathers: Sequence[tuple[Table, torch.Tensor]] = ()
     ) -> list[torch.Tensor]:
@@ -84,6 +86,15 @@ class WeightSet:
             count = len(results) - len(gathers)
             results[:count] = self._cast(results[:count], dtypes)
         return results, lookup
+
+    def uses(self) -> list[Use]:
+        """Those that it was made of, while their weights live."""
+        members: list[Any] = self.record.members()
+        made = []
+        for place, (number, _, padding) in enumerate(self.tables.features):
+            _, max_norm, norm_type = self._limited.get(place, (None, None, 2.0))
+            made.append(Use(members[number], padding, max_norm, norm_type, self._inserts[number]))
+        return made
 
     def refuse(self, operation: str, error: Exception) -> NoReturn:
         """In place of a lookup, so that the error reaches all ranks if that is collective."""

@@ -11,6 +11,7 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from wholestore.embedding.following import followed
 from wholestore.embedding.reduction import sums_at_owners
 from wholestore.store.call_gradient import CallGradient, Factor, Trace
 from wholestore.store.table import Table
@@ -171,6 +172,7 @@ def at_owners(
     return [found[place] for place in range(len(gradients))]
 
 
+@followed("norms")
 def norms_of(
     operation: str,
     gradients: Sequence[TableGradient],
@@ -190,6 +192,7 @@ def norms_of(
     return norms
 
 
+@followed("overflows")
 def overflows(
     operation: str, gradients: Sequence[TableGradient], elsewhere: torch.Tensor | None = None
 ) -> torch.Tensor:

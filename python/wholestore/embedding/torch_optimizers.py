@@ -18,6 +18,7 @@ import torch
 from torch import optim
 
 from wholestore import _torch
+from wholestore.embedding.following import CONTINUED, followed
 from wholestore.embedding.gradient_view import as_factor
 from wholestore.embedding.table_gradient import at_owners
 from wholestore.embedding.weight import Weight, weights_in
@@ -76,6 +77,7 @@ class _Loan:
         return loss
 
     @_torch.without_grad
+    @followed("step")
     def begin(self) -> None:
         """Collective, unless no listed table is this optimizer's to train."""
         places = list(_places(self.optimizer))
@@ -105,6 +107,7 @@ class _Loan:
             self._lend_state(inner)
 
     @_torch.without_grad
+    @followed(CONTINUED)
     def end(self) -> None:
         """Collective, as `begin` was. All ranks then see the new rows."""
         moved = [place for place in self.places if place.moves]
