@@ -29,7 +29,7 @@ from wholestore.apps.training.task import TESTING, TRAINING, VALIDATION, NodeTas
 from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.stop_request import StopRequest
-from wholestore.embedding.optimizers import Adam
+from wholestore.embedding._optimizers import Adam
 from wholestore.errors import InvalidValueError
 from wholestore.graph.front import topology_of
 from wholestore.sampling.batch import Batch

@@ -1,4 +1,8 @@
-"""The optimizers. On the rows that a step touches, each does what torch's of that name does."""
+"""The optimizers. On the rows that a step touches, each does what torch's of that name does.
+
+The module's name begins with an underscore since class-resolver, which PyKEEN uses, otherwise
+registers these classes under their bare names, finds two called Adam, and fails to import.
+"""
 
 import torch
 
