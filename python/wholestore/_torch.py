@@ -5,7 +5,6 @@ import importlib.machinery
 import itertools
 import operator
 import sys
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -98,9 +97,22 @@ def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
         wrapper.data = like
 
 
-def can_swap(tensor: torch.Tensor) -> bool:
-    """Whether nothing but Python refers to it, as `torch.utils.swap_tensors` needs."""
-    return not weakref.getweakrefs(tensor) and tensor._use_count() == 1
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` without the wrapper for torch.func, which costs a tenth of a small lookup."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+    return apply
+
+
+is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # in torch.func
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    """As `torch.utils.swap_tensors`, even if a graph or a weak reference holds one of them."""
+    kinds, attributes = (type(first), type(second)), (vars(first), vars(second))
+    for tensor, kind, its in zip((second, first), kinds, attributes, strict=True):
+        object.__setattr__(tensor, "__class__", kind)
+        object.__setattr__(tensor, "__dict__", its)
+    torch._C._swap_tensor_impl(first, second)
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -126,6 +126,14 @@ def test_a_graph_of_backward_alone_is_refused_at_the_step(comm, zeroes):
     assert run.counts() == [2, 2]
 
 
+def test_torchs_optimizers_refuse_a_captured_backward(comm):
+    run = Training(comm, lambda modules: torch.optim.SGD([module.weight for module in modules[:1]]))
+    run.iteration()
+    run.captured(run.backward).replay()
+    with pytest.raises(ws.InvalidValueError, match="CUDA graph's replays"):
+        run.optimizer.step()
+
+
 def test_what_a_replay_could_not_repeat_is_refused(comm):
     run = Training(comm, lambda modules: ws.optim.SGD(modules, lr=0.1))
     (group,) = run.optimizer.param_groups

@@ -199,7 +199,6 @@ def test_what_cannot_move_is_refused_or_left(comm):
         (after(lambda weight: weight.register_hook(torch.neg)), {}, "of 1 has a hook"),
         (after(lambda weight: weight.sum().backward()), {}, "zero_grad"),
         (after(lambda weight: [weight.data]), {}, "shares its memory"),
-        (after(lambda weight: weight * weight), {}, "held by a view, a graph"),
         (after(id), {"location": "cpu"}, "no option 'location'"),
         (DistributedDataParallel(Towers()), {}, "before wrapping"),
         (nn.Sequential(nn.Embedding(5 + comm.rank, 2)), {}, "different calls"),
@@ -207,6 +206,10 @@ def test_what_cannot_move_is_refused_or_left(comm):
         with pytest.raises(ws.WholeStoreError, match=text):
             ws.shard_embeddings(comm, model, **options)
         assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+
+    used = ws.shard_embeddings(comm, after(torch.square))
+    with pytest.raises(ws.InvalidValueError, match="from before shard_embeddings"):
+        used.kept.sum().backward()
 
     model = nn.Sequential(
         nn.EmbeddingBag(5, 2, scale_grad_by_freq=True),

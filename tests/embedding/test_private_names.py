@@ -63,12 +63,24 @@ def test_the_one_hook_after_accumulation_takes_the_gradient():
     assert _torch.has_gradient_hooks(parameter)
 
 
-def test_what_keeps_a_tensor_from_being_swapped():
-    for keep in (torch.Tensor.t, torch.Tensor.square, weakref.ref):
-        tensor = torch.ones(2, 2, requires_grad=True)
-        assert _torch.can_swap(tensor)
-        kept = keep(tensor)
-        assert not _torch.can_swap(tensor), kept
+def test_tensors_that_are_held_can_be_swapped():
+    first, second = torch.nn.Parameter(torch.ones(2)), torch.zeros(3)
+    first.note, square, reference = "first", first.square(), weakref.ref(first)
+    _torch.swap(first, second)
+    square.sum().backward()
+    assert (type(first), first.tolist(), reference() is first) == (torch.Tensor, [0, 0, 0], True)
+    assert (second.note, second.grad.tolist()) == ("first", [2, 2])
+
+
+def test_a_function_is_applied_directly_outside_torch_func():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda _, values: 2 * values)
+        backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+    values, inside = torch.ones(1, requires_grad=True), []
+    _torch.direct_apply(Double)(values).backward()
+    torch.func.vmap(lambda value: inside.append(_torch.is_transforming()) or value)(values)
+    assert (values.grad.item(), inside, _torch.is_transforming()) == (2, [True], False)
 
 
 def test_views_share_storage_in_inference_mode_too():

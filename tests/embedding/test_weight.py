@@ -297,6 +297,19 @@ def test_views_follow_the_rows_and_write_to_them(comm):
     assert ours.is_cuda or not ours.detach()[0].numpy().flags.writeable
 
 
+def test_a_view_takes_hooks_and_has_a_gradient(comm):
+    results = []
+    for model in twins(comm):
+        rows = model.words.weight[1:4]
+        rows.register_hook(torch.neg)
+        rows.retain_grad()
+        loss = rows.T.square().sum()
+        (by_rows,) = torch.autograd.grad(loss, rows, retain_graph=True)
+        loss.backward()
+        results.append((by_rows, rows.grad, model.words.weight.grad.to_dense()))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("swaps", [False, True])
 def test_a_cast_of_the_model_keeps_the_parameter_and_its_gradient(comm, swaps):
     ours, theirs = twins(comm)

@@ -8,6 +8,7 @@ import torch
 
 from wholestore._torch import without_grad
 from wholestore.embedding.arguments import listed, vote_among
+from wholestore.embedding.record import whole_records
 from wholestore.embedding.table_gradient import norms_of
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.errors import InvalidTypeError, InvalidValueError
@@ -54,8 +55,10 @@ def clip_grad_norm_(
     with vote_among(_OPERATION, items) as vote:
         if vote is not None:
             vote.signature = f"{max_norm=}, {norm_type=}, errors {bool(error_if_nonfinite)}"
-    gradients = [w.trained.gradient() for w in weights_in(found) if w.grad is not None]
-    norms = [float(dense_norm), *norms_of(_OPERATION, gradients, norm_type).tolist()]
+    members = dict.fromkeys(w.trained for w in weights_in(found) if w.grad is not None)
+    records, gradients = whole_records(members), [member.own_gradient() for member in members]
+    calls = [call for record in records for call in record.scaled()]
+    norms = [float(dense_norm), *norms_of(_OPERATION, gradients, norm_type, calls).tolist()]
     all_norms = torch.tensor(norms, dtype=torch.float64, device="cpu")
     total: torch.Tensor = torch.linalg.vector_norm(all_norms, norm_type).float()
     if error_if_nonfinite and not total.isfinite():
@@ -63,6 +66,8 @@ def clip_grad_norm_(
     factor = float((max_norm / (total + 1e-6)).clamp(max=1))
     for gradient in gradients:
         gradient.scale(factor)
+    for record in records:
+        record.calls = [call.times(factor) for call in record.calls]
     total = total.to(dense_norm.device)
     torch.nn.utils.clip_grads_with_norm_(dense, max_norm, total)
     return total

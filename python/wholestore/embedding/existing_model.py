@@ -87,8 +87,17 @@ def put_table(parameter: torch.Tensor, table: WholeTensor) -> None:
     trains = parameter.requires_grad
     weight = Weight.over(table, trains, parameter.dtype)
     vars(weight).update({**vars(parameter), **vars(weight)})
-    torch.utils.swap_tensors(parameter, weight)
+    _torch.swap(parameter, weight)
+    if trains:  # `weight` is now the old tensor, to which earlier results and views still lead
+        weight.register_hook(_refuse_old_gradient)  # type: ignore[no-untyped-call]
     parameter.requires_grad_(trains)  # whose hook the swap has left with the other object
+
+
+def _refuse_old_gradient(gradient: torch.Tensor) -> None:
+    raise InvalidValueError(
+        "a result or a view from before shard_embeddings leads to a weight's old rows, which no "
+        "longer train; compute it again from the weight"
+    )
 
 
 def adopt_modules(model: torch.nn.Module) -> None:
@@ -136,15 +145,18 @@ def _check_movable(name: str, weight: torch.Tensor, tensors: list[torch.Tensor])
         cause = "has a hook; register that on the lookup's result"
     elif weight.grad is not None:
         cause = "has a gradient; call zero_grad() first"
-    elif any(t is not weight and _torch.shares_storage(t, weight) for t in tensors):
+    elif weight.requires_grad and any(_overlap(weight, t) for t in tensors if t is not weight):
         cause = "shares its memory with another tensor of the model; keep the Parameter itself"
-    elif not _torch.can_swap(weight):
-        cause = (
-            "is held by a view, a graph or a compiled function; call this before using the model"
-        )
     else:
         return
     raise InvalidValueError(f"the weight of {name or 'the model'} {cause}")
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """The tensors of one file may lie side by side in one storage."""
+    if not _torch.shares_storage(first, second):
+        return False
+    return -second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes
 
 
 def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -16,7 +16,7 @@ METADATA = _names("""
     dtype device layout ndim dim ndimension requires_grad grad_fn is_leaf is_sparse is_sparse_csr
     is_meta is_cuda is_cpu is_xla is_mps is_xpu is_ipu is_mtia is_maia is_vulkan is_nested
     is_quantized is_mkldnn names has_names itemsize element_size _version _base _grad grad_dtype
-    retains_grad retain_grad output_nr _backward_hooks _post_accumulate_grad_hooks storage_offset
+    retains_grad output_nr _backward_hooks _post_accumulate_grad_hooks storage_offset
     is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_inference get_device
     _is_view __hash__ __dir__ _has_compatible_shallow_copy_type untyped_storage _is_zerotensor
     _cdata _use_count volatile sparse_dim dense_dim

@@ -1,7 +1,7 @@
 """A lookup in one weight, whether a module, `F.embedding` or an index asks for it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,6 +11,7 @@ from wholestore.embedding.following import followed
 from wholestore.embedding.keyed import Training, gradient_with, ids_for, padding_for
 from wholestore.embedding.pooling import Use, check_poolable, lone_set
 from wholestore.embedding.renorm import check_max_norm, renormed
+from wholestore.embedding.trainable import Trainable
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.store.keyed.holds import Hold
@@ -20,16 +21,19 @@ from wholestore.tracing import traced
 
 
 class _PendingRows:
-    __slots__ = ("by_frequency", "hold", "trace")
+    __slots__ = ("by_frequency", "hold", "of_trace")
 
-    def __init__(self, trace: Trace, hold: Hold | None, by_frequency: bool) -> None:
-        self.trace, self.hold, self.by_frequency = trace, hold, by_frequency
+    def __init__(
+        self, of_trace: tuple[Table, torch.Tensor, bool], hold: Hold | None, by_frequency: bool
+    ) -> None:
+        self.of_trace, self.hold, self.by_frequency = of_trace, hold, by_frequency
 
     def gradient(self, of_results: torch.Tensor) -> CallGradient:
+        trace = Trace.of_rows(*self.of_trace)
         if self.by_frequency:
-            _, places, counts = self.trace.ids.unique(return_inverse=True, return_counts=True)
-            of_results = of_results.reshape(len(places), self.trace.unit) / counts[places, None]
-        return gradient_with(self.trace, of_results, self.hold)
+            _, places, counts = trace.ids.unique(return_inverse=True, return_counts=True)
+            of_results = of_results.reshape(len(places), trace.unit) / counts[places, None]
+        return gradient_with(trace, of_results, self.hold)
 
     def gradient_of_weights(self, of_results: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
@@ -58,8 +62,8 @@ def look_up(
     kept = kept if kept.dim() == 1 else kept.view(-1)
     if padding is not None and padding <= torch.iinfo(kept.dtype).max:
         kept.masked_fill_(kept == padding, -1)
-    trace = Trace.of_rows(table, kept, padding is not None)
-    return trained.record.track(rows, _PendingRows(trace, hold, by_frequency))
+    pending = _PendingRows((table, kept, padding is not None), hold, by_frequency)
+    return trained.record.track(rows, pending)
 
 
 @followed("gather")
@@ -89,41 +93,27 @@ def pool(use: Use, mode: str, include_last_offset: bool, *inputs: ArrayLike) -> 
     return rows
 
 
-class _Options(NamedTuple):
-    """Those that torch's two functions share."""
-
-    padding_idx: int | None = None
-    max_norm: float | None = None
-    norm_type: float = 2.0
-    scale_grad_by_freq: bool = False
-    sparse: bool = False
-
-    def use(self, trained: Any) -> Use:
-        check_max_norm(self.max_norm, self.norm_type, trained.table.row.dtype)
-        padding = padding_for(trained.table, self.padding_idx)
-        return Use(trained, padding, self.max_norm, self.norm_type, inserts=True)
-
-
-def as_embedding(trained: Any, ids: torch.Tensor, **options: Any) -> torch.Tensor:
-    """`F.embedding`."""
-    given = _Options(**options)
-    return look_up(given.use(trained), ids, None, given.scale_grad_by_freq)
+def as_embedding(trained: Trainable, ids: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """`F.embedding`, with the keywords that it passes on."""
+    return look_up(_use_for(trained, options), ids, None, options["scale_grad_by_freq"])
 
 
 def as_embedding_bag(
-    trained: Any,
-    ids: torch.Tensor,
-    *,
-    offsets: torch.Tensor | None,
-    mode: str,
-    per_sample_weights: torch.Tensor | None,
-    include_last_offset: bool,
-    **options: Any,
+    trained: Trainable, ids: torch.Tensor, options: dict[str, Any]
 ) -> torch.Tensor:
-    """`F.embedding_bag`."""
-    given = _Options(**options)
-    check_bag_options(trained.table, mode, given.scale_grad_by_freq)
-    return pool(given.use(trained), mode, include_last_offset, ids, offsets, per_sample_weights)
+    """`F.embedding_bag`, with the keywords that it passes on."""
+    mode, inputs = options["mode"], (ids, options["offsets"], options["per_sample_weights"])
+    check_bag_options(trained.table, mode, options["scale_grad_by_freq"])
+    return pool(_use_for(trained, options), mode, options["include_last_offset"], *inputs)
+
+
+def _use_for(trained: Trainable, options: dict[str, Any]) -> Use:
+    padding, max_norm, norm_type = options["padding_idx"], options["max_norm"], options["norm_type"]
+    if max_norm is not None:
+        check_max_norm(max_norm, norm_type, trained.table.row.dtype)
+    if padding is not None:
+        padding = padding_for(trained.table, padding)
+    return Use(trained, padding, max_norm, norm_type, True)
 
 
 def check_bag_options(table: Table, mode: str, scale_grad_by_freq: bool) -> None:

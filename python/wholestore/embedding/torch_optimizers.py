@@ -24,6 +24,7 @@ from wholestore.embedding.table_gradient import at_owners
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.embedding.writes import expire_cache
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.call_gradient import captured_without_step
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.keyed import front_of
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
@@ -161,6 +162,12 @@ class _Loan:
     def _check(self, place: _Place) -> None:
         name, table, weight = type(self.optimizer).__name__, place.table, place.weight
         rows_only = "an optimizer from ws.optim, which updates only the rows that were looked up"
+        if table.runtime.capturing() or table in captured_without_step:
+            captured_without_step.discard(table)
+            raise InvalidValueError(
+                f"{name} would not train a table in a CUDA graph's replays; use an optimizer from "
+                "ws.optim and capture its step too, or look up outside the graph"
+            )
         if table.frozen:
             raise InvalidValueError(
                 f"a table {table.why_frozen}, so {name} cannot train it; call "

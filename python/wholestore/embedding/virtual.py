@@ -61,18 +61,18 @@ class Excerpt:
     ) -> None:
         self._read, self.write, self._version = read, write, version
         self._tracked = torch.is_grad_enabled()
-        self._rows: torch.Tensor | None = None
+        self.latest: torch.Tensor | None = None
         self._read_at: object = None
 
     def rows(self) -> torch.Tensor:
-        if self._rows is None or self._read_at != self._version():
+        if self.latest is None or self._read_at != self._version():
             with torch.inference_mode(False):  # whose tensors count no changes
-                self._rows = _torch.with_grad_mode(self._tracked, self._read)
+                self.latest = _torch.with_grad_mode(self._tracked, self._read)
             self._read_at = self._version()
-        return self._rows
+        return self.latest
 
     def forget(self) -> None:
-        self._rows = None
+        self.latest = None
 
 
 class Virtual(torch.Tensor):
@@ -141,6 +141,18 @@ class Wrapper(Virtual):
         raise own.refusal(str(func))
 
 
+class _Remembering:
+    """Gives the same tensor for the same rows, so that hooks on it and gradients by it work."""
+
+    def __init__(self, derive: Derive, rows: torch.Tensor | None, values: torch.Tensor) -> None:
+        self._derive, self._rows, self._values = derive, rows, values
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows is not self._rows:
+            self._rows, self._values = rows, self._derive(rows)
+        return self._values
+
+
 class View(Virtual):
     """What torch would give as a view of the rows. It shows their changes, and writes to them."""
 
@@ -150,7 +162,7 @@ class View(Virtual):
     @classmethod
     def of(cls, values: torch.Tensor, excerpt: Excerpt, derive: Derive) -> "View":
         view = values.as_subclass(cls)
-        view.source = excerpt, derive
+        view.source = excerpt, _Remembering(derive, excerpt.latest, values)
         return view
 
     def excerpt(self, operation: str) -> tuple[Excerpt, Derive]:
@@ -171,8 +183,6 @@ class View(Virtual):
             if call.argument(1, "requires_grad", default=True) == self.requires_grad:
                 return self if call.name == "requires_grad_" else None
             raise self.refusal("a change of requires_grad")
-        if call.name == "grad" and call.first is self and call.function is not torch.autograd.grad:
-            return None
         return UNHANDLED
 
     def __repr__(self) -> str:  # type: ignore[override]

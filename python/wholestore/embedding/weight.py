@@ -165,9 +165,9 @@ class Weight(Wrapper):
     @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.embedding and isinstance(args[1], Weight):
-            return lookup.as_embedding(args[1].trained, args[0], **kwargs)
+            return lookup.as_embedding(args[1].trained, args[0], kwargs)
         if func is F.embedding_bag and isinstance(args[1], Weight):
-            return lookup.as_embedding_bag(args[1].trained, args[0], **kwargs)
+            return lookup.as_embedding_bag(args[1].trained, args[0], kwargs)
         return super().__torch_function__(func, types, args, kwargs)
 
     def handle_call(self, call: Call) -> Any:
@@ -366,6 +366,7 @@ _HANDLERS: dict[str, Callable[[Weight, Call], Any]] = {
     "register_hook": Weight._refuse_hook,  # noqa: SLF001
     "register_post_accumulate_grad_hook": Weight._refuse_hook,  # noqa: SLF001
     "share_memory_": lambda weight, _: weight,
+    "retain_grad": lambda *_: None,
     "stride": lambda _, call: call.run_natively(),
     "__getitem__": lambda weight, call: indexing.get_item(weight.trained, call),
     "__setitem__": lambda w, call: indexing.set_item(w.trained, call, _is_parameter(w)),
