@@ -19,6 +19,7 @@ ON_THE_CPU = {
     "training": "embedding.training",
     "host_time": "embedding.host_time",
     "growth": "embedding.growth",
+    "keyed_sets": "embedding.keyed_sets",
     "pooled": "embedding.pooled",
     "files": "persist.files",
     "saves": "persist.saves",

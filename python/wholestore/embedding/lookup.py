@@ -1,42 +1,43 @@
 """A lookup in one weight, whether a module, `F.embedding` or an index asks for it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from wholestore.checks import one_of
-from wholestore.embedding.bags import Bags, check_bags
+from wholestore.embedding.bags import Bags, check_bags, single_ids
 from wholestore.embedding.following import followed
-from wholestore.embedding.keyed import Training, gradient_with, ids_for, padding_for
+from wholestore.embedding.keyed import ids_for, padding_for
 from wholestore.embedding.pooling import Use, check_poolable, lone_set
+from wholestore.embedding.record import Pending
 from wholestore.embedding.renorm import check_max_norm, renormed
+from wholestore.embedding.set_lookup import SetLookup
 from wholestore.embedding.trainable import Trainable
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.memory.row_format import check_cast, check_dtype
 from wholestore.store.call_gradient import CallGradient, Trace
-from wholestore.store.keyed.holds import Hold
 from wholestore.store.table import Table
-from wholestore.tensor.arguments import ArrayLike, as_ids
+from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.tracing import traced
 
 
 class _PendingRows:
-    __slots__ = ("by_frequency", "hold", "of_trace")
+    __slots__ = ("hold", "of_trace")
 
-    def __init__(
-        self, of_trace: tuple[Table, torch.Tensor, bool], hold: Hold | None, by_frequency: bool
-    ) -> None:
-        self.of_trace, self.hold, self.by_frequency = of_trace, hold, by_frequency
+    def __init__(self, *of_trace: Any) -> None:
+        self.of_trace, self.hold = of_trace, None
 
     def gradient(self, of_results: torch.Tensor) -> CallGradient:
-        trace = Trace.of_rows(*self.of_trace)
-        if self.by_frequency:
-            _, places, counts = trace.ids.unique(return_inverse=True, return_counts=True)
-            of_results = of_results.reshape(len(places), trace.unit) / counts[places, None]
-        return gradient_with(trace, of_results, self.hold)
+        return CallGradient.of(Trace.of_rows(*self.of_trace), of_results)
 
     def gradient_of_weights(self, of_results: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
+
+
+def _by_frequency(ids: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    _, places, counts = ids.unique(return_inverse=True, return_counts=True)
+    by_id = gradient.reshape(len(ids), gradient.numel() // max(1, len(ids)))
+    return (by_id / counts[places, None]).view_as(gradient)
 
 
 @followed("rows")
@@ -44,26 +45,43 @@ def look_up(
     use: Use, ids: ArrayLike, dtype: torch.dtype | None = None, by_frequency: bool = False
 ) -> torch.Tensor:
     """A row for each id, with a gradient if the weight takes one. Collective if the table is."""
-    trained, padding, max_norm, _, inserts = use
+    trained, table = use.trained, use.trained.table
     if not (trained.requires_grad and torch.is_grad_enabled()):
         return gather(use, ids, dtype)
-    table, hold = trained.table, None
-    if table.keyed:  # which itself leaves the padding key out of a step
-        training = Training.of(table, bool(trained.owners), inserts, padding)
-        padding = None
-        kept = _copy_of(table, ids, training.refuse)
-        rows, hold = training.gather(kept, dtype or trained.lookup_dtype)
-        training.note_zeros(kept, hold)
-        if max_norm is not None:
-            rows = gather(use, kept, dtype)
+    pending: Pending
+    if table.keyed:
+        rows, pending = _look_up_keys(use, ids, dtype)
+        kept = pending.labels()[0]
     else:
-        kept = _copy_of(table, ids, lambda _: gather(use, ids))
-        rows = gather(use, kept, dtype)
-    kept = kept if kept.dim() == 1 else kept.view(-1)
-    if padding is not None and padding <= torch.iinfo(kept.dtype).max:
-        kept.masked_fill_(kept == padding, -1)
-    pending = _PendingRows((table, kept, padding is not None), hold, by_frequency)
-    return trained.record.track(rows, pending)
+        kept = _copy_of(use, ids)
+        rows, padding = gather(use, kept, dtype), use.padding
+        kept = kept if kept.dim() == 1 else kept.view(-1)
+        if padding is not None and padding <= torch.iinfo(kept.dtype).max:
+            kept.masked_fill_(kept == padding, -1)
+        pending = _PendingRows(table, kept, padding is not None)
+    rows = trained.record.track(rows, pending)
+    if by_frequency:
+        rows.grad_fn.register_prehook(lambda given: (_by_frequency(kept, given[0]),))  # type: ignore[union-attr]
+    return rows
+
+
+def _look_up_keys(
+    use: Use, ids: ArrayLike, dtype: torch.dtype | None
+) -> tuple[torch.Tensor, SetLookup]:
+    table = use.trained.table
+
+    def check() -> list[Bags]:
+        if dtype is not None:
+            check_cast(table.row.dtype, check_dtype(dtype))
+        return [single_ids(signed_keys(ids), table.runtime)]
+
+    if reads_alone := table.frozen and use.max_norm is not None:  # and shrinks only what it gives
+        use, shrinking = use._replace(max_norm=None), use
+    (rows,), lookup = lone_set(use, "none").forward("gather", check, True)
+    table.runtime.hand_back(ids)
+    if reads_alone:
+        return gather(shrinking, ids, dtype), lookup
+    return rows if dtype is None else rows.to(dtype), lookup
 
 
 @followed("gather")
@@ -131,12 +149,13 @@ def _unnested(bags: Any, offsets: ArrayLike = None, weights: Any = None) -> tupl
     return bags.values(), bags.offsets(), None if weights is None else weights.values()
 
 
-def _copy_of(table: Table, ids: ArrayLike, refuse: Callable[[Exception], object]) -> torch.Tensor:
+def _copy_of(use: Use, ids: ArrayLike) -> torch.Tensor:
     """The caller may change its ids as soon as the lookup returns."""
+    runtime = use.trained.table.runtime
     try:
-        kept = as_ids(ids_for(table, ids), table.runtime).clone()
-    except Exception as error:
-        refuse(error)  # which says what is wrong, on all ranks if the lookup is collective
+        kept = as_ids(ids, runtime).clone()
+    except Exception:
+        gather(use, ids)  # which says what is wrong, on all ranks if the lookup is collective
         raise
-    table.runtime.hand_back(ids)
+    runtime.hand_back(ids)
     return kept

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from wholestore._torch import backward_pass
+from wholestore.comm.job import Job
 from wholestore.embedding.bags import Given
 from wholestore.embedding.following import followed
-from wholestore.embedding.keyed import Training
+from wholestore.embedding.keyed import check_padding
 from wholestore.embedding.readers import Feature
 from wholestore.embedding.record import Record
 from wholestore.embedding.renorm import renormed
@@ -15,6 +17,7 @@ from wholestore.embedding.set_lookup import SetLookup
 from wholestore.embedding.table_set import TableSet
 from wholestore.embedding.trainable import TRAINABLE_DTYPES, Trainable
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.keyed.training import Learning, Training
 from wholestore.store.table import Table
 
 Check = Callable[[], Given]
@@ -78,10 +81,16 @@ class WeightSet:
         gathers: Sequence[tuple[Table, torch.Tensor]] = (),
     ) -> tuple[list[torch.Tensor], SetLookup]:
         """With no autograd. The lookup's `gradient` is then for `record.add`."""
-        trainings = self._trainings() if trains and self.tables.keyed else {}
-        if self._limited:
-            self._shrink(operation, check, trainings)
-        results, lookup = self.tables.look_up(operation, check, trains, trainings, gathers)
+        trainings = self._trainings() if trains and self.tables.keyed else ()
+        if self._limited and trainings:  # new keys first get the rows to shrink
+            hold = self.tables.look_up(operation, check, trains, trainings)[1].hold
+            self._shrink(operation, check)
+            results, lookup = self.tables.look_up(operation, check, trains, (), gathers)
+            lookup.hold = hold
+        else:
+            if self._limited:
+                self._shrink(operation, check)
+            results, lookup = self.tables.look_up(operation, check, trains, trainings, gathers)
         if (dtypes := self.record.lookup_dtypes) is not None:
             count = len(results) - len(gathers)
             results[:count] = self._cast(results[:count], dtypes)
@@ -99,20 +108,27 @@ class WeightSet:
     def refuse(self, operation: str, error: Exception) -> NoReturn:
         """In place of a lookup, so that the error reaches all ranks if that is collective."""
         trains = self.record.trains and torch.is_grad_enabled() and self.tables.keyed
-        trainings = self._trainings().values() if trains else ()
+        trainings = self._trainings() if trains else ()
         voting = [each.table for each in trainings if each.involves_owners]
         limited = [self.tables.tables[self.tables.features[f].table] for f in self._limited]
         self.tables.refuse(operation, error, [*voting, *limited])
 
-    def _trainings(self) -> dict[int, Training]:
-        members, trainings = self.record.members(), {}
-        for place, (number, _, padding) in enumerate(self.tables.features):
-            member, inserts = members[number], self._inserts[number]
-            if member is not None and member.table.keyed and member.requires_grad:
-                trainings[place] = Training.of(member.table, bool(member.owners), inserts, padding)
-        return trainings
+    def _trainings(self) -> Sequence[Training]:
+        """One for each job that has keyed tables which may change."""
+        known, repeated = self.tables.trainings, backward_pass() >= 0
+        if (found := known.get(repeated)) is None or found[0] != self.record.refreshes:
+            members, by_job = self.record.members(), dict[Job, dict[int, Learning]]()
+            for number, _, padding in self.tables.features:
+                member, table = members[number], self.tables.tables[number]
+                if member and member.requires_grad and table.keyed and not table.frozen:
+                    check_padding(table, padding)
+                    learning = Learning(self._inserts[number], bool(member.owners))
+                    by_job.setdefault(table.job, {})[number] = learning
+            trainings = [Training(self.tables.tables, each, repeated) for each in by_job.values()]
+            found = known[repeated] = self.record.refreshes, trainings
+        return found[1]
 
-    def _shrink(self, operation: str, check: Check, trainings: dict[int, Training]) -> None:
+    def _shrink(self, operation: str, check: Check) -> None:
         """Under `max_norm` a lookup writes, in a call of its own."""
         for place, (front, max_norm, norm_type) in self._limited.items():
             table = self.tables.tables[self.tables.features[place].table]
@@ -124,8 +140,6 @@ class WeightSet:
                             f"the table {table.why_frozen}, so max_norm cannot shrink the rows "
                             "that it pools; use a clone(), or leave max_norm out"
                         )
-                if place in trainings:  # so that new keys have the rows to shrink
-                    trainings[place].gather(ids, None)
                 renormed(front, ids, max_norm, norm_type)
 
     def _cast(

@@ -1,7 +1,9 @@
 """How the features of a set get at their rows. Those of one reader are pooled in one launch."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -10,15 +12,18 @@ from wholestore.bindings.pooling import FeaturePlan, PackedCall
 from wholestore.bindings.rows import TableView
 from wholestore.exchange.bags import BagFetch, BagRoute
 from wholestore.exchange.fetch import Fetch, Served
+from wholestore.exchange.keys import KeyBatch, KeyRoute
 from wholestore.exchange.route import Route
 from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
 from wholestore.store.codec import Quantized
 from wholestore.store.decoded import MappedDecodedSource
-from wholestore.store.distinct import distinct_ids, read_distinct_keys
+from wholestore.store.distinct import distinct_ids, distinct_keys
+from wholestore.store.keyed.finder import Finder, KeyFetch, OwnRows, members_on, owners_for
+from wholestore.store.keyed.keys import LocatedSource, keys_of
 from wholestore.store.mapped import MappedSource
-from wholestore.store.source import Plan
+from wholestore.store.source import Plan, afterwards
 from wholestore.store.stack import Stack
 from wholestore.store.table import Table
 
@@ -41,6 +46,7 @@ class Located(NamedTuple):
     slots: torch.Tensor | None = None
     first_slot: int = 0
     summed: bool = False  # whether the owners have applied the weights
+    table_of: torch.Tensor | None = None  # with slots in the tables
 
 
 class Reader:
@@ -58,6 +64,36 @@ class Reader:
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         """Inside the vote, if there is one. The result is called once the plan is complete."""
         return Located
+
+    def again(self, lookup: "SetLookup", found: Located) -> AbstractContextManager[Located]:
+        """For reading the same rows once more, during `backward`."""
+        return nullcontext(found)
+
+
+class SlotReader(Reader):
+    """The same for keyed tables, once their keys have become slots."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        super().__init__(tables, features, own)
+        numbers = sorted({features[place].table for place in own})
+        self._keys = [keys_of(tables[number]) for number in numbers]
+        self._finder = Finder(self.table.job, len(tables), numbers)
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        self._keys[0].check_outside_graphs()
+        return functools.partial(self._find, lookup.keys())
+
+    @contextmanager
+    def again(self, lookup: "SetLookup", found: Located) -> Iterator[Located]:
+        assert found.slots is not None
+        with self.table.job.key_lock("backward"):
+            slots = self._find(lookup.keys()).slots
+            assert slots is not None
+            yield found._replace(slots=slots.masked_fill_(found.slots < 0, -1))
+
+    def _find(self, batch: KeyBatch) -> Located:
+        self._finder.follow(self._keys)
+        return Located(None, self._finder.find(batch), 0, False, batch.places)
 
 
 class _Buffered(Reader):
@@ -81,21 +117,44 @@ class SourceReader(_Buffered):
         return lambda: Located(Rows.of(runtime, buffer), slots, first)
 
 
-class KeyReader(SourceReader):
-    """For one feature of a keyed table."""
+class KeySourceReader(SourceReader):
+    """The same for a keyed table."""
 
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
-        table, feature = self.table, self.features[0]
-        first, keys = lookup.ids_of(feature)
-
-        def read(distinct: torch.Tensor, buffer: torch.Tensor) -> None:
-            if (training := lookup.trainings.get(feature)) is None:
-                table.source.read(distinct, buffer, 0, plan)
-            else:
-                lookup.holds[feature] = training.read(distinct, buffer, plan)
-
-        buffer, places = read_distinct_keys(table, keys, read)
+        table, (first, keys) = self.table, lookup.ids_of(self.features[0])
+        source, (distinct, places) = table.source, distinct_keys(table.runtime, keys)
+        buffer = table.runtime.empty((len(distinct), *table.row.shape), table.row.dtype)
+        if not table.exchanges:
+            afterwards(plan, lambda: source.read(distinct, buffer, 0, None))
+        else:  # a cache would answer before the owners have admitted any key
+            is_stale = lookup.admits and not table.frozen
+            (table.at_owners if is_stale else source).read(distinct, buffer, 0, plan)
         return lambda: Located(Rows.of(table.runtime, buffer), places, first)
+
+
+class KeyStackReader(_Buffered):
+    """One route and one fetch for keyed tables that store the same rows at their owners."""
+
+    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
+        super().__init__(tables, features, own)
+        numbers, job = sorted({features[place].table for place in own}), self.table.job
+        members = [tables[number] for number in numbers]
+        stored = self.table.codec.stored
+        row = RowFormat(stored.dtype, (math.prod(stored.shape),))
+        finder = Finder(job, len(tables), numbers, own=True, stacked=True)
+        self._own = OwnRows(finder, members, row)
+        self._owners = owners_for(tables, job, (tuple(numbers), row.size))
+        self._members = members_on(
+            job.runtime, [n if n in numbers else -1 for n in range(len(tables))]
+        )
+        self._name = f"keyed tables {[table.number for table in members]}"
+
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+        assert plan is not None
+        plan.vote.signature += f"{self._name}; "
+        route = KeyRoute(self._owners, lookup.keys()._replace(members=self._members))
+        plan.fetches.append(fetch := KeyFetch(route, self._own))
+        return lambda: Located(Rows.of(self.table.runtime, fetch.rows), route.slots)
 
 
 class StackReader(_Buffered):
@@ -188,16 +247,16 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
         table = tables[feature.table]
         source, shards = table.source, table.shards
         kind: tuple[type[Reader], object]
-        if table.keyed:
-            kind = KeyReader, place
-        elif isinstance(source, MappedSource | MappedDecodedSource):
-            kind = Reader, (table.row.dtype, table.codec.name)
+        form: tuple[object, ...]
+        by_slot = source.by_slot if isinstance(source, LocatedSource) else source
+        if isinstance(by_slot, MappedSource | MappedDecodedSource):
+            form = table.row.dtype, table.codec.name
+            kind = (SlotReader, (table.job, form)) if table.keyed else (Reader, form)
         elif table.exchanges and shards.in_memory and not table.caching.rows:
             form = table.row.dtype, math.prod(table.row.shape), table.codec.name
-            reader = OwnerReader if _sums_at_owner(table, modes[table]) else StackReader
-            kind = reader, (table.job, type(table.exchange), form)
+            kind = _stack_reader(table, modes[table]), (table.job, type(table.exchange), form)
         else:
-            kind = SourceReader, place
+            kind = KeySourceReader if table.keyed else SourceReader, place
         groups.setdefault(kind, []).append(place)
     return [reader(tables, features, own) for (reader, _), own in groups.items()]
 
@@ -205,6 +264,12 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
 def is_whole(table: Table) -> bool:
     """Whether one rank owns all of its rows."""
     return table.count in table.partition.counts
+
+
+def _stack_reader(table: Table, modes: set[str]) -> type[Reader]:
+    if table.keyed:
+        return KeyStackReader
+    return OwnerReader if _sums_at_owner(table, modes) else StackReader
 
 
 def _sums_at_owner(table: Table, modes: set[str]) -> bool:

@@ -58,7 +58,7 @@ class Record:
         self.calls: list[CallGradient] = []
         self.touched: dict[weakref.ref[Trainable], None] = {}
         self._bytes = self._counted = self._passes = 0
-        self._last_pass = -1
+        self._last_pass, self.refreshes = -1, 0
         with torch.inference_mode(False):
             self.token = torch.empty(0, device=members[0].table.runtime.device, requires_grad=True)
         self.refresh()
@@ -75,7 +75,7 @@ class Record:
 
     def refresh(self) -> None:
         """After a Parameter was frozen, cast or claimed."""
-        members = self.members()
+        members, self.refreshes = self.members(), self.refreshes + 1
         self._trained = tuple(bool(member and member.requires_grad) for member in members)
         self.trains, self._all_train = any(self._trained), all(self._trained)
         self.has_owners = any(member.owners for member in members if member)

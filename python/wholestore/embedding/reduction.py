@@ -16,7 +16,6 @@ from wholestore.comm.vote import Vote
 from wholestore.embedding.joining import FEW_LOOKUPS, joined
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.exchange.bag_push import BagPush
-from wholestore.exchange.keys import KeyExchange, KeyStack
 from wholestore.exchange.push import (
     BagRows,
     Gradients,
@@ -27,6 +26,7 @@ from wholestore.exchange.push import (
 )
 from wholestore.exchange.route import read_counts
 from wholestore.store.call_gradient import CallGradient
+from wholestore.store.keyed.stack import KeyStack
 from wholestore.store.stack import Stack
 from wholestore.store.table import Table
 
@@ -76,8 +76,9 @@ class Stacks:
             if cache is not None and (at_owner or job.size == 1)
         }
         # Otherwise an owner needs memory that it cannot know before the first vote.
-        self.reserves = not (self._for_sums or self.paged or self.keyed) and not any(
-            table.caching.at_owner or _takes_bags(table) for table in tables
+        self.reserves = not (self._for_sums or self.paged) and not any(
+            table.caching.at_owner or _takes_bags(table) or (table.keyed and table.exchanges)
+            for table in tables
         )
         self._layout = layout
 
@@ -91,18 +92,18 @@ class Stacks:
             key=lambda n: (widths[n], str(tables[n].row.dtype), tables[n].number),
         ):
             table, width = tables[place], widths[place]
-            way = table if table.keyed or table.shards.paged else type(table.exchange)
+            way: object = (
+                table
+                if table.shards.paged
+                else (type(table.exchange), table.keyed and table.exchanges)
+            )
             way = BagPush if _takes_bags(table) else way
             kind = width if self._by_width else min(width, 1), alone or self._averaged[place], way
             alike.setdefault(kind, []).append(place)
         stacks = []
         for (_, average, way), places in alike.items():
             members = [tables[place] for place in places]
-            stack: Stack | KeyStack
-            if isinstance(exchange := members[0].exchange, KeyExchange):
-                stack = KeyStack(exchange)
-            else:
-                stack = Stack.of(members)
+            stack = KeyStack(members) if members[0].keyed else Stack.of(members)
             numbered, scale = dict(zip(members, itertools.count())), 1 / self.job.size
             width, scale = widths[places[-1]], scale if average else 1
             stacks.append(_Stacked(stack, places, numbered, width, scale, way is BagPush))
@@ -144,16 +145,9 @@ class Reduction:
     def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
         """The rows are not copied, unless their dtype or their factors call for it."""
         stack, upload = stacked.stack, self._stacks.job.runtime.upload
-        known, route, bags = calls[0].trace.routes if len(calls) == 1 else {}, None, None
-        if isinstance(stack, KeyStack):
-            calls = [
-                part
-                for call in calls
-                for place, table in enumerate(call.trace.tables)
-                if table in stacked.members and (part := call.part(place)) is not None
-            ]
-            ids = stack.join([(0, call.trace.ids) for call in calls])
-        elif stacked.by_bags and (bags := known.get(stack.bag_owners)) is not None:
+        known, route = calls[0].trace.routes if len(calls) == 1 else {}, None
+        owners = stack.bag_owners if isinstance(stack, Stack) and stacked.by_bags else None
+        if (bags := known.get(owners)) is not None:
             ids = bags.bags.ids
         elif (route := known.get(stack)) is not None:
             ids = route.ids
@@ -177,8 +171,8 @@ class Reduction:
         gradients = Gradients(
             ids, rows, stacked.width, factors[0] if factors else 1, route, reserves
         )
-        if isinstance(stack, Stack) and stacked.by_bags:
-            return BagPush(stack.bag_owners, gradients, bags)
+        if owners is not None:
+            return BagPush(owners, gradients, bags)
         return stack.exchange.push(gradients)
 
     def deliver(self) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ import torch
 from wholestore.bindings.pooling import FeatureParts, FeaturePlan, PackedCall
 from wholestore.checks import MAX_IDS
 from wholestore.embedding.bags import Bags, Given, PackedBags, feature_parts
-from wholestore.embedding.keyed import Training
-from wholestore.embedding.readers import Feature, Located, readers_of
+from wholestore.embedding.readers import Feature, Located, SlotReader, readers_of
 from wholestore.errors import InvalidValueError
+from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import element_of
 from wholestore.memory.rows import NEGATIVE
 from wholestore.store.call_gradient import CallGradient, Trace
@@ -62,7 +61,8 @@ class SetPlan:
 class SetLookup:
     """Readers take its ids, and `pool` ends it. If it is `tracked`, autograd then keeps it."""
 
-    hold: object = None  # whatever keeps its keys from eviction
+    hold: list[Hold] | None = None  # which keep its keys from eviction
+    admits = False  # whether keys may get rows before it reads them
     weights: torch.Tensor | None = None  # flat, and of the plan's precise dtype
     given_weights: torch.Tensor | None = None  # the caller's, if any of them takes a gradient
     _labels: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
@@ -73,10 +73,8 @@ class SetLookup:
         plan: SetPlan,
         given: Given,
         trains: bool,
-        trainings: Mapping[int, Training] = MappingProxyType({}),
     ) -> None:
-        self.plan, self.trainings = plan, trainings
-        self.holds: dict[int, Hold] = {}  # by feature
+        self.plan = plan
         self.routes: dict[object, object] = {}
         if isinstance(given, PackedBags):
             self._take_packed(given, trains)
@@ -107,11 +105,16 @@ class SetLookup:
             self._call.label(None if own else ids, *self._labels[1:])
         return self._labels
 
-    def note_zeros(self) -> None:
-        """Once the keys have been read."""
-        for feature, hold in self.holds.items():
-            first, end = self._bounds()[feature : feature + 2]
-            self.trainings[feature].note_zeros(self.labels()[0][first:end], hold)
+    def keys(self) -> KeyBatch:
+        """The ids with their tables' numbers."""
+        if len(self.plan.tables) == 1 and not self.tracked:
+            return KeyBatch(self._ids)
+        return KeyBatch(*self.labels()[:2])
+
+    def follow(self, plan: SetPlan) -> None:
+        """Tables that have grown for its keys lie elsewhere."""
+        if plan is not self.plan and any(isinstance(each, SlotReader) for each in plan.readers):
+            self._call = PackedCall(plan.native, *self._form, self.weights, self._layout)
 
     def pool(self, found: Sequence[Callable[[], Located]]) -> list[torch.Tensor]:
         """The results, from what each reader has found."""
@@ -121,7 +124,7 @@ class SetLookup:
             sizes = empty((self.cells,), torch.int32)
             winners = empty((out.numel(),), torch.int32) if "max" in plan.modes else None
         located = [each() for each in found]
-        for number, (buffer, slots, first_slot, summed) in enumerate(located):
+        for number, (buffer, slots, first_slot, summed, table_of) in enumerate(located):
             reader, call = plan.readers[number], self._call
             if summed and self.weights is not None:
                 call = PackedCall(plan.native, *self._form, None, self._layout)
@@ -129,7 +132,7 @@ class SetLookup:
                 *(number, self._first_bag(reader.features[0])),
                 *(self._first_bag(reader.features[-1] + 1), reader.element),
                 *(None if summed else reader.codec, out, plan.element, sizes, winners),
-                *(buffer and buffer.view, slots, first_slot),
+                *(buffer and buffer.view, slots, first_slot, table_of),
             )
         results = [out] if self._layout is None else self._split(out)
         if self.tracked:
@@ -142,12 +145,9 @@ class SetLookup:
         if not isinstance(given, torch.Tensor) and any(part is None for part in given):
             trace = self._without([place for place, part in enumerate(given) if part is None])
         gradient = CallGradient.of(trace, self._joined(given), holds)
-        for feature, hold in holds.items() if isinstance(holds, dict) else ():
-            used = isinstance(given, torch.Tensor) or len(given) == 1 or given[feature] is not None
-            if used and hold.before_gradient and (lacking := hold.before_gradient()) is not None:
-                mask = lacking.new_zeros(trace.ids.shape)
-                mask[slice(*self._bounds()[feature : feature + 2])] = lacking
-                gradient = gradient.without_ids(mask)
+        for hold in holds or ():
+            if hold.before_gradient and (lacking := hold.before_gradient()) is not None:
+                gradient = gradient.without_ids(lacking)
         return gradient
 
     def gradient_of_weights(self, given: Gradient) -> torch.Tensor:
@@ -155,9 +155,10 @@ class SetLookup:
         plan, gradient = self.plan, self._joined(given).reshape(-1)
         result = plan.runtime.empty(self._trace.ids.shape, plan.precise).zero_()
         for reader, located in zip(plan.readers, self._located, strict=True):
-            for feature in reader.features:
-                if feature in self._weighted and plan.widths[feature]:
-                    self._dot_products(feature, located, reader.codec is not None, gradient, result)
+            with reader.again(self, located) as now:
+                for feature in reader.features:
+                    if feature in self._weighted and plan.widths[feature]:
+                        self._dot_products(feature, now, reader.codec is not None, gradient, result)
         result.masked_fill_(self.labels()[1] < 0, 0)
         if self._layout is not None:
             bounds = self._bounds()
@@ -264,11 +265,10 @@ class SetLookup:
             *(plan.tables, plan.trained, ids, plan.unit, table_of, cell_of, factors, winners),
             *(sizes, "mean" in plan.modes, False, self.routes),
         )
-        self.hold = self.holds or None
         if self.weighs:
             self._located = located
             self._bounds()
-        del self._call, self._form, self._ids, self.holds
+        del self._call, self._form, self._ids
 
     def _joined(self, given: Gradient) -> torch.Tensor:
         """Laid out as the one tensor that was pooled into."""

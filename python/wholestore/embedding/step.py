@@ -14,6 +14,7 @@ from wholestore.embedding.reduction import Reduction, Stacks
 from wholestore.embedding.rule import Target, UpdateRule
 from wholestore.errors import InvalidValueError
 from wholestore.store.call_gradient import CallGradient, captured_without_step
+from wholestore.store.keyed.stack import end_steps
 
 
 class Plan(NamedTuple):
@@ -67,8 +68,7 @@ def _step(
 
     def use_up() -> None:
         claim.use_up()
-        for table in plan.stacks.keyed:
-            table.ids.end_step()
+        end_steps(plan.stacks.keyed)
 
     if overflows.value[0]:
         with job.publishing("step"):

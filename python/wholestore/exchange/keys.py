@@ -13,6 +13,7 @@ from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch, Served
+from wholestore.exchange.inbox import Inbox
 from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners, RouteMeter
 from wholestore.exchange.push import Gradients, Grouped, Push
@@ -92,16 +93,17 @@ class Uncounted:
 class KeyMeter(Uncounted):
     """Routes of several tables count their own keys, on the device until stats are read."""
 
-    def __init__(self, job: Job, meters: Sequence[Meter], row_bytes: int) -> None:
+    def __init__(self, job: Job, meters: Sequence[Meter | None], row_bytes: int) -> None:
         self._meters, self._bytes = meters, row_bytes + 8 * (len(meters) > 1)
         with torch.inference_mode(False):
             self.counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
-        for meter in meters:
+        for meter in filter(None, meters):
             meter.pending.append(self.flush)
 
     def flush(self) -> None:
         for meter, by_owner in zip(self._meters, self.counts.T.tolist(), strict=True):
-            meter.count_by_owner(by_owner, 0, self._bytes)
+            if meter is not None:
+                meter.count_by_owner(by_owner, 0, self._bytes)
         self.counts.zero_()
 
 
@@ -143,20 +145,11 @@ def arrived_keys(fetch: Fetch) -> KeyBatch:
 
 
 class KeyExchange:
-    trained_slots: Callable[[torch.Tensor], tuple[torch.Tensor, int]]
-
     def __init__(self, owners: KeyOwners) -> None:
         self.owners: Owners = owners
-        self._key_owners = owners
 
     def push(self, gradients: Gradients) -> Push:
-        if self.owners.job.size == 1:
-            return Push(*self.by_slot(gradients))
-        return _KeyPush(self, gradients)
-
-    def by_slot(self, gradients: Gradients) -> tuple[Owners, Gradients]:
-        slots, count = self.trained_slots(gradients.ids)
-        return self._key_owners.of_numbers(count.bit_length()), gradients._replace(ids=slots)
+        raise AssertionError("a step stacks keyed tables in a way of their own")
 
     def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
         refuse_skips(skips)
@@ -188,30 +181,58 @@ class Announcement(Fetch):
         return Payload(sent, one_each, received, one_each, 8)
 
 
-class _KeyPush(Push):
-    def __init__(self, exchange: KeyExchange, gradients: Gradients) -> None:
-        def route(owners: Owners, keys: torch.Tensor, _: int) -> Route:
-            return KeyRoute(owners, KeyBatch(keys))
+class Verdicts:
+    """Beside a fetch's reply, the owners say which of its keys have no row, if `find` wants to."""
 
-        self._exchange, self._own = exchange, Grouped(exchange.owners, gradients, route)  # type: ignore[arg-type]
-        self.route = self._own.route
+    routes: Sequence[Route] = ()
+    inboxes: Sequence[Inbox] = ()
+
+    def __init__(self, fetch: Fetch, find: Callable[[torch.Tensor], bool]) -> None:
+        self.route, self._fetch, self._find = fetch.route, fetch, find
+
+    def prepare(self, vote: Vote) -> None:
+        pass
+
+    def requests(self) -> list[Payload]:
+        return []
+
+    def set_aside(self, arrived: int) -> None:
+        """Once so many keys have come, this rank's own among them."""
+        empty = self.route.owners.runtime.empty
+        self._found, self._told = (empty((n,), torch.int64) for n in (arrived, self.route.remote))
+
+    def answer(self) -> None:
+        self._wanted = self._find(self._found)
+
+    def reply(self) -> Payload:
+        counts = self._fetch.inbox.received, self.route.sent
+        del self._fetch, self._find  # since a lookup keeps this until its gradient is used
+        sent, received = counts if self._wanted else [[0] * len(counts[0])] * 2
+        return Payload(self._found, sent, self._told, received, 8)
+
+    def lacking(self) -> torch.Tensor:
+        """For each key of the call."""
+        route, found = self.route, self._found
+        own = found[len(found) - (route.distinct - route.remote) :]
+        return torch.cat([self._told, own, own.new_zeros(1)])[route.slots] < 0
+
+
+class KeyPush(Push):
+    """`to_slots` gives the keys that arrive their slots among those of the owners it returns."""
+
+    def __init__(
+        self,
+        route: Route,
+        gradients: Gradients,
+        to_slots: Callable[[KeyBatch], tuple[Owners, torch.Tensor]],
+    ) -> None:
+        super().__init__(route.owners, gradients._replace(route=route, reserves_for=0))
+        self.counted, self._to_slots = False, to_slots
 
     def arrived(self, scale: float) -> Grouped:
-        route, width = self.route, self._own.width
-        route.owners.meter.count(route, 4 * width, to_relays=False)
-        keys = torch.cat([self.inbox.ids, route.own_rows])
+        route = self.route
+        owners, slots = self._to_slots(
+            KeyBatch.arrived(torch.cat([self.inbox.ids, route.own_rows]))
+        )
         rows = self.inbox.rows, self.sums[route.remote :]
-        return Grouped(*self._exchange.by_slot(Gradients(keys, rows, width, scale)))
-
-
-class KeyStack:
-    first_rows = (0,)
-
-    def __init__(self, exchange: KeyExchange) -> None:
-        self.exchange = exchange
-
-    def join(self, lookups: Sequence[tuple[int, torch.Tensor]]) -> torch.Tensor:
-        if len(lookups) == 1:
-            return lookups[0][1]
-        none = self.exchange.owners.runtime.empty((0,), torch.int64)
-        return torch.cat([none, *(keys.long() for _, keys in lookups)])
+        return Grouped(owners, Gradients(slots, rows, self._own.width, scale))

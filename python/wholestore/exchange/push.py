@@ -51,9 +51,9 @@ class Gradients(NamedTuple):
 class Grouped:
     """Gradients by their distinct ids, not yet summed."""
 
-    def __init__(self, owners: Owners, gradients: Gradients, kind: type[Route] = Route) -> None:
+    def __init__(self, owners: Owners, gradients: Gradients) -> None:
         ids, rows, self.width, scale, known, _ = gradients
-        route = self.route = known or kind(owners, ids, NEGATIVE)
+        route = self.route = known or Route(owners, ids, NEGATIVE)
         self.groups = GradientGroups(
             owners.runtime.backend,
             route.order,

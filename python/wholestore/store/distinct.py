@@ -1,15 +1,13 @@
 """The rows of a call's ids where the processor can read them, with no copy for each id."""
 
-from collections.abc import Callable
-
 import torch
 
+from wholestore.device.cpu import Runtime
 from wholestore.exchange.keys import numbered
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.rows import Rows
 from wholestore.store.source import Plan
-from wholestore.store.table import Table
 
 
 def distinct_ids(
@@ -25,14 +23,10 @@ def distinct_ids(
     return route.shard_rows, route.slots
 
 
-def read_distinct_keys(
-    table: Table, keys: torch.Tensor, read: Callable[[torch.Tensor, torch.Tensor], None]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """A buffer with the row of each distinct key, and each key's place in it."""
-    firsts = numbered(table.runtime, keys)
+def distinct_keys(runtime: Runtime, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each key once, and each key's place among those."""
+    firsts = numbered(runtime, keys)
     positions = (firsts == torch.arange(len(keys), device=keys.device)).nonzero()[:, 0]
     places = torch.empty_like(firsts)
     places[positions] = torch.arange(len(positions), device=keys.device)
-    buffer = table.runtime.empty((len(positions), *table.row.shape), table.row.dtype)
-    read(keys[positions], buffer)
-    return buffer, Rows.of(table.runtime, places).take(firsts)
+    return keys[positions], Rows.of(runtime, places).take(firsts)

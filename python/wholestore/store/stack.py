@@ -13,6 +13,7 @@ import torch
 
 from wholestore.bindings.pooling import stack_labelled_ids, stacked_tables
 from wholestore.bindings.rows import PartitionView, TableView, stack_ids
+from wholestore.device.cpu import Runtime
 from wholestore.exchange.bags import BagOwners
 from wholestore.exchange.meter import StackMeter
 from wholestore.exchange.owners import Owners, int64_tensor
@@ -135,13 +136,8 @@ class Stack:
     def _rows_in(
         self, addresses: list[int], starts: list[int], row: RowFormat, keep: object
     ) -> Rows:
-        origins = [a - start * row.size for a, start in zip(addresses, starts[:-1], strict=True)]
-        arrays = self._runtime.constant(np.array([*origins, *starts], np.int64).tobytes())
-        on_device, bounds = arrays.view(torch.int64).split([len(origins), len(starts)])
-        layout = starts[-1], row.size, element_of(row.dtype), keep, 0
-        view = TableView(*layout, on_device, PartitionView(bounds, 0))
-        view.on_host = any(table.placement.location == "cpu" for table in self.tables)
-        return Rows(self._runtime, row, view)
+        on_host = any(table.placement.location == "cpu" for table in self.tables)
+        return rows_in(self._runtime, addresses, starts, row, keep, on_host)
 
     def _member_of(self, trace: Trace) -> int | None:
         """For the trace of a lone table that the stack trains."""
@@ -169,6 +165,24 @@ class _Metered(Rows):
     def gather(self, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
         super().gather(ids, out, skips)
         self._meter.count_direct(ids, self.row.size)
+
+
+def rows_in(
+    runtime: Runtime,
+    addresses: Sequence[int],
+    starts: Sequence[int],
+    row: RowFormat,
+    keep: object,
+    on_host: bool,
+) -> Rows:
+    """The rows from each of the `starts` on lie at its address."""
+    origins = [a - start * row.size for a, start in zip(addresses, starts[:-1], strict=True)]
+    arrays = runtime.constant(np.array([*origins, *starts], np.int64).tobytes())
+    on_device, bounds = arrays.view(torch.int64).split([len(origins), len(starts)])
+    layout = starts[-1], row.size, element_of(row.dtype), keep, 0
+    view = TableView(*layout, on_device, PartitionView(bounds, 0))
+    view.on_host = on_host
+    return Rows(runtime, row, view)
 
 
 def _width(table: Table) -> int:

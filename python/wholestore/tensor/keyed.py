@@ -18,7 +18,8 @@ from wholestore.memory.placement import Place
 from wholestore.store.codec import Codec, Plain
 from wholestore.store.keyed.admission import set_capacity
 from wholestore.store.keyed.key_set import KeySet, choose_keyed_placement
-from wholestore.store.keyed.keys import KeyRules, Keys
+from wholestore.store.keyed.keys import KeyRules
+from wholestore.store.keyed.keys import keys_of as keys_of
 from wholestore.store.keyed.membership import contains, remove
 from wholestore.store.keyed.usage import MOST_USES, POLICIES
 from wholestore.store.table import Table
@@ -113,7 +114,9 @@ class KeyedTensor(WholeTensor):
     def freeze(self) -> None:
         """Collective. Refuses all later writes, and keeps the keys as they are."""
         super().freeze()
-        keys_of(self._table).frozen |= not self._table.is_companion
+        keys = keys_of(self._table)
+        keys.frozen |= not self._table.is_companion
+        keys.tell_dependents()
 
     def local_keys(self) -> torch.Tensor:
         """A copy of this rank's keys as int64, in the order of the rows of `local()`."""
@@ -178,12 +181,6 @@ class KeyedTensor(WholeTensor):
         """On this thread, since a call that moves keys waits for the runtime's."""
         read()
         return self._table.runtime.start(lambda: None, result)
-
-
-def keys_of(table: Table) -> Keys:
-    keys = table.ids
-    assert isinstance(keys, Keys)
-    return keys
 
 
 def front_of(table: Table) -> WholeTensor:

@@ -19,7 +19,7 @@ from wholestore.store.ids import Arrived, PrepareWrite
 from wholestore.store.keyed.holds import Hold, Holds
 from wholestore.store.keyed.key_set import KeySet, changing
 from wholestore.store.keyed.slots import group_of
-from wholestore.store.source import Plan, afterwards
+from wholestore.store.source import Plan
 from wholestore.store.table import Table
 
 _TABLES_GROWN_AT_ONCE = 32  # whose new segments are open files until the others have mapped them
@@ -45,15 +45,15 @@ class Admission:
         self._job, self._operation, self._use = job, vote.operation, use
         self._holds = Holds.of(job)
         self._still_held = self._holds.ask(vote)
-        self.changing: list[Arrival] = []
-        self.reading: list[Arrival] = []  # whose keys are only held
+        self.changing: Arrival | None = None
+        self.reading: Arrival | None = None  # whose keys are only held
+        self.preparing: list[Callable[[], None]] = []  # once the tables have grown, in a vote
         self._group: KeyGroup | None = None
 
     @classmethod
     def of(cls, job: Job, plan: Plan, use: int = TRAIN) -> Self:
-        if not isinstance(admission := plan.once_ids_arrive, cls):
-            plan.once_ids_arrive = admission = cls(job, plan.vote, use)
-            plan.last_steps.append(admission.conclude)
+        plan.once_ids_arrive = admission = cls(job, plan.vote, use)
+        plan.last_steps.append(admission.conclude)
         return admission
 
     @property
@@ -66,48 +66,46 @@ class Admission:
         with self._job.channel.committed(self._operation), Explaining(self._operation):
             self.apply()
 
-    def settle(self, prepare: Callable[[Vote], None] | None = None) -> None:
-        """It takes all the memory, also through `prepare`, and changes no row."""
-        job, operation = self._job, self._operation
+    def settle(self) -> None:
+        """It takes all the memory, and changes no row."""
+        job, operation, changing = self._job, self._operation, self.changing
         self._holds.release(self._still_held.value)
         with job.vote(operation) as vote:
             job.runtime.before_write()
-            self._changing = [arrival.batch() for arrival in self.changing]
-            self._reading = [arrival.batch() for arrival in self.reading]
-            if not self.changing:
-                return
-            group, key_sets = self._survey()
-            if job.size > 1:
+            self._read = self.reading and self.reading.batch()
+            group = changing and self._survey(changing)
+            if group and job.size > 1:
                 reports = vote.gather(group.own_reports())
-            else:
+            elif group:
                 group.settle()
                 group.take_memory()
-            if prepare is not None:
-                prepare(vote)
-        if job.size > 1:
-            untold = [key_sets[place] for place in group.hear(reports.value)]
+            self._prepare(vote)
+        if changing and group and job.size > 1:
+            untold = [changing.key_sets[place] for place in group.hear(reports.value)]
             with Explaining(operation):
                 lacks_memory = group.settle()
             _grow(operation, untold)
-            if lacks_memory or (untold and prepare):
+            if lacks_memory or (untold and self.preparing):
                 with job.vote(operation) as vote:
                     group.take_memory()
-                    if prepare is not None:
-                        prepare(vote)
-        self._group = group
+                    self._prepare(vote)
+        self._group, self.preparing = group, []
 
     def apply(self, blank: object = None) -> None:
         """New rows are zeros in `blank`."""
-        if self._group is not None:
+        group, changing, reading = self._group, self.changing, self.reading
+        if group and changing:
             try:
-                self._group.apply(blank)
+                group.apply(blank)
             except BaseException:
-                for key_set in _key_sets_of(self.changing):
+                for key_set in changing.key_sets:
                     key_set.recover()
                 raise
-            if self._group.bounded:
-                self._hold(self.changing, self._changing, True)
-        self._hold(self.reading, self._reading, False)
+            if group.bounded and changing.hold:
+                self._holds.add(changing.hold, self._stores, self._batch, True)
+        if reading and reading.hold and self._read:
+            self._holds.add(reading.hold, list(map(_slots_of, reading.key_sets)), self._read, False)
+        self.changing = self.reading = None
 
     def conclude(self) -> None:
         """Once every rank has answered."""
@@ -122,49 +120,28 @@ class Admission:
                 stacklevel=2,
             )
 
-    def _survey(self) -> tuple[KeyGroup, Sequence[KeySet]]:
-        job, runtime = self._job, self._job.runtime
-        key_sets, _, _, until_step = self.changing[0]
-        batch = self._changing[0]
-        if len(self.changing) > 1:
-            key_sets, batch, until_step = self._merged()
-        stores, held = list(map(_slots_of, key_sets)), []
-        group = group_of(runtime, stores, job.rank, job.size)
-        if self._use != REMOVE and group.begin(until_step):
-            held += self._holds.batches(runtime, stores)
-        for arrival, read in zip(self.reading, self._reading, strict=True):
-            held.append(read.renumbered(runtime, _places(arrival.key_sets, key_sets)))
+    def _prepare(self, vote: Vote) -> None:
+        self.vote = vote
+        for prepare in self.preparing:
+            prepare()
+
+    def _survey(self, arrival: Arrival) -> KeyGroup:
+        job, runtime, held = self._job, self._job.runtime, list[KeyBatch]()
+        self._stores, self._batch = list(map(_slots_of, arrival.key_sets)), arrival.batch()
+        group = group_of(runtime, self._stores, job.rank, job.size)
         try:
-            group.survey(batch, self._use, held)
+            if self._use != REMOVE and group.begin(arrival.until_step):
+                held += self._holds.batches(runtime, self._stores)
+            if self.reading and self._read:  # as when a set has one table in both modes
+                places = {key_set: place for place, key_set in enumerate(arrival.key_sets)}
+                shared = [places.get(key_set, -1) for key_set in self.reading.key_sets]
+                held += [self._read.renumbered(runtime, shared)] if max(shared) >= 0 else []
+            group.survey(self._batch, self._use, held)
         except BaseException:
-            for store in stores:
+            for store in self._stores:
                 store.spare_anew()
             raise
-        return group, key_sets
-
-    def _merged(self) -> tuple[list[KeySet], KeyBatch, list[bool]]:
-        runtime, key_sets = self._job.runtime, _key_sets_of(self.changing)
-        until_step, batches = [False] * len(key_sets), []
-        for arrival, batch in zip(self.changing, self._changing, strict=True):
-            places, follows = _places(arrival.key_sets, key_sets), arrival.until_step
-            for n, place in enumerate(places):
-                until_step[place] |= follows if isinstance(follows, bool) else follows[n]
-            batches.append(batch.renumbered(runtime, places))
-        return key_sets, KeyBatch.joined(batches), until_step
-
-    def _hold(self, arrivals: list[Arrival], batches: list[KeyBatch], spared: bool) -> None:
-        for (key_sets, _, hold, _), batch in zip(arrivals, batches, strict=True):
-            if hold is not None:
-                self._holds.add(hold, list(map(_slots_of, key_sets)), batch, spared)
-
-
-def _key_sets_of(arrivals: Sequence[Arrival]) -> list[KeySet]:
-    return list(dict.fromkeys(key_set for arrival in arrivals for key_set in arrival.key_sets))
-
-
-def _places(wanted: Sequence[KeySet], among: Sequence[KeySet]) -> list[int]:
-    places = {key_set: place for place, key_set in enumerate(among)}
-    return [places.get(key_set, -1) for key_set in wanted]
+        return group
 
 
 def _grow(operation: str, key_sets: Sequence[KeySet]) -> None:
@@ -183,29 +160,6 @@ def announce(plan: Plan, owners: Owners, batch: KeyBatch) -> Callable[[], KeyBat
     return functools.partial(arrived_keys, announcement)
 
 
-def read_for_training(
-    table: Table,
-    keys: torch.Tensor,
-    out: torch.Tensor,
-    plan: Plan,
-    hold: Hold,
-    inserts: bool,
-    until_step: bool,
-) -> None:
-    """A read of which the owners hear, so that they hold the keys, and if it `inserts`, add any."""
-    key_set, admission = table.ids, Admission.of(table.job, plan)
-    assert isinstance(key_set, KeySet)
-    plan.vote.signature += f"{'inserting into' if inserts else 'training'} {table.name}; "
-    if table.exchanges:
-        batch = functools.partial(arrived_keys, table.at_owners.fetch(keys, out, 0, plan))
-        arrival = Arrival([key_set], batch, hold, until_step)
-    else:
-        source, own = table.source, announce(plan, table.exchange.owners, KeyBatch(keys))
-        afterwards(plan, lambda: source.read(keys, out, 0, None))
-        arrival = Arrival([key_set], own, hold, until_step)
-    (admission.changing if inserts else admission.reading).append(arrival)
-
-
 def writer(key_set: KeySet, vote: Vote, blank: object) -> Callable[[Arrived, PrepareWrite], None]:
     """As `Ids.writer`. New keys get zeros in `blank`, to which an addition adds."""
     job, operation = key_set.job, vote.operation
@@ -214,14 +168,15 @@ def writer(key_set: KeySet, vote: Vote, blank: object) -> Callable[[Arrived, Pre
     def write(arrived: Arrived, prepare_write: PrepareWrite) -> None:
         prepared: list[tuple[Arrived, Plan]] = []
 
-        def prepare(vote: Vote) -> None:
+        def prepare() -> None:
             by_slot = [(job.runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
-            prepared[:] = [(by_slot, plan := Plan(vote))]
+            prepared[:] = [(by_slot, plan := Plan(admission.vote))]
             prepare_write(by_slot, plan)
 
         batches = [KeyBatch(keys) for keys, _ in arrived]
-        admission.changing.append(Arrival([key_set], lambda: KeyBatch.joined(batches)))
-        admission.settle(prepare)
+        admission.changing = Arrival([key_set], lambda: KeyBatch.joined(batches))
+        admission.preparing.append(prepare)
+        admission.settle()
         by_slot, plan = prepared.pop()
         with job.vote(operation):  # after which other ranks read these rows without asking
             admission.apply(blank)
@@ -247,7 +202,7 @@ def set_capacity(table: Table, capacity: int | None) -> None:
         usage = None if capacity is None else before or slots.new_usage()
         job.runtime.before_write()
         job.runtime.synchronize()
-    admission.changing.append(Arrival([key_set], lambda: KeyBatch(slots.keys[:0])))
+    admission.changing = Arrival([key_set], lambda: KeyBatch(slots.keys[:0]))
     try:
         slots.limit(capacity, usage)
         admission.settle()
@@ -255,5 +210,6 @@ def set_capacity(table: Table, capacity: int | None) -> None:
         slots.limit(rules.capacity, before)
         raise
     key_set.rules = rules._replace(capacity=capacity)
+    key_set.tell_dependents()
     with job.publishing(operation):
         admission.apply()

@@ -19,6 +19,7 @@ from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Block
 
 BUCKET = RowFormat(torch.uint8, (BUCKET_BYTES,))
+NO_SHARD = bytes(40)  # in place of `Index.native`
 
 _LOAD_WHEN_NEW, _MOST_LOAD = 0.45, 0.64  # which bound an index to 29 bytes a key
 

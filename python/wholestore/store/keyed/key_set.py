@@ -15,8 +15,6 @@ from wholestore.comm.vote import Outcome, Vote
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import as_bytes
 from wholestore.errors import BackendError, InvalidTypeError, InvalidValueError
-from wholestore.exchange.keys import KeyExchange, KeyOwners
-from wholestore.exchange.ways import Exchange
 from wholestore.memory.neighbours import SharedRows, share_growth
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, Placement, choose_placement
@@ -27,7 +25,7 @@ from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
 from wholestore.store.keyed import usage
 from wholestore.store.keyed.directory import Directory, Index
 from wholestore.store.keyed.holds import Holds
-from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys, layouts
+from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
 from wholestore.store.keyed.shards import GrowingShards
 from wholestore.store.keyed.slots import Column, KeySlots
 from wholestore.store.shards import Shards
@@ -120,17 +118,6 @@ class KeySet(Keys):
         if self._of_ranks is None and self.job.rank > 0:
             return torch.where(slots < 0, slots, slots + self.job.rank * SLOTS_OF_RANK)
         return slots
-
-    def exchange(self, shards: Shards) -> Exchange:
-        exchange, weak = KeyExchange(KeyOwners(self.job, shards.meter)), weakref.proxy(self)
-        exchange.trained_slots = lambda keys: weak.trained_slots(keys)
-        return exchange
-
-    def trained_slots(self, keys: torch.Tensor) -> tuple[torch.Tensor, int]:
-        slots = self.slots.find(keys)
-        if self.padding is not None:
-            slots.masked_fill_(keys.long() == self.padding, -1)
-        return slots, self.slots.count
 
     def watch(self, cache: Cache) -> None:
         self.slots.watch(cache)
@@ -242,12 +229,15 @@ class KeySet(Keys):
         if any(has_changed) and self.job.size > 1:
             slots.changes += 1
             slots.expire_caches()
+        if not self.counts_known:
+            self.tell_dependents()
         self.counts_known, slots.untold, self._changes_told = True, False, slots.changes
 
     def recover(self) -> None:
         """After a change that has failed, or was cut short before its end."""
         self.counts_known = self.job.size == 1
-        self.slots.untold, self.layout = not self.counts_known, next(layouts)
+        self.slots.untold = not self.counts_known
+        self.tell_dependents()
         self.slots.spare_anew()
         self.slots.expire_caches()
 
@@ -257,10 +247,9 @@ class KeySet(Keys):
 
     def _follow(self) -> None:
         """After memory has grown."""
-        self.layout = next(layouts)
         for shards in self._shards:
-            shards.follow()
-            shards.own.view.row_ids = self.slots.key_column.tensor
+            shards.follow(self.slots.index.room, self.slots.key_column.tensor)
+        self.tell_dependents()
 
 
 def blank_of(shards: Shards) -> object:

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -31,6 +32,9 @@ from wholestore.store.keyed.slots import Column
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, ReadOnly, RowSource
 
+if TYPE_CHECKING:
+    from wholestore.store.table import Table
+
 
 class KeyRules(NamedTuple):
     capacity: int | None
@@ -42,7 +46,7 @@ Value = TypeVar("Value")
 
 EVENTS = "inserts", "evictions", "too_rare", "without_room"
 
-layouts = itertools.count(1)
+_layouts = itertools.count(1)
 
 
 class _InLedger(Generic[Value]):
@@ -73,7 +77,8 @@ class Keys:
 
     def __init__(self, job: Job, rules: KeyRules, seed: int, ledger: KeyLedger) -> None:
         self.job, self.rules, self.ledger, self.seed = job, rules, ledger, seed
-        self.layout = next(layouts)  # another whenever the directory or the padding key is
+        self.layout = next(_layouts)
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # as a table's
         self._ascending: dict[bool, tuple[int, Listing]] = {}  # with the `changes` until then
 
     @property
@@ -89,7 +94,8 @@ class Keys:
     @padding.setter
     def padding(self, key: int | None) -> None:
         if key != self.ledger.padding:
-            self.ledger.padding, self.layout = key, next(layouts)
+            self.ledger.padding = key
+            self.tell_dependents()
 
     @property
     def events(self) -> Counter[str]:
@@ -98,6 +104,12 @@ class Keys:
     def clear_events(self) -> None:
         for name in EVENTS:
             setattr(self.ledger, name, 0)
+
+    def tell_dependents(self) -> None:
+        """After a change to anything that a call prepares: memory, rules or the padding key."""
+        self.layout = next(_layouts)
+        for dependent in list(self.dependents):
+            dependent.forget()
 
     def directory(self) -> Directory:
         """Of the keys whose rows this rank reaches by itself, with their slots among all."""
@@ -125,7 +137,7 @@ class Keys:
         return torch.ones_like(ids, dtype=torch.bool)
 
     def locating(self, by_slot: RowSource) -> RowSource:
-        return _Located(self, by_slot)
+        return LocatedSource(self, by_slot)
 
     def exchange(self, shards: Shards) -> Exchange:
         return KeyExchange(KeyOwners(self.job, shards.meter))
@@ -156,18 +168,18 @@ class Keys:
         raise NotImplementedError
 
 
-class _Located(ReadOnly):
+class LocatedSource(ReadOnly):
     """A key without a row reads as zeros. Writes go through the owners, who insert keys."""
 
     def __init__(self, keys: Keys, by_slot: RowSource) -> None:
-        self._keys, self._by_slot = keys, by_slot
+        self._keys, self.by_slot = keys, by_slot
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
         keys = self._keys
         refuse_skips(skips)
         keys.check_outside_graphs()
         with keys.job.key_lock("gather"):
-            self._by_slot.read(keys.directory().find(ids), out, NEGATIVE, None)
+            self.by_slot.read(keys.directory().find(ids), out, NEGATIVE, None)
 
 
 class FixedKeys(Keys):
@@ -253,6 +265,12 @@ class FixedKeys(Keys):
             slots, order = slots[own].sort()
             self._listing = Listing(len(slots), 0, slots, keys[own][order])
         return self._listing
+
+
+def keys_of(table: "Table") -> Keys:
+    keys = table.ids
+    assert isinstance(keys, Keys)
+    return keys
 
 
 def slots_of_ranks(job: Job) -> Partition:

@@ -37,7 +37,7 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
             job.runtime.before_write()
             plan = Plan(vote)
             batch = announce(plan, table.exchange.owners, KeyBatch(keys))
-            Admission.of(job, plan, REMOVE).changing.append(Arrival([key_set], batch))
+            Admission.of(job, plan, REMOVE).changing = Arrival([key_set], batch)
             plan.prepare()
         plan.start()()
 

@@ -4,11 +4,14 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 
+import torch
+
 from wholestore.comm.job import Job
 from wholestore.exchange.owners import int64_tensor
 from wholestore.memory.neighbours import FileRange, SharedRows, open_in_worker
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
+from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import Block
 from wholestore.store.keyed.keys import slots_of_ranks
@@ -45,10 +48,16 @@ class GrowingShards(_ByRank):
 
     def __init__(self, job: Job, placement: Placement, column: Column) -> None:
         super().__init__(job, placement, column.row)
-        self.column, self.own = column, column.rows
+        self.column = column
         self.shared = SharedRows(job, placement.location, column) if self.direct else None
 
-    def follow(self) -> None:
+    def follow(self, room: int, keys: torch.Tensor) -> None:
+        """A step stacks tables by the `room` of their index, which all ranks know."""
+        column = self.column
+        rows = min(room, len(column.tensor))
+        view = Rows.at(self.job.runtime, self.row, rows, column.block.address, column.block).view
+        view.on_host, view.row_ids = column.on_host, keys
+        self.own.view = view
         if self.shared is not None:
             self.map_blocks(self.shared.blocks())
 
