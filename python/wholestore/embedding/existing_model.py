@@ -108,6 +108,7 @@ def adopt_modules(model: torch.nn.Module) -> None:
             add_state_hooks(module)
             if type(module) in _OURS and isinstance(module.weight, Weight):
                 module.__class__ = _OURS[type(module)]
+                vars(module)["was_torchs"] = True
                 module.guard_padding()  # type: ignore[operator]
 
 

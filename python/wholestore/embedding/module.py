@@ -32,6 +32,7 @@ class TableModule(torch.nn.Module):
     padding_idx: int | None
     max_norm: float | None
     norm_type: float
+    was_torchs = False  # until `shard_embeddings`
 
     def _set_up(self, weight: Weight, padding_idx: int | None, **settings: Any) -> None:
         torch.nn.Module.__init__(self)
@@ -72,11 +73,15 @@ class TableModule(torch.nn.Module):
         """Collective. New rows from the standard normal law, and zero padding.
 
         The rows depend on one draw from rank 0's torch generator, and not on the number of ranks.
-        A keyed table takes that draw as its seed, and gives each key the row of a new one.
+        A keyed table takes that draw as its seed, and gives each key the row of a new one. A module
+        from `shard_embeddings` goes on drawing the numbers that it drew in torch.
 
         Args:
             init: Another law, such as `nn.init.uniform_`. It gets a block of rows at a time.
         """
+        if init is None and self.was_torchs:
+            torch.nn.Embedding.reset_parameters(self)  # type: ignore[arg-type]
+            return
         with table_of(self.weight, "weight").job.section("reset_parameters"):
             reset_rows(self.table, init, self.padding_idx)
 
