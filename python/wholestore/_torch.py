@@ -455,3 +455,33 @@ def around_fsdps_grouping(wrapper: Callable[[list[Any], torch.dtype | None], lis
 def around_making_state_to_load(wrapper: Callable[[Any, torch.optim.Optimizer], None]) -> None:
     """`wrapper` gets the function with which `get_state_dict` gives an optimizer its state."""
     _wrap_once_imported("torch.distributed.checkpoint.state_dict", "_init_optim_state", wrapper)
+
+
+def members_of(join: Any) -> list[Any]:
+    """What a `Join` was made of, or nothing if it is turned off."""
+    return list(join._joinables) if join._enable else []
+
+
+def divides_by_all_ranks(ddp: Any) -> bool:
+    return bool(ddp._divide_by_initial_world_size)
+
+
+def around_join(join: Any, ddp: Any, count: Any, hook: Any, reduce: Any) -> Callable[[], None]:
+    """Wraps three things that a rank without batches does, until the result is called.
+
+    Each wrapper gets torch's function: the one that counts the ranks that have batches, DDP's hook
+    for an iteration, and that hook's all-reduce of the gradients.
+    """
+    places = {
+        "_get_num_nonjoined_procs": (join, count),
+        "main_hook": (join._join_hooks[0], hook),
+        "_match_all_reduce_for_bwd_pass": (ddp, reduce),
+    }
+    for name, (owner, wrapper) in places.items():
+        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+    def undo() -> None:
+        for name, (owner, _) in places.items():
+            delattr(owner, name)
+
+    return undo

@@ -8,6 +8,7 @@ import torch
 
 from wholestore._torch import without_grad
 from wholestore.embedding.arguments import listed, vote_among
+from wholestore.embedding.following import followed
 from wholestore.embedding.record import whole_records
 from wholestore.embedding.table_gradient import norms_of
 from wholestore.embedding.weight import Weight, weights_in
@@ -52,9 +53,7 @@ def clip_grad_norm_(
         with vote_among(_OPERATION, items):  # in place of the one that the other ranks are in
             raise
         raise
-    with vote_among(_OPERATION, items) as vote:
-        if vote is not None:
-            vote.signature = f"{max_norm=}, {norm_type=}, errors {bool(error_if_nonfinite)}"
+    agree_on_clipping(items, f"{max_norm=}, {norm_type=}, errors {bool(error_if_nonfinite)}")
     members = dict.fromkeys(w.trained for w in weights_in(found) if w.grad is not None)
     records, gradients = whole_records(members), [member.own_gradient() for member in members]
     calls = [call for record in records for call in record.scaled()]
@@ -71,6 +70,13 @@ def clip_grad_norm_(
     total = total.to(dense_norm.device)
     torch.nn.utils.clip_grads_with_norm_(dense, max_norm, total)
     return total
+
+
+@followed("clipping")
+def agree_on_clipping(items: list[Any], settings: str) -> None:
+    with vote_among(_OPERATION, items) as vote:
+        if vote is not None:
+            vote.signature = settings
 
 
 def _check(max_norm: Any, norm_type: Any) -> tuple[float, float]:

@@ -75,4 +75,9 @@ def _when_wrapped(parent: torch.nn.Module, _: str, module: torch.nn.Module | Non
         return
     named = module.named_parameters(remove_duplicate=False)
     if names := [name for name, parameter in named if isinstance(parameter, Weight)]:
+        from wholestore.embedding.join import (
+            watch_joins,  # which needs the modules, as they do this
+        )
+
         _torch.hide_from_ddp(parent, names)
+        watch_joins()
