@@ -1,7 +1,7 @@
 """What the weight needs of torch's private names, so that an upgrade fails here first.
 
-The names that only the compiler, FSDP, the checkpoint helpers or `Join` can exercise are tested with
-those: in test_compiled.py, and in test_fsdp.py and test_join.py of tests/integrations.
+The names that only the compiler, FSDP, the checkpoint helpers or `Join` can exercise are tested
+with those: in test_compiled.py, and in test_fsdp.py and test_join.py of tests/integrations.
 """
 
 import copy

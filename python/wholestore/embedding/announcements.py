@@ -118,17 +118,17 @@ class Announcements:
             {key: _plain(value) for key, value in group.items() if _is_number(value)}
             for group in optimizer.param_groups
         ]
-        found_inf = getattr(optimizer, "found_inf", None)
-        return name, settings, None if found_inf is None else float(found_inf)
+        scaler = {name: getattr(optimizer, name, None) for name in ("found_inf", "grad_scale")}
+        return name, settings, {n: float(value) for n, value in scaler.items() if value is not None}
 
-    def prepare_step(self, name: str, settings: list[Any], found_inf: float | None) -> Repeat:
+    def prepare_step(self, name: str, settings: list[Any], scaler: dict[str, float]) -> Repeat:
         if name not in self._stepped:  # this rank had no batch at all
             gc.collect()
             found = [each for each in gc.get_objects() if self._is_named(each, name)]
             if len(found) != 1:
                 raise InvalidValueError(f"it has {len(found)} optimizers like the others', not one")
             self._stepped[name] = found[0]
-        return functools.partial(_step_tables, self._stepped[name], settings, found_inf)
+        return functools.partial(_step_tables, self._stepped[name], settings, scaler)
 
     def _name(self, optimizer: torch.optim.Optimizer) -> str:
         places = [self._places[w.trained] for w in weights_in(parameters_of(optimizer))]
@@ -154,22 +154,20 @@ class Announcements:
         return [TableGradient(self._weights[n].trained.table, averaged) for n, averaged in tables]
 
 
-def _step_tables(optimizer: Any, settings: list[dict[str, Any]], found_inf: float | None) -> None:
+def _step_tables(optimizer: Any, settings: list[dict[str, Any]], scaler: dict[str, float]) -> None:
     """With the others' settings, since their schedule has gone on, and with no dense gradient."""
     groups, parameters = optimizer.param_groups, parameters_of(optimizer)
     own = [
         {key: group[key] for key in theirs} for group, theirs in zip(groups, settings, strict=True)
     ]
     gradients = {p: p.grad for p in parameters if not isinstance(p, Weight)}
-    scaler = {}
-    if found_inf is not None:
-        scaler["found_inf"] = torch.tensor(found_inf, device=weights_in(parameters)[0].device)
+    device = weights_in(parameters)[0].device
     try:
         for group, theirs in zip(groups, settings, strict=True):
             group.update({key: _like(group[key], value) for key, value in theirs.items()})
         for parameter in gradients:
             parameter.grad = None
-        vars(optimizer).update(scaler)
+        vars(optimizer).update({n: torch.tensor(v, device=device) for n, v in scaler.items()})
         optimizer.step()
     finally:
         for group, its in zip(groups, own, strict=True):
