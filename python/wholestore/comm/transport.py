@@ -1,15 +1,21 @@
 """The transports besides the mailbox: between GPUs, between hosts, and from a GPU by its host."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from wholestore._torch import in_one_launch
 from wholestore.comm.gloo import GlooGroup
 from wholestore.comm.payload import Payload, Transport
 from wholestore.comm.waits import Waits
 from wholestore.device.cuda import CudaRuntime
+
+_ALIGNMENT = 16
 
 
 class OwnCopy:
@@ -22,15 +28,58 @@ class OwnCopy:
 
 
 class DeviceGroup:
-    """Through NCCL."""
+    """Through NCCL, in one launch for all payloads."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
 
     def start(self, operation: str, payloads: Sequence[Payload]) -> Callable[[], object]:
-        queued = [_all_to_all(self._group, payload) for payload in payloads]
-        # These waits only order streams. With a deadline they would block the host instead.
-        return lambda: [work.wait() for work in queued]
+        if not payloads or not payloads[0].sent.is_cuda:  # on the emulator, whose group is gloo's
+            queued = [_all_to_all(self._group, payload) for payload in payloads]
+            return lambda: [work.wait() for work in queued]
+        sent, received = [], []
+        for payload in map(Payload.in_bytes, payloads):
+            sent.append(_Aligned(payload.sent, payload.sent_rows, filled=True))
+            received.append(_Aligned(payload.received, payload.received_rows, filled=False))
+
+        def queue() -> Any:
+            for source, target in zip(sent, received, strict=True):
+                work = self._group.alltoall(target.parts, source.parts, dist.AllToAllOptions())
+            return work
+
+        several = len(payloads) > 1
+        work = in_one_launch(self._group, payloads[0].sent.device, queue) if several else queue()
+
+        def finish() -> None:
+            work.wait()  # which only orders streams; with a deadline it would block the host
+            sent.clear()
+            for target in received:
+                target.copy_back()
+
+        return finish
+
+
+class _Aligned:
+    """Each rank's part of some bytes, at a multiple of 16, where NCCL moves them in wide words."""
+
+    def __init__(self, whole: torch.Tensor, sizes: Sequence[int], filled: bool) -> None:
+        self.parts, self._whole = list(whole.split_with_sizes(sizes)), None
+        starts = itertools.accumulate(sizes, initial=whole.data_ptr())
+        if not any(size and start % _ALIGNMENT for start, size in zip(starts, sizes, strict=False)):
+            return
+        padded = [each for size in sizes for each in (size, -size % _ALIGNMENT)]
+        # The other ranks count on this transfer, which needs no copy to be right.
+        with suppress(torch.OutOfMemoryError, MemoryError):
+            pieces = (staged := whole.new_empty(sum(padded))).split_with_sizes(padded)
+            if filled:
+                gaps = whole.new_empty(_ALIGNMENT)
+                pairs = zip(self.parts, padded[1::2], strict=True)
+                torch.cat([x for part, gap in pairs for x in (part, gaps[:gap])], out=staged)
+            self.parts, self._whole = list(pieces[::2]), whole
+
+    def copy_back(self) -> None:
+        if self._whole is not None:
+            torch.cat(self.parts, out=self._whole)
 
 
 class BetweenHosts:
