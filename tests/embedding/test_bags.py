@@ -254,7 +254,7 @@ def test_a_collection_waits_only_for_its_exchange(comm, memory_type, waits):
             tables(dict.fromkeys(bags, ids))
     if counts.nccl_launches or not waits:  # ranks that share a GPU also wait to stage
         assert counts.host_waits == waits
-    assert waits or counts.launches == 2
+    assert waits or counts.launches == 3  # to pack the ids, to pool, and to label them for the step
 
 
 @pytest.mark.ranks(1, 2)

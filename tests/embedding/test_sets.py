@@ -243,6 +243,29 @@ def test_a_whole_table_sends_one_row_and_one_gradient_for_each_bag(comm):
     assert (other.same_host_rows, other.same_host_bytes) == (2 * bags, 2 * bags * each_way)
 
 
+@pytest.mark.ranks(3)
+def test_stats_count_each_table_of_a_set_as_if_it_were_alone(comm, place):
+    def stats(together):
+        tables = twins(comm, {name: nn.EmbeddingBag(ROWS, 4) for name in "abc"}, **place.options)
+        optimizers = [ws.optim.SGD(m) for m in ([tables] if together else tables.children())]
+        for step in range(2):
+            ids = {
+                name: random_ids(ROWS, 6, 9 * step + n + comm.rank).view(2, 3)
+                for n, name in enumerate("abc")
+            }
+            rows = tables(ids).values() if together else [tables[name](ids[name]) for name in ids]
+            sum(rows).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        return [tables[name].table.stats() for name in "abc"]
+
+    found = stats(True), stats(False)
+    if place.memory_type == "hierarchy":  # where a stack gives the relays other rows
+        counts = [[[s.local_bytes, s.remote_rows, s.remote_bytes] for s in each] for each in found]
+        found = torch.tensor(gathered(comm, counts)).sum(0).tolist()
+    assert found[0] == found[1]
+
+
 def test_small_tables_are_balanced_by_bytes_and_then_by_number():
     sizes = [TableSize(rows, 1, True) for rows in (4000, 500, 300, 200, 400, *[1] * 6)]
     owners = choose_owners([*sizes, TableSize(5, 1, False)], 3)

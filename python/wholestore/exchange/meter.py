@@ -1,17 +1,19 @@
 """Counting the rows that a rank's calls move."""
 
-import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 
 from wholestore.bindings.constants import TALLY_COUNTERS
 from wholestore.comm.job import Job
+from wholestore.exchange.owners import Owners, int64_tensor
 from wholestore.exchange.route import Route
 
 _ID_BYTES = 8
 _PAST_ALL_ROWS = 2**63 - 1
+_MOST_HELD_IDS, _MOST_HELD_ROUTES = 2**20, 256
 _LOCAL, _SAME_HOST, _REMOTE = range(3)
 
 
@@ -98,6 +100,13 @@ class Meter:
         self._bytes[place] += rows * row_bytes
 
 
+class _HeldRoute:
+    def __init__(self, shard_rows: torch.Tensor, owners: Owners, sent: list[int], own: int) -> None:
+        self.shard_rows, self.sent, self.own = shard_rows, sent, own
+        self.runtime, self.rank = owners.runtime, owners.job.rank
+        self.starts = owners.partition.starts
+
+
 class StackMeter:
     """Counts by piece of a stack, on the device until a table's stats are read.
 
@@ -110,6 +119,9 @@ class StackMeter:
         self._before: dict[tuple[str, int], torch.Tensor] = {}
         with torch.inference_mode(False):  # since a step adds to it in place, as a CUDA graph needs
             self._before["own", 0] = torch.zeros_like(pieces)
+        # Routes are counted many at a time, since each count takes several launches.
+        self._held: dict[tuple[str, int], list[_HeldRoute]] = {}
+        self._held_ids = 0
         for meter in meters:
             meter.pending.append(self.flush)
 
@@ -120,7 +132,13 @@ class StackMeter:
         elif len(self._meters) == 1:
             self._meters[0].count(route, row_bytes, to_relays)
         else:
-            self._add("relays" if to_relays else "owners", row_bytes, self._of(route, to_relays))
+            held = self._held.setdefault(("relays" if to_relays else "owners", row_bytes), [])
+            own = 0 if to_relays else route.distinct - route.remote
+            held.append(_HeldRoute(route.shard_rows, route.owners, route.sent, own))
+            self._held_ids += route.ids.numel() + 2 * self._pieces.numel()
+            if self._held_ids > _MOST_HELD_IDS or len(held) == _MOST_HELD_ROUTES:
+                with suppress(torch.OutOfMemoryError, MemoryError):  # others may be waiting
+                    self._count_held()
 
     def count_direct(self, ids: torch.Tensor, row_bytes: int) -> None:
         """Negative ids are left out."""
@@ -135,6 +153,7 @@ class StackMeter:
         self._add("ids", id_bytes, self._spread(pieces, sizes))
 
     def flush(self) -> None:
+        self._count_held()
         for (kind, size), before in self._before.items():
             by_table = before.diff().view(-1, len(self._meters)).T.tolist()
             with torch.inference_mode(before.is_inference()):
@@ -149,15 +168,22 @@ class StackMeter:
                 else:
                     meter.count_by_owner(rows, 0, size)
 
-    def _of(self, route: Route, to_relays: bool) -> torch.Tensor:
-        """A step that takes its lookup's route finds them counted."""
-        if (before := _counted.get(route)) is None:
-            firsts = route.order.index_select(0, route.starts[: route.distinct])
-            others, own = route.ids.index_select(0, firsts).tensor_split((route.remote,))
-            before = _counted[route] = torch.searchsorted(others, self._pieces)
-            if not to_relays:
-                before += torch.searchsorted(own, self._pieces)
-        return before
+    def _count_held(self) -> None:
+        """A route's ids ascend among the other ranks', and among its own. So all can be made to."""
+        for key, held in list(self._held.items()):
+            runtime, rank = held[0].runtime, held[0].rank
+            span, firsts, counts = held[0].starts[-1] + 1, [], []
+            for number, route in enumerate(held):
+                firsts += [2 * number * span + start for start in route.starts[:-1]]
+                firsts.append((2 * number + 1) * span + route.starts[rank])
+                counts += [*route.sent, route.own]
+            ids = torch.cat([route.shard_rows[: sum(route.sent) + route.own] for route in held])
+            shifts, repeats = runtime.upload(int64_tensor([firsts, counts]))
+            ids += shifts.repeat_interleave(repeats, output_size=len(ids))
+            runs = torch.arange(2 * len(held), device=ids.device)[:, None] * span
+            self._add(*key, torch.searchsorted(ids, runs + self._pieces).sum(0))
+            del self._held[key]
+        self._held_ids = 0
 
     def _pieces_of(self, ids: torch.Tensor) -> torch.Tensor:
         """Numbered from 1."""
@@ -169,6 +195,3 @@ class StackMeter:
     def _add(self, kind: str, size: int, before: torch.Tensor) -> None:
         # Never in place, since the first count may have been made under `inference_mode`.
         self._before[kind, size] = self._before.get((kind, size), 0) + before
-
-
-_counted: weakref.WeakKeyDictionary[Route, torch.Tensor] = weakref.WeakKeyDictionary()
