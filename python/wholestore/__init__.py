@@ -38,9 +38,11 @@ from wholestore.persist.from_files import from_files
 from wholestore.persist.full_state_dict import full_state_dict
 from wholestore.persist.load import load, open
 from wholestore.persist.save import save
+from wholestore.persist.unshard import unshard
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, OneHop, ShadowSampler
+from wholestore.store.paged.shards import Disk
 from wholestore.tensor.cache_policy import CachePolicy
 from wholestore.tensor.create import create_tensor, from_local, from_tensor
 from wholestore.tensor.keyed import KeyedTensor, KeyStats, create_keyed_tensor, hash_keys
@@ -60,6 +62,7 @@ __all__ = [
     "CommunicationError",
     "Communicator",
     "DeadlineError",
+    "Disk",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",
@@ -107,5 +110,6 @@ __all__ = [
     "pin_cores",
     "save",
     "shard_embeddings",
+    "unshard",
     "use_rmm_pool",
 ]

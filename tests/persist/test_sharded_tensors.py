@@ -89,6 +89,12 @@ def test_fp8_rows_are_their_codes_times_their_scales(comm, tmp_path, name):
             assert torch.equal(padded, expected[ids] * (ids >= 0)[:, None])
     plain = ws.from_files(comm, tmp_path, key=KEY, scale=SCALE, dtype=torch.bfloat16)
     assert_same(everything(plain), expected.bfloat16())
+    disk = ws.Disk(tmp_path / "rows", memory=2**16)
+    for dtype in (None, torch.bfloat16):
+        paged = ws.from_files(
+            comm, tmp_path, key=KEY, scale=SCALE, memory_location=disk, dtype=dtype
+        )
+        assert_same(everything(paged), expected.to(dtype))
     coarser = ws.from_files(comm, tmp_path, key=KEY, scale=SCALE, quantize="int8")
     assert_same(everything(coarser), everything(table.quantize("int8")))
     on_disk = ws.from_files(comm, tmp_path, key=KEY, scale=SCALE, memory_location="disk")

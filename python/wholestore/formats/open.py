@@ -24,6 +24,8 @@ from wholestore.memory.row_format import check_dtype
 
 PathLike = str | os.PathLike[str]
 
+MODEL_FILE, MODEL_INDEX = "model.safetensors", "model.safetensors.index.json"
+
 _LEGACY_PT = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 _OPTIONS = {
     ".npy": (),
@@ -64,7 +66,7 @@ def find_files(paths: PathLike | Iterable[PathLike]) -> list[Path]:
             "itself, such as folder / '*.npy'"
         )
     for path in map(as_path, [paths] if single else paths):  # type: ignore[arg-type]
-        if shards := _shards_of_model(path):
+        if shards := shards_of_model(path):
             found += shards
         elif path.is_dir():
             found += _parts_in(path)
@@ -116,11 +118,11 @@ def _matches(pattern: str) -> list[Path]:
     return [path for path in paths if path.suffix or not path.name.startswith("_")]
 
 
-def _shards_of_model(path: Path) -> list[Path]:
+def shards_of_model(path: Path) -> list[Path]:
     """The weights of a folder that transformers wrote, or those that an index of such lists."""
-    if (whole := path / "model.safetensors").is_file() and (path / "config.json").is_file():
+    if (whole := path / MODEL_FILE).is_file() and (path / "config.json").is_file():
         return [whole]
-    index = path / "model.safetensors.index.json" if path.is_dir() else path
+    index = path / MODEL_INDEX if path.is_dir() else path
     if not (index.name.endswith(".safetensors.index.json") and index.is_file()):
         return []
     with naming(index):

@@ -47,17 +47,21 @@ def refuse_unscaled(paths: list[Path], sources: Sequence[Source]) -> None:
     model = check_alike(sources)
     if model.dtype != _CODES:
         return
-    names = zip(*(source.name.split(".")[:-1] for source in sources), strict=False)
-    module = "".join(f"{each[0]}." for each in takewhile(lambda each: len(set(each)) == 1, names))
     for path in paths:
         with naming(path):
             held = keys_of(path) or []
-        for name in held:
-            if name.startswith(module) and "scale" in name[len(module) :]:
-                raise InvalidValueError(
-                    f"the rows are {model.dtype}, and {path} holds {name}; name their scale with "
-                    "scale=, or pass scale=1 if they have none"
-                )
+        for name in scales_beside(sources, held):
+            raise InvalidValueError(
+                f"the rows are {model.dtype}, and {path} holds {name}; name their scale with "
+                "scale=, or pass scale=1 if they have none"
+            )
+
+
+def scales_beside(sources: Sequence[Source], keys: Sequence[str]) -> list[str]:
+    """The keys that name a scale inside the module whose weight the sources are."""
+    names = zip(*(source.name.split(".")[:-1] for source in sources), strict=False)
+    module = "".join(f"{each[0]}." for each in takewhile(lambda each: len(set(each)) == 1, names))
+    return [key for key in keys if key.startswith(module) and "scale" in key[len(module) :]]
 
 
 def _extents(sources: Sequence[Source]) -> list[Extent]:

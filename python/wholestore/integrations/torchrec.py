@@ -1,10 +1,12 @@
 """TorchRec's `EmbeddingBagCollection` over wholestore's tables."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torchrec
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, data_type_to_dtype
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
@@ -13,6 +15,7 @@ from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.collection import EmbeddingCollection
 from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.persist.unshard import PLAIN_FORMS, PlainForm, Replacements
 from wholestore.tensor.create import create_tensor
 
 __all__ = ["EmbeddingBagCollection"]
@@ -178,3 +181,17 @@ def _check_configs(configs: list[EmbeddingBagConfig], is_weighted: bool) -> None
                 f"table {config.name!r} pools by {config.pooling.name}; it must be SUM, or without "
                 "is_weighted also MEAN"
             )
+
+
+def _torchrecs_attributes(module: EmbeddingBagCollection, new: Replacements) -> dict[str, Any]:
+    """Those that TorchRec's own module has beyond any module's. It calls the same bags."""
+    configs = copy.deepcopy(module.embedding_bag_configs())
+    theirs = torchrec.EmbeddingBagCollection(configs, module.is_weighted(), torch.device("meta"))
+    common = vars(torch.nn.Module())
+    own = {name: value for name, value in vars(theirs).items() if name not in common}
+    return own | {"_device": torch.device("cpu")}
+
+
+PLAIN_FORMS[EmbeddingBagCollection] = PlainForm(
+    torchrec.EmbeddingBagCollection, _torchrecs_attributes
+)

@@ -27,11 +27,12 @@ from wholestore.store.codec import Plain, codec_for
 from wholestore.store.copies import encoded, filled, rows_per_block
 from wholestore.store.file_rows import FileRows
 from wholestore.store.ids import RangeIds
+from wholestore.store.paged.shards import Disk
 from wholestore.store.shards import MemoryShards
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.cache_policy import CachePolicy, set_policy
 from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk, stored_dtype
-from wholestore.tensor.on_disk import build_on_disk
+from wholestore.tensor.on_disk import build_on_disk, build_paged
 from wholestore.tensor.whole_tensor import WholeTensor
 
 _MOST_READS = 16
@@ -48,7 +49,7 @@ def from_files(
     file_dtype: Any = None,
     row_shape: int | Sequence[int] | None = None,
     memory_type: str = "auto",
-    memory_location: str = "cpu",
+    memory_location: str | Disk = "cpu",
     dtype: torch.dtype | None = None,
     quantize: str | None = None,
     partition: Iterable[int] | None = None,
@@ -69,15 +70,17 @@ def from_files(
         file_dtype: Of raw binary.
         row_shape: Of raw binary.
         memory_type: As for `create_tensor`.
-        memory_location: "cpu", "cuda", or "disk", with which the rows stay in the files.
-        dtype: What to cast the rows to. Without it, rows with a scale stay quantized.
+        memory_location: "cpu", "cuda", or "disk", with which the rows stay in the files. With a
+            `Disk` they do too, and can be trained: rows that change go to its folder.
+        dtype: What to cast the rows to. Without it, rows with a scale stay quantized, but on a
+            `Disk` become float32.
         quantize: As for `WholeTensor.quantize`, but the full-size table is never held.
         partition: Each rank's number of rows.
         cache_policy: For a cache of hot rows.
         progress: Whether rank 0 shows a bar, after a second.
 
     Returns:
-        The table, which is frozen if it is quantized or on disk.
+        The table, which is frozen if it is quantized or on "disk".
 
     Raises:
         FileError: A file cannot be read.
@@ -95,6 +98,11 @@ def from_files(
         sizes = (sum(source.shape[0] for source in sources), *model.shape[1:])
         numbers = model.dtype if scale is None else torch.float32
         owners, row = check_shape(job, stored_dtype(numbers, dtype), sizes, partition)
+        paged = isinstance(memory_location, Disk)
+        if paged and quantize is not None:
+            raise InvalidValueError(
+                "quantized rows cannot be trained; leave out quantize or the Disk"
+            )
         if scale is None and (row.dtype != numbers or quantize):
             refuse_unscaled(files, sources)
         codec = Plain(row) if quantize is None else codec_for(quantize, row)
@@ -103,16 +111,20 @@ def from_files(
                 f"rows on disk stay {model.dtype}; leave out dtype and quantize, and pass "
                 "dtype to gather(), or call quantize() on the table"
             )
-        in_place = rows_in_place(files, sources, scale) if on_disk or scale is not None else None
-        if in_place is not None and dtype is None and quantize is None:
+        stays = on_disk or paged
+        in_place = rows_in_place(files, sources, scale) if stays or scale is not None else None
+        if in_place is not None and dtype is None and quantize is None and not paged:
             codec = in_place.codec
         vote.signature = f"{len(sources)} files, {describe(owners, row, cache_policy)}"
-        vote.signature += f", {codec.name}" * bool(codec.name) + ", on disk" * on_disk
+        vote.signature += f", {codec.name}" * bool(codec.name) + ", on disk" * stays
         if scale is not None:
             vote.signature += f", scale={scale.tolist() if torch.is_tensor(scale) else scale}"
 
-    if in_place is not None and on_disk:
+    if in_place is not None and stays:
         _verify_together(job, sources)
+        if isinstance(memory_location, Disk):
+            place = memory_type, memory_location
+            return build_paged(job, "from_files", *place, owners, row, in_place, cache_policy)
         return build_on_disk(job, "from_files", memory_type, owners, lambda: in_place, cache_policy)
     placement = choose_placement(job, "from_files", memory_type, memory_location)
     _verify_together(job, sources)
