@@ -108,10 +108,11 @@ def test_fp8_rows_are_their_codes_times_their_scales(comm, tmp_path, name):
     assert_same(out, expected.bfloat16())
 
 
-def test_a_scale_for_each_block_is_that_of_a_short_row(comm):
+@pytest.mark.parametrize("memory_type", ["auto", "distributed"])
+def test_a_scale_for_each_block_is_that_of_a_short_row(comm, memory_type):
     full = random_rows(9, 12) * torch.tensor([1e-3, 1, 1e3]).repeat_interleave(4)
     expected = everything(ws.from_tensor(comm, full.view(27, 4)).quantize("fp8")).view(9, 12)
-    table = ws.from_tensor(comm, full).quantize("fp8/4")
+    table = ws.from_tensor(comm, full, memory_type=memory_type).quantize("fp8/4")
     assert_same(everything(table), expected)
     bags = ws.EmbeddingBag(table, mode="sum").requires_grad_(False)
     pooled = bags(torch.tensor([[1, 8]], device=comm.device))

@@ -17,7 +17,7 @@ from wholestore.exchange.route import Route
 from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
-from wholestore.store.codec import Quantized
+from wholestore.store.codec import Plain, Quantized
 from wholestore.store.decoded import MappedDecodedSource
 from wholestore.store.distinct import distinct_ids, distinct_keys
 from wholestore.store.keyed.finder import Finder, KeyFetch, OwnRows, members_on, owners_for
@@ -249,10 +249,11 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
         kind: tuple[type[Reader], object]
         form: tuple[object, ...]
         by_slot = source.by_slot if isinstance(source, LocatedSource) else source
-        if isinstance(by_slot, MappedSource | MappedDecodedSource):
+        in_kernels = isinstance(table.codec, Plain | Quantized)  # others need a source to decode
+        if in_kernels and isinstance(by_slot, MappedSource | MappedDecodedSource):
             form = table.row.dtype, table.codec.name
             kind = (SlotReader, (table.job, form)) if table.keyed else (Reader, form)
-        elif table.exchanges and shards.in_memory and not table.caching.rows:
+        elif in_kernels and table.exchanges and shards.in_memory and not table.caching.rows:
             form = table.row.dtype, math.prod(table.row.shape), table.codec.name
             kind = _stack_reader(table, modes[table]), (table.job, type(table.exchange), form)
         else:
