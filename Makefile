@@ -43,7 +43,7 @@ test-simulated-briefly: simulator
 
 cuda-torch: build/torch-$(TORCH)/installed
 
-simulator: .venv/installed emulator cuda-torch
+simulator: .venv/installed .venv/torchrec emulator cuda-torch
 	cmake --build build/emulator --target simulator
 
 emulator: .venv/test .venv/installed build/headers/installed

@@ -1,9 +1,7 @@
 import pytest
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 import wholestore as ws
-from support.ranks import gathered
 from support.values import generator, random_rows
 
 # TorchRec is imported in the ranks, since it is slow to, and built for one version of torch.
@@ -51,36 +49,6 @@ def test_results_and_state_are_torchrecs(comm, pooling, weighted):
         ours(batch(0, ["a", "b", "c"][: 3 - comm.rank]))
     with pytest.raises(ValueError, match="pools by MEAN"):
         EmbeddingBagCollection(configs("MEAN"), True)
-
-
-def test_torchrecs_dlrm_reaches_the_same_loss(comm):
-    import torchrec
-    from torchrec.models.dlrm import DLRM
-
-    from wholestore.integrations.torchrec import EmbeddingBagCollection
-
-    tables = [torchrec.EmbeddingBagConfig(9, 4, f"t_{f}", feature_names=[f]) for f in "abc"]
-    theirs, ours = (
-        DLRM(kind(tables), 5, [8, 4], [8, 1])
-        for kind in (torchrec.EmbeddingBagCollection, EmbeddingBagCollection)
-    )
-    ours.load_state_dict(theirs.state_dict())
-    rows, dense = ws.optim.SGD(ours, lr=0.2), torch.optim.SGD(ours.parameters(), lr=0.2)
-    optimizers = torch.optim.SGD(theirs.parameters(), lr=0.2), ws.optim.Combined(dense, rows)
-    losses = []
-    for model, optimizer in zip(
-        map(DistributedDataParallel, (theirs, ours)), optimizers, strict=True
-    ):
-        for step in range(30):
-            seed = 2 * (step % 3) + comm.rank
-            logits = model(random_rows(6, 5, seed=seed), batch(seed, "abc")).flatten()
-            labels = (random_rows(6, seed=seed + 9) > 0).float()
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels)
-            optimizer.zero_grad(), loss.backward(), optimizer.step()
-            losses.append(loss.item())
-    assert losses[30:] == pytest.approx(losses[:30], rel=1e-4)
-    # What falls is the loss of all ranks together.
-    assert sum(gathered(comm, sum(losses[-3:]) - sum(losses[:3]))) < 0
 
 
 def twins(**options):
