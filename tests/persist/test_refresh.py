@@ -454,3 +454,51 @@ def test_a_copy_that_a_cuda_graph_writes_to_is_loaded_in_full(comm, tmp_path):
     graph.replay()
     ws.load(tmp_path, {"t": copy})
     assert_same(contents(copy), contents(trained))
+
+
+def step_with(optimizer_class, embedding):
+    optimizer = optimizer_class(embedding.parameters(), lr=1.0)
+    yield
+    embedding([0]).sum().backward()
+    optimizer.step()
+    yield
+
+
+WRITES = {
+    "init": lambda embedding: torch.nn.init.zeros_(embedding.weight),
+    "in place": lambda embedding: embedding.weight.data.mul_(2),
+    "slice": lambda embedding: embedding.weight.data[:2].zero_(),
+    "reset": lambda embedding: embedding.reset_parameters(),
+    "max_norm": lambda embedding: ws.Embedding(embedding.weight, max_norm=0.1)([0]),
+    "state": lambda embedding: embedding.load_state_dict({"weight": torch.ones(ROWS, WIDTH)}),
+    "add": lambda embedding: embedding.weight.scatter_add(torch.ones(1, WIDTH), [0]),
+}
+
+
+@pytest.mark.backends("cpu")
+def test_a_load_undoes_each_way_to_write_to_a_weight(comm, tmp_path):
+    ws.save(tmp_path, {"e": (trained := new_table(comm, False))})
+    copy = ws.Embedding(new_table(comm, False))
+    for way in (*WRITES.values(), torch.optim.SGD, torch.optim.Adam, ws.optim.Adagrad):
+        steps = step_with(way, copy) if isinstance(way, type) else (way(copy) for _ in range(2))
+        next(steps)
+        ws.load(tmp_path, {"e": copy})
+        refresh(tmp_path, {"e": copy})
+        next(steps)
+        comm.barrier()
+        assert not contents(copy.weight).equal(contents(trained))
+        ws.load(tmp_path, {"e": copy})
+        assert_same(contents(copy.weight), contents(trained))
+        comm.barrier()
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_copy_on_a_disk_follows(comm, tmp_path, keyed):
+    save_uncompacted(path := tmp_path / "run", {"t": (trained := new_table(comm, keyed))})
+    copy = ws.open(comm, path, memory_location=ws.Disk(tmp_path / "disk", memory=2**20))["t"]
+    for step in range(3):
+        change(comm, trained, step)
+        save_uncompacted(path, {"t": trained})
+        refresh(path, {"t": copy})
+        assert_same(contents(copy), contents(trained))
