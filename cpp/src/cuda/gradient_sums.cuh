@@ -35,17 +35,16 @@ __device__ void add_pack(Pack<float, N>& sum, const Pack<float, N>& term) {
   for (int k = 0; k < N; ++k) sum.values[k] += term.values[k];
 }
 
-// Adds pack(first) to pack(end - 1), in that order.
-template <int N, class PackAt>
-__device__ Pack<float, N> sum_packs(Pack<float, N> sum, int32_t first, int32_t end, PackAt pack) {
-#pragma unroll kGradientsInFlight
-  for (int32_t i = first; i < end; ++i) add_pack(sum, pack(i));
-  return sum;
-}
+// Where a sum needs more registers than one of plain rows does, and so would spill some.
+inline constexpr int kFewerInFlight = (kGradientsInFlight + 1) / 2;
 
-template <int N, class PackAt>
+// Of pack(first) to pack(end - 1), in that order.
+template <int N, int InFlight = kGradientsInFlight, class PackAt>
 __device__ Pack<float, N> sum_packs(int32_t first, int32_t end, PackAt pack) {
-  return sum_packs<N>(pack(first), first + 1, end, pack);
+  Pack<float, N> sum = pack(first);
+#pragma unroll InFlight
+  for (int32_t i = first + 1; i < end; ++i) add_pack(sum, pack(i));
+  return sum;
 }
 
 template <int N>
@@ -61,7 +60,7 @@ __device__ Pack<float, N> load_term(const GradientTerm& term, int64_t column) {
 // What a team needs of its group. No load for it waits for another.
 struct Group {
   int32_t first, end;  // of its places
-  const float* head;   // its first gradient, where there is a list of addresses
+  const float* only;   // its gradient, if it has one id and that is listed in `heads`
 };
 
 // Some of the groups, whose rows have one width.
@@ -104,7 +103,9 @@ struct GradientSums {
   uintptr_t alignment(int64_t width) const;
 
   __device__ Group group(int64_t index) const {
-    return {groups.starts[index], groups.starts[index + 1], has_heads() ? heads[index] : nullptr};
+    const int32_t first = groups.starts[index], end = groups.starts[index + 1];
+    const float* head = has_heads() ? heads[index] : nullptr;
+    return {first, end, end - first == 1 ? head : nullptr};
   }
 
   // The route knows the id only as it was stacked, so an earlier report is the better one.
@@ -116,8 +117,8 @@ struct GradientSums {
   template <int N>
   __device__ Pack<float, N> of_places(int32_t first, int32_t end, int64_t column) const {
     if (rows.weighted()) {
-      return sum_packs<N>(first, end,
-                          [&](int32_t i) { return load_term<N>(rows.term(i), column); });
+      return sum_packs<N, kFewerInFlight>(
+          first, end, [&](int32_t i) { return load_term<N>(rows.term(i), column); });
     }
     return sum_packs<N>(first, end, [&](int32_t i) { return load<float, N>(rows[i] + column); });
   }
@@ -127,15 +128,14 @@ struct GradientSums {
     const int32_t first = group.first, end = group.end;
     const int32_t chunks = (end - first) / kGradientChunk, rest = first + chunks * kGradientChunk;
     Pack<float, N> sum{};
-    if (has_heads() && chunks == 0) {
-      sum = sum_packs<N>(load<float, N>(group.head + column), first + 1, end,
-                         [&](int32_t i) { return load<float, N>(rows[i] + column); });
+    if (group.only != nullptr) {
+      sum = load<float, N>(group.only + column);
     } else if (rest < end) {
       sum = of_places<N>(rest, end, column);
     }
     if (chunks > 0) {
       const float* sums = chunk_sums + first / kGradientChunk * chunk_stride + column;
-      Pack<float, N> full = sum_packs<N>(
+      Pack<float, N> full = sum_packs<N, kFewerInFlight>(
           0, chunks, [&](int32_t i) { return load<float, N>(sums + i * chunk_stride); });
       if (rest < end) add_pack(full, sum);
       sum = full;

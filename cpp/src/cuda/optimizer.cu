@@ -74,14 +74,14 @@ constexpr int64_t kMostUpdateBlocks = 16384;
 // Every thread of the block calls this. One in each team advances its row's state, for all.
 template <class Weight, int N>
 __device__ RowStep begin_rows(const GradientSums& sums, const Target& target, Teams teams,
-                              int64_t width, Group group, int64_t row, bool active) {
+                              int width, Group group, int64_t row, bool active) {
   __shared__ float partial_sums[kBlockThreads];
   __shared__ RowStep steps[kBlockThreads];
   const Update& update = target.update;
   float total = 0;
   if (active && update.rule == Rule::rowwise_adagrad) {
     const Weight* weights = reinterpret_cast<Weight*>(target.weights) + row * width;
-    for (int64_t column = teams.lane() * N; column < width; column += teams.size() * N) {
+    for (int column = teams.lane() * N; column < width; column += teams.size() * N) {
       const Pack<float, N> sum = sums.scaled<N>(group, column);
       const Pack<Weight, N> weight = load<Weight, N>(weights + column);
 #pragma unroll
@@ -103,12 +103,12 @@ __device__ RowStep begin_rows(const GradientSums& sums, const Target& target, Te
 }
 
 template <class Weight, int N>
-__device__ void update_row(const GradientSums& sums, const Target& target, Teams teams,
-                           int64_t width, uint32_t index, Group group, int64_t row, RowStep step) {
+__device__ void update_row(const GradientSums& sums, const Target& target, Teams teams, int width,
+                           uint32_t index, Group group, int64_t row, RowStep step) {
   const Update& update = target.update;
   Weight* shard = reinterpret_cast<Weight*>(target.weights);
   const uint64_t key = update.row_key(row);
-  for (int64_t column = teams.lane() * N; column < width; column += teams.size() * N) {
+  for (int column = teams.lane() * N; column < width; column += teams.size() * N) {
     const int64_t at = row * width + column;
     Pack<Weight, N> weights = load<Weight, N>(shard + at);
     Pack<float, N> mean{}, squares{};
@@ -134,17 +134,18 @@ __device__ void update_row(const GradientSums& sums, const Target& target, Teams
 // Left to itself, the compiler spills registers to fit more blocks on a multiprocessor.
 template <class Weight, int N>
 __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
-    update_rows_kernel(const Target* __restrict__ targets, const int64_t* __restrict__ first_groups,
-                       int tables, int64_t width, bool has_row_state, GradientSums sums,
+    update_rows_kernel(const Target* targets, const int64_t* __restrict__ first_groups, int tables,
+                       int width, bool has_row_state, GradientSums sums,
                        const int64_t* __restrict__ shard_rows, Teams teams, BadId* report) {
   sums.pass_on_bad_id(report);
   // There are fewer than 2^31 groups, and numbers of 64 bits would cost the registers of a load.
+  // Groups and columns have 32 bits, since with 64 the kernel would spill registers.
   const uint32_t end = first_groups[tables], stride = gridDim.x * teams.in_block();
 #pragma unroll 1
-  for (uint32_t first = first_groups[0] + blockIdx.x * teams.in_block(); first < end;
-       first += stride) {
+  for (uint32_t wanted = first_groups[0] + blockIdx.x * teams.in_block() + teams.index();
+       wanted - teams.index() < end; wanted += stride) {
     // The group, its row and its table are found side by side, and then all rows are read at once.
-    const uint32_t wanted = first + teams.index(), index = wanted < end ? wanted : end - 1;
+    const uint32_t index = wanted < end ? wanted : end - 1;
     const Group group = sums.group(index);
     const int64_t stacked_row = shard_rows[index];
     const Target& target = targets[last_not_above(first_groups, tables, index)];
@@ -153,7 +154,7 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
     const RowStep step = has_row_state
                              ? begin_rows<Weight, N>(sums, target, teams, width, group, row, active)
                              : RowStep{target.update.learning_rate, target.update.epsilon};
-    if (active) update_row<Weight, N>(sums, target, teams, width, index, group, row, step);
+    if (active) update_row<Weight, N>(sums, target, teams, width, wanted, group, row, step);
   }
 }
 
@@ -173,8 +174,8 @@ void update_alike(std::span<const TableUpdate> tables, Targets targets, const Gr
       const Teams teams(width / N);
       const int64_t blocks = ceil_div(sums.groups.most_groups, teams.in_block());
       launch_blocks(update_rows_kernel<Weight, N>, std::min(blocks, kMostUpdateBlocks), execution,
-                    targets.records, targets.first_groups, static_cast<int>(targets.count), width,
-                    has_row_state, sums, shard_rows, teams, report);
+                    targets.records, targets.first_groups, static_cast<int>(targets.count),
+                    static_cast<int>(width), has_row_state, sums, shard_rows, teams, report);
     });
   });
 }
