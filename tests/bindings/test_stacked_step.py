@@ -9,7 +9,7 @@ import torch
 from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.bindings.constants import ABSENT_ID, GRADIENT_CHUNK, Element, Rule
-from wholestore.bindings.optimizer import GradientGroups, StepTables, apply_updates
+from wholestore.bindings.optimizer import GradientGroups, UpdatePlan, apply_updates
 from wholestore.embedding.rule import Target, UpdateRule
 
 pytestmark = pytest.mark.ranks(1)
@@ -35,8 +35,10 @@ def update(comm, groups, shard_rows, tables):
     ]
     firsts, rules = ([table[field] for table in tables] for field in (1, 2))
     places = range(len(tables))
-    step = StepTables(targets, rules).prepare(
-        groups, shard_rows, places, firsts, [1] * len(tables), {}
+    step = (
+        UpdatePlan(targets)
+        .begin(rules)
+        .prepare(groups, shard_rows, places, firsts, [1] * len(tables), {})
     )
     apply_updates(runtime_of(comm).backend, [step])
 
@@ -44,8 +46,8 @@ def update(comm, groups, shard_rows, tables):
 def as_table(rows):
     if rows is None:
         return None
-    shards = SimpleNamespace(first=0, own=SimpleNamespace(view=view_of(rows)))
-    return SimpleNamespace(shards=shards, why_frozen=None, writes=0)
+    shards = SimpleNamespace(first=0, paged=False, own=SimpleNamespace(view=view_of(rows)))
+    return SimpleNamespace(shards=shards, keyed=False, why_frozen=None, writes=0)
 
 
 def grouped(comm, ids, table_rows, gradients, scale=1.0):

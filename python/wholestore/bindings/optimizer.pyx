@@ -1,12 +1,15 @@
 """Summing gradient rows, and updating shards with them."""
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
+from libcpp.algorithm cimport lower_bound
 from libcpp.span cimport span
 from libcpp.vector cimport vector
 
 from wholestore.bindings cimport core
-from wholestore.bindings.backend cimport Backend, Call, address, address_or_null, begin
-from wholestore.bindings.rows cimport TableView
+from wholestore.bindings.backend cimport Backend, Call, address, address_or_null, begin, id_view
+from wholestore.bindings.rows cimport PartitionView, TableView
+
+from wholestore.bindings.constants import SUMMARY_FIRST_OWNER
 
 
 cdef class GradientGroups:
@@ -21,12 +24,62 @@ cdef class GradientGroups:
     cdef core.GradientGroups groups
     cdef vector[core.GradientArray] arrays
     cdef object keep
+    cdef core.Execution spare  # workspace that an update may use
+    cdef readonly object memory
 
     def __init__(self, Backend backend, order, starts, summary, rows, int64_t width, float scale):
+        self.memory = order, starts, summary
+        self.groups.most_groups = starts.numel() - 1
+        self.groups.order = <int32_t*>address(order)
+        self.groups.starts = <int32_t*>address(starts)
+        self.groups.summary = <int64_t*>address(summary)
+        self.take(backend, rows, order.numel(), width, scale)
+
+    @staticmethod
+    def of_lone_rank(
+        Backend backend, PartitionView partition, int64_t bound, ids, rows, width, scale, empty
+    ):
+        """Routes ids below `bound` itself, in one allocation, and leaves out negative ones.
+
+        `empty(shape)` gives its `memory` of int64, which begins with the route's
+        `shard_rows` and then its summary.
+        """
+        cdef GradientGroups self = GradientGroups.__new__(GradientGroups)
+        cdef core.IdView wanted = id_view(ids)
+        cdef int64_t count = wanted.count, summary = SUMMARY_FIRST_OWNER + 1
+        cdef int64_t arrays = (count + summary + (3 * count + 2) // 2 + 31) // 32 * 32
+        self.spare.workspace_bytes = route_workspace(backend, count, bound)
+        self.memory = empty((arrays + self.spare.workspace_bytes // 8,))
+        cdef core.Route route
+        route.shard_rows = <int64_t*>address(self.memory)
+        route.summary = route.shard_rows + count
+        route.slots = <int32_t*>(route.summary + summary)
+        route.order, route.starts = route.slots + count, route.slots + 2 * count
+        self.spare.workspace = <core.byte*>(route.shard_rows + arrays)
+        self.groups.most_groups, self.groups.summary = count, route.summary
+        self.groups.order, self.groups.starts = route.order, route.starts
+        self.take(backend, rows, count, width, scale)
+
+        cdef core.Routing routing
+        cdef core.Skips skips
+        routing.partition, routing.rows, routing.own_end = partition.view, bound, bound
+        skips.negative = True
+        cdef Call call = self.begin_call()
+        while call.pending():
+            with nogil:
+                call.needed = backend.native.route(routing, wanted, skips, route, call.execution)
+        return self
+
+    cdef Call begin_call(self):
+        cdef Call call = begin(self.backend)
+        call.execution.workspace = self.spare.workspace
+        call.execution.workspace_bytes = self.spare.workspace_bytes
+        return call
+
+    cdef take(self, Backend backend, rows, int64_t ids, int64_t width, float scale):
         cdef core.GradientArray array
         self.backend = backend
-        rows = tuple(rows)
-        self.keep = (order, starts, summary, rows)
+        self.keep = rows = tuple(rows)
         for part in rows if width else ():
             if not isinstance(part, tuple):
                 part = part, width, None, None, None
@@ -39,56 +92,106 @@ cdef class GradientGroups:
             if array.count:
                 self.arrays.push_back(array)
         self.groups.arrays = span[core.GradientArray](self.arrays.data(), self.arrays.size())
-        self.groups.width = width
-        self.groups.most_groups = starts.numel() - 1
-        self.groups.order = <int32_t*>address(order)
-        self.groups.starts = <int32_t*>address(starts)
-        self.groups.summary = <int64_t*>address(summary)
-        self.groups.scale = scale
-        if width and self.groups.rows() != order.numel():
-            raise ValueError(f"{order.numel()} ids have {self.groups.rows()} gradient rows")
+        self.groups.width, self.groups.scale = width, scale
+        if width and self.groups.rows() != ids:
+            raise ValueError(f"{ids} ids have {self.groups.rows()} gradient rows")
 
     def sum(self, out):
         """Writes each group's scaled sum to a row of `out`, as far as that has rows."""
         cdef core.GradientGroups groups = self.groups
         groups.most_groups = min(groups.most_groups, <int64_t>out.shape[0])
         cdef float* sums = <float*>address(out)
-        cdef Call call = begin(self.backend)
+        cdef Call call = self.begin_call()
         while call.pending():
             with nogil:
                 call.needed = self.backend.native.sum_gradients(groups, sums, call.execution)
 
 
+cdef class Located:
+    """Where the rows and the state of some targets lie. It keeps that memory alive."""
+
+    cdef vector[core.TableUpdate] updates
+    cdef vector[bint] moves  # from step to step
+    cdef list shards, views
+
+    def __init__(self, list targets):
+        self.shards = [[t if t is None else t.shards for t in each.tables] for each in targets]
+        self.views = []
+        self.updates.resize(len(targets))
+        for place, target in enumerate(targets):
+            moves = target.tables[0].keyed or self.shards[place][0].paged
+            self.moves.push_back(moves)
+            self.updates[place].replay.step = <int64_t*>address_or_null(target.step_on_device)
+            if not moves:
+                self.find(place, &self.updates[place], self.views)
+
+    cdef find(self, Py_ssize_t place, core.TableUpdate* table, list keep):
+        own, mean, squares, steps, powers = self.shards[place]
+        cdef TableView view = own.own.view
+        keep.append(view)
+        table.shard, table.update.first_row = view.view, own.first
+        table.update.row_ids = <int64_t*>address_or_null(view.row_ids)
+        table.update.mean = <float*>own_rows(mean, keep)
+        table.update.squares = <float*>own_rows(squares, keep)
+        table.update.row_steps = <int32_t*>own_rows(steps, keep)
+        table.update.row_powers = <float*>own_rows(powers, keep)
+
+
+cdef class UpdatePlan:
+    """An optimizer's targets, as in embedding/rule.py. There may be hundreds of them."""
+
+    cdef list targets, tables, states
+    cdef vector[Py_ssize_t] groups
+    cdef Located located
+
+    def __init__(self, list targets):
+        self.targets, self.states = targets, [target.state for target in targets]
+        self.tables = [table for target in targets for table in target.tables if table is not None]
+        self.groups = [target.group for target in targets]
+
+    def forget(self):
+        """After a table has changed its parts."""
+        self.located = None
+
+    def begin(self, list rules, bint recorded=False):
+        """Begins a write to every table, as `Table.writable` does, and raises what that raises.
+
+        Each group has an UpdateRule. With `recorded`, a CUDA graph is being captured.
+        """
+        cdef StepTables step = StepTables.__new__(StepTables)
+        step.plan, step.located = self, self.located
+        if step.located is None:
+            self.located = step.located = Located(self.targets)
+        for table in self.tables:
+            if recorded or table.why_frozen:
+                table.writable()
+            else:
+                table.writes += 1
+        step.keep = rules
+        step.rules.resize(len(rules))
+        step.settings.resize(len(rules))
+        for index, rule in enumerate(rules):
+            read_rule(rule, &step.rules[index], &step.settings[index])
+        return step
+
+
+cdef read_rule(rule, core.TableUpdate* table, core.Settings* settings):
+    table.update.rule, table.update.decoupled = <core.Rule><int32_t>rule.kind, rule.decoupled
+    table.replay.settings = <core.Settings*>address_or_null(rule.on_device)
+    if rule.on_device is None:  # else a setting may be a tensor that must not be waited for
+        settings.learning_rate, settings.rate_decay = rule.learning_rate, rule.rate_decay
+        settings.weight_decay, settings.epsilon = rule.weight_decay, rule.epsilon
+        settings.beta1, settings.beta2 = rule.beta1, rule.beta2
+
+
 cdef class StepTables:
-    """The tables of one step. The loops over them are compiled, since there may be hundreds.
+    """The tables of one step, which a `close()` on another thread leaves in place."""
 
-    Each target is a Target, and each rule an UpdateRule, of embedding/rule.py. Making this begins
-    a write to every table, as `Table.writable` does, and raises what that raises. With `recorded`,
-    a CUDA graph is being captured.
-    """
-
-    cdef list targets, rules
-    cdef list shards  # of each target's five tables, which a `close()` on another thread leaves us
+    cdef UpdatePlan plan
+    cdef Located located
+    cdef vector[core.TableUpdate] rules
     cdef vector[core.Settings] settings
-
-    def __init__(self, list targets, list rules, bint recorded=False):
-        cdef core.Settings settings
-        self.targets, self.rules, self.shards = targets, rules, []
-        for rule in rules:
-            if rule.on_device is None:  # else a setting may be a tensor that must not be waited for
-                settings.learning_rate, settings.rate_decay = rule.learning_rate, rule.rate_decay
-                settings.weight_decay, settings.epsilon = rule.weight_decay, rule.epsilon
-                settings.beta1, settings.beta2 = rule.beta1, rule.beta2
-            self.settings.push_back(settings)
-        for target in targets:
-            for table in <tuple>target.tables:
-                if table is None:
-                    self.shards.append(None)
-                elif recorded or table.why_frozen:
-                    self.shards.append(table.writable())
-                else:
-                    self.shards.append(table.shards)
-                    table.writes += 1
+    cdef object keep
 
     def prepare(self, GradientGroups gradients, shard_rows, places, first_rows, used, dict caches):
         """Allocates all that the update of one stack needs, and changes nothing.
@@ -98,49 +201,42 @@ cdef class StepTables:
         `caches` has for some places a cache's rows and each group's slot there.
         """
         cdef PreparedUpdate update = PreparedUpdate.__new__(PreparedUpdate)
-        cdef core.TableUpdate table
-        update.gradients, update.call = gradients, begin(gradients.backend)
+        cdef core.TableUpdate* table
+        cdef Py_ssize_t place
+        update.gradients, update.call = gradients, gradients.begin_call()
         update.rows = <int64_t*>address(shard_rows)
         update.keep = [self, shard_rows, caches]
+        update.tables.reserve(len(places))
         for place, first in zip(places, first_rows):
-            table = self.table_update(place, used[place], update.keep)
+            update.tables.push_back(self.located.updates.at(place))
+            table = &update.tables.back()
             table.first_stacked_row = first
+            if self.located.moves[place]:
+                self.located.find(place, table, update.keep)
+            self.follow_rule(place, used[place], table)
             if caches and (cached := caches.get(place)) is not None:
                 table.update.cache_rows = (<TableView?>cached[0]).view.base
                 table.update.cache_slots = <int32_t*>address(cached[1])
-            update.tables.push_back(table)
-        if needed := update_workspace(gradients.backend, update.tables, gradients.groups):
+        cdef size_t needed = update_workspace(gradients.backend, update.tables, gradients.groups)
+        if needed > gradients.spare.workspace_bytes:
             update.call.lend(needed)
         return update
 
     def count_step(self, used):
         """Of the tables that had a gradient, unless the GPU counts."""
-        for target, is_used in zip(self.targets, used):
-            if is_used and self.rules[target.group].on_device is None:
-                target.state["step"] += 1
+        cdef Py_ssize_t place
+        for place, state in enumerate(self.plan.states):
+            if used[place] and self.rules[self.plan.groups[place]].replay.settings == NULL:
+                state["step"] += 1
 
-    cdef core.TableUpdate table_update(self, Py_ssize_t place, bint used, list keep) except *:
-        cdef core.TableUpdate table
-        cdef core.Update* update = &table.update
-        target, shards = self.targets[place], self.shards[5 * place]
-        cdef Py_ssize_t group = target.group
-        rule = self.rules[group]
-        cdef TableView view = shards.own.view
-        keep.append(view)
-        table.shard, update.first_row = view.view, shards.first
-        update.row_ids = <int64_t*>address_or_null(view.row_ids)
-        update.rule, update.decoupled = <core.Rule><int32_t>rule.kind, rule.decoupled
-        update.mean = <float*>own_rows(self.shards[5 * place + 1], keep)
-        update.squares = <float*>own_rows(self.shards[5 * place + 2], keep)
-        update.row_steps = <int32_t*>own_rows(self.shards[5 * place + 3], keep)
-        update.row_powers = <float*>own_rows(self.shards[5 * place + 4], keep)
-        table.replay.step = <int64_t*>address_or_null(target.step_on_device)
-        table.replay.settings = <core.Settings*>address_or_null(rule.on_device)
-        update.step = used
+    cdef follow_rule(self, Py_ssize_t place, bint used, core.TableUpdate* table):
+        cdef Py_ssize_t group = self.plan.groups[place]
+        cdef core.TableUpdate* rule = &self.rules[group]
+        table.update.rule, table.update.decoupled = rule.update.rule, rule.update.decoupled
+        table.replay.settings, table.update.step = rule.replay.settings, used
         if table.replay.settings == NULL:
-            update.step += <int64_t>int(target.state["step"])
-            update.apply(self.settings[group])
-        return table
+            table.update.step += <int64_t>int(self.plan.states[place]["step"])
+            table.update.apply(self.settings[group])
 
 
 cdef void* own_rows(shards, list keep) except? NULL:
@@ -159,14 +255,30 @@ cdef size_t update_workspace(
     return backend.native.update_rows(tables, groups, NULL, nothing_lent)
 
 
-def owners_workspace(Backend backend, int64_t ids, int64_t rows, int64_t width, int64_t tables):
-    """The bytes for routing so many ids below `rows`, and for an update from two plain arrays."""
+cdef size_t route_workspace(Backend backend, int64_t ids, int64_t rows) except? 0:
     cdef core.Routing routing
     cdef core.IdView wanted
     cdef core.Skips skips
     cdef core.Route route
     cdef core.Execution nothing_lent
     routing.rows, wanted.count = rows, max(ids, 1)
+    return backend.native.route(routing, wanted, skips, route, nothing_lent)
+
+
+def count_before(shard_rows, bounds, counts):
+    """On the host. Adds to `counts` how many of a lone rank's distinct ids lie below each bound."""
+    cdef uint64_t* rows = <uint64_t*>address(shard_rows)  # so that absent ones are the greatest
+    cdef uint64_t* ends = <uint64_t*>address(bounds)
+    cdef int64_t* totals = <int64_t*>address(counts)
+    cdef uint64_t* found = rows
+    cdef int64_t index, size = shard_rows.numel()
+    for index in range(<int64_t>bounds.numel()):
+        found = lower_bound(found, rows + size, ends[index])
+        totals[index] += found - rows
+
+
+def owners_workspace(Backend backend, int64_t ids, int64_t rows, int64_t width, int64_t tables):
+    """The bytes for routing so many ids below `rows`, and for an update from two plain arrays."""
     cdef core.GradientArray array
     cdef core.GradientGroups groups
     cdef vector[core.TableUpdate] updates
@@ -174,8 +286,7 @@ def owners_workspace(Backend backend, int64_t ids, int64_t rows, int64_t width, 
     array.count = groups.most_groups = ids
     array.unit = groups.width = width
     groups.arrays = span[core.GradientArray](&array, 1)
-    routes = backend.native.route(routing, wanted, skips, route, nothing_lent)
-    return routes + update_workspace(backend, updates, groups)
+    return route_workspace(backend, ids, rows) + update_workspace(backend, updates, groups)
 
 
 def with_allocator(Backend backend, allocate):

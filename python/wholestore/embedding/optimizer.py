@@ -1,5 +1,6 @@
 """What all row optimizers share."""
 
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -71,6 +72,8 @@ class RowOptimizer(torch.optim.Optimizer):
         self._jobs: list[Job] = []  # of the members
         self._claims: dict[Job, Claim] = {}
         self._checked: list[str] = []  # the settings of each group, as the last step found them
+        self._constants: list[object] | None = None  # their values, unless one may change in place
+        self._rules: list[UpdateRule] = []
         self._prepared: PreparedTables | None = None
         groups = listed(params)
         if not groups or not isinstance(groups[0], dict):
@@ -222,7 +225,10 @@ class RowOptimizer(torch.optim.Optimizer):
         # A GradScaler sets these two for the time of the call.
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))
         with sections_of("step", self._jobs):
-            self._complete_all()
+            values, known = self._values(), self._constants or ()
+            if len(values) != len(known) or not all(map(operator.is_, values, known)):
+                self._constants = None
+                self._complete_all()
             step_tables(self._claims, self._plan, scaler)
         if self._prepared is not None:
             self._prepared.note_counts()
@@ -230,17 +236,34 @@ class RowOptimizer(torch.optim.Optimizer):
     def _plan(self, job: Job) -> Plan:
         """Inside the step's vote."""
         groups = self.param_groups
-        if not job.runtime.capturing():  # under which a setting's tensor cannot be read
+        if self._constants is None:
+            self._read_settings(job.runtime.capturing())
+        rules = self._rules.copy()
+        if self._prepared is None or not self._prepared.is_current(self.state, groups, rules):
+            members = [(m.table, self.state[m.handle], m.group) for m in self._members]
+            self._prepared = PreparedTables(members, self.state, groups, rules)
+        return self._prepared.plan(job, f"{type(self).__name__}, {self._checked}", rules)
+
+    def _values(self) -> list[object]:
+        return [value for group in self.param_groups for value in map(group.get, self.defaults)]
+
+    def _read_settings(self, capturing: bool) -> None:
+        groups = self.param_groups
+        if not capturing:  # under which a setting's tensor cannot be read
             settings = [describe_settings(group, self.defaults) for group in groups]
             if settings != self._checked:
                 for group in groups:
                     check_settings(group)
                 self._checked = settings
-        rules = list(map(self._rule, groups))
-        if self._prepared is None or not self._prepared.is_current(self.state, groups, rules):
-            members = [(m.table, self.state[m.handle], m.group) for m in self._members]
-            self._prepared = PreparedTables(members, self.state, groups, rules)
-        return self._prepared.plan(job, f"{type(self).__name__}, {self._checked}", rules)
+        self._rules = list(map(self._rule, groups))
+        if not capturing and all(map(_is_constant, values := self._values())):
+            self._constants = values
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, float | int | str)
 
 
 def step_after(closure: Callable[[], Any] | None, step: Callable[[], None]) -> Any:

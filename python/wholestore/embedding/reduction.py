@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from operator import attrgetter
@@ -53,16 +53,42 @@ class Stacks:
         self._by_width = for_sums or self.job.size > 1
         self._for_sums = for_sums
         self._layout: list[object] = []
+        self.is_stale = True  # whoever keeps it sets this when a table changes its parts
+        self.refresh()
 
     def refresh(self) -> None:
         """It raises for a table that is closed."""
-        if (layout := list(map(_LAYOUT, self.tables))) == self._layout:
-            return
+        # Among several ranks a lookup may also have changed how the gradients travel.
+        if self.is_stale or self.job.size > 1:
+            if (layout := list(map(_LAYOUT, self.tables))) != self._layout:
+                self._prepare()
+            self._layout, self.is_stale = layout, False
+
+    def divide(self, calls: Iterable[CallGradient]) -> tuple[list[int], list[list[CallGradient]]]:
+        """Whether the calls train each table, and those of them that each stack has a part in."""
+        calls, (known, used, sizes) = list(calls), self._last
+        key = (calls[0].trace.tables, calls[0].trace.trained) if len(calls) == 1 else ()
+        if key == known:  # as in most steps
+            return used, [calls[:size] for size in sizes]
+        trained: set[Table] = set()
+        by_stack: list[list[CallGradient]] = [[] for _ in self.all]
+        for call in calls:
+            trained.update(tables := list(compress(call.trace.tables, call.trace.trained)))
+            for index in set(map(self._index_of.get, tables)):
+                if index is not None:
+                    by_stack[index].append(call)
+        used = list(map(int, map(trained.__contains__, self.tables)))
+        if key and all(map(self._index_of.__contains__, key[0])):  # or it would keep others alive
+            self._last = key, used, list(map(len, by_stack))
+        return used, by_stack
+
+    def _prepare(self) -> None:
+        self._last: tuple[object, list[int], list[int]] = None, [], []
         tables, job = self.tables, self.job
         if job.runtime.capturing():
             raise InvalidValueError("take one step before capturing one, to prepare the tables")
         self.all = self._stack()
-        self.index_of = {table: n for n, each in enumerate(self.all) for table in each.members}
+        self._index_of = {table: n for n, each in enumerate(self.all) for table in each.members}
         numbers = list(zip([table.number for table in tables], self._averaged, strict=True))
         self.signature = f"tables, and whether their gradients are averaged: {numbers}"
         self.keyed = [table for table in tables if table.keyed]
@@ -80,7 +106,6 @@ class Stacks:
             table.caching.at_owner or _takes_bags(table) or (table.keyed and table.exchanges)
             for table in tables
         )
-        self._layout = layout
 
     def _stack(self) -> list[_Stacked]:
         tables, alone = self.tables, self.job.size == 1
@@ -118,29 +143,24 @@ class Reduction:
     """Made inside a vote. `deliver` follows, and then `update` or `sums`.
 
     Hold the job's section throughout. Every rank's earlier reads of the tables are
-    complete once the first vote is. The calls' other tables are left out.
+    complete once the first vote is. The stacks are fresh, and the calls' other tables are left out.
     """
 
     def __init__(self, vote: Vote, stacks: Stacks, calls: Sequence[CallGradient]) -> None:
-        stacks.refresh()
         self._operation, self._stacks = vote.operation, stacks
         vote.signature += stacks.signature
         stacks.job.runtime.before_write()
-        used: set[Table] = set()
-        by_stack: list[list[CallGradient]] = [[] for _ in stacks.all]
-        for call in joined(calls) if len(calls) > FEW_LOOKUPS else calls:
-            used.update(tables := list(compress(call.trace.tables, call.trace.trained)))
-            for index in set(map(stacks.index_of.get, tables)):
-                if index is not None:
-                    by_stack[index].append(call)
+        self._used_here, by_stack = stacks.divide(
+            joined(calls) if len(calls) > FEW_LOOKUPS else calls
+        )
         self._pushes = list(map(self._push, stacks.all, by_stack))
         prepare_pushes(vote, self._pushes)
-        self._used = vote.greatest(*map(int, map(used.__contains__, stacks.tables)))
+        self._used = vote.greatest(*self._used_here) if stacks.job.size > 1 else None
 
     @property
     def used(self) -> list[int]:
         """Whether each table has a gradient on any rank."""
-        return self._used.value
+        return self._used_here if self._used is None else self._used.value
 
     def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
         """The rows are not copied, unless their dtype or their factors call for it."""

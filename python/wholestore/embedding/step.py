@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from wholestore._torch import without_grad
-from wholestore.bindings.optimizer import StepTables
+from wholestore.bindings.optimizer import UpdatePlan
 from wholestore.comm.job import Job
 from wholestore.embedding.gradient_view import as_factor
 from wholestore.embedding.record import Claim
 from wholestore.embedding.reduction import Reduction, Stacks
-from wholestore.embedding.rule import Target, UpdateRule
+from wholestore.embedding.rule import UpdateRule
 from wholestore.errors import InvalidValueError
 from wholestore.store.call_gradient import CallGradient, captured_without_step
 from wholestore.store.keyed.stack import end_steps
@@ -22,7 +22,7 @@ class Plan(NamedTuple):
 
     settings: str
     stacks: Stacks
-    targets: list[Target]  # for each of their tables
+    updates: UpdatePlan  # of their tables
     rules: list[UpdateRule]  # for each parameter group
 
 
@@ -60,7 +60,7 @@ def _step(
         calls = claim.gradients(None if scaler.scale is None else 1 / as_factor(scaler.scale))
         if capturing or captured_without_step:
             _check_capture(plan.stacks, claim, calls)
-        tables = StepTables(plan.targets, plan.rules, capturing)
+        tables = plan.updates.begin(plan.rules, capturing)
         reduction = Reduction(vote, plan.stacks, calls)
         overflows = vote.greatest(
             overflowed or (scaler.found_inf is not None and bool(scaler.found_inf))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from wholestore.bindings.constants import TALLY_COUNTERS
+from wholestore.bindings.optimizer import count_before
 from wholestore.comm.job import Job
 from wholestore.exchange.owners import Owners, int64_tensor
 from wholestore.exchange.route import Route
@@ -126,7 +127,9 @@ class StackMeter:
             meter.pending.append(self.flush)
 
     def count(self, route: Route, row_bytes: int, to_relays: bool) -> None:
-        if route.owners.job.size == 1:  # whose counts were never read
+        if route.owners.job.size == 1 and route.owners.job.peers[0].gpu is None:
+            count_before(route.shard_rows, self._pieces, self._before["own", 0])
+        elif route.owners.job.size == 1:  # whose counts were never read
             ids = torch.where(route.shard_rows < 0, _PAST_ALL_ROWS, route.shard_rows)
             self._before["own", 0] += torch.searchsorted(ids, self._pieces)
         elif len(self._meters) == 1:

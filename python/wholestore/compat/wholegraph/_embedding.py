@@ -7,7 +7,7 @@ import torch
 
 import wholestore as ws
 from wholestore.apps.conversion.part_files import WEIGHT
-from wholestore.bindings.optimizer import StepTables
+from wholestore.bindings.optimizer import UpdatePlan
 from wholestore.compat.wholegraph._cache import WholeMemoryCachePolicy
 from wholestore.compat.wholegraph._checks import ArgumentError, check_kind, checking, id_vector
 from wholestore.compat.wholegraph._files import (
@@ -133,7 +133,9 @@ class WholeMemoryEmbedding:
                     if any(len(state) != table.count for state in states.values()):
                         raise ws.InvalidValueError("the table was resized without these states")
                     rule = self.wmb_optimizer.for_step(check_number("lr", lr))
-                    tables = StepTables([Target.of(table, rule, states, self._counts)], [rule])
+                    tables = UpdatePlan([Target.of(table, rule, states, self._counts)]).begin(
+                        [rule]
+                    )
                     gradients = [self._checked(*pair) for pair in queued]
                 with job.vote("step") as vote:
                     reduction = Reduction(vote, Stacks([table], averaged=[False]), gradients)
