@@ -18,7 +18,15 @@ from wholestore.comm.job import Job
 from wholestore.comm.topology import Peer
 
 ROWS = 60
-SHARDS = ("mapped", "mapped on the GPU", "distributed", "disk", "attached")
+# For each kind of shards, given a folder, the options with which `ws.open` makes it.
+SHARDS = {
+    "mapped": lambda _: {},
+    "mapped on the GPU": lambda _: {"memory_location": "cuda"},
+    "distributed": lambda _: {"memory_type": "distributed"},
+    "disk": lambda _: {"memory_location": "disk"},
+    "paged": lambda folder: {"memory_location": ws.Disk(folder, memory=2**14)},
+    "attached": None,
+}
 
 
 class Case(NamedTuple):
@@ -70,9 +78,7 @@ def make(comm, folder, keyed, shards, format, cached):
         with serving(comm, folder) as name:
             table = ws.attach(comm, name)["t"]
     else:
-        location = {"disk": "disk", "mapped on the GPU": "cuda"}.get(shards, "cpu")
-        kind = "distributed" if shards == "distributed" else "auto"
-        table = ws.open(comm, folder, memory_type=kind, memory_location=location)["t"]
+        table = ws.open(comm, folder, **SHARDS[shards](folder.with_name("shards")))["t"]
     if cached:
         table.set_cache_policy(ws.CachePolicy(rows=32))
         table.warm(ids[:10])
@@ -146,9 +152,11 @@ def check_writes(comm, case):
     comm.barrier()
     case.check(table)
     optimizer = ws.optim.SGD(embedding := ws.Embedding(table), lr=1, momentum=0.5)
-    for _ in range(2):
+    for expected in rows - 1, rows - 1 - 1.5:
         embedding(ids).sum().backward()
         optimizer.step()
+        assert_same(table[ids], expected)
+        comm.barrier()
         table.resize(ROWS + 10)
     assert_same(table[ids], rows - 1 - 1.5)
 
@@ -163,7 +171,9 @@ def test_every_operation_works_on_every_table(comm, tmp_path, keyed, shards, for
         shards = "mapped"
     case = make(comm, tmp_path / "first", keyed, shards, format, cached)
     check_reads(comm, case)
-    if cached and (shards == "disk" or (shards == "distributed" and comm.size > 1)):
+    if cached and (
+        case.table.memory_location == "disk" or (shards == "distributed" and comm.size > 1)
+    ):
         assert case.table.stats().cache_hits > 0
     check_search(comm, case)
     check_copies(comm, case, tmp_path / "second")

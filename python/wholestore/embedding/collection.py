@@ -1,7 +1,8 @@
 """Many features' tables as one module."""
 
+import functools
 import operator
-from collections.abc import KeysView, Mapping
+from collections.abc import KeysView, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,7 +22,9 @@ from wholestore.embedding.module_set import ModuleSet
 from wholestore.embedding.pooling import check_poolable
 from wholestore.embedding.set_stand_in import SetStandIn
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.tensor.arguments import ArrayLike, signed_keys
+from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
+from wholestore.tensor.prefetch import prefetch_rows
+from wholestore.tensor.whole_tensor import table_of
 from wholestore.tracing import traced
 
 _OPERATION = "EmbeddingCollection"
@@ -101,6 +104,36 @@ class EmbeddingCollection(torch.nn.Module):
         if by_name:
             return outside_graphs(self._look_up)(features)
         return outside_graphs(self._look_up_packed)(*inputs)
+
+    def prefetch(self, features: Mapping[str, Any] | ArrayLike, offsets: ArrayLike = None) -> None:
+        """Starts reading rows from a `Disk` for a later lookup. It changes no result.
+
+        Collective if a table is on a `Disk`, with the same features on all ranks.
+
+        Args:
+            features, offsets: As for that lookup.
+        """
+        outside_graphs(self._prefetch)(features, offsets)
+
+    def _prefetch(self, features: Any, offsets: ArrayLike) -> None:
+        known, is_packed = self._places, offsets is not None
+        if not (is_packed or (isinstance(features, Mapping) and features.keys() <= known.keys())):
+            self.refuse(InvalidValueError(f"prefetch takes a dict of {list(known)}, or packed ids"))
+        names = [name for name in known if is_packed or name in features]
+        tables = [table_of(self[name].weight, "weight") for name in names]
+
+        @functools.cache
+        def packed() -> Sequence[torch.Tensor]:
+            runtime = tables[0].runtime
+            bounds = as_ids(offsets, runtime, "offsets").view(-1)
+            starts = bounds[torch.arange(len(names)) * ((len(bounds) - 1) // len(names))]
+            return as_ids(signed_keys(features), runtime).view(-1).tensor_split(starts.tolist())[1:]
+
+        def ids_at(place: int) -> ArrayLike:
+            given = packed()[place] if is_packed else features[names[place]]
+            return given[0] if isinstance(given, tuple) else given
+
+        prefetch_rows(tables, ids_at)
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raises in place of a lookup of all features, and so on all ranks if that is collective.

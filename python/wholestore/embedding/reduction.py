@@ -276,6 +276,8 @@ class Reduction:
                 continue
             if cache.bypassed:
                 cache.expire()
+            elif place in self._stacks.paged:  # which a CPU caches too, whose update fills no cache
+                held.callback(cache.expire)
             else:
                 cached[place] = (
                     cache.rows.view,

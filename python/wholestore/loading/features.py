@@ -17,6 +17,7 @@ from wholestore.sampling.batch import Batch
 from wholestore.sampling.batches import BatchMaker
 from wholestore.store.gather import gather_together
 from wholestore.store.table import Table
+from wholestore.tensor.prefetch import prefetch_rows
 from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
 
 Source = WholeTensor | Embedding
@@ -82,11 +83,18 @@ class FeatureSet:
         self._modules = ModuleSet(list(self._embeddings.values()))
         job = maker.topology.job
         self._may_go_ahead = [p for p, table in self._tables.items() if can_prefetch(job, table)]
+        self._paged = {
+            place: table
+            for place, (_, _, name, source) in enumerate(self._features)
+            for table in [table_of(getattr(source, "weight", source), name)]
+            if table.shards.paged and can_prefetch(job, table)
+        }
 
     @property
     def collective(self) -> bool:
         """Whether reading the tables may be."""
-        return any(not table.placement.mapped for table in self._tables.values())
+        tables = *self._tables.values(), *self._paged.values()
+        return any(not table.placement.mapped for table in tables)
 
     def versions(self) -> Versions:
         return {place: table.version for place, table in self._tables.items()}
@@ -103,7 +111,10 @@ class FeatureSet:
             earlier = now
 
     def read_ahead(self, batch: Batch, versions: Versions) -> None:
-        """Adds the rows of those tables, in one exchange."""
+        """Adds the rows of those tables, in one exchange. A `Disk` starts to read the others'."""
+        if later := [place for place in self._paged if place not in versions]:
+            ids = [self._features[place].ids(batch) for place in later]
+            prefetch_rows([self._paged[place] for place in later], ids.__getitem__)
         if versions:
             self._put(batch, versions, gather_together("gather", self._gathers(batch, versions)))
 

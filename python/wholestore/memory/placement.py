@@ -1,7 +1,7 @@
 """Which memory types a job can use."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from wholestore.checks import one_of
 from wholestore.comm.job import Job
@@ -14,25 +14,25 @@ MEMORY_TYPES = ("auto", "continuous", "chunked", "hierarchy", "distributed")
 MEMORY_LOCATIONS = ("cpu", "cuda")
 
 
-class Place:
-    """A `memory_location` that brings shards of its own kind, which only their owner reaches.
-
-    Both calls are collective, take a table's `Ids`, and give its `Shards`.
-    """
-
-    name: str  # which a table gives as its `memory_location`
-
-    def allocate(self, job: Job, operation: str, ids: Any, row: RowFormat) -> Any:
-        """Zeros, or for keys the rows of their seed."""
-        raise NotImplementedError
-
-    def beside(self, shards: Any, operation: str, ids: Any, row: RowFormat, value: float) -> Any:
-        """An optimizer's state for the table of those shards, full of `value`."""
-        raise NotImplementedError
+class Allocator(Protocol):
+    """Makes shards that only their owner reaches. Both calls are collective, and take `Ids`."""
 
     @property
-    def placement(self) -> "Placement":
-        return Placement("distributed", self.name, place=self)
+    def name(self) -> str:
+        """What a table gives as its `memory_location`."""
+
+    def allocate(self, job: Job, operation: str, ids: Any, row: RowFormat) -> Any:
+        """`Shards` of zeros, or for keys of the rows of their seed."""
+
+    def beside(self, shards: Any, operation: str, ids: Any, row: RowFormat, value: float) -> Any:
+        """Those of an optimizer's state for the table of these shards, full of `value`."""
+
+
+class Place:
+    """A `memory_location` that brings shards of its own kind."""
+
+    def _allocator(self) -> Allocator:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Placement:
     gpu_granule: int | None = None
     for_workers: bool = True  # which costs an open file for each mapped table in host memory
     automatic: bool = field(default=False, compare=False)  # if "auto" chose the type
-    place: Place | None = None
+    place: Allocator | None = None
 
     @property
     def mapped(self) -> bool:
@@ -94,13 +94,14 @@ def choose_placement(
 
 def _choose_place(job: Job, operation: str, memory_type: str, place: Place) -> Placement:
     with job.vote(operation) as vote:
-        vote.signature = f"{memory_type!r}, {place.name!r}"
+        allocator = place._allocator()  # noqa: SLF001
+        vote.signature = f"{memory_type!r}, {allocator.name!r}"
         if one_of("memory_type", memory_type, MEMORY_TYPES) not in ("auto", "distributed"):
             raise InvalidValueError(
                 f"a table on a {type(place).__name__} cannot be {memory_type}, since only a row's "
                 "owner reaches it; use memory_type='auto'"
             )
-    return place.placement
+    return Placement("distributed", allocator.name, place=allocator)
 
 
 def is_supported(job: Job, memory_type: str, location: str) -> bool:

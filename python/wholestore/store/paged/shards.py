@@ -17,7 +17,7 @@ from wholestore.comm.communicator import live_jobs
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.memory.placement import Place
+from wholestore.memory.placement import Allocator, Place, Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.ids import Ids
@@ -30,7 +30,7 @@ from wholestore.store.paged.pages import Budget, Column, Pages, Wanted
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, RowSource, Write
 
-_budgets: weakref.WeakValueDictionary[tuple["Disk", str], Budget] = weakref.WeakValueDictionary()
+_budgets: weakref.WeakValueDictionary[tuple[object, str], Budget] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_budgets.clear)
 
 
@@ -59,8 +59,6 @@ class Disk(Place):
     folder: str | os.PathLike[str]
     memory: int = field(default=2**30, kw_only=True)
 
-    name = "disk"
-
     def __post_init__(self) -> None:
         with Explaining("Disk"):
             if not isinstance(self.folder, str | os.PathLike):
@@ -70,14 +68,23 @@ class Disk(Place):
             object.__setattr__(self, "folder", Path(self.folder).expanduser().absolute())
             object.__setattr__(self, "memory", whole_number("memory", self.memory, 1))
 
+    def _allocator(self) -> "_DiskAllocator":
+        return _DiskAllocator(Path(self.folder), self.memory)
+
+
+@dataclass(frozen=True)
+class _DiskAllocator:
+    folder: Path
+    memory: int
+    name = "disk"
+
     def allocate(self, job: Job, operation: str, ids: Ids, row: RowFormat) -> "PagedShards":
-        """For wholestore's own use."""
         with job.vote(operation):
             # Split communicators are one job, and so are named by the one that they come from.
             store = next(iter(live_jobs()), job).store
             name = store.compare_set("disk", "", secrets.token_hex(8)).decode()
             if (budget := _budgets.get((self, name))) is None:
-                budget = Budget(WorkingFolder(Path(self.folder), name), self.memory)
+                budget = Budget(WorkingFolder(self.folder, name), self.memory)
                 _budgets[self, name] = budget
             most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
             column = Column(job.runtime, row, _base_of(ids, row))
@@ -87,7 +94,6 @@ class Disk(Place):
     def beside(
         self, shards: "PagedShards", operation: str, ids: Ids, row: RowFormat, value: float
     ) -> "PagedShards":
-        """For wholestore's own use."""
         with shards.job.vote(operation):
             shards.pages.add(column := Column(shards.job.runtime, row, Base(value)))
         return PagedShards(shards.job, self, ids, shards.pages, column)
@@ -98,9 +104,9 @@ class PagedShards(Shards):
 
     in_memory, paged = False, True
 
-    def __init__(self, job: Job, disk: Disk, ids: Ids, pages: Pages, column: Column) -> None:
+    def __init__(self, job: Job, place: Allocator, ids: Ids, pages: Pages, column: Column) -> None:
         slots = slots_of_ranks(job) if ids.keyed else ids.partition
-        super().__init__(job, disk.placement, slots, column.row)
+        super().__init__(job, Placement("distributed", place.name, place=place), slots, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
         self._ids = ids
         self._own = _PagedSource(ids, pages, column)
