@@ -1,6 +1,7 @@
 """The host's time for calls of 16 ids, which is what they cost on a GPU, over plain torch's."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,7 @@ def run(scale: Scale) -> Iterator[Result]:
             yield slowdown(f"{work}, over torch's", seconds, "ours", "torch", most)
 
 
-def _calls(kind: type, bag_kind: type, rows: object, optimizer_kind: type) -> dict[str, Call]:
+def _calls(kind: Any, bag_kind: Any, rows: object, optimizer_kind: Any) -> dict[str, Call]:
     embedding, bag = (each.from_pretrained(rows, freeze=False) for each in (kind, bag_kind))
     frozen, gradient = kind.from_pretrained(rows), torch.ones(IDS, WIDTH)
     optimizer = optimizer_kind(embedding.parameters())

@@ -82,7 +82,7 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
 def once_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:
     """Makes it the only hook that runs once autograd has added to the native `.grad`."""
     with torch._C.DisableTorchFunctionSubclass():
-        parameter._post_accumulate_grad_hooks = OrderedDict({0: hook})  # type: ignore[assignment]
+        parameter._post_accumulate_grad_hooks = OrderedDict({0: hook})
 
 
 def take_native_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
@@ -99,7 +99,7 @@ def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` without the wrapper for torch.func, which costs a tenth of a small lookup."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[arg-type, misc]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
 

@@ -41,7 +41,7 @@ def train(comm, settings, signal_at=None):
     trainer.task.fetch = counted
     report = trainer.run()
     history = report.losses, report.validation_scores, report.best_epoch, report.test_accuracy
-    return (*history, report.shares), [*trainer.model.parameters(), trainer.task.x.weight[:]]
+    return (*history, report.shares), [*trainer.model.parameters(), trainer.task.x.table[:]]
 
 
 def check_stops(comm, settings, moments):

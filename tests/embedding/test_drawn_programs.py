@@ -176,6 +176,7 @@ WRITES = [
     keep_average,
 ]
 REFUSED = [
+    lambda run: torch.func.grad(lambda x: (x * run.model.embedding([1])).sum())(torch.ones(4)),
     lambda run: run.model.embedding.weight.register_hook(lambda gradient: gradient / 2),
     lambda run: torch.autograd.grad(run.model.embedding.weight.sum(), run.model.embedding.weight),
     lambda run: run.model.embedding.weight.clone()[1].sum().backward(),

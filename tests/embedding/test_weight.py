@@ -212,6 +212,20 @@ def test_initializers_past_the_read_limit_draw_by_blocks(comm):
         assert scipy.stats.kstest(rows.flatten(), law.cdf).pvalue > 1e-3
 
 
+@pytest.mark.backends("cpu")
+def test_a_weight_on_a_disk_may_exceed_its_memory(comm, tmp_path):
+    disk = ws.Disk(tmp_path, memory=2**20)
+    embedding = ws.create_embedding(comm, "auto", disk, torch.float32, [20_000, 64])
+    nn.init.normal_(embedding.weight, std=0.5)
+    embedding.weight.data.mul_(4)
+    embedding.weight.data[:10] = 0
+    rows = torch.cat([embedding.gather(ids) for ids in torch.arange(20_000).split(1000)])
+    assert (rows[:10].any(), rows[10:].std().item()) == (False, pytest.approx(2, rel=0.01))
+    embedding([1]).sum().backward()
+    with pytest.raises(ws.InvalidTypeError, match=r"lies on disk.*ws\.optim"):
+        optim.SGD(embedding.parameters()).step()
+
+
 def test_what_no_torch_optimizer_can_train_is_refused(comm):
     keyed = ws.Embedding(ws.create_keyed_tensor(comm, "cpu", torch.float32, 4))
     narrow = ws.shard_embeddings(comm, nn.Embedding(11, 4), dtype=torch.bfloat16)

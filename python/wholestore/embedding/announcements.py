@@ -15,7 +15,7 @@ from wholestore.embedding.clip import agree_on_clipping
 from wholestore.embedding.following import CONTINUED
 from wholestore.embedding.pooling import Use, WeightSet
 from wholestore.embedding.table_gradient import TableGradient, norms_of, overflows
-from wholestore.embedding.torch_optimizers import parameters_of
+from wholestore.embedding.torch_state import parameters_of
 from wholestore.embedding.trainable import Trainable
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.errors import InvalidValueError

@@ -21,7 +21,7 @@ from wholestore.tensor.arguments import ArrayLike
 from wholestore.tensor.whole_tensor import WholeTensor
 
 
-class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):  # type: ignore[misc]
+class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
     """`nn.EmbeddingBag` whose weight is a table. It is made and trains as an `Embedding` is.
 
     Args:

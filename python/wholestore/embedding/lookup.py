@@ -9,7 +9,7 @@ from wholestore.embedding.bags import Bags, check_bags, single_ids
 from wholestore.embedding.following import followed
 from wholestore.embedding.keyed import ids_for, padding_for
 from wholestore.embedding.pooling import Use, check_poolable, lone_set
-from wholestore.embedding.record import Pending
+from wholestore.embedding.record import Pending, refuse_transforms
 from wholestore.embedding.renorm import check_max_norm, renormed
 from wholestore.embedding.set_lookup import SetLookup
 from wholestore.embedding.trainable import Trainable
@@ -37,7 +37,7 @@ class _PendingRows:
 def _by_frequency(ids: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     _, places, counts = ids.unique(return_inverse=True, return_counts=True)
     by_id = gradient.reshape(len(ids), gradient.numel() // max(1, len(ids)))
-    return (by_id / counts[places, None]).view_as(gradient)
+    return torch.div(by_id, counts[places, None]).view_as(gradient)
 
 
 @followed("rows")
@@ -48,6 +48,7 @@ def look_up(
     trained, table = use.trained, use.trained.table
     if not (trained.requires_grad and torch.is_grad_enabled()):
         return gather(use, ids, dtype)
+    refuse_transforms()
     pending: Pending
     if table.keyed:
         rows, pending = _look_up_keys(use, ids, dtype)

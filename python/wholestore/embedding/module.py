@@ -123,7 +123,7 @@ class TableModule(torch.nn.Module):
             self.guard_padding()
 
 
-class Embedding(TableModule, torch.nn.Embedding):  # type: ignore[misc]
+class Embedding(TableModule, torch.nn.Embedding):
     """`nn.Embedding` whose weight is a table. With torch's two sizes, making it is collective.
 
     Args:
@@ -296,7 +296,7 @@ def weight_for(
     comm = live_communicator(operation) if comm is None else comm
     options = {"memory_type": "auto", "memory_location": "cpu", **table_options}
     dtype = dtype or torch.get_default_dtype()
-    weight = Weight.over(create_tensor(comm, dtype=dtype, sizes=sizes, **options))
+    weight = Weight.over(create_tensor(comm, dtype=dtype, sizes=[first, width], **options))
     torch.nn.init.normal_(weight)
     with Explaining(operation):
         padding = padding_for(weight.trained.table, padding_idx)

@@ -80,7 +80,7 @@ class Record:
         self.trains, self._all_train = any(self._trained), all(self._trained)
         self.has_owners = any(member.owners for member in members if member)
         self._refusal = next((m.refusal for m in members if m and m.refusal), None)
-        dtypes = tuple(member and member.lookup_dtype for member in members)
+        dtypes = tuple(member.lookup_dtype if member else None for member in members)
         self.lookup_dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None
 
     def track(
@@ -88,7 +88,8 @@ class Record:
     ) -> Results:
         """The results with one node, whose `backward` comes to this record and to `weights`."""
         token = self.token if self.trains else None
-        tracked: Results = _Lookup.apply(token, weights, (self, pending, results))  # type: ignore[no-untyped-call]
+        refuse_transforms()
+        tracked: Results = _apply_lookup(token, weights, (self, pending, results))
         return tracked
 
     def add(self, call: CallGradient) -> None:
@@ -218,6 +219,14 @@ class Claim:
                 member.start_anew(used)
 
 
+def refuse_transforms() -> None:
+    if _torch.is_transforming():
+        raise InvalidTypeError(
+            "torch.func cannot transform a lookup that takes a gradient; look the rows up first, "
+            "and pass them to the function"
+        )
+
+
 def whole_records(members: "Collection[Trainable]") -> list[Record]:
     """For a tool that treats all of these alike: the records whose calls it can leave whole.
 
@@ -265,6 +274,9 @@ class _Lookup(torch.autograd.Function):
             return None, None, None
         shape, device, dtype = ctx.like
         return None, pending.gradient_of_weights(gradient).view(shape).to(device, dtype), None
+
+
+_apply_lookup = _torch.direct_apply(_Lookup)
 
 
 def _strided(gradient: torch.Tensor | None) -> torch.Tensor | None:

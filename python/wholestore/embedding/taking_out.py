@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from wholestore.embedding.torch_optimizers import parameters_of, watch_optimizer
+from wholestore.embedding.torch_optimizers import watch_optimizer
+from wholestore.embedding.torch_state import parameters_of
 from wholestore.embedding.weight import weights_in
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from wholestore.embedding.taking_out import take_out
-from wholestore.embedding.torch_optimizers import parameters_of, shard_state
+from wholestore.embedding.torch_state import parameters_of, shard_state
 from wholestore.embedding.weight import Weight, weights_in
 
 

@@ -6,11 +6,9 @@ beside it. Any other optimizer gets a copy of all rows on every rank, and keeps 
 """
 
 import functools
-import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -21,43 +19,27 @@ from wholestore import _torch
 from wholestore.embedding.following import CONTINUED, followed
 from wholestore.embedding.gradient_view import as_factor
 from wholestore.embedding.table_gradient import at_owners
+from wholestore.embedding.torch_state import (
+    Group,
+    Listed,
+    add_saving_hooks,
+    new_state,
+    parameters_of,
+    places_in,
+    state_in_tables,
+    steps_by_shard,
+)
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.embedding.writes import expire_cache
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.call_gradient import captured_without_step
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.keyed import front_of
-from wholestore.tensor.shard_tensor import ShardTensor, load_rows
+from wholestore.store.table import RowBlock
+from wholestore.tensor.shard_tensor import ShardTensor
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
-Group = dict[str, Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
-)
-
-# The state that torch does not begin with zeros, and the setting that it begins with.
-_FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
-
 _loans: list["_Loan"] = []  # of steps that are running, or have failed
-
-
-@dataclass(eq=False)
-class _Place:
-    """Where an optimizer lists a table, and what stands there during a step."""
-
-    group: Group
-    index: int
-    weight: Weight
-    stand_in: torch.Tensor = field(default_factory=lambda: torch.nn.Parameter(torch.empty(0)))
-    shards: dict[str, torch.Tensor] = field(default_factory=dict)  # of the state, as they were lent
-    moves: bool = False
-
-    @property
-    def table(self) -> Table:
-        return self.weight.trained.table
 
 
 class _Loan:
@@ -65,9 +47,9 @@ class _Loan:
 
     def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
         self.optimizer, self.frame = optimizer, frame
-        self.places: list[_Place] = []
+        self.places: list[Listed] = []
         self.inner: list[optim.Optimizer] = []  # that it calls, over the same groups
-        self.by_shard = _steps_by_shard(optimizer)
+        self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
     def around(self, closure: Callable[[], Any]) -> Any:
@@ -81,7 +63,7 @@ class _Loan:
     @followed("step")
     def begin(self) -> None:
         """Collective, unless no listed table is this optimizer's to train."""
-        places = list(_places(self.optimizer))
+        places = list(places_in(self.optimizer))
         for place in places:
             if place.weight.trained.owners:
                 self._leave_to_owner(place.weight)
@@ -145,7 +127,7 @@ class _Loan:
         if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
             weight.trained.gradient().note_unscale(1 / as_factor(scale))  # as a fused step would
 
-    def _agree(self, places: list[_Place]) -> None:
+    def _agree(self, places: list[Listed]) -> None:
         for job in dict.fromkeys(place.table.job for place in places):
             its = [place for place in places if place.table.job is job]
             with job.section("step"), job.vote("step") as vote:
@@ -156,10 +138,10 @@ class _Loan:
                     if has:
                         self._check(place)
                 anywhere = vote.greatest(*has_gradient)
-            for place, has in zip(its, anywhere.value, strict=True):
-                place.moves = bool(has)
+            for place, moves in zip(its, anywhere.value, strict=True):
+                place.moves = bool(moves)
 
-    def _check(self, place: _Place) -> None:
+    def _check(self, place: Listed) -> None:
         name, table, weight = type(self.optimizer).__name__, place.table, place.weight
         rows_only = "an optimizer from ws.optim, which updates only the rows that were looked up"
         if table.runtime.capturing() or table in captured_without_step:
@@ -190,8 +172,8 @@ class _Loan:
         if not self.by_shard:
             weight.trained.check_readable_whole(f"{name}, which may mix a parameter's elements,")
 
-    def _lend_shard(self, place: _Place, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
-        table, state = place.table, _state_in_tables(self.optimizer, place)
+    def _lend_shard(self, place: Listed, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+        table, state = place.table, state_in_tables(self.optimizer, place)
         place.shards = {name: _own_rows(kept) for name, kept in state.items()}
         rows = _own_rows(place.weight.table)
         place.stand_in = torch.nn.Parameter(rows)
@@ -207,7 +189,7 @@ class _Loan:
             gradient = torch.zeros_like(rows).index_copy_(0, slots, values)
         place.stand_in.grad = gradient
 
-    def _lend_copy(self, place: _Place) -> None:
+    def _lend_copy(self, place: Listed) -> None:
         weight, dtype = place.weight, place.table.row.dtype
         weight.trained.check_readable_whole(type(self.optimizer).__name__)
         place.stand_in = torch.nn.Parameter(weight.table[:])
@@ -228,7 +210,7 @@ class _Loan:
                 if place.group.get("fused") and torch.is_tensor(state.get("step")):
                     lent["step"] = state["step"].to(place.stand_in.device)
 
-    def _keep_state(self, place: _Place, lent: dict[str, Any]) -> None:
+    def _keep_state(self, place: Listed, lent: dict[str, Any]) -> None:
         for name in sorted(lent):
             value = lent[name]
             if isinstance(value, torch.Tensor) and value.dim():
@@ -282,56 +264,12 @@ def watch_optimizer(optimizer: optim.Optimizer) -> None:
     _watched.add(optimizer)
     if type(optimizer).zero_grad is optim.Optimizer.zero_grad:
         vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
-    optimizer.register_state_dict_pre_hook(_before_saving)
-    lifted: dict[Weight, dict[str, ShardTensor]] = {}
-    optimizer.register_load_state_dict_pre_hook(functools.partial(_lift_tables, lifted))
-    optimizer.register_load_state_dict_post_hook(functools.partial(_put_tables_back, lifted))
+    optimizer.register_state_dict_pre_hook(lambda _: _mend())
+    optimizer.register_load_state_dict_pre_hook(lambda *_: _mend())
+    add_saving_hooks(optimizer)
 
 
 _watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
-
-
-def shard_state(optimizer: optim.Optimizer) -> None:
-    """Collective. Moves whole state into tables, as its next step would."""
-    for place in _places(optimizer) if _steps_by_shard(optimizer) else ():
-        _state_in_tables(optimizer, place)
-
-
-def _steps_by_shard(optimizer: optim.Optimizer) -> bool:
-    step = inspect.unwrap(type(optimizer).step)
-    return any(inspect.unwrap(kind.step) is step for kind in _ELEMENTWISE)
-
-
-def _state_in_tables(optimizer: optim.Optimizer, place: _Place) -> dict[str, WholeTensor]:
-    state, tables = optimizer.state.get(place.weight, {}), {}
-    for name in sorted(state):
-        if isinstance(state[name], torch.Tensor) and state[name].dim():
-            tables[name] = _as_table(optimizer, place, name, state[name])
-            state[name] = ShardTensor(tables[name])
-    return tables
-
-
-def _as_table(
-    optimizer: optim.Optimizer, place: _Place, name: str, value: torch.Tensor
-) -> WholeTensor:
-    """Collective. State that was loaded, or that the optimizer was made with, is whole."""
-    if isinstance(value, ShardTensor) and table_of(value.table, name) in place.table.companions:
-        return value.table
-    if value.shape != place.weight.shape:
-        raise InvalidValueError(
-            f"step: {type(optimizer).__name__} has a {name} of {tuple(value.shape)} for a "
-            f"table of {tuple(place.weight.shape)}; if ws.optim trained the table when this "
-            "state was saved, make that optimizer too"
-        )
-    load_rows(kept := new_state(place.group, place.weight, name), value, name)
-    return kept
-
-
-def new_state(group: Group, weight: Weight, name: str) -> WholeTensor:
-    """Collective. Rows that the table gains later begin as torch's state does."""
-    first, table = float(group.get(_FIRST_VALUES.get(name, ""), 0)), weight.trained.table
-    with table.job.section("step"):
-        return front_of(table.beside("step", table.row, first))
 
 
 def _mend() -> None:
@@ -339,17 +277,6 @@ def _mend() -> None:
     for loan in _loans[:]:
         if not _torch.is_running(loan.frame):
             loan.take_back()
-
-
-def parameters_of(optimizer: optim.Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _places(optimizer: optim.Optimizer) -> Iterator[_Place]:
-    for group in optimizer.param_groups:
-        for index, parameter in enumerate(group["params"]):
-            if isinstance(parameter, Weight):
-                yield _Place(group, index, parameter)
 
 
 def _may_move(weight: Weight) -> bool:
@@ -373,7 +300,7 @@ def _own_rows(tensor: WholeTensor) -> torch.Tensor:
 def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     """After its step, it leaves the gradients that still await their owner's."""
     _mend()
-    waiting = [place for place in _places(optimizer) if place.weight.trained.waits]
+    waiting = [place for place in places_in(optimizer) if place.weight.trained.waits]
     try:
         for place in waiting:
             place.group["params"][place.index] = place.stand_in
@@ -381,44 +308,3 @@ def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     finally:
         for place in waiting:
             place.group["params"][place.index] = place.weight
-
-
-def _before_saving(optimizer: optim.Optimizer) -> None:
-    _mend()
-    for weight in weights_in(parameters_of(optimizer)):
-        if weight.trained.owners:
-            optimizer.state.pop(weight, None)
-        for name, value in optimizer.state.get(weight, {}).items():
-            if isinstance(value, ShardTensor):  # whose table may have grown since
-                optimizer.state[weight][name] = ShardTensor(value.table)
-
-
-def _lift_tables(
-    lifted: dict[Weight, dict[str, ShardTensor]], optimizer: optim.Optimizer, saved: dict[str, Any]
-) -> dict[str, Any]:
-    """torch would cast each to its parameter's device and dtype, and so read it whole."""
-    _mend()
-    lifted.clear()
-    states = dict(saved["state"])
-    indices = [index for group in saved["param_groups"] for index in group["params"]]
-    for parameter, index in zip(parameters_of(optimizer), indices, strict=False):
-        if isinstance(parameter, Weight) and index in states:
-            state = states.pop(index)
-            if not parameter.trained.owners:
-                tables = {
-                    n: v for n, v in state.items() if isinstance(v, WholeTensor | ShardTensor)
-                }
-                states[index] = {name: state[name] for name in state if name not in tables}
-                lifted[parameter] = {
-                    n: v if isinstance(v, ShardTensor) else ShardTensor(v)
-                    for n, v in tables.items()
-                }
-    return {**saved, "state": states}
-
-
-def _put_tables_back(
-    lifted: dict[Weight, dict[str, ShardTensor]], optimizer: optim.Optimizer
-) -> None:
-    while lifted:
-        weight, tables = lifted.popitem()
-        optimizer.state[weight].update(tables)

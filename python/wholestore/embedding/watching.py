@@ -34,8 +34,8 @@ def watch_torch() -> None:
 def add_state_hooks(module: torch.nn.Module) -> None:
     """Its state dict then shows each of its own tables as a shard, and loads are collective."""
     if not _torch.has_state_hook(module, _show_shards):
-        module.register_state_dict_post_hook(_show_shards)  # type: ignore[no-untyped-call]
-        module.register_load_state_dict_pre_hook(_load_tables)  # type: ignore[no-untyped-call]
+        module.register_state_dict_post_hook(_show_shards)
+        module.register_load_state_dict_pre_hook(_load_tables)
 
 
 def remove_state_hooks(module: torch.nn.Module) -> None:

@@ -137,7 +137,7 @@ class Weight(Wrapper):
             copy.trained.set_requires_grad(True)
         return copy
 
-    def resize(self, rows: Any) -> None:  # type: ignore[override]
+    def resize(self, rows: Any) -> None:
         self.table.resize(rows)
         self._refit(self.dtype)
 
@@ -334,8 +334,8 @@ class Weight(Wrapper):
             load_rows(self.table, call.args[1], "the source of copy_")
         elif call.name in names.ELEMENTWISE_WRITES:
             write_elements(self.trained, call)
-        elif self._fits_whole():  # and so gets the very numbers that a tensor would
-            return UNHANDLED
+        elif self._fits_whole() and not self.trained.table.shards.paged:
+            return UNHANDLED  # and so it gets the very numbers that a tensor would
         else:
             write_random(self.trained, call)
         return self

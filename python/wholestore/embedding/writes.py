@@ -27,9 +27,10 @@ def write_rows(trained: Trainable, ids: torch.Tensor, rows: torch.Tensor) -> Non
             vote.signature = (
                 f"{table.name}, ids with the checksum {job.size > 1 and digest_of(ids)}"
             )
-        count = len(ids) * (job.rank == 0)
-        with job.vote_if(_OPERATION, False):
-            trained.front.scatter(rows[:count], ids[:count])
+        step = rows_per_block(table)
+        for first in range(0, len(ids), step):
+            part = slice(first, first + step * (job.rank == 0))
+            trained.front.scatter(rows[part], ids[part])
         job.barrier(_OPERATION)
 
 

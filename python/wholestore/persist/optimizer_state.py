@@ -7,7 +7,8 @@ import torch
 
 from wholestore.embedding.combined import Combined
 from wholestore.embedding.taking_out import without_tables
-from wholestore.embedding.torch_optimizers import new_state, parameters_of, watch_optimizer
+from wholestore.embedding.torch_optimizers import watch_optimizer
+from wholestore.embedding.torch_state import new_state, parameters_of
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.persist.tree import decode
 
