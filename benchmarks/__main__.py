@@ -38,6 +38,7 @@ ON_THE_CPU = {
     "disk": "store.disk",
     "train_from_disk": "apps.from_disk",
     "quantized_accuracy": "apps.quantized",
+    "ngram_table": "integrations.ngram_table",
     "links": "exchange.links",
     "whole_tables": "exchange.whole_tables",
     "model": "exchange.model",
