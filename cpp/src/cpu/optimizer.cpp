@@ -129,6 +129,39 @@ float sum_of_squares(int64_t count, Term&& term) {
   return lanes[0];
 }
 
+int64_t rows_ahead(Rule rule, int64_t width) {
+  return lookahead(width * 4, 1 + has_mean(rule) + has_squares(rule));
+}
+
+// A row and its state. Where the rule is a constant, the compiler drops what that has not.
+[[gnu::always_inline]] inline void prefetch_update(Rule rule, const TableView& shard,
+                                                   const Update& update, int64_t width,
+                                                   int64_t row) {
+  prefetch_row(shard.row(row), shard.row_bytes);
+  if (has_mean(rule)) prefetch_floats(update.mean + row * width, width);
+  if (has_squares(rule)) prefetch_floats(update.squares + row * width, width);
+  if (rule == Rule::rowwise_adagrad) prefetch_line(update.squares + row);
+  if (update.row_steps != nullptr) prefetch_line(update.row_steps + row);
+  if (update.row_powers != nullptr) prefetch_line(update.row_powers + 2 * row);
+}
+
+// Goes through the tables, and finds which of some groups each has.
+struct TableCursor {
+  const TableUpdate* table;
+  const int64_t* shard_rows;
+  int64_t past, end;  // of the last table's groups, and of all
+  int64_t first = 0;
+
+  const TableUpdate& next() {
+    const auto first_from = [&](int64_t row) {
+      return past + count_below(shard_rows + past, end - past, row);
+    };
+    first = first_from(table->first_stacked_row);
+    past = first_from(table->first_stacked_row + table->shard.rows);
+    return *table++;
+  }
+};
+
 template <Rule kRule, class Weight>
 void update_range(const TableUpdate& table, const GradientGroups groups, const GradientRows& rows,
                   const int64_t* shard_rows, int64_t begin, int64_t end) {
@@ -136,19 +169,14 @@ void update_range(const TableUpdate& table, const GradientGroups groups, const G
   const Update update = table.update;
   const int64_t first_stacked_row = table.first_stacked_row;
   const int64_t width = shard.width();
-  const int64_t ahead = lookahead(width * 4, 1 + has_mean(kRule) + has_squares(kRule));
+  const int64_t ahead = rows_ahead(kRule, width);
   const ElementRule rule(update);
   const Summer summer(groups, rows, width, end);
   alignas(kCacheLine) float buffer[kColumns];
 
   for (int64_t group = begin; group < end; ++group) {
     const int64_t coming = shard_rows[std::min(group + ahead, end - 1)] - first_stacked_row;
-    prefetch_row(shard.row(coming), shard.row_bytes);
-    if (has_mean(kRule)) prefetch_floats(update.mean + coming * width, width);
-    if (has_squares(kRule)) prefetch_floats(update.squares + coming * width, width);
-    if (kRule == Rule::rowwise_adagrad) prefetch_line(update.squares + coming);
-    if (update.row_steps != nullptr) prefetch_line(update.row_steps + coming);
-    if (update.row_powers != nullptr) prefetch_line(update.row_powers + 2 * coming);
+    prefetch_update(kRule, shard, update, width, coming);
 
     const int64_t row = shard_rows[group] - first_stacked_row;
     Weight* weights = reinterpret_cast<Weight*>(shard.row(row));
@@ -244,13 +272,21 @@ size_t CpuBackend::update_rows(std::span<const TableUpdate> tables, const Gradie
 
   // Threads share out the groups of all tables, so that many small tables keep them busy too.
   const auto update_groups = [&](int64_t begin, int64_t end) {
-    const auto first_from = [&](int64_t row) {
-      return begin + count_below(shard_rows + begin, end - begin, row);
-    };
-    for (const TableUpdate& table : tables) {
-      const int64_t first = first_from(table.first_stacked_row);
-      begin = first_from(table.first_stacked_row + table.shard.rows);
-      if (first < begin) update_table(instructions_, table, groups, rows, shard_rows, first, begin);
+    const TableUpdate* last = tables.data() + tables.size();
+    for (TableCursor now{tables.data(), shard_rows, begin, end}, ahead = now; now.table != last;) {
+      const TableUpdate& table = now.next();
+      // In a small batch most rows are among their table's first, which its own loop cannot
+      // prefetch.
+      while (ahead.table != last && ahead.past < std::min(now.past + 8, end)) {
+        const auto& [shard, first_row, update, _] = ahead.next();
+        const int64_t width = shard.width();
+        const int64_t stop = std::min(ahead.past, ahead.first + rows_ahead(update.rule, width));
+        for (int64_t group = ahead.first; group < stop; ++group) {
+          prefetch_update(update.rule, shard, update, width, shard_rows[group] - first_row);
+        }
+      }
+      if (now.first == now.past) continue;
+      update_table(instructions_, table, groups, rows, shard_rows, now.first, now.past);
     }
   };
   parallel_for(execution.threads, groups.count(), rows_per_task(groups.width * 8), update_groups);
