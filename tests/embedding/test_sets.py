@@ -1,6 +1,7 @@
 """A collection's packed and dict forms, and tables that lie whole at a rank, against torch."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -241,6 +242,40 @@ def test_a_whole_table_sends_one_row_and_one_gradient_for_each_bag(comm):
     assert len(votes) == 3  # the lookup, and two for the step
     other = model[1 - comm.rank].table.stats()
     assert (other.same_host_rows, other.same_host_bytes) == (2 * bags, 2 * bags * each_way)
+
+
+@pytest.mark.ranks(2)
+def test_a_whole_table_takes_any_mixture_of_gradients(comm):
+    """Sums on one rank or both, weighted or not, beside maxima, single rows and none at all."""
+    plain = {name: nn.EmbeddingBag(ROWS, 4, mode="sum") for name in "ab"}
+    tables = twins(comm, plain, True, memory_type="distributed")
+    optimizers = (
+        ws.optim.SGD(tables, lr=0.1),
+        torch.optim.SGD(nn.ModuleDict(plain).parameters(), 0.1),
+    )
+
+    def losses(modules, look_up, rank):
+        ids, offsets = packed(2, rank)
+        square, weight = (
+            random_ids(ROWS, 6, rank).view(2, 3).to(modules["a"].weight.device),
+            modules["a"].weight,
+        )
+        results = look_up(ids, offsets), look_up(ids, offsets, random_rows(len(ids)))
+        results += nn.functional.embedding_bag(square, weight, mode="max"), weight[square]
+        return [rows.sin().sum() for rows in results]
+
+    for used in ([[0], []], [[0], [1]], [[1, 2], [3]], [[0, 1, 2, 3], [2]]):
+        ours = losses(tables, tables, comm.rank)
+        for place in used[comm.rank]:
+            ours[place].backward()
+        for rank, places in enumerate(used):
+            theirs = losses(plain, functools.partial(in_torch, plain), rank)
+            for place in places:
+                (theirs[place] / 2).backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+        for name, module in plain.items():
+            close(everything(tables[name].weight), module.weight)
 
 
 @pytest.mark.ranks(3)

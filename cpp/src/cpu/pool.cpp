@@ -92,7 +92,7 @@ class BagPooler {
         sums[i] = wins ? cast<Sum>(values[i]) : sums[i];
         winners_[i] = wins ? static_cast<int32_t>(position) : winners_[i];
       }
-    } else if (run_.weighted()) {
+    } else if (weighted_) {
       const Sum weight = run_.bags().template weight<Sum>(position);
       if (size_ == 0) std::fill_n(sums, count_, Sum{0});
       for (int64_t i = 0; i < count_; ++i) sums[i] += weight * cast<Sum>(values[i]);
@@ -139,6 +139,7 @@ class BagPooler {
   const int64_t column_;
   const int64_t count_;
   int64_t end_ = run_.bags().span(bag_).end;
+  const bool weighted_ = run_.weighted();
   int32_t size_ = 0;
   Reader reader_;
   alignas(kCacheLine) Sum sums_[kColumns];
@@ -152,12 +153,14 @@ void pool_bags(auto simd, const FeatureRun run) {
   }
   const int64_t width = run.feature.width;
   const int64_t first = run.bags().span(run.begin).first, end = run.bags().span(run.end - 1).end;
+  const bool by_id = !run.feature.has_padding && !run.lookup.has_slots();
+  const auto locate = [&, by_id, rows = run.rows, ids = run.bags().ids](int64_t i) {
+    return by_id ? rows.row(ids[i]) : const_cast<std::byte*>(run.locate(i));
+  };
   for (int64_t column = 0; column < width; column += kColumns) {
     BagPooler<Reader> pooler(run, column, std::min(kColumns, width - column));
-    visit_rows(
-        run.rows.row_bytes, first, end,
-        [&](int64_t i) { return const_cast<std::byte*>(run.locate(i)); },
-        [&](int64_t i, const std::byte* row) { pooler.add(simd, i, row); });
+    visit_rows(run.rows.row_bytes, first, end, locate,
+               [&](int64_t i, const std::byte* row) { pooler.add(simd, i, row); });
     pooler.finish();
   }
 }

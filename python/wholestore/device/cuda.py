@@ -49,7 +49,7 @@ class CudaRuntime(Runtime):
                 "RMM's pool cannot keep memory for a CUDA graph; after use_rmm_pool(), capture "
                 "only gather(out=...) and scatter(assume_unique=True)"
             )
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        return torch.empty(size=shape, dtype=dtype, device=self.device)
 
     def total_bytes(self) -> int:
         return int(torch.cuda.get_device_properties(self.device).total_memory)

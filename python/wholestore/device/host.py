@@ -21,7 +21,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16}
 def host_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_POOLED:
-        return torch.empty(shape, dtype=dtype, device=CPU)
+        return torch.empty(size=shape, dtype=dtype, device=CPU)  # by name, which parses faster
     buffer = memory.reuse_buffer(size)
     if buffer is None:
         if size >= _SMALLEST_CHECKED:

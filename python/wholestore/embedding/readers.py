@@ -262,11 +262,6 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
     return [reader(tables, features, own) for (reader, _), own in groups.items()]
 
 
-def is_whole(table: Table) -> bool:
-    """Whether one rank owns all of its rows."""
-    return table.count in table.partition.counts
-
-
 def _stack_reader(table: Table, modes: set[str]) -> type[Reader]:
     if table.keyed:
         return KeyStackReader
@@ -275,6 +270,5 @@ def _stack_reader(table: Table, modes: set[str]) -> type[Reader]:
 
 def _sums_at_owner(table: Table, modes: set[str]) -> bool:
     """A sum of 16 bits would be rounded, or overflow, before a mean divided it."""
-    return is_whole(table) and modes <= (
-        {"sum", "mean"} if table.row.dtype.itemsize > 2 else {"sum"}
-    )
+    summed = {"sum", "mean"} if table.row.dtype.itemsize > 2 else {"sum"}
+    return table.count in table.partition.counts and table.row.size > 0 and modes <= summed

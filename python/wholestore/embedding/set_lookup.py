@@ -129,10 +129,19 @@ class SetLookup:
             if summed and self.weights is not None:
                 call = PackedCall(plan.native, *self._form, None, self._layout)
             call.pool(
-                *(number, self._first_bag(reader.features[0])),
-                *(self._first_bag(reader.features[-1] + 1), reader.element),
-                *(None if summed else reader.codec, out, plan.element, sizes, winners),
-                *(buffer and buffer.view, slots, first_slot, table_of),
+                number,
+                self._first_bag(reader.features[0]),
+                self._first_bag(reader.features[-1] + 1),
+                reader.element,
+                None if summed else reader.codec,
+                out,
+                plan.element,
+                sizes,
+                winners,
+                buffer and buffer.view,
+                slots,
+                first_slot,
+                table_of,
             )
         results = [out] if self._layout is None else self._split(out)
         if self.tracked:

@@ -41,7 +41,6 @@ class Stack:
         self._tables, self._runtime = list(map(weakref.ref, tables)), job.runtime
         self._members = {_identity(table): member for member, table in enumerate(tables)}
         self.owners = [table.exchange.owners for table in tables]
-        self._has_keys = any(table.keyed for table in tables)
         starts = np.array([owners.partition.starts for owners in self.owners]).T
         # Where each piece begins, by rank and then by table.
         self._pieces = np.concatenate([[0], np.diff(starts, axis=0).cumsum()])
@@ -52,8 +51,8 @@ class Stack:
         pieces = job.runtime.upload(int64_tensor(self._pieces))
         self.meter = StackMeter(pieces, [table.shards.meter for table in tables])
         partition = Partition(tuple(self._pieces[:: len(tables)].tolist()))
-        kind = type(way) if isinstance(way, FlatExchange) else FlatExchange
-        self.exchange = kind(Owners(job, partition, self.meter))
+        assert isinstance(way, FlatExchange)
+        self.exchange = type(way)(Owners(job, partition, self.meter))
         self._maps: dict[object, torch.Tensor] = {}
         self._captured: dict[object, torch.Tensor] = {}  # which a CUDA graph may read at any time
 
@@ -79,16 +78,20 @@ class Stack:
 
     def join(self, traces: Sequence[Trace]) -> torch.Tensor:
         """The stack's id for each id of the traces, or -1 where that trains none of its rows."""
+        if len(traces) == 1 and traces[0].table_of is not None:
+            return self._join_labelled(
+                traces[0], self._runtime.empty(traces[0].ids.shape, torch.int64)
+            )
         members = [self._member_of(trace) for trace in traces]
         if len(self._tables) == 1 and members == [0] and traces[0].ids.dtype == torch.int64:
             return traces[0].ids
-        joined = self._runtime.empty((sum(len(trace.ids) for trace in traces),), torch.int64)
+        joined = self._runtime.empty((sum(trace.ids.numel() for trace in traces),), torch.int64)
         first = 0
         for lone, group in groupby(zip(traces, members, strict=True), lambda x: x[1] is not None):
             run = list(group)
             for part in [run] if lone else ([each] for each in run):
-                end = first + sum(len(trace.ids) for trace, _ in part)
-                out, first = joined if end - first == len(joined) else joined[first:end], end
+                end = first + sum(trace.ids.numel() for trace, _ in part)
+                out, first = joined if end - first == joined.numel() else joined[first:end], end
                 if lone:
                     lookups = [(trace.ids, *self._shifted[member or 0]) for trace, member in part]
                     stack_ids(self._runtime.backend, lookups, out)
@@ -99,7 +102,7 @@ class Stack:
     def map_of(self, tables: Sequence[Table], wanted: Sequence[bool]) -> torch.Tensor:
         """For `stacked`: where those of a set's tables lie that are wanted, and the stack's."""
         key = tuple(map(_identity, tables)), tuple(wanted)
-        if (found := self._maps.get(key, self._captured.get(key))) is None:
+        if (found := self._maps.get(key)) is None and (found := self._captured.get(key)) is None:
             members = [self._members.get(t) if w else None for t, w in zip(*key, strict=True)]
             shifted = [None if member is None else self._shifted[member] for member in members]
             if len(self._maps) == _MOST_MAPS:
@@ -145,14 +148,12 @@ class Stack:
             return None
         return self._members.get(_identity(trace.tables[0]))
 
-    def _join_labelled(self, trace: Trace, out: torch.Tensor) -> None:
+    def _join_labelled(self, trace: Trace, out: torch.Tensor) -> torch.Tensor:
         if (table_of := trace.table_of) is None:
-            out.fill_(-1)
-            return
-        if self._has_keys:  # whose ids are slots by now, and negative where there is none
-            table_of = table_of.masked_fill(trace.ids < 0, -1)
+            return out.fill_(-1)
         tables = self.map_of(trace.tables, trace.trained)
         stack_labelled_ids(self._runtime.backend, trace.ids, table_of, tables, False, out)
+        return out
 
 
 class _Metered(Rows):
