@@ -74,8 +74,10 @@ class BagPooler {
   // Ends the bags that come before this position. `row` is null for padding.
   void add(auto simd, int64_t position, const std::byte* row) {
     while (position >= end_) end_bag();
-    if (row == nullptr) return;
-    if (row == kZeroRow) return add(position, Zeros{});
+    if (row == nullptr) [[unlikely]]
+      return;
+    if (row == kZeroRow) [[unlikely]]
+      return add(position, Zeros{});
     add(position, reader_.read(simd, run_.rows, row, column_, count_));
   }
 
@@ -120,7 +122,7 @@ class BagPooler {
     } else if (run_.feature.pooling == Pooling::mean) {
       for (int64_t i = 0; i < count_; ++i) sums_[i] /= static_cast<Sum>(size_);
     }
-    if (lookup.out.element == lookup.element) {
+    if (lookup.out.element == lookup.element) [[likely]] {
       write<Number>(at);
     } else {
       lookup.out.element == Element::f32 ? write<float>(at) : write<double>(at);
@@ -148,9 +150,6 @@ class BagPooler {
 
 template <class Reader>
 void pool_bags(auto simd, const FeatureRun run) {
-  if constexpr (std::is_same_v<Reader, PlainReader<float>>) {
-    if (pool_common_floats(run)) return;
-  }
   const int64_t width = run.feature.width;
   const int64_t first = run.bags().span(run.begin).first, end = run.bags().span(run.end - 1).end;
   const bool by_id = !run.feature.has_padding && !run.lookup.has_slots();
@@ -217,9 +216,11 @@ void CpuBackend::pool(const PooledLookup& lookup, std::span<const Feature> featu
     const auto pool_with = [&]<class Reader>(std::type_identity<Reader>) {
       for_each_feature(lookup.first_bag + begin, lookup.first_bag + end,
                        [&](int64_t index, int64_t first, int64_t past) {
-                         with_instruction_set(instructions_, [&](auto simd) {
-                           pool_bags<Reader>(simd, FeatureRun(lookup, index, first, past));
-                         });
+                         const FeatureRun run(lookup, index, first, past);
+                         const bool floats = std::is_same_v<Reader, PlainReader<float>>;
+                         if (floats && pool_common_floats(instructions_, run)) return;
+                         with_instruction_set(instructions_,
+                                              [&](auto simd) { pool_bags<Reader>(simd, run); });
                        });
     };
     with_reader<PlainReader, CodedReader>(lookup, pool_with);

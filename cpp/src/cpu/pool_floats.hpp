@@ -93,24 +93,30 @@ void sum_in_registers(const FeatureRun& run, const Locate locate) {
   }
 }
 
+// Each loop is a function of its own, in which the compiler finds registers for all that it uses.
 template <int kWidth>
-void sum_bags(const FeatureRun& run) {
+void sum_bags(InstructionSet set, const FeatureRun& run) {
+  const auto sum_with = [&](auto locate) {
+    with_instruction_set(set, [&](auto) { sum_in_registers<kWidth>(FeatureRun(run), locate); });
+  };
   const IdView ids = run.bags().ids;
   if (ids.wide && !run.feature.has_padding && !run.lookup.has_slots() && !run.rows.origins) {
-    return sum_in_registers<kWidth>(
-        run, [base = run.rows.base, wide = static_cast<const int64_t*>(ids.data)](int64_t i) {
-          return base + wide[i] * (kWidth * sizeof(float));
+    return sum_with(
+        [base = run.rows.base, wide = static_cast<const int64_t*>(ids.data)](int64_t i) {
+          const std::byte* row = base + wide[i] * (kWidth * sizeof(float));
+          if (row == nullptr) __builtin_unreachable();
+          return row;
         });
   }
-  sum_in_registers<kWidth>(run, [&](int64_t i) { return run.locate(i); });
+  sum_with([run](int64_t i) { return run.locate(i); });
 }
 
 // Pools the bags if they have a common width of floats and no weights, and says whether it did.
-inline bool pool_common_floats(const FeatureRun& run) {
+inline bool pool_common_floats(InstructionSet set, const FeatureRun& run) {
   if (run.lookup.out.element != Element::f32 || run.lookup.winners != nullptr) return false;
   if (run.feature.pooling == Pooling::max || run.weighted()) return false;
   const auto is = [&]<int kWidth>() {
-    if (run.feature.width == kWidth) sum_bags<kWidth>(run);
+    if (run.feature.width == kWidth) sum_bags<kWidth>(set, run);
     return run.feature.width == kWidth;
   };
   const auto any_of = [&]<int... kWidths>() { return (is.template operator()<kWidths>() || ...); };
