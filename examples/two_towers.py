@@ -115,7 +115,8 @@ class Follower:
     def __init__(self, comm: ws.Communicator, run: Path) -> None:
         self.model, self._run = TwoTowers(comm).eval(), run
         self.items: Any = self.model.tables["item"].weight
-        self.index, self.updates = faiss.IndexIDMap2(faiss.IndexFlatIP(WIDTH)), 0
+        self.index: Any = faiss.IndexIDMap2(faiss.IndexFlatIP(WIDTH))
+        self.updates = 0
         self._index_lock = threading.Lock()  # since FAISS cannot search while it changes
         self._mark: str | None = None
 

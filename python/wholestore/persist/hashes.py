@@ -67,7 +67,8 @@ class Hashes:
             replaced.append(old[differing])
             self._room[start : (start := start + len(chunk))] = chunk
         self.count = count
-        return Update(self._room[:count], kept, *map(np.concatenate, (places, replaced)), cut)
+        now = self._room[:count]
+        return Update(now, kept, np.concatenate(places), np.concatenate(replaced), cut)
 
 
 def hashes_of(shard: Shard, runtime: Runtime) -> Iterator[Numbers]:

@@ -8,7 +8,7 @@ import torch
 
 from wholestore.persist.keyed import restore_clock, restore_waiting
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.refresh import Delta
+from wholestore.persist.refresh import Delta, ids_of
 from wholestore.store.keyed.key_set import KeySet, blank_of, changing
 from wholestore.store.shards import Shards
 from wholestore.store.table import RowBlock, Table
@@ -35,7 +35,8 @@ class KeyDeltas:
             keys, shards = table.ids, table.shards
             assert isinstance(keys, KeySet)
             dropped = keys.slots.find(removed)
-            added = torch.cat([removed[:0], *(ids[keys.slots.find(ids) < 0] for ids, _ in written)])
+            lacking = [ids[keys.slots.find(ids) < 0] for ids in map(ids_of, written)]
+            added = torch.cat([removed[:0], *lacking])
             self._planned.append(
                 _Planned(array, keys, shards, dropped[dropped >= 0], added, used, table.frozen)
             )
@@ -56,8 +57,9 @@ class KeyDeltas:
         """It matters only to training, so lookups need not wait for it."""
         with self._changing(moves=False):
             for array, keys, _, _, _, used, is_frozen in self._planned:
-                for ids, uses in used if keys.usage is not None else ():
-                    slots = keys.slots.find(ids)
+                for block in used:
+                    assert keys.usage is not None
+                    slots, uses = keys.slots.find(ids_of(block)), block.rows
                     if not (held := slots >= 0).all():  # since a later step has removed some
                         slots, uses = slots[held], uses[held]
                     keys.usage.rows.scatter(slots, uses, assume_unique=True)

@@ -121,13 +121,13 @@ class _DeltaReader:
         with self._job.vote("load"):
             if len(steps) > 1:
                 _keep_last(self._runtime, events)
-            written, removed = [], [self._runtime.empty((0,), torch.int64)]
+            written, removed = list[RowBlock](), [self._runtime.empty((0,), torch.int64)]
             while events:  # so that each is freed once it is encoded
                 is_written, block = events.pop()
                 if is_written:
                     written += as_stored(self._manifest, self._array, table, block)
                 else:
-                    removed.append(_ids(block))
+                    removed.append(ids_of(block))
             return Delta(written, torch.cat(removed), used)
 
     def _blocks(self, pieces: Sequence[Any], row: RowFormat) -> list[RowBlock]:
@@ -182,7 +182,7 @@ def _to_owners(job: Job, blocks: list[RowBlock], row: RowFormat) -> RowBlock:
         return [runtime.empty((count, *each.shape), each.dtype) for each in (_NUMBER, row)]
 
     with job.vote("load") as vote:
-        keys = torch.cat([room(0)[0], *map(_ids, blocks)])
+        keys = torch.cat([room(0)[0], *map(ids_of, blocks)])
         owners, order = owners_of(job, keys).sort()
         sent, places, start = room(len(keys)), order.argsort(), 0
         sent[0].copy_(keys[order])
@@ -209,15 +209,15 @@ def _keep_last(runtime: Runtime, events: list[tuple[bool, RowBlock]]) -> None:
     """Of each id."""
     if not events:
         return
-    backwards = torch.cat([_ids(block) for _, block in events]).flip(0)
+    backwards = torch.cat([ids_of(block) for _, block in events]).flip(0)
     is_last = numbered(runtime, backwards) == torch.arange(len(backwards), device=runtime.device)
     for place, kept in enumerate(is_last.flip(0).split([len(block.ids) for _, block in events])):
         is_written, block = events[place]
         if len(places := kept.nonzero()[:, 0]) < len(kept):
             rows = Rows.of(runtime, block.rows).take(places) if is_written else block.rows
-            events[place] = is_written, RowBlock(_ids(block)[places], rows)
+            events[place] = is_written, RowBlock(ids_of(block)[places], rows)
 
 
-def _ids(block: RowBlock) -> torch.Tensor:
+def ids_of(block: RowBlock) -> torch.Tensor:
     assert isinstance(block.ids, torch.Tensor)
     return block.ids
