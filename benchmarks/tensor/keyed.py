@@ -33,12 +33,14 @@ def compare(comm: ws.Communicator, scale: Scale, rows: int) -> Iterator[Result]:
     keyed, plain = _filled(comm, rows, "random"), _plain(comm, rows)
     out = torch.empty(count, WIDTH, device=comm.device)
 
-    def timed(contenders: dict[str, Call], pattern: str = "random") -> dict[str, list[float]]:
-        """Each is given ids, and beside them their keys in two patterns."""
+    def timed(
+        contenders: dict[str, Call], other: Callable[[torch.Tensor], torch.Tensor] = torch.clone
+    ) -> dict[str, list[float]]:
+        """Each is given ids, and beside them their keys and some `other` ones."""
 
         def new_ids() -> torch.Tensor:
             ids = torch.randint(rows, (count,), device=comm.device)
-            return torch.stack([ids, PATTERNS["random"](ids), PATTERNS[pattern](ids)])
+            return torch.stack([ids, PATTERNS["random"](ids), other(ids)])
 
         return seconds_per_call(comm, scale, contenders, new_ids, 1 if out.is_cpu else 10)
 
@@ -54,7 +56,9 @@ def compare(comm: ws.Communicator, scale: Scale, rows: int) -> Iterator[Result]:
     )
     for pattern in list(PATTERNS)[1:]:
         other = _filled(comm, rows, pattern)
-        seconds = timed({"regular": gather(other, 2), "random": gather(keyed, 1)}, pattern)
+        seconds = timed(
+            {"regular": gather(other, 2), "random": gather(keyed, 1)}, PATTERNS[pattern]
+        )
         yield slowdown(
             f"time for {pattern} as keys, over random", seconds, "regular", "random", 1.05
         )
@@ -65,19 +69,21 @@ def compare(comm: ws.Communicator, scale: Scale, rows: int) -> Iterator[Result]:
     gradient = torch.ones(count, WIDTH, device=comm.device)
     steps = {"plain": _trainer(plain, gradient), "keyed": _trainer(keyed, gradient)}
     evicting = _trainer(full, gradient)
+
+    def a_tenth_new(ids: torch.Tensor) -> torch.Tensor:
+        new = torch.randint(2**62, (count // 10,), device=comm.device)
+        return torch.cat([full.local_keys()[ids[len(new) :]], new])
+
     seconds = timed(
         {
             "plain": lambda ids: steps["plain"](ids[0]),
             "keyed": lambda ids: steps["keyed"](ids[1]),
-            "evicting": lambda ids: evicting(
-                torch.cat([ids[1, count // 10 :], ids[0, : count // 10]])
-            ),
-        }
+            "evicting": lambda ids: evicting(ids[2]),
+        },
+        a_tenth_new,
     )
     yield slowdown("time of a lookup and SGD step, over plain", seconds, "keyed", "plain", None)
-    yield slowdown(
-        "the same, full and with a tenth of new keys", seconds, "evicting", "plain", None
-    )
+    yield slowdown("the same, full and with a tenth of new keys", seconds, "evicting", "plain", 2)
 
 
 def _plain(comm: ws.Communicator, rows: int) -> ws.WholeTensor:
@@ -108,6 +114,7 @@ def _trainer(table: ws.WholeTensor, gradient: torch.Tensor) -> Call:
 def _bytes_for_a_key(comm: ws.Communicator, rows: int) -> Result:
     """The most over the second half of a table's growth, with a capacity, as the system counts."""
     device = comm.device
+    _filled(comm, rows // 100, "random", capacity=rows).close()  # a GPU loads kernels on first use
     parts, before = torch.arange(rows, device=device).tensor_split(100), _bytes_in_use(comm)
     table = ws.create_keyed_tensor(comm, device.type, torch.float32, WIDTH, capacity=rows)
     found = []

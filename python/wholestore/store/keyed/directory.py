@@ -21,7 +21,7 @@ from wholestore.memory.storage import Block
 BUCKET = RowFormat(torch.uint8, (BUCKET_BYTES,))
 NO_SHARD = bytes(40)  # in place of `Index.native`
 
-_LOAD_WHEN_NEW, _MOST_LOAD = 0.45, 0.64  # which bound an index to 29 bytes a key
+_LOAD_WHEN_NEW, _MOST_LOAD = 0.5, 0.68  # which bound an index to 26 bytes a key
 
 
 class Index(NamedTuple):

@@ -171,13 +171,15 @@ def _steps(tables: Mapping[int, Table]) -> int:
     return sum(map(_steps_of, tables.values()))
 
 
-def _lacking_now(tables: Mapping[int, Table], batch: KeyBatch) -> torch.Tensor:
-    """Collective if a table is. A padding key lacks no row."""
-    lacking = torch.zeros_like(batch.keys, dtype=torch.bool)
+def _held_now(tables: Mapping[int, Table], batch: KeyBatch, wanted: bool) -> torch.Tensor:
+    """Collective if a table is. Which of their keys have a row, or lack one, but for padding."""
+    mask, numbers = torch.zeros_like(batch.keys, dtype=torch.bool), batch.tables()
     for number, table in tables.items():
-        own = (batch.places == number).nonzero()[:, 0]
-        lacking[own] = ~contains(table, "backward", functools.partial(batch.keys.take, own))
-    return lacking
+        own = (numbers == number).nonzero()[:, 0]
+        if (padding := keys_of(table).padding) is not None:
+            own = own[batch.keys[own] != padding]
+        mask[own] = contains(table, "backward", functools.partial(batch.keys.take, own)) == wanted
+    return mask
 
 
 def _without_gradient(
@@ -191,9 +193,9 @@ def _without_gradient(
         return None
     mask, now = lacking(), backward_pass()
     if recomputed := {n: t for n, t in tables.items() if keys_of(t).repeated_by == now}:
-        still = _lacking_now(recomputed, batch)
+        gained = mask & _held_now(recomputed, batch, True)
         with next(iter(tables.values())).job.vote("backward"):
-            if any((mask & ~still & (batch.places == number)).any() for number in recomputed):
+            if gained.any():
                 raise InvalidValueError(
                     "a checkpoint has recomputed a lookup with rows that its keys have got since; "
                     "call backward() before the next lookup, or look up outside the checkpoint"
@@ -205,7 +207,7 @@ def _require_rows(
     tables: Mapping[int, Table], batch: KeyBatch, then: Callable[[], torch.Tensor | None] | None
 ) -> torch.Tensor | None:
     """Collective. Only a reentrant checkpoint takes the gradient of the lookup that it repeats."""
-    lacking = _lacking_now(tables, batch)
+    lacking = _held_now(tables, batch, False)
     with next(iter(tables.values())).job.vote("backward"):
         if lacking.any():
             raise InvalidValueError(
