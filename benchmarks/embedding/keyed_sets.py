@@ -5,6 +5,7 @@ The keyed tables are full. Each bag has one id, and the optimizer is Adagrad.
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -57,24 +58,27 @@ def _many_tables(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
 
 def _large_tables(comm: ws.Communicator, scale: Scale) -> Iterator[Result]:
     """Each step admits 128 keys for as many old ones, first sees 128 more, and removes one."""
-    steps = {}
-    for name, rows in ("large", scale.of(2_000_000)), ("small", max(scale.of(20_000), 1000)):
+
+    def churning(rows: int) -> Callable[[None], None]:
         table = _full(comm, rows, width=1, admit_after=2, evict="lfu")
         train, turns = _trainer([table]), itertools.count(2**40, 128)
 
-        def step(_: None, table=table, train=train, turns=turns) -> None:
+        def steps(_: None) -> None:
             for first in itertools.islice(turns, 20):
                 train(keys := as_keys(torch.arange(first, first + 256)))
                 table.remove(keys[:1])
 
-        steps[name] = step
-    seconds = take_turns(steps, lambda: None, scale.rounds)
+        return steps
+
+    sizes = {"large": scale.of(2_000_000), "small": max(scale.of(20_000), 1000)}
+    contenders = {name: churning(rows) for name, rows in sizes.items()}
+    seconds = take_turns(contenders, lambda: None, scale.rounds)
     yield slowdown(
         "time of a step with 2M keys, over one with 20,000", seconds, "large", "small", 1.5
     )
 
 
-def _full(comm: ws.Communicator, rows: int, width: int = WIDTH, **rules: object) -> ws.KeyedTensor:
+def _full(comm: ws.Communicator, rows: int, width: int = WIDTH, **rules: Any) -> ws.KeyedTensor:
     table = ws.create_keyed_tensor(comm, "cpu", torch.float32, width, capacity=rows, **rules)
     table.scatter(torch.ones(rows, width), as_keys(torch.arange(rows)))
     return table

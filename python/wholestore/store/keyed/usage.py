@@ -13,4 +13,5 @@ def scores_of(numbers: torch.Tensor, policy: str) -> torch.Tensor:
     """The keys with the lowest go first."""
     if policy == "lru":
         return numbers
-    return (numbers & MOST_USES) << (63 - USE_BITS) | numbers >> USE_BITS
+    scores: torch.Tensor = (numbers & MOST_USES) << (63 - USE_BITS) | numbers >> USE_BITS
+    return scores
