@@ -4,6 +4,7 @@ import random
 import socket
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import psutil
@@ -78,3 +79,16 @@ def test_what_is_kept_of_a_finalized_job_holds_no_port():
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     ended = python("-c", KEPT_OBJECTS, env=os.environ | place | {"RANK": "0", "WORLD_SIZE": "1"})
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.backends("cpu")
+def test_ddp_never_drops_the_last_reference_to_a_finalized_group(comm):
+    runtime, group = comm._job.runtime, weakref.ref(comm.group)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(comm.device))
+    ws.finalize()
+    del model, comm
+    gc.collect()
+    assert group() is not None
+    ws.init(device=runtime)
+    assert group() is None
+    ws.finalize()

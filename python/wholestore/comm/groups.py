@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -22,6 +23,10 @@ _LOOPBACK_SETTINGS = {"gloo": ("GLOO_SOCKET_IFNAME", "lo"), "nccl": ("NCCL_SOCKE
 _ORDER_VARIABLE, _ORDER_VERSION = "NCCL_LAUNCH_ORDER_IMPLICIT", (2, 26)
 # Each block has a channel, which takes GPU memory for every peer, after the tables were sized.
 _PREFETCH_BLOCKS = 4
+
+# The last closed group that something else still held. If DDP dropped the last reference, it would
+# do so with the GIL, and wait for ever for a thread of gloo's that needs it. Python's does not.
+_outliving: list[dist.ProcessGroup] = []
 
 
 def order_nccl_launches() -> None:
@@ -58,6 +63,7 @@ class Groups:
 
     def open(self, store: dist.Store) -> None:
         """At first, or after `close`."""
+        _outliving.clear()
         for name, value in (_LOOPBACK_SETTINGS[library] for library in self._local):
             self._teardown.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
@@ -127,9 +133,12 @@ class Groups:
             sever(self.users)
 
     def close(self) -> None:
+        made = weakref.ref(self.users) if self.users and self._given is None else None
         self.users = self.device = self._given = None
         self._own_nccl = []
         self._teardown.close()
+        if made is not None and (group := made()) is not None:
+            _outliving[:] = [group]
 
     def _make_nccl(self, store: dist.Store, most_blocks: int | None = None) -> Any:
         place = dist.PrefixStore("nccl", store), self._channel.rank, self._channel.size
