@@ -1,0 +1,25 @@
+from unittest import mock
+
+import pytest
+import torch
+
+import wholestore as ws
+from support.values import random_ids, random_rows
+from wholestore.bindings import rows as native
+from wholestore.store.gather import gather_together
+from wholestore.tensor.whole_tensor import table_of
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("hosts", ["aba"])
+@pytest.mark.parametrize("memory_type", ["distributed", "hierarchy"])
+def test_features_with_the_same_ids_and_partition_share_a_route(comm, hosts, memory_type):
+    full = [random_rows(30, 4), torch.arange(30), random_rows(30, 2).half(), random_rows(31, 4)]
+    tables = [table_of(ws.from_tensor(comm, rows, memory_type=memory_type), "t") for rows in full]
+    ids = random_ids(30, 20, comm.rank)
+    with mock.patch.object(native, "route", wraps=native.route) as route:
+        found = gather_together("gather", [(table, ids) for table in tables])
+    assert all(rows.equal(whole[ids]) for rows, whole in zip(found, full, strict=True))
+    # A relay routes what it was asked for each table.
+    assert route.call_count == 2 + 4 * (memory_type == "hierarchy")
