@@ -1,7 +1,7 @@
 """Sums over 4,096 bags of 20 ids in each of 26 tables of 200,000 rows of 64 floats."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ def run(scale: Scale) -> Iterator[Result]:
 class _Ours:
     def __init__(self, comm: ws.Communicator, rows: int, bags: int) -> None:
         self.tables = [
-            ws.create_embedding(comm, "auto", "cpu", torch.float32, [rows, WIDTH]).weight
+            ws.create_embedding(comm, "auto", "cpu", torch.float32, [rows, WIDTH]).table
             for _ in range(TABLES)
         ]
         self._module = ws.EmbeddingCollection(
@@ -48,20 +48,26 @@ def _sizes(scale: Scale) -> tuple[int, int, int]:
     return scale.of(200_000), scale.of(4096), min(scale.rounds, 5)
 
 
-def _beside_fbgemm(comm: ws.Communicator, scale: Scale) -> list[Result]:
+def fbgemm_twin(tables: Sequence[ws.WholeTensor]) -> Any:
+    """With a copy of a lone rank's tables, sums and Adagrad."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
-    rows, bags, rounds = _sizes(scale)
-    ours, offsets = _Ours(comm, rows, bags), torch.arange(TABLES * bags + 1) * BAG
-    theirs = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)] * TABLES,
+    twin = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*table.shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for table in tables],
         optimizer=ops.OptimType.EXACT_ADAGRAD,
         learning_rate=RATE,
         eps=EPSILON,
         pooling_mode=ops.PoolingMode.SUM,
     )
-    for weights, table in zip(theirs.split_embedding_weights(), ours.tables, strict=True):
+    for weights, table in zip(twin.split_embedding_weights(), tables, strict=True):
         weights.copy_(table.local())
+    return twin
+
+
+def _beside_fbgemm(comm: ws.Communicator, scale: Scale) -> list[Result]:
+    rows, bags, rounds = _sizes(scale)
+    ours, offsets = _Ours(comm, rows, bags), torch.arange(TABLES * bags + 1) * BAG
+    theirs = fbgemm_twin(ours.tables)
     training: dict[str, Callable[[torch.Tensor], object]] = {
         "ours": ours.train,
         "peer": lambda ids: theirs(ids, offsets).backward(ours.gradient),

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import wholestore as ws
+from benchmarks.embedding.pooled import EPSILON, RATE, WIDTH, fbgemm_twin
 from benchmarks.exchange.two_ranks import slowest_rank
 from benchmarks.measure import Result, Scale, id_source, slowdown, speedup, take_turns
 
-WIDTH, RATE, EPSILON = 64, 0.01, 1e-8
 BATCHES = 1, 16, 256, 4096
 TABLES = {26: (100_000, 1.5), 200: (10_000, 1)}  # their rows, and the aim for training
 
@@ -48,21 +48,11 @@ def _turns(
 
 
 def _beside_fbgemm(comm: ws.Communicator, scale: Scale) -> list[Result]:
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
-
     torch.set_num_threads(1)
     results = []
     for count, (all_rows, aim) in TABLES.items():
         ours = _tables(comm, "auto", count, rows := scale.of(all_rows))
-        theirs = ops.SplitTableBatchedEmbeddingBagsCodegen(
-            [(rows, WIDTH, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)] * count,
-            optimizer=ops.OptimType.EXACT_ADAGRAD,
-            learning_rate=RATE,
-            eps=EPSILON,
-            pooling_mode=ops.PoolingMode.SUM,
-        )
-        for weights, table in zip(theirs.split_embedding_weights(), ours.tables, strict=True):
-            weights.copy_(table.local())
+        theirs = fbgemm_twin(ours.tables)
         for batch in BATCHES[:2] if scale.quick else BATCHES:
             new_ids = id_source("uniform", rows, count * batch)
             results += _over_fbgemm(scale, ours, theirs, new_ids, batch, aim)
