@@ -127,10 +127,8 @@ part_first() {
 part_speed() {
   step 140 "Gather, Adam and sampling, beside WholeGraph" on_one_card "${with_peer[@]}" \
     "${benchmark[@]}" gpu_gather gpu_training gpu_sampling
-  step 70 "Writes, small calls and keys" on_one_card "${benchmark[@]}" \
-    gpu_writes gpu_small gpu_keyed
-  step 70 "Pooled lookups, the packed and the captured step, and search" \
-    on_one_card "${benchmark[@]}" gpu_recommender
+  step 100 "Writes, small calls, the packed and the captured step, keys and search" \
+    on_one_card "${benchmark[@]}" gpu_writes gpu_small gpu_recommender gpu_keyed
   step 200 "Training at the shape of ogbn-products: host, cached, GPU, and with a CPU rank" \
     on_one_card "${benchmark[@]}" gpu_trainer
 }

@@ -13,21 +13,24 @@ ROWS, BAGS = 30, 4
 
 
 class Training:
-    """Two tables of different widths, of which one rounds by its step count."""
+    """Two tables of different widths, of which one rounds by its step count, alone and packed."""
 
-    def __init__(self, comm, make_optimizer, **options):
+    def __init__(self, comm, make_optimizer):
         self.tables = [
-            ws.from_tensor(
-                comm, random_rows(ROWS, width).to(dtype), memory_location="cuda", **options
-            )
+            ws.from_tensor(comm, random_rows(ROWS, width).to(dtype), memory_location="cuda")
             for width, dtype in [(4, torch.float32), (6, torch.bfloat16)]
         ]
         self.modules = [ws.Embedding(self.tables[0]), ws.EmbeddingBag(self.tables[1], mode="mean")]
+        greatest = ws.EmbeddingBag(self.modules[0].weight, mode="max")
+        self.packed = ws.EmbeddingCollection({"a": greatest, "b": self.modules[1]})
+        self.offsets = torch.arange(BAGS + 1, device=comm.device) * 3
         self.optimizer = make_optimizer(self.modules)
         self.ids = torch.zeros(BAGS, 3, dtype=torch.int64, device=comm.device)
 
     def backward(self):
-        sum(module(self.ids).float().square().sum() for module in self.modules).backward()
+        results = [module(self.ids) for module in self.modules]
+        results.append(self.packed(self.ids.view(-1), self.offsets))
+        sum(result.float().square().sum() for result in results).backward()
 
     def iteration(self):
         self.backward()
