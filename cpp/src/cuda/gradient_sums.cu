@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(kBlockThreads, kUpdateThreads / kBlockThreads)
 uintptr_t GradientSums::alignment(int64_t width) const {
   uintptr_t bytes = alignment_bits(chunk_sums, 0);
   for (const GradientArray& array : groups.arrays) {
+    if (width % array.unit != 0) continue;  // it has only rows of other widths
     bytes |=
         alignment_bits(array.rows, array.unit * sizeof(float)) | alignment_bits(array.winners, 0);
   }

@@ -71,6 +71,9 @@ void place_targets(std::span<const TableUpdate> tables, Targets targets,
 // The number of groups is known only on the GPU, so blocks loop, and few of them start in vain.
 constexpr int64_t kMostUpdateBlocks = 16384;
 
+template <class Weight>
+inline constexpr int kWidestPack = sizeof(Weight) == 8 ? 2 : 4;
+
 // Every thread of the block calls this. One in each team advances its row's state, for all.
 template <class Weight, int N>
 __device__ RowStep begin_rows(const GradientSums& sums, const Target& target, Teams teams,
@@ -81,7 +84,12 @@ __device__ RowStep begin_rows(const GradientSums& sums, const Target& target, Te
   float total = 0;
   if (active && update.rule == Rule::rowwise_adagrad) {
     const Weight* weights = reinterpret_cast<Weight*>(target.weights) + row * width;
-    for (int column = teams.lane() * N; column < width; column += teams.size() * N) {
+    // A thread's runs of columns follow the width alone, or the sum's bits would depend on where
+    // the gradient lies.
+    constexpr int kWidest = kWidestPack<Weight>;
+    const int run = N == kWidest || width % kWidest == 0 ? kWidest : width & -width;
+    for (int column = teams.lane() * run; column < width;
+         column += ((column + N) & (run - 1)) != 0 ? N : N + (teams.size() - 1) * run) {
       const Pack<float, N> sum = sums.scaled<N>(group, column);
       const Pack<Weight, N> weight = load<Weight, N>(weights + column);
 #pragma unroll
@@ -169,7 +177,7 @@ void update_alike(std::span<const TableUpdate> tables, Targets targets, const Gr
   with_float_type(tables.front().shard.element, [&](auto number) {
     using Weight = decltype(number);
     // A shard and its state start at a multiple of their row size, so the width aligns them too.
-    with_pack_size<sizeof(Weight) == 8 ? 2 : 4>(sums.alignment(width), [&](auto n) {
+    with_pack_size<kWidestPack<Weight>>(sums.alignment(width), [&](auto n) {
       constexpr int N = decltype(n)::value;
       const Teams teams(width / N);
       const int64_t blocks = ceil_div(sums.groups.most_groups, teams.in_block());
