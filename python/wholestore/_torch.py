@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from types import FrameType, MethodType, ModuleType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch._library.effects import EffectType
 from torch.distributed import distributed_c10d
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.data._utils import signal_handling
@@ -49,6 +50,24 @@ def without_grad(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         return with_grad_mode(False, function, *arguments, **options)
 
     return call
+
+
+def with_hooks_if_any(step: Function) -> Function:
+    """For an optimizer's `step`, in place of torch's wrapper, which takes a fifth of a small step.
+
+    That still runs under a profiler, and for any hook but wholestore's, which skip its optimizers.
+    """
+    wrapped = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def call(optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> Any:
+        watched = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
+            watched |= not str(getattr(hook, "__module__", "")).startswith("wholestore.")
+        return (wrapped if watched or is_profiling() else step)(optimizer, *arguments, **options)
+
+    vars(call)["hooked"] = True
+    return cast(Function, call)
 
 
 def backward_pass() -> int:

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import wholestore as ws
 from support.values import assert_same, everything, random_ids, random_rows
@@ -90,3 +91,17 @@ def test_a_step_follows_its_tables_state_and_settings(comm):
     assert shards() is None
     with pytest.raises(ws.ClosedError):
         optimizer.step()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_hooks_and_the_profiler_see_each_step_once(comm):
+    optimizer, seen = ws.optim.SGD(packed(comm, [2])[1]), []
+    for register in (register_optimizer_step_pre_hook, optimizer.register_step_post_hook):
+        with register(lambda *given: seen.append(given[0])):
+            optimizer.step()
+        optimizer.step()
+    assert seen == [optimizer] * 2
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 1

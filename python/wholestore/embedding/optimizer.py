@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wholestore._torch import with_grad_mode
+from wholestore._torch import with_grad_mode, with_hooks_if_any
 from wholestore.comm.job import Job, sections_of
 from wholestore.embedding.arguments import (
     Group,
@@ -143,6 +143,7 @@ class RowOptimizer(torch.optim.Optimizer):
         for claim in self._claims.values():
             claim.drop()
 
+    @with_hooks_if_any
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. Gives each row that has a gradient one update, and uses the gradients up.
 
