@@ -120,6 +120,7 @@ def _bytes_for_a_key(comm: ws.Communicator, rows: int) -> Result:
     found = []
     for ids in parts:
         table.scatter(torch.ones(len(ids), WIDTH, device=device), PATTERNS["random"](ids))
+        table.local()[::16, 0].sum()  # rows that were mapped anew count only once they are read
         found.append((_bytes_in_use(comm) - before) / len(table) - 4 * WIDTH)
     table.close()
     least, most = min(found[50:]), max(found[50:])

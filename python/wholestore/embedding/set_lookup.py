@@ -41,6 +41,9 @@ class SetPlan:
         self.dtype = dtypes.pop() if len(dtypes) == 1 else self.precise
         self.element = element_of(self.dtype)
         self.modes = {feature.mode for feature in features}
+        # Whether a gather will do, which writes past the processor's cache.
+        self.copies = self.modes == {"none"} and len(features) == 1 and not tables[0].codec.name
+        self.copies &= tables[0].keyed  # whose slots need no check
         self.trained = (True,) * len(tables)
         self.uploads: list[torch.Tensor] = []
         native: dict[int, Any] = {}
@@ -107,8 +110,8 @@ class SetLookup:
 
     def keys(self) -> KeyBatch:
         """The ids with their tables' numbers."""
-        if len(self.plan.tables) == 1 and not self.tracked:
-            return KeyBatch(self._ids)
+        if len(self.plan.tables) == 1:
+            return KeyBatch(self.labels()[0] if self.tracked else self._ids)
         return KeyBatch(*self.labels()[:2])
 
     def follow(self, plan: SetPlan) -> None:
@@ -126,6 +129,10 @@ class SetLookup:
         located = [each() for each in found]
         for number, (buffer, slots, first_slot, summed, table_of) in enumerate(located):
             reader, call = plan.readers[number], self._call
+            if plan.copies and slots is not None and self._form[1] is None:
+                (buffer or reader.table.shards.mapped).gather(slots, out, NEGATIVE)
+                sizes = None if sizes is None else sizes.fill_(1)
+                continue
             if summed and self.weights is not None:
                 call = PackedCall(plan.native, *self._form, None, self._layout)
             call.pool(
