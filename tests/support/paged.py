@@ -11,7 +11,7 @@ ROWS, WIDTH = 1000, 12
 
 def small_disk(folder, tables=1):
     """For 120 rows with Adam's state."""
-    return ws.Disk(folder, memory=tables * 120 * (48 + 12 * WIDTH + 8))
+    return ws.Disk(folder, memory=tables * 120 * (52 + 12 * WIDTH + 8))
 
 
 def files_in(folder):

@@ -30,6 +30,7 @@ void RowPager::arrange(std::vector<PagedColumn> columns, int64_t* ids, int64_t f
   frames_ = std::move(empty);
   frame_of_ = std::move(frame_of);
   held_ = hand_ = 0;
+  rows_asked_ = frames;
 }
 
 void RowPager::use(Frame& frame, bool holds) {
@@ -81,8 +82,10 @@ int64_t RowPager::load(std::vector<int64_t> ids, bool needed) {
     const std::lock_guard lock(mutex_);
     std::erase_if(ids, [&](int64_t id) {
       const int64_t frame = frame_of_.find(id);
-      if (frame >= 0) use(frames_[frame], needed);
-      return frame >= 0;
+      if (frame < 0) return false;
+      use(frames_[frame], needed);
+      if (!needed) frames_[frame].hinted_at = rows_asked_++;
+      return true;
     });
     const int64_t room = std::ssize(frames_) - held_;
     if (std::ssize(ids) > room) {
@@ -118,15 +121,21 @@ int64_t RowPager::load(std::vector<int64_t> ids, bool needed) {
   return 0;
 }
 
-// The clock's hand spares a row once if it was used since its last round. Two rounds find every
-// frame that is not held, and those of the first are still marked in the second.
+// The clock alone would push out the rows of the next batch for those of the one after it.
+bool RowPager::is_awaited(const Frame& frame) const {
+  return frame.resident && rows_asked_ - frame.hinted_at < frames_.size() * 3 / 4;
+}
+
+// The clock's hand spares a row once if it was used since its last round, and an awaited one for
+// as long as there are others. A frame counts as held meanwhile, so that it is taken only once.
 void RowPager::take_frames(int64_t count) {
   constexpr uint32_t kNever = 0;
+  const int64_t frames = std::ssize(frames_);
   loaded_frames_.reserve(count);
-  for (; std::ssize(loaded_frames_) < count;
-       hand_ = hand_ + 1 < std::ssize(frames_) ? hand_ + 1 : 0) {
+  for (int64_t seen = 0; std::ssize(loaded_frames_) < count; ++seen, hand_ = (hand_ + 1) % frames) {
     Frame& frame = frames_[hand_];
     if (frame.held_in == turn_ || std::exchange(frame.used, false)) continue;
+    if (seen < 2 * frames && is_awaited(frame)) continue;
     frame.held_in = turn_;
     loaded_frames_.push_back(hand_);
   }
@@ -184,6 +193,7 @@ void RowPager::publish(bool needed) {
     frame_of_.set(ids_[frame] = loaded_ids_[i], frame);
     frames_[frame].resident = true;
     use(frames_[frame], needed);
+    frames_[frame].hinted_at = rows_asked_++ - (needed ? frames_.size() : 0);
   }
   loaded_ids_.clear();
 }

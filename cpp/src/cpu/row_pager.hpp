@@ -34,7 +34,7 @@ struct PagedSlots {
 // who makes all other calls. So rows that are resident can be used while others are being read.
 class RowPager {
  public:
-  static constexpr int64_t kBytesPerFrame = 48;  // beside the rows
+  static constexpr int64_t kBytesPerFrame = 52;  // beside the rows
 
   RowPager(std::string prefix, int64_t direct_block, bool use_ring)
       : log(std::move(prefix), direct_block, use_ring) {}
@@ -65,22 +65,25 @@ class RowPager {
 
  private:
   struct Frame {
-    uint32_t held_in = 0;  // a turn
+    uint32_t held_in = 0;    // a turn
+    uint32_t hinted_at = 0;  // a count of `rows_asked_`
     bool resident = false, used = false, dirty = false;
   };
 
   void use(Frame& frame, bool holds);
+  bool is_awaited(const Frame& frame) const;
   void take_frames(int64_t count);
   void write_row(int64_t frame);
   void read_rows();
 
   std::vector<PagedColumn> columns_;
   int64_t* ids_ = nullptr;  // of each frame's row
-  std::mutex mutex_;        // for the next five
+  std::mutex mutex_;        // for the frames, and what is known of them
   std::vector<Frame> frames_;
   IdTable frame_of_;
   uint32_t turn_ = 1;
   int64_t held_ = 0, hand_ = 0;
+  uint32_t rows_asked_ = 0;  // of `load`; it wraps around
   std::vector<int64_t> loaded_ids_, loaded_frames_;
 };
 

@@ -32,7 +32,7 @@ from wholestore.store.paged.folder import WorkingFolder, when_dropped
 from wholestore.store.paged.frames import Frames
 
 _BASE_BYTES = 4 * 2**20  # are filled at a time
-_PREFETCHED_ROWS = 8192  # at a time, since a call that lacks a row waits for them
+_PREFETCHED_ROWS = 4096  # at a time, since a call that lacks a row waits for them
 _MOST_HINTS = 64
 
 _tags = itertools.count()
@@ -106,6 +106,7 @@ class Pages:
         self._frames: Frames | None = None
         self._sharers, self._has_dead_records, self._maker = 0, False, os.getpid()
         self._using, self._loading = Section(), threading.RLock()
+        self._urgent = threading.Lock()  # held by a call that waits for rows, so that it goes next
         self._hints: deque[np.ndarray] = deque(maxlen=_MOST_HINTS)
         name = secrets.token_hex(8)  # by which a checkpoint knows the files that it already has
         try:
@@ -150,8 +151,9 @@ class Pages:
             frames = host_empty(wanted.slots.shape, torch.int64)
             try:
                 if (missing := pager.hold(*wanted, frames, writes)) is not None:
-                    if needed := self._load(missing, needed=True):
-                        raise self._too_many(needed, count)
+                    with self._urgent:
+                        if needed := self._load(missing, needed=True):
+                            raise self._too_many(needed, count)
                     pager.hold(*wanted, frames, writes)
                 yield runtime.upload(frames)
             finally:
@@ -171,6 +173,8 @@ class Pages:
             ids, frames = np.unique(self._hints.popleft()), self._frames
             ids, frames = ids[: frames.count // 2 if frames else 0], None
             for start in range(0, len(ids), _PREFETCHED_ROWS):
+                with self._urgent:
+                    pass
                 self._load(ids[start : start + _PREFETCHED_ROWS], needed=False)
 
     def _load(self, ids: np.ndarray, needed: bool) -> int:
