@@ -36,6 +36,8 @@ ON_THE_CPU = {
     "hit_rates": "store.hit_rates",
     "quantized": "store.quantized",
     "disk": "store.disk",
+    "disk_training": "store.disk_training",
+    "disk_capped": "store.disk_capped",
     "train_from_disk": "apps.from_disk",
     "quantized_accuracy": "apps.quantized",
     "ngram_table": "integrations.ngram_table",
