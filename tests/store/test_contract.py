@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import wholestore as ws
+from support.dict_shards import InDicts
 from support.quantized import round_trip
 from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_ids, random_rows
@@ -25,6 +26,7 @@ SHARDS = {
     "distributed": lambda _: {"memory_type": "distributed"},
     "disk": lambda _: {"memory_location": "disk"},
     "paged": lambda folder: {"memory_location": ws.Disk(folder, memory=2**14)},
+    "in dicts": lambda _: {"memory_location": InDicts()},
     "attached": None,
 }
 

@@ -60,15 +60,15 @@ def fill_with_normal(weight: WholeTensor, seed: int, precision: float) -> None:
     deviation = (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5
     if isinstance(shards := table.shards, PagedShards):
         return shards.renew(Base(seed=seed, deviation=deviation))
-    if element_of(weight.dtype) != BYTES:
+    if element_of(weight.dtype) != BYTES and shards.in_memory:
         fill_normal(runtime.backend, table.shards.own.view, seed, first, deviation)
         return
-    local, step = weight.local(), rows_per_chunk(4 * width)
-    for start in range(0, end - first, step):
-        part = local[start : start + step]
-        floats = runtime.empty(part.shape, torch.float32)
-        fill_normal(runtime.backend, Rows.of(runtime, floats).view, seed, first + start, deviation)
-        part.copy_(floats)
+    dtype = torch.float32 if element_of(weight.dtype) == BYTES else weight.dtype
+    for start in range(first, end, step := rows_per_chunk(4 * width)):
+        ids = range(start, min(start + step, end))
+        rows = runtime.empty((len(ids), *table.row.shape), dtype)
+        fill_normal(runtime.backend, Rows.of(runtime, rows).view, seed, start, deviation)
+        table.put(RowBlock(ids, rows))
 
 
 def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:

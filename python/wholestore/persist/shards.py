@@ -20,8 +20,9 @@ class Shard:
     first: int
     count: int
     rows: torch.Tensor  # none, if they have to be fetched
-    fetch: Callable[[torch.Tensor], torch.Tensor] | None = None  # `take`, for read-only rows
+    fetch: Callable[[torch.Tensor], torch.Tensor] | None = None  # `take`, where there is no view
     by_key: bool = False  # whether each rank has a list of its own, in which rows come and go
+    may_change: bool = False  # whether what `fetch` gives may
 
     @classmethod
     def of(cls, array: Array) -> Self:
@@ -47,6 +48,7 @@ class Shard:
             host_empty((0, *row.shape), row.dtype),
             lambda places: shards.on_host(listing.slots_at(places)),
             table.keyed,
+            shards.why_read_only is None,
         )
 
     @property
@@ -54,7 +56,9 @@ class Shard:
         return math.prod(self.rows.shape[1:]) * self.rows.itemsize
 
     def captured(self) -> Self:
-        """With a copy on the host, which takes `rows.nbytes`. Fetched rows never change."""
+        """With a copy on the host, which takes `rows.nbytes`, unless the rows never change."""
+        if self.may_change:
+            return replace(self, rows=self.span(0, self.count), fetch=None)
         rows = to_host(self.rows, host_empty(self.rows.shape, self.rows.dtype))
         return replace(self, rows=rows)
 

@@ -12,6 +12,7 @@ from wholestore.store.codec import Codec, Plain, codec_for
 from wholestore.store.gather import gather_together
 from wholestore.store.ids import RangeIds
 from wholestore.store.paged.resizing import resized
+from wholestore.store.paged.shards import PagedShards
 from wholestore.store.shards import Shards
 from wholestore.store.table import Caching, RowBlock, Table
 
@@ -78,10 +79,16 @@ def resize(table: Table, rows: int) -> None:
     everyones = set.intersection(*map(set, numbers.value))
     companions = sorted(table.companions.items(), key=lambda pair: pair[0].number)
     moving = [(table, 0.0), *(pair for pair in companions if pair[0].number in everyones)]
-    if table.shards.paged:
+    if isinstance(table.shards, PagedShards):
         moved = resized(moving, ids)
     else:
-        moved = [_copy_rows(each, ids, value) for each, value in moving]
+        moved = []
+        for each, value in moving:
+            if moved and (place := each.placement.place) is not None:
+                shards = place.beside(moved[0], "resize", ids, each.row, value)
+            else:
+                shards = ids.allocate("resize", each.placement, each.row, value)
+            moved.append(_copy_rows(each, ids, shards))
     for (each, _), shards in zip(moving, moved, strict=True):
         each.replace_parts(ids, shards, Caching(at_owner=each.caching.at_owner))
     for each, _ in companions:
@@ -90,9 +97,9 @@ def resize(table: Table, rows: int) -> None:
     job.barrier("resize")
 
 
-def _copy_rows(old: Table, ids: RangeIds, value: float) -> Shards:
+def _copy_rows(old: Table, ids: RangeIds, shards: Shards) -> Shards:
     job, step = old.job, 8 * rows_per_block(old)
-    new = Table(job, ids, ids.allocate("resize", old.placement, old.row, value), old.codec)
+    new = Table(job, ids, shards, old.codec)
     first, end = (min(bound, old.count) for bound in new.row_range)
     kept = range(first, end)
     for start in range(0, min(ids.partition.counts[0], old.count) * bool(old.row.size), step):
@@ -105,6 +112,5 @@ def _copy_rows(old: Table, ids: RangeIds, value: float) -> Shards:
         with job.publishing("resize"):
             if part:
                 new.put(RowBlock(part, rows))
-    shards = new.shards
     new.close()
     return shards

@@ -86,8 +86,9 @@ class Shards:
         """A hint that this rank's rows with these ids, and not slots, will be needed."""
 
     def on_host(self, slots: torch.Tensor) -> torch.Tensor:
-        """Of read-only shards, for ascending slots. It uses no GPU, so any thread may call it."""
-        raise NotImplementedError
+        """For ascending slots. Read-only shards use no GPU for it, so any thread may call it."""
+        rows, places = self.reach(self.job.runtime.upload(slots))
+        return rows.take(places).cpu()
 
     def blocks(self) -> list[Block]:
         """The memory that this rank maps."""

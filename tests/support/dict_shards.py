@@ -1,0 +1,98 @@
+"""The smallest kind of shards: a dict of rows by id. It keeps CONTRIBUTING.md's recipe true."""
+
+import functools
+import weakref
+from contextlib import contextmanager
+
+import torch
+
+from wholestore.memory.placement import Place, Placement
+from wholestore.memory.rows import Rows
+from wholestore.store.keyed.key_set import deviation_of
+from wholestore.store.keyed.keys import slots_of_ranks
+from wholestore.store.paged.base import Base
+from wholestore.store.shards import Shards
+from wholestore.store.source import Write
+
+
+class InDicts(Place):
+    name = "dicts"
+
+    def _allocator(self):
+        return self
+
+    def allocate(self, job, operation, ids, row):
+        return DictShards(job, self, ids, row, None, weakref.WeakSet())
+
+    def beside(self, shards, operation, ids, row, value):
+        return DictShards(shards.job, self, ids, row, value, shards.with_state)
+
+
+class DictShards(Shards):
+    in_memory, paged = False, True
+
+    def __init__(self, job, place, ids, row, value, with_state):
+        slots = slots_of_ranks(job) if ids.keyed else ids.partition
+        super().__init__(job, Placement("distributed", place.name, place=place), slots, row)
+        self.ids, self.value, self.rows, self.source = ids, value, {}, self
+        self.with_state = with_state
+        with_state.add(self)
+        if ids.keyed:
+            ids.slots.add_follower(self)
+
+    def own_source(self):
+        return self
+
+    def read(self, ids, out, skips, plan):
+        with self.resident(ids) as places:
+            self.own.gather(places, out, skips)
+
+    def write(self, write, plan):
+        if plan is not None:
+            return plan.writes.append(functools.partial(self.write, write, None))
+        with self.resident(write.ids) as places:
+            self.own.prepare_write(places, write.values, write.adds)()
+
+    def reach(self, slots):
+        rows = self.job.runtime.empty((slots.numel(), *self.row.shape), self.row.dtype)
+        self.read(slots - self.first, rows, 0, None)
+        places = torch.arange(len(rows), device=rows.device).view(slots.shape)
+        return Rows.of(self.job.runtime, rows), places
+
+    def store(self, slots, rows):
+        upload = self.job.runtime.upload
+        self.write(Write(upload(torch.as_tensor(slots, dtype=torch.int64)), upload(rows)), None)
+
+    @contextmanager
+    def resident(self, slots):
+        distinct, buffers = slots[slots >= 0].long().unique(), {}
+        ids = self.ids.listing().ids_at(distinct)
+        for shards in self.with_state:
+            buffers[shards] = self.job.runtime.upload(shards.rows_of(ids.cpu()))
+            shards.own.view = Rows.of(self.job.runtime, buffers[shards]).view
+            shards.own.view.row_ids = ids
+        yield torch.where(slots < 0, slots, torch.searchsorted(distinct, slots.long()))
+        for shards, rows in buffers.items():
+            shards.rows.update(zip(ids.tolist(), rows.cpu(), strict=True))
+
+    def rows_of(self, ids):
+        base, rows = (
+            Base(self.value or 0),
+            torch.empty(len(ids), *self.row.shape, dtype=self.row.dtype),
+        )
+        if self.ids.keyed and self.value is None and deviation_of(self.row):
+            base = Base(seed=self.ids.seed, deviation=deviation_of(self.row))
+        base.read(ids, rows)
+        for place, id in enumerate(ids.tolist()):
+            rows[place] = self.rows.get(id, rows[place])
+        return rows
+
+    def follow(self, change):
+        for key in change.dropped.tolist():
+            self.rows.pop(key, None)
+        if change.blank is self:
+            zeros = torch.zeros(self.row.shape, dtype=self.row.dtype)
+            self.rows |= dict.fromkeys(change.added.tolist(), zeros)
+
+    def renew(self):
+        self.rows.clear()
