@@ -76,10 +76,16 @@ def test_keys_and_collections_in_a_model_of_only_tables(comm):
             plain = ws.from_tensor(comm, torch.ones(40, 4), memory_type="distributed")
             self.keyed, self.bags = ws.Embedding(keyed), ws.EmbeddingBag(plain, max_norm=1.5)
             self.both = ws.EmbeddingCollection({"a": self.keyed, "b": self.bags})
+            at_one = ws.from_tensor(
+                comm, torch.ones(40, 4), memory_type="distributed", partition=[0, 40]
+            )
+            self.packed = ws.EmbeddingCollection({"a": ws.EmbeddingBag(at_one, mode="sum")})
 
         def forward(self, ids):
             both = self.both({"a": ids + 40, "b": ids.view(-1, 2)})
             results = self.keyed(ids), self.bags(ids.view(-1, 3)), *both.values()
+            for weights in None, ids / 40, (ids / 40).requires_grad_():
+                results += (self.packed(ids, torch.arange(0, len(ids) + 1, 4), weights),)
             return sum(result.sin().sum() for result in results)
 
     def run(joins):
@@ -90,7 +96,9 @@ def test_keys_and_collections_in_a_model_of_only_tables(comm):
                 ddp(batch(comm, step)[: 12 * (step == 0 or comm.rank == 0)]).backward()
                 ws.optim.clip_grad_norm_(model, 1.0)
                 optimizer.step()
-        return model.keyed.gather(torch.arange(80)), model.bags.weight.gather(torch.arange(40))
+        return [
+            p.gather(torch.arange(80 if p is model.keyed.weight else 40)) for p in ddp.parameters()
+        ]
 
     torch.testing.assert_close(run(True), run(False))
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import numbers
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from wholestore.embedding.bags import Bags
 from wholestore.embedding.clip import agree_on_clipping
 from wholestore.embedding.following import CONTINUED
 from wholestore.embedding.pooling import Use, WeightSet
+from wholestore.embedding.set_lookup import SetLookup
 from wholestore.embedding.table_gradient import TableGradient, norms_of, overflows
 from wholestore.embedding.torch_state import parameters_of
 from wholestore.embedding.trainable import Trainable
@@ -43,7 +45,8 @@ class Announcements:
 
         def describe() -> list[Any]:
             try:
-                return [name, tracks, *getattr(self, f"describe_{name}")(*args, **kwargs)]
+                method = getattr(self, f"describe_{name}")
+                return [name, tracks, *with_grad_mode(tracks, method, *args, **kwargs)]
             except LookupError:
                 return ["unknown", "a call on a table outside the model"]
 
@@ -79,16 +82,22 @@ class Announcements:
     prepare_gather = prepare_rows
 
     def describe_set(
-        self, prepared: WeightSet, operation: str, _: object, gathers: Any = ()
+        self, prepared: WeightSet, operation: str, check: Any, gathers: Any = ()
     ) -> Any:
         if gathers:
             raise LookupError
-        uses = list(map(self._described, prepared.uses()))
-        return operation, uses, prepared.tables.modes, prepared.record.trains
+        uses, weighs = list(map(self._described, prepared.uses())), None
+        with suppress(Exception):  # which the call itself raises on all ranks
+            given = SetLookup(prepared.tables.plan(), check(), False)
+            weighs = None if given.weights is None else given.weighs  # they decide who pools
+        return operation, uses, prepared.tables.modes, prepared.record.trains, weighs
 
-    def prepare_set(self, operation: str, uses: Any, modes: list[str], trains: bool) -> Repeat:
-        prepared = WeightSet(list(map(self._use, uses)), modes)
-        empty = [Bags(self._no_ids(), (0,), 1)] * len(modes)
+    def prepare_set(
+        self, operation: str, uses: Any, modes: list[str], trains: bool, weighs: bool | None
+    ) -> Repeat:
+        prepared, ids = WeightSet(list(map(self._use, uses)), modes), self._no_ids()
+        weights = None if weighs is None else ids.float().requires_grad_(weighs)
+        empty = [Bags(ids, (0,), 1, None, weights if mode == "sum" else None) for mode in modes]
         return lambda: prepared.forward(
             operation, lambda: empty, trains and torch.is_grad_enabled()
         )
