@@ -32,8 +32,11 @@ def main(folder: str) -> None:
         use_cpu=not torch.cuda.is_available(),
     )
     set_seed(0)
-    sizes = {"n_positions": LENGTH, "n_embd": 32, "n_layer": 1, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=TOKENS, bos_token_id=0, eos_token_id=0, **sizes))
+    config = GPT2Config(
+        vocab_size=TOKENS, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    config.n_positions = LENGTH
+    model = GPT2LMHeadModel(config)
     ws.shard_embeddings(ws.init(), model)
 
     trainer = Trainer(model, arguments, train_dataset=made_up_text())

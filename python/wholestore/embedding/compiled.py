@@ -27,7 +27,6 @@ Settings = Sequence[Any]  # the fields of a `Use`, without the first
 _lent: list[tuple[torch.Tensor, int]] = []
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def rows(
     weight: Weight,
     ids: torch.Tensor,
@@ -39,7 +38,6 @@ def rows(
     return _trace(weight, "rows", (settings, by_frequency, name), [ids], ids.shape, dtype)
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def bags(
     weight: Weight, settings: Settings, mode: str, include_last_offset: bool, *inputs: Any
 ) -> torch.Tensor:
@@ -47,6 +45,9 @@ def bags(
     shape = bags_shape(include_last_offset, *inputs)
     tensors = [each for each in inputs if each is not None]
     return _trace(weight, "bags", (settings, mode, include_last_offset, given), tensors, shape)
+
+
+torch.compiler.allow_in_graph([rows, bags])
 
 
 def bags_shape(include_last_offset: bool, ids: Any, offsets: Any = None, *_: object) -> Any:
@@ -143,7 +144,7 @@ def _indexed(weight: Weight, index: Any) -> torch.Tensor | None:
         ids = start + (head.step or 1) * torch.arange(length, device=weight.device)
         return _lend(_trace(weight, "index", None, [ids], ids.shape))[(slice(None), *rest)]
     if isinstance(head, int | torch.SymInt) and not isinstance(head, bool):
-        ids = head + torch.arange(1, device=weight.device)
+        ids = torch.arange(1, device=weight.device).add(head)
         return _lend(_trace(weight, "index", None, [ids], (1,)))[(0, *rest)]
     return None
 

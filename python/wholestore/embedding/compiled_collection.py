@@ -14,7 +14,6 @@ from wholestore.embedding.set_stand_in import Features, SetStandIn
 Inputs = tuple[torch.Tensor | None, ...]
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def by_name(
     tables: SetStandIn, names: Sequence[str], places: Sequence[int], inputs: Sequence[Any]
 ) -> tuple[torch.Tensor, ...]:
@@ -32,7 +31,6 @@ def by_name(
     return _trace(tables, places, "by_name", (names, forms, bare), flat, results)
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def packed(tables: SetStandIn, *inputs: Any) -> torch.Tensor:
     features, (_, offsets, _) = tables.features(), inputs
     places = range(len(features.rows))
@@ -43,6 +41,9 @@ def packed(tables: SetStandIn, *inputs: Any) -> torch.Tensor:
     result = Result(shape, dtypes.pop() if len(dtypes) == 1 else precise, tracked)
     form = [tensor is not None for tensor in inputs]
     return _trace(tables, places, "packed", form, inputs, [result])[0]
+
+
+torch.compiler.allow_in_graph([by_name, packed])
 
 
 def _dtype(features: Features, place: int) -> torch.dtype:

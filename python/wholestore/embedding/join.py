@@ -29,7 +29,8 @@ _OPERATION = "join"
 @functools.cache
 def watch_joins() -> None:
     """torch has no hook for the start of the block, or for its end before the first all-reduce."""
-    enter, leave = Join.__enter__, Join.__exit__
+    kind: Any = Join
+    enter, leave = kind.__enter__, kind.__exit__
 
     def entering(join: Any) -> Any:
         join.with_tables = _Block.of(join)
@@ -39,7 +40,7 @@ def watch_joins() -> None:
         with vars(join).pop("with_tables", None) or ExitStack():
             return leave(join, *error)
 
-    Join.__enter__, Join.__exit__ = entering, leaving  # type: ignore[method-assign, assignment]
+    kind.__enter__, kind.__exit__ = entering, leaving
 
 
 class _NoBackwardError(Exception):
@@ -135,7 +136,7 @@ class _Block(ExitStack):
             if all(calls.value) or theirs in (None, _FORWARD, _BACKWARD):
                 return theirs
             with Job.vote(job, _OPERATION):  # so that all ranks hear if it cannot follow
-                repeat = None if call else self._announcements.prepared(*theirs)  # type: ignore[misc]
+                repeat = None if call else self._announcements.prepared(*theirs)
         if repeat is not None:
             self._depth += 1
             try:

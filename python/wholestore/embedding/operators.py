@@ -76,7 +76,7 @@ def look_up(
         enabled and leaf.requires_grad,
         [place for place, each in enumerate(inputs) if enabled and each.requires_grad],
     )
-    rows: tuple[torch.Tensor, ...] = _Traced.apply((handle, call, results), leaf, *inputs)
+    rows: tuple[torch.Tensor, ...] = _Traced.apply((handle, call, results), leaf, *inputs)  # type: ignore[no-untyped-call]
     return rows
 
 
@@ -149,7 +149,8 @@ def _run_backward(
     if pairs and (trains or pending.weights):
         with _torch.autograd_in_operator(False):
             torch.autograd.backward(
-                *zip(*pairs, strict=True),
+                [root for root, _ in pairs],
+                [gradient for _, gradient in pairs],
                 retain_graph=_torch.keeps_graph(),
                 inputs=None if trains else pending.weights,
             )

@@ -38,7 +38,7 @@ class SetStandIn(torch.Tensor):
     @classmethod
     def of(cls, collection: torch.nn.Module) -> "SetStandIn":
         with torch.inference_mode(False):
-            made = cls._with(handle_for(collection), None).requires_grad_()
+            made: SetStandIn = cls._with(handle_for(collection), None).requires_grad_()
         made.collection = weakref.ref(collection)
         _live[id(made)] = made
         return made
@@ -62,9 +62,9 @@ class SetStandIn(torch.Tensor):
         if self._features is not None:
             return self._features
         weights, modules = self.weights(), self.collection().module_set.modules  # type: ignore[union-attr]
-        described = zip(*map(_describe, weights), strict=True)
+        trains, dtypes, rows = zip(*map(_describe, weights), strict=True)
         last_offsets = tuple(map(_last_offset, map(vars, modules)))
-        return Features(*described, last_offsets, weights[0].table.runtime.device)  # type: ignore[call-arg]
+        return Features(trains, dtypes, rows, last_offsets, weights[0].table.runtime.device)
 
     def __tensor_flatten__(self) -> tuple[list[str], Features]:
         refuse_export()
