@@ -368,7 +368,7 @@ parameters_of = operator.attrgetter("_parameters")  # of a module, as the dict t
 
 def in_one_launch(group: Any, device: torch.device, queue: Callable[[], object]) -> Any:
     """What `queue` starts on an NCCL group, as one group call. Returns the work to wait for."""
-    backend = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else group
+    backend: Any = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else group
     backend._start_coalescing()
     try:
         queue()
@@ -418,7 +418,7 @@ class _Using(torch.autograd.Function):
 
 def accumulator_of(leaf: torch.Tensor) -> Any:
     """Its node, if it takes a gradient. torch's way to that needs a view of the leaf."""
-    user = _Using.apply(leaf)
+    user = _Using.apply(leaf)  # type: ignore[no-untyped-call]
     return user.grad_fn and user.grad_fn.next_functions[0][0]
 
 
