@@ -87,7 +87,7 @@ def _train(folder: Path, cgroup: Path | None, scale: Scale, results: Connection)
     torch.manual_seed(0)
     _write_model(folder, scale)
     with ws.init(device="cpu") as comm:
-        disk = ws.Disk(folder / "rows", memory=MEMORY)
+        disk = ws.Disk(folder / "rows", memory=2**26 if scale.quick else MEMORY)
         model = from_pretrained(
             comm, transformers.Qwen4ExpForCausalLM, folder, memory_location=disk
         )
