@@ -106,7 +106,10 @@ def test_an_fp8_table_is_read_in_place_and_saved_as_numbers(comm, tmp_path):
         state |= {k: (v / scale).to(torch.float8_e4m3fn) for k, v in state.items() if TABLE in k}
         (tmp_path / "fp8").mkdir()
         save_file(state | {f"{TABLE}.weight_scale": scale}, tmp_path / "fp8/model.safetensors")
-        (tmp_path / "fp8/config.json").write_text((folder / "config.json").read_text())
+        settings = {"quant_method": "fp8", "modules_to_convert": ["ngram_embedding"]}
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"] = settings | {"modules_to_not_convert": ["lm_head"]}
+        (tmp_path / "fp8/config.json").write_text(json.dumps(config))
     comm.barrier()
     disk = ws.Disk(tmp_path / "rows", memory=2**16)
     for options in {"memory_location": disk}, {"dtype": torch.float32}, {"memory_location": "disk"}:
@@ -117,6 +120,30 @@ def test_an_fp8_table_is_read_in_place_and_saved_as_numbers(comm, tmp_path):
         assert_same_logits(ours, plain)
     save_pretrained(ours, tmp_path / "saved")
     assert_same_logits(load_plain(tmp_path / "saved"), plain)
+
+
+def test_a_model_with_vision_whole_and_as_its_text_part_under_fsdp(comm, tmp_path):
+    import transformers
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    from wholestore.integrations.transformers import from_pretrained, save_pretrained
+
+    folder = write_qwen(comm, tmp_path / "qwen", with_vision=True)
+    whole = from_pretrained(comm, transformers.AutoModelForImageTextToText, folder, min_rows=100)
+    save_pretrained(whole, tmp_path / "whole")
+    assert stored_shapes(tmp_path / "whole") == stored_shapes(folder)
+
+    text = load_ours(comm, folder)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    assert_same_logits(text, plain)
+    save_pretrained(
+        fully_shard(text, mesh=init_device_mesh("cpu", (comm.size,))), tmp_path / "text"
+    )
+    assert stored_shapes(tmp_path / "text").items() < stored_shapes(folder).items()
+    torch.testing.assert_close(load_plain(tmp_path / "text").state_dict(), plain.state_dict())
+    with pytest.raises(ws.InvalidTypeError, match="without fully_shard"):
+        ws.unshard(text)
 
 
 def test_a_tied_table_and_the_models_options(comm, tmp_path):
@@ -208,6 +235,11 @@ def test_trainer_resumes_and_never_reads_the_table_whole(comm, tmp_path, lora):
         assert any(WEIGHT in name for name in moved)
         assert all(WEIGHT in name or "lora" in name for name in moved) == lora
         assert len(moved) > 1
+
+    second.state.best_model_checkpoint = str(tmp_path / "run/checkpoint-2")
+    second._load_best_model()
+    earlier = state(second)
+    assert [name for name in start if not torch.equal(earlier[name], trained[name])] == moved
 
     if lora:
         served = peft.PeftModel.from_pretrained(load_ours(comm, folder), tmp_path / "final")

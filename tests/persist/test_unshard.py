@@ -172,7 +172,12 @@ def test_a_process_without_wholestore_runs_it_saved_and_compiled(comm, tmp_path)
     torch._inductor.aoti_compile_and_package(
         program,
         package_path=str(tmp_path / "compiled.pt2"),
-        inductor_configs={"compile_threads": 1, "aot_inductor.precompile_headers": False},
+        inductor_configs={
+            "compile_threads": 1,
+            "aot_inductor.precompile_headers": False,
+            "cpp.vec_isa_ok": True,
+            "aot_inductor.compile_wrapper_opt_level": "O0",
+        },
     )
     subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, check=True)
 

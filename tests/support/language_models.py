@@ -3,7 +3,7 @@
 import torch
 
 
-def write_qwen(comm, folder):
+def write_qwen(comm, folder, with_vision=False):
     import transformers
 
     config = transformers.Qwen4ExpTextConfig(
@@ -30,8 +30,14 @@ def write_qwen(comm, folder):
         ngram_vocab_size_base=1000,
         split_ngram_parts=12,
     )
+    kind = transformers.Qwen4ExpForCausalLM
+    if with_vision:
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+        vision |= {"out_hidden_size": 32, "patch_size": 2, "num_position_embeddings": 4}
+        config = transformers.Qwen4ExpConfig(text_config=config, vision_config=vision)
+        kind = transformers.Qwen4ExpForConditionalGeneration
     if comm.rank == 0:
         torch.manual_seed(0)
-        transformers.Qwen4ExpForCausalLM(config).save_pretrained(folder, max_shard_size="100KB")
+        kind(config).save_pretrained(folder, max_shard_size="100KB")
     comm.barrier()
     return folder

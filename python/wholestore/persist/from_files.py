@@ -18,11 +18,11 @@ from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike, ReadOptions, find_files
 from wholestore.formats.parts import check_alike, open_sources
-from wholestore.formats.scales import Scale, refuse_unscaled, rows_in_place
 from wholestore.formats.source import ByteSource, Progress, Source, naming
 from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Contents, allocate
+from wholestore.persist.scales import Scale, refuse_unscaled, rows_in_place
 from wholestore.store.codec import Plain, codec_for
 from wholestore.store.copies import encoded, filled, rows_per_block
 from wholestore.store.file_rows import FileRows

@@ -115,8 +115,6 @@ def _outline(model_class: Any, folder: Path, options: dict[str, Any]) -> tuple[A
         options.pop("name_or_path", None)
     with torch.device("meta"):
         outline = model_class.from_config(config, **trust) if is_auto else model_class(config)
-    if hasattr(config, "quantization_config"):  # where the model is only the config's text part
-        outline.config.quantization_config = config.quantization_config
     return outline, options | kept_options
 
 
@@ -141,9 +139,10 @@ def _load_around(
         state |= {table.name: _Blank(table.shape) for table in tables}
         model = type(outline).from_pretrained(None, config=config, state_dict=state, **options)
     model.name_or_path = model.config.name_or_path = str(folder)
-    # transformers undoes these when it saves, and so a table goes back into its parts.
-    conversions = {id(each): each for table in tables for each in table.conversions}
-    model._weight_conversions += conversions.values()  # noqa: SLF001
+    # transformers undoes these when it saves, and so a table goes back into its parts. Without the
+    # list, as after it has dequantized a model, it undoes all that the model's type has.
+    if (used := getattr(model, "_weight_conversions", None)) is not None:
+        used += {id(each): each for table in tables for each in table.conversions}.values()
     return model
 
 

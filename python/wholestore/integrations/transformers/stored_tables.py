@@ -20,9 +20,9 @@ from transformers.core_model_loading import (
 from wholestore.device.host import as_bytes
 from wholestore.errors import InvalidValueError
 from wholestore.formats.parts import check_alike, open_matching
-from wholestore.formats.scales import scales_beside
 from wholestore.formats.source import Source, naming, read_whole
 from wholestore.formats.torch_files import safetensors_keys
+from wholestore.persist.scales import scales_beside
 from wholestore.tensor.create import rows_per_chunk
 
 
