@@ -72,10 +72,16 @@ class EveryUse(nn.Module):
         self.means = ws.EmbeddingBag(rows, mode="mean", padding_idx=padding)
         self.greatest = ws.EmbeddingBag(rows, mode="max")
         self.head = nn.Linear(9, 2, device=rows.device)
+        self.keyed = isinstance(rows, ws.KeyedTensor)
 
     def forward(self, square, flat, lengths, weights):
         ends = F.pad(lengths.cumsum(0), (1, 0))
+        if self.keyed:
+            own = self.features.contains(flat)
+        else:
+            own = self.features.gather(flat - 2, skip_negative=True) + self.lone.weight[flat - 8]
         return {
+            "of its kind": own,
             "lone": self.head(self.lone(square)),
             "cast": self.lone(square, dtype=torch.float64),
             "own forward": F.embedding(square, self.lone.weight),
@@ -104,7 +110,10 @@ def every_input(keyed):
 def test_every_kind_of_table_gives_its_results(comm, keyed, format):
     rows = table(comm, keyed, format)
     model = EveryUse(rows, -7 if keyed else 3)
-    plain = assert_same_results(comm, model, every_input(keyed), format in (None, "int4", "fp8/3"))
+    plain = assert_same_results(comm, model, every_input(keyed), format in (None, "fp8/3"))
+    for look_up in (plain.lone, plain.features.__getitem__) if plain and not keyed else ():
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            look_up(torch.tensor([-1]))
     if plain is not None and format is not None:
         tensors = {t.data_ptr(): t for t in plain.buffers() if t.dim() == 2}
         (stored,) = tensors.values()  # once, and as small as the table
@@ -147,7 +156,8 @@ def tower_inputs(batch):
 
 
 def test_a_collection_takes_dicts_and_packed_ids(comm):
-    assert_same_results(comm, Batched(Towers(comm)), tower_inputs)
+    plain = assert_same_results(comm, Batched(Towers(comm)), tower_inputs)
+    assert plain is None or plain.inner.tables(KEYS[:0], torch.tensor([0])).shape == (0, 31)
 
 
 ELSEWHERE = """

@@ -28,10 +28,12 @@ class StoredRows(torch.nn.Module):
         format: str | None,
         row_shape: tuple[int, ...],
         dtype: torch.dtype,
+        is_weight: bool,
     ) -> None:
         """`keys` ascend, and end in one more, the greatest int64, whose row is zeros."""
         super().__init__()
         self.format, self.row_shape = format, row_shape
+        self.wraps = is_weight and keys is None  # a negative index, as a tensor does
         self.register_buffer("rows", rows)
         self.register_buffer("keys", keys)
         self.register_buffer("like", rows.new_zeros((), dtype=dtype), persistent=False)
@@ -55,7 +57,7 @@ class StoredRows(torch.nn.Module):
         """Of the ids' rows."""
         ids = _signed(ids)
         if self.keys is None:
-            return ids
+            return _without_wrapping(ids, len(self.rows))
         found = torch.searchsorted(self.keys, ids.contiguous())
         return torch.where(self.keys[found] == ids, found, len(self.keys) - 1)
 
@@ -65,13 +67,25 @@ class StoredRows(torch.nn.Module):
             rows = _decoded(rows, self.format, math.prod(self.row_shape))
         return rows.reshape((*ids.shape, *self.row_shape)).to(dtype or self.dtype)
 
-    def gather(self, ids: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.forward(ids, dtype)
+    def gather(
+        self, ids: torch.Tensor, *, dtype: torch.dtype | None = None, skip_negative: bool = False
+    ) -> torch.Tensor:
+        if not skip_negative:
+            return self.forward(ids, dtype)
+        if self.keys is not None:
+            raise TypeError("skip_negative has no meaning for keys, since -1 is a key")
+        skipped = (ids < 0).view((*ids.shape, *[1] * len(self.row_shape)))
+        return self.forward(ids.clamp(min=0), dtype).masked_fill(skipped, 0)
+
+    def contains(self, keys: torch.Tensor) -> torch.Tensor:
+        if self.keys is None:
+            raise TypeError(f"{self} has no keys")
+        return self.places(keys) < len(self)
 
     def __getitem__(self, ids: torch.Tensor) -> torch.Tensor:
         if not isinstance(ids, torch.Tensor) or ids.dtype == torch.bool:
             raise TypeError(f"{self} can only be indexed by a tensor of ids")
-        if self.keys is None:
+        if self.wraps:
             ids = torch.where(ids < 0, ids + len(self.rows), ids)
         return self.forward(ids)
 
@@ -132,12 +146,14 @@ class PlainCollection(torch.nn.Module):
             }
         if offsets is None:
             raise TypeError("packed ids need offsets, with one for each bag and then their number")
-        starts, pooled = offsets[:-1].view(len(self.by_feature), -1), []
-        bounds = torch.cat([starts[:, 0], offsets[-1:]]).tolist()
+        count, pooled = len(self.by_feature), []
+        starts = offsets[:-1].view(count, -1)
+        bounds = offsets[torch.arange(count + 1, device=offsets.device) * starts.shape[1]]
+        ends = bounds.tolist()
         for place, module in enumerate(self.by_feature.values()):
-            span = slice(bounds[place], bounds[place + 1])
+            span = slice(ends[place], ends[place + 1])
             weights = None if per_sample_weights is None else per_sample_weights[span]
-            own = starts[place] - starts[place, 0]
+            own = starts[place] - bounds[place]
             pooled.append(_pool_as(module, features[span], own, weights, False).flatten(1))
         if len(dtypes := {rows.dtype for rows in pooled}) > 1:
             wide = torch.float64 if torch.float64 in dtypes else torch.float32
@@ -149,6 +165,11 @@ def _signed(ids: torch.Tensor) -> torch.Tensor:
     if ids.is_floating_point():
         raise TypeError(f"ids must be integers, not {ids.dtype}")
     return ids.view(torch.int64) if ids.dtype == torch.uint64 else ids.long()
+
+
+def _without_wrapping(ids: torch.Tensor, count: int) -> torch.Tensor:
+    """Compiled code would count a negative id from the end. One past the end raises there too."""
+    return torch.where(ids < 0, count, ids)
 
 
 def _look_up(
@@ -163,7 +184,8 @@ def _look_up(
     if isinstance(weight, StoredRows):
         rows = weight.gather(input)
     else:
-        rows = weight.index_select(0, input.reshape(-1)).view((*input.shape, *weight.shape[1:]))
+        places = _without_wrapping(_signed(input).reshape(-1), len(weight))
+        rows = weight.index_select(0, places).view((*input.shape, *weight.shape[1:]))
     if max_norm is None:
         return rows
     flat = rows.reshape(-1, math.prod(weight.shape[1:]))

@@ -142,9 +142,12 @@ def _is_ours(thing: object) -> bool:
 
 
 def _form(front: WholeTensor) -> tuple[Table, torch.dtype, bool]:
-    """Its table, the dtype of its lookups, and whether a Parameter can stand for it."""
-    table = table_of(front, "a table")
-    return table, front.dtype, isinstance(front, Weight) and not (table.keyed or table.codec.name)
+    """Its table, the dtype of its lookups, and whether it is a weight."""
+    return table_of(front, "a table"), front.dtype, isinstance(front, Weight)
+
+
+def _becomes_parameter(table: Table, is_weight: bool) -> bool:
+    return is_weight and not table.keyed and table.codec.name is None
 
 
 def _check(
@@ -159,8 +162,8 @@ def _check(
         )
     size = sum(t.count * (t.codec.stored.size + _KEY_BYTES * t.keyed) for t in tables)
     size += sum(tensor.numel() * tensor.itemsize for tensor in dense)
-    for table, dtype, is_parameter in set(map(_form, fronts)):
-        if is_parameter and dtype != table.row.dtype:
+    for table, dtype, is_weight in set(map(_form, fronts)):
+        if _becomes_parameter(table, is_weight) and dtype != table.row.dtype:
             size += table.count * RowFormat(dtype, table.row.shape).size
     try:
         make_room(size * (job.rank == 0))
@@ -214,11 +217,11 @@ def _plain_rows(
     rows: torch.Tensor,
     keys: torch.Tensor | None,
     dtype: torch.dtype,
-    is_parameter: bool,
+    is_weight: bool,
 ) -> torch.nn.Parameter | StoredRows:
-    if is_parameter:
+    if _becomes_parameter(table, is_weight):
         return torch.nn.Parameter(rows.to(dtype), requires_grad=False)
-    return StoredRows(rows, keys, table.codec.name, table.row.shape, dtype)
+    return StoredRows(rows, keys, table.codec.name, table.row.shape, dtype, is_weight)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
