@@ -10,9 +10,10 @@ from wholestore.comm.saver import raise_failed_save
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.persist.checked import CheckedFiles
-from wholestore.persist.history import Step, marks_of
+from wholestore.persist.history import Step, mark_of, marks_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.tree import arrays_in
+from wholestore.store.table import Table
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
@@ -49,8 +50,8 @@ def changes(
 
     Raises:
         FileError: There is no checkpoint, or a file cannot be read.
-        InvalidValueError: A file is damaged, the name is not that of a table, or `until` was never
-            loaded from the folder.
+        InvalidValueError: A file is damaged, the name is not that of a table, or `until` was not
+            loaded from that table of the folder.
 
     Example:
         >>> table = ws.from_tensor(comm, torch.zeros(1000, 64))
@@ -66,14 +67,12 @@ def changes(
             raise InvalidTypeError(f"since takes an earlier mark, not a {type(since).__name__}")
         raise_failed_save(folder := as_path(path))
         with Manifest.read(folder) as manifest:
-            entry = manifest.arrays[array := _table_named(manifest, name)]
-            marks = marks_of(manifest.arrays, array)
-            mark = (
-                marks[-1] if until is None else table_of(until, "until").origins.last_mark(folder)
-            )
-            if mark is None:
-                raise InvalidValueError(f"the table given as until was not loaded from {folder}")
-            steps = [] if since == mark else _between(entry, marks, since, mark)
+            arrays, array = manifest.arrays, _table_named(manifest, name)
+            if until is None:
+                mark = mark_of(arrays, array)
+            else:
+                array, mark = _held_by(table_of(until, "until"), manifest, array)
+            steps = [] if since == mark else _between(arrays, array, since, mark)
             if steps is None:
                 return Changes(None, None, mark)
             return Changes(*_sum_of(CheckedFiles(manifest), steps), mark)
@@ -94,11 +93,22 @@ def _table_named(manifest: Manifest, name: str) -> str:
     return found[0]
 
 
-def _between(entry: Any, marks: list[str], since: str | None, until: str) -> list[Step] | None:
-    places = {mark: place for place, mark in enumerate(marks)}
+def _held_by(table: Table, manifest: Manifest, array: str) -> tuple[str, str]:
+    """The array that it was loaded from, which may be another name of that one, and its mark."""
+    arrays = manifest.arrays
+    if (mark := table.origins.last_mark(manifest.folder)) is None:
+        raise InvalidValueError(f"the table given as until was not loaded from {manifest.folder}")
+    held = next((each for each in (array, *arrays) if mark in marks_of(arrays, each)), array)
+    if arrays[held].get("same_as", held) != arrays[array].get("same_as", array):
+        raise InvalidValueError(f"the table given as until was loaded from {held}, not {array}")
+    return held, mark
+
+
+def _between(arrays: Any, array: str, since: str | None, until: str) -> list[Step] | None:
+    places = {mark: place for place, mark in enumerate(marks_of(arrays, array))}
     if since not in places or places.get(until, -1) < places[since]:
         return None
-    steps: list[Step] = entry["history"][places[since] : places[until]]
+    steps: list[Step] = arrays[array]["history"][places[since] : places[until]]
     return steps
 
 
