@@ -243,6 +243,66 @@ def test_a_refreshed_model_and_optimizer_train_on_as_the_trainers_do(comm, tmp_p
     assert_same(contents(table_of(follower)), contents(table_of(trainer)))
 
 
+def test_an_optimizer_that_skipped_saves_gets_no_state_of_a_key_that_came_and_went(comm, tmp_path):
+    def run():
+        embedding = ws.Embedding(new_table(comm, True, seed=1))
+        return {"embedding": embedding, "optimizer": ws.optim.Adam(embedding, lr=0.1)}
+
+    def step(things):
+        things["embedding"](KEYS[ROWS - 6 : ROWS + 6]).square().sum().backward()
+        things["optimizer"].step()
+        return things["embedding"].weight
+
+    trainer, follower = run(), run()
+    save_uncompacted(tmp_path, trainer)
+    ws.load(tmp_path, follower)
+    table = step(trainer)
+    save_uncompacted(tmp_path, trainer)
+    table.remove(KEYS[ROWS - 3 : ROWS + 3])
+    save_uncompacted(tmp_path, trainer)
+    refresh(tmp_path, follower)
+    assert_same(contents(step(follower)), contents(step(trainer)))
+
+
+@pytest.mark.parametrize("capacity", [2 * ROWS, None])
+def test_a_frozen_copy_takes_a_larger_capacity_from_its_own_folder(comm, tmp_path, capacity):
+    save_uncompacted(tmp_path, {"t": (trained := new_table(comm, True, capacity=ROWS))})
+    small, bounded = trained.quantize("int8"), ws.open(comm, tmp_path)["t"]
+    with pytest.raises(ValueError, match="read-only"):
+        small.resize(capacity)
+    (stranger := new_table(comm, True, capacity=ROWS)).freeze()
+    trained.resize(capacity)
+    for added in KEYS[ROWS : ROWS + 6].split(3):
+        trained[added] = 1.0
+        save_uncompacted(tmp_path, {"t": trained})
+        ws.load(tmp_path, {"t": small})
+        assert_same(contents(small), contents(trained.quantize("int8")))
+    assert small.capacity == (capacity or len(trained))
+    with pytest.raises(ValueError, match="does not hold the rows"):
+        ws.load(tmp_path, {"t": stranger})
+    with pytest.raises(ValueError, match=f"a capacity of {ROWS} cannot hold"):
+        ws.load(tmp_path, {"t": bounded})
+    bounded.freeze()
+    ws.load(tmp_path, {"t": bounded}, strict=False)
+    assert len(bounded) == bounded.capacity == stranger.capacity == ROWS
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("keyed", [True, False])
+def test_changes_until_a_table_take_any_of_its_names_and_no_other(comm, tmp_path, keyed):
+    things = {"cart": (table := new_table(comm, keyed)), "item": table}
+    save_uncompacted(tmp_path, things := things | {"user": new_table(comm, keyed)})
+    served = ws.open(comm, tmp_path)
+    mark = ws.changes(tmp_path, "item", until=served["item"]).mark
+    table[ids_of(table)[5:6]] = 1.0
+    save_uncompacted(tmp_path, things)
+    refresh(tmp_path, served)
+    changes = ws.changes(tmp_path, "item", since=mark, until=served["item"])
+    assert changes.written.tolist() == ids_of(table)[5:6].tolist()
+    with pytest.raises(ValueError, match="was loaded from user, not item"):
+        ws.changes(tmp_path, "item", since=mark, until=served["user"])
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
 def test_a_refresh_reads_little_more_than_the_changed_rows(comm, tmp_path):

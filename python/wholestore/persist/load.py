@@ -24,7 +24,12 @@ from wholestore.persist.matching import Misfits, has_own_state, is_plain, match_
 from wholestore.persist.objects import check_objects, check_table
 from wholestore.persist.parts import extents_of, log_of
 from wholestore.persist.reading import Reading, reading
-from wholestore.persist.refresh import note_origin, read_deltas, standing_of
+from wholestore.persist.refresh import (
+    note_origin,
+    raise_frozen_capacities,
+    read_deltas,
+    standing_of,
+)
 from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
 from wholestore.store.codec import Plain
@@ -117,6 +122,8 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
     # The same on every rank, since they share the reading.
     returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
     manifest = checkpoint.manifest
+    if misfits.strict:
+        raise_frozen_capacities(manifest, tables)
     standing = standing_of(job, manifest, tables)
     fixed = {array: tables[array] for array in standing.fixed}
     filled = _each_once(manifest, {a: table for a, table in tables.items() if a not in fixed})

@@ -106,6 +106,8 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
     if not keyed and shape[0] != len(target):
         misfits.note(differs, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
     elif keyed and shape[0] > (capacity := keys_of(table).rules.capacity or shape[0]):
+        if misfits.strict and table.frozen:  # it takes a larger one, or is only compared
+            return True
         misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"
         misfits.note(misfit, "those that eviction would leave are loaded", tolerable)
     return True

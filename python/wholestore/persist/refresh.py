@@ -38,6 +38,18 @@ class Standing(NamedTuple):
     steps: dict[str, list[Step]]  # that each of those lacks which hold an earlier save
 
 
+def raise_frozen_capacities(manifest: Manifest, tables: Mapping[str, Table]) -> None:
+    """Of the copies that the folder has outgrown, since those refuse `resize`."""
+    for array, table in tables.items():
+        if not (table.frozen and table.keyed):
+            continue
+        keys, count = keys_of(table.stand_in()), manifest.layout(array)[1][0]
+        if count > (keys.rules.capacity or count) and table.origins.follows(
+            manifest.folder, marks_of(manifest.arrays, array)
+        ):
+            keys.raise_capacity(manifest.arrays[array]["keyed"]["capacity"] or count)
+
+
 def standing_of(job: Job, manifest: Manifest, tables: Mapping[str, Table]) -> Standing:
     """Collective."""
     outcomes = {}
@@ -114,7 +126,7 @@ class _DeltaReader:
         events, used = list[tuple[bool, RowBlock]](), list[RowBlock]()
         for step in steps:
             events += ((True, block) for block in self._blocks(step["written"], row))
-            if has_keys:
+            if table.keyed:  # also for an optimizer's state, whose earlier rows go with their keys
                 events += ((False, block) for block in self._blocks(step["removed"], _NOTHING))
             if has_keys and keys_of(table).rules.capacity is not None:
                 used += self._blocks(step["used"], _NUMBER)

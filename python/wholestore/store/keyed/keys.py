@@ -101,6 +101,10 @@ class Keys:
     def events(self) -> Counter[str]:
         return Counter({name: getattr(self.ledger, name) for name in EVENTS})
 
+    def raise_capacity(self, capacity: int) -> None:
+        """Of keys that have one. No key moves, so lookups may go on."""
+        self.rules, self.ledger.capacity = self.rules._replace(capacity=capacity), capacity
+
     def clear_events(self) -> None:
         for name in EVENTS:
             setattr(self.ledger, name, 0)
