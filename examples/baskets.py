@@ -16,8 +16,9 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,19 +44,18 @@ class Recalls(NamedTuple):
 
 def read_baskets(folder: Path) -> tuple[list[Basket], list[Basket]]:
     """Those to train on, and those to test."""
-    invoices: dict[tuple[bool, str], Basket] = {}
+    invoices = defaultdict[tuple[bool, str, str], list[str]](list)
     with gzip.open(folder / "purchases.csv.gz", "rt", encoding="utf-8") as lines:
-        rows = [row for row in csv.DictReader(lines) if int(row["quantity"]) > 0]
-    # Any 64 bits are a key, so a text id needs no vocabulary.
-    for row, item in zip(rows, ws.hash_keys(row["item"] for row in rows).tolist(), strict=True):
-        invoice = row["time"] >= "2011-11", row["invoice"]
-        basket = invoices.setdefault(invoice, Basket(int(row["customer"]), []))
-        if item not in basket.items:
-            basket.items.append(item)
+        rows = csv.reader(lines)
+        columns = map(next(rows).index, ("time", "invoice", "customer", "item", "quantity"))
+        for time, invoice, customer, item, quantity in map(itemgetter(*columns), rows):
+            if int(quantity) > 0:
+                invoices[time >= "2011-11", invoice, customer].append(item)
     parts: tuple[list[Basket], list[Basket]] = [], []
-    for (is_late, _), basket in invoices.items():
-        if len(basket.items) > 1:
-            parts[is_late].append(basket)
+    for (is_late, _, customer), items in invoices.items():
+        # Any 64 bits are a key, so a text id needs no vocabulary.
+        if len(keys := ws.hash_keys(dict.fromkeys(items)).tolist()) > 1:
+            parts[is_late].append(Basket(int(customer), keys))
     return parts
 
 
