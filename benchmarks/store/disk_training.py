@@ -1,4 +1,4 @@
-"""Adagrad on a `ws.Disk`: 1M rows of 128 floats, 1 GiB with their state, in 64 MiB of memory."""
+"""Adagrad on a `ws.Disk`: 512k rows of 128 floats, 512 MiB with their state, in 64 MiB of memory."""
 
 import importlib.util
 import json
@@ -46,7 +46,7 @@ class Training:
 
 
 def run(scale: Scale) -> Iterator[Result]:
-    rows, batch, memory = scale.of(2**20), scale.of(20_000), scale.of(MEMORY)
+    rows, batch, memory = scale.of(2**19), scale.of(20_000), scale.of(MEMORY)
     # Not in the usual temporary folder, which may lie in memory.
     with tempfile.TemporaryDirectory(dir=".") as name, ws.init(device="cpu") as comm:
         folder = Path(name)
@@ -168,12 +168,12 @@ def _rocksdb(folder: Path, rows: int, new_ids: Callable[[], torch.Tensor]) -> Ca
 def _prefetched(training: Training, new_ids: Callable[[], torch.Tensor], scale: Scale) -> Result:
     """The model sleeps, as the host does while a GPU computes."""
     reads = []
-    for ids in (new_ids() for _ in range(5)):
+    for ids in (new_ids() for _ in range(10)):
         start = time.perf_counter()
         training.embedding(ids)
         reads.append(time.perf_counter() - start)
         training.step(ids)
-    model_seconds = statistics.median(reads)
+    model_seconds = statistics.mean(reads)  # with their share of cleaning
 
     def epoch(batches: list[torch.Tensor], ahead: bool) -> None:
         for ids, later in zip(batches, [*batches[1:], batches[0][:0]], strict=True):
@@ -182,7 +182,7 @@ def _prefetched(training: Training, new_ids: Callable[[], torch.Tensor], scale: 
             training.step(ids, lambda: time.sleep(model_seconds))
 
     seconds: dict[str, list[float]] = {"with": [], "without": []}
-    for name in [*seconds] * (1 if scale.quick else 3):
+    for name in [*seconds] * (1 if scale.quick else 2):
         batches, start = [new_ids() for _ in range(scale.rounds)], time.perf_counter()
         epoch(batches, ahead=name == "with")
         seconds[name].append(time.perf_counter() - start)
