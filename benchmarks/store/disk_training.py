@@ -1,4 +1,4 @@
-"""Adagrad on a `ws.Disk`: 512k rows of 128 floats, 512 MiB with their state, in 64 MiB of memory."""
+"""Adagrad on a `ws.Disk`: 512k rows of 128 floats, 512 MiB with their state, in 64 MiB."""
 
 import importlib.util
 import json
@@ -89,7 +89,7 @@ def _bytes_written(comm: ws.Communicator, folder: Path, scale: Scale) -> Result:
 def _cold(
     training: Training, folder: Path, new_ids: Callable[[], torch.Tensor], scale: Scale
 ) -> Iterator[Result]:
-    """Times are scaled to a batch of rows that were all read from the disk."""
+    """Beside fio, only rows that came from the disk count. RocksDB too has some in memory."""
     batch, rounds = len(new_ids()), min(scale.rounds, 5)
     steps, seconds = 2 if scale.quick else 5, dict[str, list[float]]()  # which include cleaning
 
@@ -98,9 +98,12 @@ def _cold(
         start = time.perf_counter()
         for ids in batches:
             training.step(ids)
-        return (time.perf_counter() - start) * batch / (training.counts()["records_read"] - before)
+        taken = time.perf_counter() - start
+        read = training.counts()["records_read"] - before
+        seconds.setdefault("ours beside fio", []).append(taken * batch / read)
+        return taken / steps
 
-    contenders = {"ours": ours}
+    contenders = {"ours beside RocksDB": ours}
     if shutil.which("fio"):
         np.arange(training.rows * RECORD_BYTES // 8).tofile(path := folder / "fio.bin")
         subprocess.run(["sync", path], check=True)
@@ -112,9 +115,8 @@ def _cold(
             seconds.setdefault(name, []).append(contender())
     for peer, target in ("fio", 0.7), ("RocksDB", 5):
         if peer in seconds:
-            yield speedup(
-                f"cold rows a second in steps, over {peer}", seconds, "ours", peer, target
-            )
+            title = f"cold rows a second in steps, over {peer}"
+            yield speedup(title, seconds, f"ours beside {peer}", peer, target)
         else:
             print(f"  skipped: {peer} is not installed")
 
@@ -157,10 +159,10 @@ def _rocksdb(folder: Path, rows: int, new_ids: Callable[[], torch.Tensor]) -> Ca
     database.flush()
 
     def step() -> float:
-        keys = keys_of((ids := new_ids()).unique())
+        keys = keys_of(new_ids().unique())
         start = time.perf_counter()
         write(keys, database.get(keys))
-        return (time.perf_counter() - start) * len(ids) / len(keys)
+        return time.perf_counter() - start
 
     return step
 

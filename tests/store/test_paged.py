@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import wholestore as ws
-from support.paged import ROWS, WIDTH, Twins, counts_of, files_in, small_disk, train
+from support.paged import ROWS, WIDTH, Twins, await_prefetch, counts_of, files_in, small_disk, train
 from support.process import MemoryPeak
 from support.values import assert_same, random_ids, random_rows
 from wholestore.store import disk_files
@@ -184,8 +184,10 @@ def test_cleaning_keeps_the_folder_near_twice_the_rows(comm, tmp_path, plain):
     expected, largest = torch.zeros(4000, 99, dtype=torch.int32), 0
     for step in range(150):
         ids = random_ids(4000, 400, step)
+        ws.Embedding(table, _freeze=True).prefetch(random_ids(4000, 400, step + 1)[: step % 3 * 99])
         table.scatter_add(values := torch.full((400, 99), step, dtype=torch.int32), ids)
         expected.index_add_(0, ids, values)
+        await_prefetch(table)
         largest = max(largest, sum(file.stat().st_size for file in files_in(tmp_path)))
     assert_same(table[torch.arange(4000)], expected)
     assert expected.nbytes < largest < 2.2 * expected.nbytes
@@ -203,7 +205,7 @@ def test_prefetch_reads_the_rows_before_their_lookup(comm, tmp_path, keyed):
     ids, before = torch.arange(0, 60, 2), counts_of(twins.on_disk)["records_read"]
     for embedding in twins.embeddings:
         embedding.prefetch(torch.cat([ids, torch.tensor([-1, ROWS])]))
-    twins.await_prefetch()
+    await_prefetch(twins.on_disk)
     assert (prefetched := counts_of(twins.on_disk)["records_read"]) > before or comm.rank > 0
     twins.on_disk(ids)
     assert counts_of(twins.on_disk)["records_read"] == prefetched

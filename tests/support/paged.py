@@ -18,8 +18,16 @@ def files_in(folder):
     return list(folder.rglob("*.run"))
 
 
+def pages_of(thing):
+    return table_of(getattr(thing, "weight", thing), "table").shards.pages
+
+
 def counts_of(thing):
-    return table_of(getattr(thing, "weight", thing), "table").shards.pages.counts()
+    return pages_of(thing).counts()
+
+
+def await_prefetch(thing):
+    pages_of(thing)._budget.reader.submit(int).result()
 
 
 def embedding_at(comm, place, keyed=False, dtype=torch.float32, seed=5, **options):
@@ -76,9 +84,6 @@ class Twins:
         pages = self.shards.pages
         pages._budget.memory = rows * pages.frame_bytes
         pages._budget.divide_anew()
-
-    def await_prefetch(self):
-        self.shards.pages._budget.reader.submit(int).result()
 
     def check(self):
         assert_alike(*self.pairs)

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstring>
 #include <deque>
+#include <future>
 
 #include "cpu/disk.hpp"
 
@@ -16,7 +17,8 @@ namespace {
 constexpr int64_t kRunRecords = 1 << 20;  // a position is its run's number times this, and more
 constexpr int64_t kLeastRunBytes = 64 << 10, kMostRunBytes = 256 << 20, kRunsOfLiveBytes = 16;
 constexpr int64_t kMostSmallRuns = 32;  // as saves leave them
-constexpr int64_t kStagedBytes = 4 << 20, kMostOpenRuns = 64;
+constexpr int64_t kStagedBytes = 4 << 20, kMostOpenRuns = 128;
+constexpr int64_t kOverlappedBytes = 16 << 20, kReadsWorthAThread = 64;
 constexpr int64_t kBytesWorthARead = 16 << 10;  // a disk streams these in the time of a random read
 
 bool has_tag(const std::vector<Field>& fields, int64_t tag) {
@@ -49,9 +51,96 @@ void RowLog::set_fields(std::vector<Field> fields, int64_t buffer_bytes) {
   buffer_bytes_ = buffer_bytes;
 }
 
-void RowLog::read(std::vector<Wanted>& wanted, const Sink& sink) {
+// The first of some records that are sorted by position, as far as they have one size. Once it is
+// made it needs nothing of the log, which may change or remove their runs.
+class RowLog::StagedReads {
+ public:
+  StagedReads(const RowLog& log, std::span<const Wanted> wanted, int64_t most_bytes)
+      : use_ring_(log.use_ring_),
+        size_(log.runs_.at(wanted[0].position / kRunRecords).record_bytes) {
+    for (const Wanted& each :
+         wanted.first(std::min<size_t>(wanted.size(), most_bytes / size_ + 1))) {
+      if (files_.empty() || each.position >= files_.back().end_row) {
+        const int64_t number = each.position / kRunRecords;
+        if (log.runs_.at(number).record_bytes != size_ || files_.size() == kMostOpenRuns) break;
+        open(log, number);
+      }
+      positions_.push_back(each.position);
+    }
+    wanted_ = wanted.first(positions_.size());
+    records_ = std::make_unique_for_overwrite<std::byte[]>(positions_.size() * size_);
+  }
+
+  size_t count() const { return wanted_.size(); }
+
+  void fetch() {
+    const DiskOutcome outcome = read_rows(files_, size_, positions_, records_.get(), use_ring_);
+    if (outcome.failed_file >= 0) {
+      throw FileFailure(paths_[outcome.failed_file], "read", outcome.error);
+    }
+  }
+
+  void deliver(const Sink& sink) const {
+    for (size_t i = 0, file = 0; i < count(); ++i) {
+      file += positions_[i] >= files_[file].end_row;
+      if (wanted_[i].place < 0) continue;
+      const std::byte* record = records_.get() + i * size_;
+      if (!records_are_intact(record, size_, {&wanted_[i].id, 1})) {
+        throw FileFailure(paths_[file], "read", EBADMSG);
+      }
+      sink(wanted_[i], layouts_[file], record);
+    }
+  }
+
+ private:
+  void open(const RowLog& log, int64_t number) {
+    const int64_t block = log.direct_block_;
+    layouts_.emplace_back().fields = log.runs_.at(number).fields;
+    open_.emplace_back(paths_.emplace_back(log.path_of(number)), O_RDONLY | (block ? O_DIRECT : 0));
+    if (!block) posix_fadvise(open_.back().descriptor, 0, 0, POSIX_FADV_RANDOM);
+    files_.push_back({.descriptor = open_.back().descriptor,
+                      .block = std::max<int64_t>(block, 512),
+                      .first_row = number * kRunRecords,
+                      .end_row = (number + 1) * kRunRecords});
+  }
+
+  bool use_ring_;
+  int64_t size_;
+  std::span<const Wanted> wanted_;
+  std::vector<int64_t> positions_;
+  std::unique_ptr<std::byte[]> records_;
+  std::deque<OpenRun> open_;  // only for this long, so that many tables need few descriptors
+  std::vector<FileRows> files_;
+  std::vector<std::string> paths_;
+  std::vector<Run> layouts_;
+};
+
+void RowLog::read(std::vector<Wanted>& wanted, const Sink& sink,
+                  const std::function<void()>& meanwhile) {
   std::ranges::sort(wanted, {}, &Wanted::position);
-  read_sorted(wanted, sink);
+  std::span<Wanted> rest = wanted;
+  if (meanwhile) {
+    const auto is_sealed = [&](const Wanted& each) {
+      return !is_open(each.position / kRunRecords);
+    };
+    const auto sealed = rest.first(std::ranges::partition_point(rest, is_sealed) - rest.begin());
+    if (sealed.size() < kReadsWorthAThread) {
+      meanwhile();
+    } else {
+      StagedReads first(*this, sealed, kOverlappedBytes);
+      auto fetching =
+          std::async(std::launch::async | std::launch::deferred, [&] { first.fetch(); });
+      meanwhile();
+      fetching.get();
+      first.deliver(sink);
+      rest = rest.subspan(first.count());
+    }
+    for (Wanted& each : rest) each.position = position_of(each.id);  // cleaning moves records
+    if (!std::ranges::is_sorted(rest, {}, &Wanted::position)) {
+      std::ranges::sort(rest, {}, &Wanted::position);
+    }
+  }
+  read_sorted(rest, sink);
   counts_.records_read += std::ssize(wanted);
 }
 
@@ -62,46 +151,12 @@ void RowLog::read_sorted(std::span<const Wanted> wanted, const Sink& sink) {
     sink(wanted.back(), runs_.at(last_run_), record);
     wanted = wanted.first(wanted.size() - 1);
   }
-  while (!wanted.empty()) wanted = wanted.subspan(read_some(wanted, sink));
-}
-
-// The first ones, as far as their records have one size. Returns how many those were.
-size_t RowLog::read_some(std::span<const Wanted> wanted, const Sink& sink) {
-  const int64_t size = runs_.at(wanted[0].position / kRunRecords).record_bytes;
-  std::deque<OpenRun> open;  // only for this long, so that many tables need few descriptors
-  std::vector<FileRows> files;
-  std::vector<int64_t> positions;
-  for (const Wanted& each :
-       wanted.first(std::min<size_t>(wanted.size(), kStagedBytes / size + 1))) {
-    if (files.empty() || each.position >= files.back().end_row) {
-      const int64_t number = each.position / kRunRecords;
-      if (runs_.at(number).record_bytes != size || files.size() == kMostOpenRuns) break;
-      open.emplace_back(path_of(number), O_RDONLY | (direct_block_ ? O_DIRECT : 0));
-      if (!direct_block_) posix_fadvise(open.back().descriptor, 0, 0, POSIX_FADV_RANDOM);
-      files.push_back({.descriptor = open.back().descriptor,
-                       .block = std::max<int64_t>(direct_block_, 512),
-                       .first_row = number * kRunRecords,
-                       .end_row = (number + 1) * kRunRecords});
-    }
-    positions.push_back(each.position);
+  while (!wanted.empty()) {
+    StagedReads reads(*this, wanted, kStagedBytes);
+    reads.fetch();
+    reads.deliver(sink);
+    wanted = wanted.subspan(reads.count());
   }
-  const auto staged = std::make_unique_for_overwrite<std::byte[]>(positions.size() * size);
-  const DiskOutcome outcome = read_rows(files, size, positions, staged.get(), use_ring_);
-  if (outcome.failed_file >= 0) {
-    const int64_t number = files[outcome.failed_file].first_row / kRunRecords;
-    throw FileFailure(path_of(number), "read", outcome.error);
-  }
-  const Run* run = nullptr;
-  for (int64_t i = 0, number = -1; i < std::ssize(positions); ++i) {
-    if (number != positions[i] / kRunRecords) run = &runs_.at(number = positions[i] / kRunRecords);
-    const std::byte* record = staged.get() + i * size;
-    if (!run->is_live(positions[i] % kRunRecords)) continue;
-    if (!records_are_intact(record, size, {&wanted[i].id, 1})) {
-      throw FileFailure(path_of(number), "read", EBADMSG);
-    }
-    sink(wanted[i], *run, record);
-  }
-  return positions.size();
 }
 
 void RowLog::add(int64_t id, const Filler& fill) {
@@ -192,7 +247,7 @@ void RowLog::copy_live_records(int64_t number) {
   std::vector<Wanted> wanted;
   for (int64_t record = 0; record < run.records; ++record) {
     if (!streams && !run.is_live(record)) continue;
-    wanted.push_back({number * kRunRecords + record, ids[record], 0});
+    wanted.push_back({number * kRunRecords + record, ids[record], run.is_live(record) ? 0 : -1});
   }
   read_sorted(wanted, [&](const Wanted& each, const Run&, const std::byte* old) {
     append(kept, each.id, [&](std::byte* record) {

@@ -45,7 +45,7 @@ struct LogCounts {
 class RowLog {
  public:
   struct Wanted {
-    int64_t position, id, place;
+    int64_t position, id, place;  // with a negative place, it is only read along with others
   };
   using Sink = std::function<void(const Wanted&, const Run&, const std::byte* record)>;
   using Filler = std::function<void(std::byte* record)>;
@@ -58,7 +58,10 @@ class RowLog {
 
   void prefetch(int64_t id) const { index_.prefetch(id); }
   int64_t position_of(int64_t id) const { return index_.find(id); }  // or IdTable::kNone
-  void read(std::vector<Wanted>& wanted, const Sink& sink);
+
+  // Before any record reaches the sink it calls `meanwhile`, if there is one, while the first reads
+  // are under way. That may add other ids, and clean.
+  void read(std::vector<Wanted>& wanted, const Sink& sink, const std::function<void()>& meanwhile);
   void add(int64_t id, const Filler& fill);
   void erase(int64_t id) { mark_dead(index_.erase(id)); }
 
@@ -75,10 +78,11 @@ class RowLog {
   LogCounts counts() const;
 
  private:
+  class StagedReads;
+
   void append(const std::vector<Field>& fields, int64_t id, const Filler& fill);
   void mark_dead(int64_t position);
   void read_sorted(std::span<const Wanted> wanted, const Sink& sink);
-  size_t read_some(std::span<const Wanted> wanted, const Sink& sink);
   int64_t run_to_clean() const;
   void copy_live_records(int64_t number);
   int64_t run_bytes() const;

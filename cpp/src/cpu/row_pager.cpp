@@ -99,7 +99,7 @@ int64_t RowPager::load(std::vector<int64_t> ids, bool needed) {
     }
   }
   size_t written = 0;
-  try {
+  const std::function write_dirty = [&] {
     for (int64_t cleaned_at = log.counts().bytes_added; written < dirty.size();) {
       if (written + kAhead < dirty.size()) log.prefetch(ids_[dirty[written + kAhead]]);
       write_row(dirty[written]);
@@ -108,6 +108,10 @@ int64_t RowPager::load(std::vector<int64_t> ids, bool needed) {
       log.clean();
       cleaned_at = added;
     }
+  };
+  try {
+    loaded_ids_ = std::move(ids);
+    read_rows(dirty.empty() ? nullptr : write_dirty);
   } catch (...) {
     const std::lock_guard lock(mutex_);
     for (const int64_t frame : std::span(dirty).subspan(written)) {
@@ -116,8 +120,6 @@ int64_t RowPager::load(std::vector<int64_t> ids, bool needed) {
     }
     throw;
   }
-  loaded_ids_ = std::move(ids);
-  read_rows();
   return 0;
 }
 
@@ -155,7 +157,8 @@ void RowPager::write_row(int64_t frame) {
   });
 }
 
-void RowPager::read_rows() {
+// No frame is filled until `write_dirty` has saved the rows that they held.
+void RowPager::read_rows(const std::function<void()>& write_dirty) {
   const int64_t count = std::ssize(loaded_ids_);
   std::vector<bool> unwritten(count);
   const auto fill = [&](const RowLog::Wanted& row, const Run& run, const std::byte* record) {
@@ -170,13 +173,14 @@ void RowPager::read_rows() {
     }
   };
   const Run without_fields;
-  std::vector<RowLog::Wanted> logged;
+  std::vector<RowLog::Wanted> logged, others;
   for (int64_t i = 0; i < count; ++i) {
     if (i + kAhead < count) log.prefetch(loaded_ids_[i + kAhead]);
     const RowLog::Wanted row = {log.position_of(loaded_ids_[i]), loaded_ids_[i], i};
-    row.position == IdTable::kNone ? fill(row, without_fields, nullptr) : logged.push_back(row);
+    (row.position == IdTable::kNone ? others : logged).push_back(row);
   }
-  log.read(logged, fill);
+  log.read(logged, fill, write_dirty);
+  for (const RowLog::Wanted& row : others) fill(row, without_fields, nullptr);
   for (int64_t i = 0; i < count; ++i) {
     if (!unwritten[i]) continue;
     unwritten_ids.push_back(loaded_ids_[i]);

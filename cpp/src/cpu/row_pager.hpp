@@ -74,7 +74,7 @@ class RowPager {
   bool is_awaited(const Frame& frame) const;
   void take_frames(int64_t count);
   void write_row(int64_t frame);
-  void read_rows();
+  void read_rows(const std::function<void()>& write_dirty);
 
   std::vector<PagedColumn> columns_;
   int64_t* ids_ = nullptr;  // of each frame's row
