@@ -37,9 +37,6 @@ SKIP_NEGATIVE = <int>core.kSkipNegative
 SKIP_ABSENT = <int>core.kSkipAbsent
 ABSENT_ID = core.kAbsent
 
-SUMMARY_DISTINCT = core.kDistinct
-SUMMARY_HAS_BAD_ID = core.kHasBadId
-SUMMARY_BAD_ID = core.kBadId
 SUMMARY_FIRST_OWNER = core.kFirstOwner
 
 TALLY_SHAPE = (core.kStripes, core.kStripeWords)

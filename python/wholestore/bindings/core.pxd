@@ -112,26 +112,6 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         float deviation
         const int64_t* row_ids
 
-    cdef cppclass KeyBucket:
-        pass
-
-    const int kBucketEntries "wholestore::KeyBucket::kEntries"
-
-    cdef cppclass KeyIndex:
-        KeyBucket* buckets
-        int64_t size
-
-    cdef cppclass KeyDirectory:
-        const KeyIndex* indexes
-        int64_t ranks
-
-    const int64_t kSlotsOfRank "wholestore::KeyDirectory::kSlots"
-
-    cdef cppclass KeyNumbering:
-        IdView keys
-        int64_t ranks, share
-        int64_t* ids
-
     cdef cppclass GradientArray:
         const float* rows
         int64_t count, unit
@@ -202,11 +182,6 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         size_t route(Routing&, IdView, Skips, Route&, Execution&) except +raise_error
         void stack_ids(vector[StackedLookup]&, int64_t*, Execution&) except +raise_error
         void fill_normal(TableView&, NormalRows, Execution&) except +raise_error
-        void find_keys(KeyIndex&, IdView, int64_t*, Execution&) except +raise_error
-        void locate_keys(KeyDirectory&, IdView, int64_t*, Execution&) except +raise_error
-        void insert_keys(KeyIndex&, IdView, const int64_t*, Execution&) except +raise_error
-        void erase_keys(KeyIndex&, IdView, Execution&) except +raise_error
-        size_t number_keys(KeyNumbering&, Execution&) except +raise_error
         void probe_cache(CacheView&, CacheProbe&, Execution&) except +raise_error
         void fill_cache(CacheView&, CacheProbe&, const byte*, int, Execution&) except +raise_error
         void age_cache(CacheView&, Ageing, Execution&) except +raise_error
@@ -234,7 +209,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
 
 
 cdef extern from "common/backend.hpp" namespace "wholestore::Route":
-    const int kDistinct, kHasBadId, kBadId, kFirstOwner
+    const int kFirstOwner
 
 
 cdef extern from "common/backend.hpp" namespace "wholestore::Tally":
