@@ -330,6 +330,17 @@ def test_a_folder_has_one_job_and_is_cleared_after_a_killed_one(comm, tmp_path):
 
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
+def test_a_kept_traceback_does_not_keep_the_folder_after_finalize(comm, tmp_path):
+    table = ws.create_tensor(comm, "auto", small_disk(tmp_path), torch.float32, [ROWS, WIDTH])
+    with pytest.raises(ws.OutOfMemoryError) as kept:
+        table.scatter(torch.ones(ROWS, WIDTH), torch.arange(ROWS))
+    ws.finalize()
+    assert kept.tb is not None
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
 def test_what_cannot_be_done_is_refused(comm, tmp_path):
     table = ws.create_tensor(comm, "auto", disk := small_disk(tmp_path), torch.float32, [9, 2])
     assert (table.memory_location, table.collective, table.frozen) == ("disk", True, False)

@@ -7,7 +7,7 @@ import shutil
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -113,7 +113,7 @@ class Pages:
             (folder := budget.folder.path / name).mkdir()
         except OSError as error:
             raise FileError(f"{folder}: {error.strerror}") from None
-        when_dropped(self, _remove, folder, budget)
+        self._remove_files = when_dropped(self, _remove, folder, budget)
         block = budget.folder.direct_block
         self._pager = Pager(folder / f"{name}-", block, disk_files.USES_IO_URING)
         budget.members.add(self)
@@ -130,6 +130,25 @@ class Pages:
         """`LogCounts`, of row_log.hpp."""
         with self._alone():
             return self._pager.counts()
+
+    # As something that its job holds.
+
+    def close(self) -> None:
+        """When the job ends, since a kept traceback must not keep the next one out."""
+        if os.getpid() != self._maker or not hasattr(self, "_budget"):
+            return
+        with self._alone():
+            self._hints.clear()
+            self._arrange(None)
+            self._remove_files()
+            self._budget.members.discard(self)
+            del self._budget
+
+    def leave_to_parent(self) -> None:
+        pass
+
+    def memory_in_use(self) -> list[Callable[[], object]]:
+        return []
 
     # Using rows.
 

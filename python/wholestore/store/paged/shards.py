@@ -89,6 +89,7 @@ class _DiskAllocator:
             most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
             column = Column(job.runtime, row, _base_of(ids, row))
             pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
+            job.tables.add(pages)
         return PagedShards(job, self, ids, pages, column)
 
     def beside(
