@@ -19,17 +19,19 @@ def is_ours(kind):
 
 
 def describe_call(name, function):
-    """Each keyword-only option has a line of its own, so that a new one changes no old line."""
+    """Each option has lines of its own, so that a new one changes no old line."""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    options = [p for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is not p.empty]
-    others = [p for p in parameters if p not in options]
+    options = [p for p in parameters if p.default is not p.empty and p.kind != p.POSITIONAL_ONLY]
+    others = [p for p in parameters if p not in options or p.kind != p.KEYWORD_ONLY]
     yield f"{name}{inspect.Signature(others)}"
-    if others[1:] and others[-1].kind == others[-1].VAR_POSITIONAL and "=" in str(others[-2]):
-        yield f"{name}{inspect.Signature(others[:-1])}"  # such a tail changes no old call either
+    for end, parameter in enumerate(others):
+        if parameter in options:  # the call of a program that was written before it came
+            rest = [p for p in others[end:] if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
+            yield f"{name}{inspect.Signature(others[:end] + rest)}"
     yield from (f"{name}(..., {option})" for option in options)
 
 
