@@ -34,7 +34,7 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         mode: "sum", "mean" or "max". An empty bag gives zeros.
         include_last_offset: The offsets end in the number of ids.
         padding_idx: An id that counts as none.
-        sparse, _weight, device, dtype, weight, comm, **table_options: As for `Embedding`.
+        sparse, _weight, device, dtype, comm, **table_options: As for `Embedding`.
 
     Raises:
         InvalidTypeError: The table does not hold floats.
@@ -47,7 +47,7 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
 
     def __init__(
         self,
-        num_embeddings: int | WholeTensor | None = None,
+        num_embeddings: int | WholeTensor,
         embedding_dim: int | None = None,
         max_norm: float | None = None,
         norm_type: float = 2.0,
@@ -60,11 +60,10 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        weight: WholeTensor | None = None,
         comm: Communicator | None = None,
         **table_options: Any,
     ) -> None:
-        sizes = num_embeddings if weight is None else weight, embedding_dim
+        sizes = num_embeddings, embedding_dim
         made = weight_for("EmbeddingBag", sizes, _weight, padding_idx, dtype, comm, table_options)
         with Explaining("EmbeddingBag"):
             check_bag_options(made.trained.table, mode, scale_grad_by_freq)

@@ -1,6 +1,7 @@
 """The embedding module, and what it shares with the one for bags."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -62,8 +63,8 @@ class TableModule(torch.nn.Module):
     @property
     def embedding_dim(self) -> int:
         """The number of elements in a row."""
-        width: int = self.weight.shape[1:].numel()
-        return width
+        weight = self.weight  # whose `shape` would end a compiled graph if it is keyed
+        return math.prod([weight.size(dim) for dim in range(1, weight.dim())])
 
     @embedding_dim.setter
     def embedding_dim(self, width: int) -> None:
@@ -136,7 +137,6 @@ class Embedding(TableModule, torch.nn.Embedding):
         norm_type: The p of that norm.
         scale_grad_by_freq, sparse, _weight, _freeze, device, dtype: As in torch. The optimizer
             decides whether an update is sparse, and rows always come on the rank's device.
-        weight: A table, in place of the first argument.
         comm: The ranks that hold a new table; by default those of `init`.
         **table_options: Those of `from_tensor`, for a new table.
 
@@ -151,7 +151,7 @@ class Embedding(TableModule, torch.nn.Embedding):
 
     def __init__(
         self,
-        num_embeddings: int | WholeTensor | None = None,
+        num_embeddings: int | WholeTensor,
         embedding_dim: int | None = None,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -163,12 +163,10 @@ class Embedding(TableModule, torch.nn.Embedding):
         device: Any = None,
         dtype: torch.dtype | None = None,
         *,
-        weight: WholeTensor | None = None,
         comm: Communicator | None = None,
         **table_options: Any,
     ) -> None:
-        given = num_embeddings if weight is None else weight
-        sizes = given, embedding_dim
+        sizes = num_embeddings, embedding_dim
         self._set_up(
             weight_for("Embedding", sizes, _weight, padding_idx, dtype, comm, table_options),
             padding_idx,
@@ -210,9 +208,7 @@ class Embedding(TableModule, torch.nn.Embedding):
         settings = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         return cls(table, None, *settings, _freeze=freeze)
 
-    def forward(
-        self, input: ArrayLike = None, *, dtype: torch.dtype | None = None, ids: ArrayLike = None
-    ) -> torch.Tensor:
+    def forward(self, input: ArrayLike, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The rows of some ids, whose gradient `backward` keeps for the optimizer.
 
         Collective if the table is.
@@ -220,19 +216,17 @@ class Embedding(TableModule, torch.nn.Embedding):
         Args:
             input: The ids, as for `WholeTensor.gather`.
             dtype: What to cast the rows to.
-            ids: Another name for `input`.
 
         Raises:
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
         """
-        ids = input if ids is None else ids
-        if torch.compiler.is_compiling() and joins_graph(self, ids):
+        if torch.compiler.is_compiling() and joins_graph(self, input):
             from wholestore.embedding import compiled
 
             return compiled.rows(
-                self.weight, ids, settings_of(self), self.scale_grad_by_freq, dtype
+                self.weight, input, settings_of(self), self.scale_grad_by_freq, dtype
             )
-        return outside_graphs(self._look_up)(ids, dtype)
+        return outside_graphs(self._look_up)(input, dtype)
 
     def _look_up(self, ids: ArrayLike, dtype: torch.dtype | None) -> torch.Tensor:
         if not has_table(self):

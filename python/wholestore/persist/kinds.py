@@ -100,7 +100,8 @@ class EmbeddingKind(Kind):
         return state if thing.max_norm is None else state | limit
 
     def make(self, state: Any) -> TableModule:
-        embedding = (EmbeddingBag if "mode" in state else Embedding)(**state)
+        options = {name: value for name, value in state.items() if name != "weight"}
+        embedding = (EmbeddingBag if "mode" in state else Embedding)(state["weight"], **options)
         return embedding.requires_grad_(False) if embedding.table.frozen else embedding
 
 
