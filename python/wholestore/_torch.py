@@ -70,6 +70,14 @@ def with_hooks_if_any(step: Function) -> Function:
     return cast(Function, call)
 
 
+def innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
+    """For a global hook to call. No other hook then runs between these two and the step."""
+    first, last = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hooks, hook, is_last in (first, before, True), (last, after, False):
+        hooks[-1] = hook  # torch's handles count from 0
+        hooks.move_to_end(-1, is_last)
+
+
 def backward_pass() -> int:
     """A number for the `backward` that this thread is running, or -1."""
     return torch._C._current_graph_task_id()
@@ -192,10 +200,56 @@ def is_tracing_users_code() -> bool:
     return torch._dynamo.utils.get_current_node() is not None
 
 
+def is_inside_compiler() -> bool:
+    """Whether this thread is compiling a function, as opposed to running a compiled one."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def trace_sizes_of(kind: type) -> None:
+    """The compiler then asks such a tensor for its size, which it would otherwise have noted."""
+    variable = torch._dynamo.variables.TensorVariable
+    torchs = variable.specialize
+
+    def specialize(value: torch.Tensor) -> Any:
+        known = torchs(value)
+        return {**known, "_size": None} if isinstance(value, kind) else known
+
+    variable.specialize = staticmethod(specialize)  # type: ignore[method-assign]
+
+
+def break_graph_if_folding_size(reason: str) -> None:
+    """For a torch function, which the compiler may have called to make a constant of a size."""
+    names = {frame.f_code.co_name for frame in itertools.islice(_callers(), 6)}
+    if names & {"method_size", "method_numel"}:
+        raise torch._dynamo.exc.Unsupported(reason)
+
+
+def run_eagerly_if_returned(traced: torch.Tensor, reason: str, undo: Callable[[], None]) -> None:
+    """While users' code is traced. The compiler drops a graph with an output in that memory."""
+
+    def check(graph: Any) -> None:
+        for node in graph.graph.find_nodes(op="output")[0].all_input_nodes:
+            value = node.meta.get("example_value")
+            if type(value) is type(traced) and shares_storage(value, traced):
+                undo()
+                raise torch._dynamo.exc.Unsupported(reason)
+
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    tracer.output.add_graph_finalizer(check)
+
+
 def is_called_by_optimizer() -> bool:
     """Whether the constructor of one of torch's optimizers has called a torch function."""
     names = (f.f_code.co_qualname for f in itertools.islice(_callers(), 8) if _is_in_optim(f))
     return any(name.endswith(".__init__") for name in names)
+
+
+def optimizer_adding_group() -> object:
+    """The optimizer, if any, whose `add_param_group` has called a torch function."""
+    for frame in itertools.islice(_callers(), 8):
+        if frame.f_code.co_name == "add_param_group" and _is_in_optim(frame):
+            return frame.f_locals["self"]
+    return None
 
 
 def _is_in_optim(frame: FrameType) -> bool:

@@ -1,8 +1,8 @@
 """Training a table with one of torch's optimizers, to torch's result.
 
-For the time of a step, a plain Parameter takes the table's place in the optimizer's groups. If the
-optimizer treats each element by itself, that is the rank's own shard, and the state lies in tables
-beside it. Any other optimizer gets a copy of all rows on every rank, and keeps its state whole.
+If the optimizer treats each element by itself, the rank's own shard takes the table's place in the
+groups for the time of a step, and the state lies in tables beside it. For any other optimizer the
+weight itself becomes a copy of all rows, since that may know it by its identity or its attributes.
 """
 
 import functools
@@ -42,13 +42,29 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _loans: list["_Loan"] = []  # of steps that are running, or have failed
 
 
+class _Lent(torch.nn.Parameter):
+    """What a weight is while it holds a copy of its rows. If the step fails, any use ends that."""
+
+    @classmethod
+    @_torch.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _mend():
+            return func(*args, **(kwargs or {}))
+        return _torch.without_torch_function(func, args, kwargs or {})
+
+    def __getattribute__(self, name: str) -> Any:
+        if (name == "__class__" or not name.startswith("__")) and _mend():  # as `isinstance` asks
+            return getattr(self, name)
+        return super().__getattribute__(name)
+
+
 class _Loan:
     """One step's stand-ins. `frame` runs the step, and tells whether that has failed."""
 
     def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
         self.optimizer, self.frame = optimizer, frame
         self.places: list[Listed] = []
-        self.inner: list[optim.Optimizer] = []  # that it calls, over the same groups
+        self.swapped: list[Listed] = []
         self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
@@ -77,17 +93,18 @@ class _Loan:
         else:
             for place in trained:
                 self._lend_copy(place)
+                _give_memory(self.optimizer.state.get(place.weight, {}))
         self.places = places
         _loans.append(self)
         for place in places:
-            place.group["params"][place.index] = place.stand_in
             place.weight.trained.before_backward = _mend if place in trained else None
-        self._lend_state(self.optimizer)
-
-    def share_with(self, inner: optim.Optimizer) -> None:
-        if inner.state is not self.optimizer.state and inner not in self.inner:
-            self.inner.append(inner)
-            self._lend_state(inner)
+            if isinstance(place.stand_in, _Lent):
+                place.stand_in.__dict__ = vars(place.weight)
+                _torch.swap(place.weight, place.stand_in)
+                self.swapped.append(place)
+            else:
+                place.group["params"][place.index] = place.stand_in
+                self._lend_state(place)
 
     @_torch.without_grad
     @followed(CONTINUED)
@@ -101,9 +118,7 @@ class _Loan:
                 if self.by_shard:
                     self._keep_state(place, state)
                 else:
-                    first, end = place.table.row_range
-                    rows = place.stand_in[first:end].to(place.table.row.dtype)
-                    place.table.put(RowBlock(range(first, end), rows))
+                    _keep_copy(place)
                 place.table.ids.end_step()
                 expire_cache(place.table)
         for job in dict.fromkeys(place.table.job for place in moved):
@@ -111,13 +126,14 @@ class _Loan:
 
     def take_back(self) -> None:
         """Local, and so all that can be done after a failure."""
+        while self.swapped:
+            place = self.swapped.pop()
+            _torch.swap(place.weight, place.stand_in)
+            place.stand_in.__dict__ = {}
         for place in self.places:
             place.group["params"][place.index] = place.weight
-            for optimizer in (self.optimizer, *self.inner):
-                state = optimizer.state.pop(place.stand_in, None)
-                if state and not self.by_shard:
-                    optimizer.state[place.weight] = state
-        self.places, self.inner = [], []
+            self.optimizer.state.pop(place.stand_in, None)
+        self.places = []
         if self in _loans:
             _loans.remove(self)
 
@@ -190,25 +206,23 @@ class _Loan:
         place.stand_in.grad = gradient
 
     def _lend_copy(self, place: Listed) -> None:
+        """It may change rows that have no gradient, as an average or a random search does."""
         weight, dtype = place.weight, place.table.row.dtype
         weight.trained.check_readable_whole(type(self.optimizer).__name__)
-        place.stand_in = torch.nn.Parameter(weight.table[:])
+        place.stand_in, place.moves = _Lent(weight.table[:]), not place.table.frozen
+        gradient = weight.trained.gradient().dense("step")  # after all ranks have read
+        place.stand_in.grad = None if gradient is None else gradient.to(dtype)
+        if place.table.job.size > 1:
+            place.stand_in.register_hook(_refuse_backward)  # type: ignore[no-untyped-call]
         if place.moves:
-            gradient = weight.trained.gradient().dense("step")  # after all ranks have read
-            place.stand_in.grad = None if gradient is None else gradient.to(dtype)
             place.table.writable()
+        place.writes = place.table.writes
 
-    def _lend_state(self, optimizer: optim.Optimizer) -> None:
-        for place in self.places:
-            if not (state := optimizer.state.get(place.weight)):
-                continue
-            if not self.by_shard:  # in which a constant may be one expanded element
-                state.update({n: v.contiguous() for n, v in state.items() if torch.is_tensor(v)})
-                optimizer.state[place.stand_in] = optimizer.state.pop(place.weight)
-            elif place.moves:
-                lent = optimizer.state[place.stand_in] = {**state, **place.shards}
-                if place.group.get("fused") and torch.is_tensor(state.get("step")):
-                    lent["step"] = state["step"].to(place.stand_in.device)
+    def _lend_state(self, place: Listed) -> None:
+        if place.moves and (state := self.optimizer.state.get(place.weight)):
+            lent = self.optimizer.state[place.stand_in] = {**state, **place.shards}
+            if place.group.get("fused") and torch.is_tensor(state.get("step")):
+                lent["step"] = state["step"].to(place.stand_in.device)
 
     def _keep_state(self, place: Listed, lent: dict[str, Any]) -> None:
         for name in sorted(lent):
@@ -227,18 +241,23 @@ class _Loan:
 
 
 @_torch.never_compiled
-def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """The script's own hooks run outside the loan, and so see the tables."""
     if getattr(optimizer, "_steps_rows", False):
-        return None
-    if _loans:
-        _mend()
-        listed = {id(parameter) for parameter in parameters_of(optimizer)}
-        for loan in _loans:
-            if any(id(place.stand_in) in listed for place in loan.places):
-                loan.share_with(optimizer)
+        return
+    _mend()
+    for loan in _loans:  # of optimizers that are calling this one
+        for place in loan.swapped:
+            _give_memory(optimizer.state.get(place.weight, {}))
+    if weights_in(parameters_of(optimizer)):
+        watch_optimizer(optimizer)
+        _torch.innermost_step_hooks(optimizer, _lend, _take_back)
+
+
+@_torch.never_compiled
+def _lend(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
     if not weights_in(parameters_of(optimizer)):
         return None
-    watch_optimizer(optimizer)
     loan = _Loan(optimizer, _torch.frame_of_step())
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
@@ -251,7 +270,7 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments
 
 
 @_torch.never_compiled
-def after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+def _take_back(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     for loan in _loans[:]:
         if loan.frame is _torch.frame_of_step():
             loan.end()
@@ -264,19 +283,52 @@ def watch_optimizer(optimizer: optim.Optimizer) -> None:
     _watched.add(optimizer)
     if type(optimizer).zero_grad is optim.Optimizer.zero_grad:
         vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
-    optimizer.register_state_dict_pre_hook(lambda _: _mend())
-    optimizer.register_load_state_dict_pre_hook(lambda *_: _mend())
+    optimizer.register_state_dict_pre_hook(_mending_hook)
+    optimizer.register_load_state_dict_pre_hook(_mending_hook)
     add_saving_hooks(optimizer)
 
 
 _watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
 
 
-def _mend() -> None:
+def _mend() -> bool:
     """torch calls no hook after a step that raises, so whatever comes next puts the tables back."""
-    for loan in _loans[:]:
-        if not _torch.is_running(loan.frame):
-            loan.take_back()
+    failed = [loan for loan in _loans if not _torch.is_running(loan.frame)]
+    for loan in failed:
+        loan.take_back()
+    return bool(failed)
+
+
+def _mending_hook(*_: object) -> None:
+    _mend()
+
+
+def _give_memory(state: dict[str, Any]) -> None:
+    """A constant that an optimizer was made with may be one expanded element."""
+    state.update({name: v.contiguous() for name, v in state.items() if torch.is_tensor(v)})
+
+
+def _keep_copy(place: Listed) -> None:
+    """With its gradient, which the step may have zeroed or changed."""
+    if place.table.writes != place.writes:
+        raise InvalidValueError(
+            "the optimizer wrote to a table through a .data or a view from before its step; take "
+            "that from the parameter inside step()"
+        )
+    (first, end), trained = place.table.row_range, place.weight.trained
+    rows = place.stand_in[first:end].to(place.table.row.dtype)
+    place.table.put(RowBlock(range(first, end), rows))
+    if place.stand_in.grad is None:
+        trained.assign(None)
+    else:
+        trained.gradient().set_dense(place.stand_in.grad)
+
+
+def _refuse_backward(gradient: torch.Tensor) -> None:
+    raise InvalidValueError(
+        "a table's gradient from a backward inside step() would not be averaged over the ranks; "
+        "run it in the closure, as step's first argument, or outside step()"
+    )
 
 
 def _may_move(weight: Weight) -> bool:

@@ -37,6 +37,7 @@ class Listed:
     stand_in: torch.Tensor = field(default_factory=lambda: torch.nn.Parameter(torch.empty(0)))
     shards: dict[str, torch.Tensor] = field(default_factory=dict)  # of the state, as they were lent
     moves: bool = False
+    writes: int = 0  # the table's count of them, when its rows were copied
 
     @property
     def table(self) -> Table:

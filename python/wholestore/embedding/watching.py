@@ -9,14 +9,11 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wholestore import _torch
 from wholestore.embedding.torch_distributed import leave_tables_out, make_state_to_load
-from wholestore.embedding.torch_optimizers import after_step, before_step
+from wholestore.embedding.torch_optimizers import before_step
 from wholestore.embedding.weight import Weight
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
 
@@ -26,7 +23,6 @@ def watch_torch() -> None:
     register_module_parameter_registration_hook(_when_given_parameter)
     register_module_module_registration_hook(_when_wrapped)
     register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(after_step)
     _torch.around_fsdps_grouping(leave_tables_out)
     _torch.around_making_state_to_load(make_state_to_load)
 
