@@ -174,7 +174,36 @@ def test_what_is_no_lookup_runs_between_graphs(comm):
     with pytest.raises(torch._dynamo.exc.Unsupported, match="mul_ of a table cannot be compiled"):
         compiled(lambda: weight.data.mul_(2))()
     with pytest.raises(RuntimeError, match="writes to a view of a table"):
-        compiled(lambda: weight.data[1].zero_())()
+        compiled(lambda: weight.data[1].zero_().sum())()
+
+
+@pytest.mark.ranks(1)
+def test_a_view_that_leaves_its_graph_still_writes_to_the_table(comm):
+    weight = small_model(comm)[0].weight
+
+    def across_graphs():
+        row = weight.data[1]
+        torch._dynamo.graph_break()
+        row.zero_()
+
+    compiled(across_graphs, fullgraph=False)()
+    compiled(lambda: weight.data[0], fullgraph=False)().zero_()
+    assert not weight.gather([0, 1]).any()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="cannot leave a graph"):
+        compiled(lambda: weight[0])()
+
+
+@pytest.mark.ranks(1)
+def test_a_keyed_table_compiles_and_is_counted_whatever_keys_it_has_gained(comm):
+    keyed = ws.Embedding(ws.create_keyed_tensor(comm, "cpu", torch.float32, [WIDTH]))
+    rows = keyed(KEYS[:3])
+    whole = compiled(lambda keys: keyed(keys) * keyed.embedding_dim)
+    torch.testing.assert_close(whole(KEYS[:3]), rows * WIDTH)
+    for count in (len, lambda w: w.shape[0], lambda w: w.numel() // WIDTH):
+        times = compiled(lambda one: one * count(keyed.weight), fullgraph=False)  # noqa: B023
+        for _ in range(2):
+            keyed(KEYS[: len(keyed.weight) + 1])
+            assert times(torch.ones(())) == len(keyed.table)
 
 
 @pytest.mark.ranks(1)

@@ -56,6 +56,17 @@ def test_a_steps_hooks_find_the_same_frame():
     assert frames[0] is frames[1] is not frames[2]
 
 
+def test_the_innermost_hooks_of_a_step():
+    optimizer, order = torch.optim.SGD([torch.ones(1)]), []
+    before, after = (lambda *_: order.append("before")), (lambda *_: order.append("after"))
+    for _ in range(2):
+        optimizer.register_step_pre_hook(lambda *_: order.append("outer"))
+        optimizer.register_step_post_hook(lambda *_: order.append("outer"))
+        _torch.innermost_step_hooks(optimizer, before, after)
+    optimizer.step()
+    assert order == ["outer", "outer", "before", "after", "outer", "outer"]
+
+
 def test_the_one_hook_after_accumulation_takes_the_gradient():
     parameter, taken = torch.ones(2, requires_grad=True), []
     for _ in range(2):

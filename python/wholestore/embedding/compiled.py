@@ -23,6 +23,12 @@ from wholestore.errors import InvalidTypeError, WholeStoreError
 
 Settings = Sequence[Any]  # the fields of a `Use`, without the first
 
+_VIEW_LEAVES_GRAPH = "a view of a table cannot leave a graph, where it is a copy; clone() it"
+_KEYS_ARE_NO_CONSTANT = (
+    "a keyed table's length changes between a graph's calls; read it outside, and use size(1) for "
+    "its width"
+)
+
 # What was read where torch gives a view, with its version then.
 _lent: list[tuple[torch.Tensor, int]] = []
 
@@ -48,6 +54,7 @@ def bags(
 
 
 torch.compiler.allow_in_graph([rows, bags])
+_torch.trace_sizes_of(KeyedWeight)
 
 
 def bags_shape(include_last_offset: bool, ids: Any, offsets: Any = None, *_: object) -> Any:
@@ -92,6 +99,10 @@ def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = No
     call = Call(function, names.name_of(function), args, kwargs or {})
     if call.name == "grad" and _torch.is_tracing_users_code():
         _refuse("the gradient")
+    if _counts_keys(call):
+        _torch.break_graph_if_folding_size(_KEYS_ARE_NO_CONSTANT)
+        if call.name == "nbytes" and _torch.is_tracing_users_code():
+            _refuse(call.name)
     if call.name not in names.METADATA:
         for trace in (_lookup, _read):
             if (result := trace(call)) is not None:
@@ -100,6 +111,14 @@ def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = No
         return call.run_natively()
     except WholeStoreError:
         _refuse(call.name)
+
+
+def _counts_keys(call: Call) -> bool:
+    if not isinstance(call.first, KeyedWeight):
+        return False
+    if call.name == "size":
+        return call.argument(1, "dim") in (None, 0, -call.first.dim())
+    return call.name in ("numel", "nbytes")
 
 
 def _lookup(call: Call) -> torch.Tensor | None:
@@ -151,6 +170,8 @@ def _indexed(weight: Weight, index: Any) -> torch.Tensor | None:
 
 def _read(call: Call) -> Any:
     name, first = call.name, call.first
+    if name in names.LIKE and isinstance(first, KeyedWeight):
+        _refuse(name)
     if name in ("detach", "data"):
         return first.alias()
     if name.startswith("new_") or name in names.LIKE or name == "result_type":
@@ -193,6 +214,8 @@ def _trace(
 
 
 def _lend(copy: torch.Tensor) -> torch.Tensor:
+    if _torch.is_tracing_users_code():
+        _torch.run_eagerly_if_returned(copy, _VIEW_LEAVES_GRAPH, _lent.clear)
     _lent.append((copy, _torch.version_of(copy)))
     return copy
 

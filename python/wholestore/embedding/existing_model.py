@@ -86,6 +86,7 @@ def put_table(parameter: torch.Tensor, table: WholeTensor) -> None:
     """The Parameter becomes the table's, with its dtype, its attributes and its identity."""
     trains = parameter.requires_grad
     weight = Weight.over(table, trains, parameter.dtype)
+    weight.trained.was_torchs = True
     vars(weight).update({**vars(parameter), **vars(weight)})
     _torch.swap(parameter, weight)
     if trains:  # `weight` is now the old tensor, to which earlier results and views still lead

@@ -18,6 +18,7 @@ from wholestore.embedding.virtual import UNHANDLED, Call, Derive, Excerpt, Wrapp
 from wholestore.errors import InvalidValueError
 from wholestore.store.call_gradient import Factor
 from wholestore.tensor.dtensors import whole
+from wholestore.tensor.operators import Arithmetic
 
 _PRODUCTS = ("mul", "rmul", "multiply")
 _QUOTIENTS = ("div", "truediv", "divide", "true_divide")
@@ -25,7 +26,7 @@ _CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "nan_to_num")
 _CHECKS = ("isfinite", "isnan", "isinf")
 
 
-class GradientView(Wrapper):
+class GradientView(Arithmetic, Wrapper):
     what = "the gradient of a table"
     way_out = "use a clone of the rows that to_dense() gives, or a hook on the lookup's result"
     trained: Trainable

@@ -30,8 +30,8 @@ def get_item(trained: Trainable, call: Call) -> Any:
     return _rows(trained, ids.reshape(-1))[(_places(ids), *rest)]
 
 
-def set_item(trained: Trainable, call: Call, is_parameter: bool) -> Any:
-    """Whole rows of a Parameter are this rank's scatter. Any other write is collective."""
+def set_item(trained: Trainable, call: Call, scatters: bool) -> Any:
+    """If it `scatters`, whole rows are this rank's scatter. Any other write is collective."""
     index, values = call.args[1], plain_copy(call.args[2], "an assignment to rows")
     if trained.table.keyed:
         trained.front[index] = values
@@ -39,7 +39,7 @@ def set_item(trained: Trainable, call: Call, is_parameter: bool) -> Any:
     head, rest = _split(index)
     if head is UNHANDLED:
         return UNHANDLED
-    if is_parameter and not rest:
+    if scatters and not rest:
         trained.front[head if isinstance(head, slice) else _ids(trained, head)] = values
     elif isinstance(head, slice | int):
         _view(trained, head)[(slice(None) if isinstance(head, slice) else 0, *rest)] = values

@@ -122,7 +122,7 @@ class WeightSet:
                 member, table = members[number], self.tables.tables[number]
                 if member and member.requires_grad and table.keyed and not table.frozen:
                     check_padding(table, padding)
-                    learning = Learning(self._inserts[number], bool(member.owners))
+                    learning = Learning(self._inserts[number], member.is_stepped())
                     by_job.setdefault(table.job, {})[number] = learning
             trainings = [Training(self.tables.tables, each, repeated) for each in by_job.values()]
             found = known[repeated] = self.record.refreshes, trainings

@@ -35,8 +35,10 @@ class Trainable:
     requires_grad = False
     lookup_dtype: torch.dtype | None = None  # once the model has been cast
     refusal: str | None = None  # what to raise if a gradient arrives
+    was_torchs = False  # a plain Parameter, until `shard_embeddings`
+    is_former = False  # an alias that has kept its rows when `.data` was assigned others
     waits = False  # for its owner's step
-    before_backward: Callable[[], None] | None = None
+    before_backward: Callable[[], object] | None = None
     used_by: int | None = None  # the id of the one among several owners that has stepped
     _cleared = False  # while it waited
     _gradient: TableGradient | None = None
@@ -44,6 +46,7 @@ class Trainable:
     def __init__(self, front: WholeTensor, limits: Limits) -> None:
         self.front, self.table, self.limits = front, table_of(front, "weight"), limits
         self.owners: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self._sparse_optimizers: list[weakref.ref[object]] = []
         self.prepared: dict[object, Any] = {}  # for its lone lookups
         self._records: list[weakref.ref[Record]] = []
 
@@ -60,6 +63,13 @@ class Trainable:
     def set_requires_grad(self, requires_grad: bool) -> None:
         self.requires_grad = requires_grad
         self._refresh()
+
+    def keep_former_rows(self, copy: WholeTensor) -> None:
+        """For an alias, which from now on stands for the copy."""
+        limits, dtype = self.limits, self.lookup_dtype
+        vars(self).clear()
+        Trainable.__init__(self, copy, limits)
+        self.lookup_dtype, self.is_former = dtype, True
 
     def set_lookup_dtype(self, dtype: torch.dtype | None) -> None:
         self.lookup_dtype = None if dtype == self.table.row.dtype else dtype
@@ -97,6 +107,17 @@ class Trainable:
             (owner.shared.add if len(self.owners) > 1 else owner.shared.discard)(self)
         if self._gradient is not None or self.waits:
             self._touch()
+
+    def add_sparse_optimizer(self, optimizer: object) -> None:
+        own = weakref.ref(self)
+        gone = lambda _: (trained := own()) and trained._refresh()  # noqa: E731, SLF001
+        alive = [reference for reference in self._sparse_optimizers if reference()]
+        self._sparse_optimizers = [*alive, weakref.ref(optimizer, gone)]
+        self._refresh()
+
+    def is_stepped(self) -> bool:
+        """Whether a keyed table's admission counts steps, and not lookups."""
+        return bool(self.owners) or any(reference() for reference in self._sparse_optimizers)
 
     def note_use(self, by: int | None) -> None:
         self.used_by = by

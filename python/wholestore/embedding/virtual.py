@@ -13,6 +13,7 @@ import torch
 from wholestore import _torch
 from wholestore.embedding import function_names as names
 from wholestore.errors import InvalidTypeError
+from wholestore.tensor.operators import InPlace
 
 Derive = Callable[[torch.Tensor], torch.Tensor]
 
@@ -75,7 +76,7 @@ class Excerpt:
         self.latest = None
 
 
-class Virtual(torch.Tensor):
+class Virtual(InPlace):
     what = "a tensor"  # for messages
     way_out = ""
 

@@ -2,12 +2,14 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 from wholestore import _torch
@@ -32,6 +34,7 @@ from wholestore.embedding.writes import write_elements, write_random
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.table import Table
 from wholestore.tensor.keyed import KeyedTensor
+from wholestore.tensor.operators import Arithmetic
 from wholestore.tensor.shard_tensor import ShardTensor, load_rows
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -39,6 +42,10 @@ _CLONE_HAS_NO_GRADIENT = (
     "weight.clone() is a new table, through which no gradient reaches the weight; write "
     "weight[:].clone() for a tensor that passes it on, or detach() the copy"
 )
+
+
+# Those that `.data` and `detach()` have given out, and that are still in use.
+_aliases: "weakref.WeakSet[Trainable]" = weakref.WeakSet()
 
 
 class Fixed(NamedTuple):
@@ -152,7 +159,10 @@ class Weight(Wrapper):
     # As a tensor.
 
     def alias(self) -> "Weight":
-        return Weight(self.table, self.dtype, self.trained.limits)
+        alias = Weight(self.table, self.dtype, self.trained.limits)
+        alias.trained.is_former = self.trained.is_former
+        _aliases.add(alias.trained)
+        return alias
 
     def live_shape(self) -> torch.Size:
         return self.table.shape
@@ -192,7 +202,9 @@ class Weight(Wrapper):
             return self.plain("deepcopy")
         table = self.table if self.table.frozen else self.table.clone()
         copy = Weight(table, self.dtype, replace(self.trained.limits))
-        return memo.setdefault(id(self), torch.nn.Parameter(copy, self.requires_grad))  # type: ignore[no-any-return]
+        copy = cast(Weight, torch.nn.Parameter(copy, self.requires_grad))
+        copy.trained.was_torchs = self.trained.was_torchs
+        return memo.setdefault(id(self), copy)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen() is not None:  # as for a DataLoader's worker
@@ -212,6 +224,8 @@ class Weight(Wrapper):
                 if other.lookup_dtype != Weight._dtype_for_lookups(self):
                     self.trained.set_lookup_dtype(other.lookup_dtype)
                 return
+        if name == "_is_param" and isinstance(self.trained, Trainable):  # an alias no longer
+            _aliases.discard(self.trained)
         super().__setattr__(name, value)
 
     # For torch.compile, whose graphs are given the handle alone.
@@ -279,22 +293,58 @@ class Weight(Wrapper):
 
     def _set_data(self, call: Call) -> None:
         value = call.args[1]
-        if isinstance(value, Weight) and value.trained.table is not self.trained.table:
+        is_own = isinstance(value, Weight) and value.trained.table is self.trained.table
+        if isinstance(value, Weight) and not (is_own or value.trained.is_former):
             raise InvalidTypeError(
                 "two tables cannot share their rows through .data; assign the Parameter itself "
                 "to tie them, or use copy_()"
             )
-        if not isinstance(value, Weight):
+        if not is_own:
             value = plain_copy(value, "an assignment to .data")
             if value.dim() == 0 or value.shape[1:] != self.shape[1:] or self.trained.table.keyed:
                 raise InvalidValueError(
                     f".data of {self.table} cannot become a tensor of {tuple(value.shape)}; make "
                     "a new table"
                 )
+            self._leave_aliases()
             if len(value) != len(self):
                 self.table.resize(len(value))
             self.detach().copy_(value.detach())
         self._refit(value.dtype)
+
+    def _leave_aliases(self) -> None:
+        """Collective. As in torch, `backup = p.data; p.data = rows` leaves the backup as it was."""
+        table, operation = self.trained.table, "an assignment to .data"
+        aliases = [a for a in _aliases if a.table is table and a is not self.trained]
+        with table.job.section(operation):
+            with table.job.vote(operation) as vote:
+                vote.signature, anywhere = table.name, vote.greatest(bool(aliases))
+            if anywhere.value[0]:
+                copy = self.table.clone()
+                for alias in aliases:
+                    alias.keep_former_rows(copy)
+
+    def _share(self, call: Call) -> Any:
+        """A broadcast or an all-reduce by hand, of rows that all ranks have in common."""
+        size, adds = self.trained.table.job.size, call.name == "all_reduce"
+        operation = call.argument(1, "op", default=dist.ReduceOp.SUM) if adds else None
+        if dist.get_world_size(call.argument(2, "group")) != size or (
+            adds and operation not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+        ):
+            raise InvalidTypeError(
+                f"{call.name} takes a table only for a copy, sum or mean over all of its ranks; "
+                "they share its rows, so leave it out"
+            )
+        if adds and operation == dist.ReduceOp.SUM:
+            self.detach().mul_(size)
+        # The caller may wait for the handle that this returns.
+        return call.run(lambda tensor: torch.zeros(1, device=self.device))
+
+    def _set_item(self, call: Call) -> Any:
+        """One that torch would have allowed has torch's meaning, in a script that is torch's."""
+        allowed = not (self.requires_grad and torch.is_grad_enabled())
+        scatters = _is_parameter(self) and not (self.trained.was_torchs and allowed)
+        return indexing.set_item(self.trained, call, scatters)
 
     def _cast(self, call: Call) -> Any:
         like = call.run(lambda tensor: tensor.new_empty(0))
@@ -347,7 +397,21 @@ class Weight(Wrapper):
         )
 
 
-class KeyedWeight(Weight):
+class KeyedWeight(Arithmetic, Weight):
+    @classmethod
+    @_torch.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = names.name_of(func)
+        if name in names.OF_SHAPE and _torch.is_inside_compiler():
+            # Its guards check the wrapper's own shape, which stays as keys come and go.
+            return _torch.without_torch_function(func, args, kwargs or {})
+        # Admission must know of a SparseAdam before its first step, and no hook tells of one.
+        if name == "is_leaf":
+            optimizer = _torch.optimizer_adding_group()
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                args[0].trained.add_sparse_optimizer(optimizer)
+        return super().__torch_function__(func, types, args, kwargs)
+
     def __contains__(self, key: object) -> bool:
         return key in self.table  # type: ignore[operator]
 
@@ -369,7 +433,9 @@ _HANDLERS: dict[str, Callable[[Weight, Call], Any]] = {
     "retain_grad": lambda *_: None,
     "stride": lambda _, call: call.run_natively(),
     "__getitem__": lambda weight, call: indexing.get_item(weight.trained, call),
-    "__setitem__": lambda w, call: indexing.set_item(w.trained, call, _is_parameter(w)),
+    "__setitem__": Weight._set_item,  # noqa: SLF001
+    "broadcast": Weight._share,  # noqa: SLF001
+    "all_reduce": Weight._share,  # noqa: SLF001
     "index_select": lambda weight, call: indexing.index_select(weight.trained, call),
 }
 

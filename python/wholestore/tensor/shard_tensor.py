@@ -10,13 +10,14 @@ from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.store.table import RowBlock
 from wholestore.tensor.create import put_own_rows, rows_per_chunk
+from wholestore.tensor.operators import InPlace
 from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
 
 # The copy of a table that a raw pointer was given out for. Savers find tied weights by its address.
 _lasting: "weakref.WeakValueDictionary[WholeTensor, torch.Tensor]" = weakref.WeakValueDictionary()
 
 
-class _Readable(torch.Tensor):
+class _Readable(InPlace):
     """Operations get its `rows`. A write to a copy of them would be lost, and so is refused."""
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
