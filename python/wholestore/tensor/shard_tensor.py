@@ -8,6 +8,7 @@ import torch
 from wholestore import _torch
 from wholestore.device.host import CPU, as_bytes, copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.ids import Listing
 from wholestore.store.table import RowBlock
 from wholestore.tensor.create import put_own_rows, rows_per_chunk
 from wholestore.tensor.operators import InPlace
@@ -252,14 +253,10 @@ def load_rows(table: WholeTensor, value: Any, name: str) -> None:
         own = table_of(table, name)
         stand_in = WholeTensor(own.begin_load())
         with job.publishing("load_state_dict"):
-            if not isinstance(value, ShardTensor):
-                put_own_rows(stand_in, value.detach()[slice(*table.row_range)])
-            elif "disk" in (table.memory_location, value.table.memory_location):
+            if isinstance(value, ShardTensor):
                 _copy_blocks(value.table, stand_in)
-            elif value.table.row_range != table.row_range:
-                read_rows(value.table, table.row_range[0], stand_in.local())
             else:
-                copy_into(stand_in.local(), read_local(value.table))
+                put_own_rows(stand_in, value.detach()[slice(*table.row_range)])
         own.end_load()
 
 
@@ -267,9 +264,10 @@ def _copy_blocks(source: WholeTensor, target: WholeTensor) -> None:
     """This rank's rows, which it reaches by itself in both."""
     theirs, own = table_of(source, "table"), table_of(target, "table")
     ids, step = range(*target.row_range), rows_per_chunk(theirs.row.size)
-    for part in (ids[start : start + step] for start in range(0, len(ids), step)):
-        slots = torch.arange(part.start, part.stop, device=own.runtime.device)
-        own.put(RowBlock(part, theirs.take(slots, theirs.row.dtype)))
+    listing = Listing(len(ids), ids.start)
+    for start in range(0, len(ids) if own.row.size else 0, step):
+        part = ids[start : start + step]
+        own.put(RowBlock(part, theirs.span(listing, start, start + len(part), theirs.row.dtype)))
 
 
 def _require_same(table: WholeTensor, value: torch.Tensor, name: str) -> None:
