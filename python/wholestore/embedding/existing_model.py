@@ -27,7 +27,7 @@ _OURS = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
 
 _log = logging.getLogger("wholestore")
 
-Plain = torch.nn.Embedding | torch.nn.EmbeddingBag
+TorchModule = torch.nn.Embedding | torch.nn.EmbeddingBag
 
 
 @collective(_OPERATION)
@@ -113,16 +113,16 @@ def adopt_modules(model: torch.nn.Module) -> None:
                 module.guard_padding()  # type: ignore[operator]
 
 
-def _find(model: torch.nn.Module, min_rows: int) -> dict[str, Plain]:
+def _find(model: torch.nn.Module, min_rows: int) -> dict[str, TorchModule]:
     """One module for each weight to move, by its name."""
     if not isinstance(model, torch.nn.Module):
         raise InvalidTypeError(f"it takes a model, not a {type(model).__name__}")
-    found: dict[torch.Tensor, tuple[str, Plain]] = {}
+    found: dict[torch.Tensor, tuple[str, TorchModule]] = {}
     left: set[torch.Tensor] = set()
     for name, module in model.named_modules():
         if isinstance(module, DistributedDataParallel):
             raise InvalidValueError("call it before wrapping the model in DistributedDataParallel")
-        if not isinstance(module, Plain):
+        if not isinstance(module, TorchModule):
             continue
         weight = _torch.own_parameter(module, "weight")
         if isinstance(weight, Weight):
@@ -170,7 +170,7 @@ def _tensors_of(model: torch.nn.Module) -> list[torch.Tensor]:
     return [value for value in kept if type(value) in (torch.Tensor, torch.nn.Parameter)]
 
 
-def _size_of(plain: Plain, dtype: object) -> TableSize:
+def _size_of(plain: TorchModule, dtype: object) -> TableSize:
     weight = plain.weight
     number = dtype.itemsize if isinstance(dtype, torch.dtype) else weight.element_size()
     summed = isinstance(plain, torch.nn.EmbeddingBag) and plain.mode != "max"

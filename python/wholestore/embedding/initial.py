@@ -81,7 +81,7 @@ def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
         block = torch.zeros(shape, dtype=dtype or torch.float32, device=CPU)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed + start // step)
-            with_grad_mode(False, init, passed := _Block.of(block, len(weight)))
+            with_grad_mode(False, init, passed := _PartOfTable.of(block, len(weight)))
         if passed.numel() != block.numel():
             raise InvalidValueError("init must fill its tensor in place, element by element")
         low, high = max(start, first), min(start + step, end)
@@ -96,7 +96,7 @@ def zero_row(weight: WholeTensor, row: int | None) -> None:
         table_of(weight, "weight").put(RowBlock(range(row, row + 1), zeros))
 
 
-class _Block(torch.Tensor):
+class _PartOfTable(torch.Tensor):
     """`size(0)` gives the whole table's rows, from which xavier and kaiming take their scale."""
 
     rows: int
@@ -104,7 +104,7 @@ class _Block(torch.Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
-    def of(cls, block: torch.Tensor, rows: int) -> "_Block":
+    def of(cls, block: torch.Tensor, rows: int) -> "_PartOfTable":
         made = block.as_subclass(cls)
         made.rows = rows
         return made

@@ -33,7 +33,7 @@ def watch_joins() -> None:
     enter, leave = kind.__enter__, kind.__exit__
 
     def entering(join: Any) -> Any:
-        join.with_tables = _Block.of(join)
+        join.with_tables = _JoinBlock.of(join)
         return enter(join)
 
     def leaving(join: Any, *error: Any) -> Any:
@@ -47,9 +47,9 @@ class _NoBackwardError(Exception):
     """Ends torch's hook where the other ranks reduce nothing, as for a model of only tables."""
 
 
-class _Block(ExitStack):
+class _JoinBlock(ExitStack):
     @classmethod
-    def of(cls, join: Join) -> "_Block | None":
+    def of(cls, join: Join) -> "_JoinBlock | None":
         members = _torch.members_of(join)
         ddps = [each for each in members if isinstance(each, DistributedDataParallel)]
         jobs = {weight.trained.table.job for ddp in ddps for weight in weights_in(ddp)}

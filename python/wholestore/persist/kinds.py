@@ -17,7 +17,7 @@ from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
 from wholestore.persist.optimizer_state import state_to_fill, watch_tables
-from wholestore.persist.tree import Fetch, arrays_in, decode
+from wholestore.persist.tree import GetArray, arrays_in, decode
 from wholestore.persist.well_formed import check_graph, require
 from wholestore.tensor.whole_tensor import WholeTensor
 
@@ -66,7 +66,7 @@ class Kind:
     def check(self, thing: Any) -> None:
         """Refuses an object that `open` made of arrays that do not fit together."""
 
-    def open(self, name: str, node: Any, fetch: Fetch) -> dict[str, Any]:
+    def open(self, name: str, node: Any, fetch: GetArray) -> dict[str, Any]:
         self.check(thing := self.make(decode(node, fetch)))
         return {name: thing}
 
@@ -186,7 +186,7 @@ class ModuleKind(Kind):
     def turn(self, thing: Any) -> int:
         return 1
 
-    def open(self, name: str, node: Any, fetch: Fetch) -> dict[str, Any]:
+    def open(self, name: str, node: Any, fetch: GetArray) -> dict[str, Any]:
         return tables_in(node, fetch)
 
 
@@ -242,7 +242,7 @@ def saved_kind(entry: Mapping[str, Any]) -> Kind:
     return KINDS[entry["kind"]]
 
 
-def tables_in(node: Any, fetch: Fetch) -> dict[str, Any]:
+def tables_in(node: Any, fetch: GetArray) -> dict[str, Any]:
     """By their dotted names."""
     return {array: fetch(tag, array) for tag, array in arrays_in(node) if tag == "table"}
 

@@ -33,7 +33,7 @@ from wholestore.persist.refresh import (
 from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
 from wholestore.store.codec import Plain
-from wholestore.store.file_rows import FileRows, StoredRows
+from wholestore.store.file_rows import FileRows, RowsOnDisk
 from wholestore.store.table import Table
 from wholestore.tensor.keyed import build_keyed, front_of
 from wholestore.tensor.on_disk import build_on_disk
@@ -288,7 +288,7 @@ def _open(
         partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
         if array in on_disk:
 
-            def files() -> StoredRows:
+            def files() -> RowsOnDisk:
                 if "log" in manifest.arrays[array]:
                     return log_of(manifest, array).open()
                 return FileRows(codec, *extents_of(manifest, array))

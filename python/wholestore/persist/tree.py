@@ -21,7 +21,7 @@ from wholestore.tensor.shard_tensor import ShardTensor
 from wholestore.tensor.whole_tensor import WholeTensor
 
 Array = WholeTensor | torch.Tensor
-Fetch = Callable[[str, str], Any]  # gives an array, by its tag and its name
+GetArray = Callable[[str, str], Any]  # gives an array, by its tag and its name
 
 ARRAY_TAGS = ("table", "tensor", "ndarray")
 MAX_NESTING = 100  # so that Python's recursion limit leaves every reader room
@@ -214,7 +214,7 @@ def _dtype_text(dtype: np.dtype, name: str) -> str:
     return dtype.char if dtype.isnative and dtype.char in "qQ" else dtype.str  # types of their own
 
 
-def decode(node: Any, fetch: Fetch) -> Any:
+def decode(node: Any, fetch: GetArray) -> Any:
     """`fetch` may give anything in an array's place, such as its name."""
     if isinstance(node, list):
         return [decode(item, fetch) for item in node]

@@ -15,7 +15,7 @@ from wholestore.memory.partition import Partition
 from wholestore.memory.placement import ON_DISK
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE, Rows
-from wholestore.store.file_rows import StoredRows
+from wholestore.store.file_rows import RowsOnDisk
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, ReadOnly
 
@@ -25,7 +25,7 @@ class FileShards(Shards):
 
     why_read_only, in_memory = "lies on disk", False
 
-    def __init__(self, job: Job, slots: Partition, row: RowFormat, files: StoredRows) -> None:
+    def __init__(self, job: Job, slots: Partition, row: RowFormat, files: RowsOnDisk) -> None:
         super().__init__(job, ON_DISK, slots, row)
         self._files, self.source = files, DiskSource(job.runtime, files, row, self.meter)
 
@@ -46,7 +46,7 @@ class FileShards(Shards):
 class DiskSource(ReadOnly):
     """The host reads each distinct row once, and the device puts the rows in their places."""
 
-    def __init__(self, runtime: Runtime, files: StoredRows, row: RowFormat, meter: Meter) -> None:
+    def __init__(self, runtime: Runtime, files: RowsOnDisk, row: RowFormat, meter: Meter) -> None:
         self._runtime, self._files, self._row, self._meter = runtime, files, row, meter
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:

@@ -25,7 +25,7 @@ class Scales(NamedTuple):
     extents: Sequence[Extent] = ()  # with a row for each row of codes
 
 
-class StoredRows(Protocol):
+class RowsOnDisk(Protocol):
     """What a read-only table on disk needs."""
 
     codec: Codec

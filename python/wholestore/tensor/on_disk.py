@@ -9,7 +9,7 @@ from wholestore.memory.partition import Partition
 from wholestore.memory.placement import MEMORY_TYPES, ON_DISK, choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.disk import FileShards
-from wholestore.store.file_rows import FileRows, StoredRows
+from wholestore.store.file_rows import FileRows, RowsOnDisk
 from wholestore.store.ids import Ids, RangeIds
 from wholestore.store.paged.base import Base
 from wholestore.store.paged.shards import Disk, paged_shards
@@ -25,7 +25,7 @@ def build_on_disk(
     operation: str,
     memory_type: str,
     partition: Partition,
-    open_files: Callable[[], StoredRows],
+    open_files: Callable[[], RowsOnDisk],
     cache_policy: CachePolicy | None = None,
     find_ids: Callable[[], Ids] | None = None,
 ) -> WholeTensor:
