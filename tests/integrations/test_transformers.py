@@ -244,6 +244,15 @@ def test_trainer_resumes_and_never_reads_the_table_whole(comm, tmp_path, lora):
     if lora:
         served = peft.PeftModel.from_pretrained(load_ours(comm, folder), tmp_path / "final")
         load_checkpoint(served, tmp_path / "final")
+        in_place = load_ours(comm, folder, memory_location="disk")
+        with pytest.raises(ws.InvalidValueError, match="which is no table of this model"):
+            load_checkpoint(in_place, tmp_path / "final")
+        in_place = peft.PeftModel.from_pretrained(in_place, tmp_path / "final")
+        with pytest.raises(ws.InvalidValueError, match="which is read-only in this model"):
+            load_checkpoint(in_place, tmp_path / "final")
+        # Adapters that were trained beside a read-only table also fit a model with one in memory.
+        Trainer(in_place, first.args).save_model(tmp_path / "adapters")
+        load_checkpoint(served, tmp_path / "adapters")
         with pytest.raises(ws.InvalidValueError, match="frozen, as get_peft_model leaves it"):
             new_trainer("third", unfreeze=False).train()
     else:

@@ -111,7 +111,8 @@ class Trainer(transformers.Trainer):
         else:
             progress = self._in_checkpoint and not self.args.save_only_model
             objects = _trained(model) | (self._progress() if progress else {})
-            save(folder / _CHECKPOINT, objects | {"has_progress": progress})
+            facts = {"has_progress": progress, "table_names": list(objects["tables"])}
+            save(folder / _CHECKPOINT, objects | facts)
         if _has_adapters(model):
             with tables_left_out(model):
                 return super().save_model(str(folder), _internal_call)
@@ -148,7 +149,7 @@ class Trainer(transformers.Trainer):
         if checkpoint is not None:
             path = Path(checkpoint, _CHECKPOINT)
             progress = self._progress() if load(path, {})["has_progress"] else {}
-            load(path, _trained(unwrapped(self.model)) | progress)
+            load(path, _to_fill(self.model, path) | progress)
 
     def _load_best_model(self) -> None:
         if _has_adapters(self.model):
@@ -165,10 +166,32 @@ def load_checkpoint(model: torch.nn.Module, folder: PathLike) -> None:
         model: As it was when training began, with its adapters if it had any.
         folder: Such as "run/checkpoint-500", or where `save_model` wrote adapters.
 
+    Raises:
+        InvalidValueError: A table that was trained is read-only in this model.
+
     Example:
         >>> load_checkpoint(model, "run/checkpoint-500")
     """
-    load(as_path(folder) / _CHECKPOINT, _trained(unwrapped(model)))
+    path = as_path(folder) / _CHECKPOINT
+    load(path, _to_fill(model, path))
+
+
+def _to_fill(model: torch.nn.Module, path: Path) -> dict[str, Any]:
+    """Collective. A table that was read-only in training is not in the checkpoint, and stays."""
+    model, saved = unwrapped(model), load(path, {})["table_names"]
+    tables = {name: weight.table for name, weight in tables_by_name(model).items() if name in saved}
+    for name in saved:
+        if name not in tables:
+            raise InvalidValueError(
+                f"{path} has trained rows for {name}, which is no table of this model; load the "
+                "model with the min_rows and the adapters that it was trained with"
+            )
+        if tables[name].frozen:
+            raise InvalidValueError(
+                f"{path} has trained rows for {name}, which is read-only in this model; load the "
+                "model without quantize, and into memory with a dtype or onto a ws.Disk"
+            )
+    return _trained(model) | {"tables": tables}
 
 
 def _has_adapters(model: Any) -> bool:
