@@ -125,7 +125,10 @@ def _described(base: Base, folder: _DataFolder) -> dict[str, Any]:
         if not file.is_unchanged():
             raise FileError(f"{path}: it was changed after its table was opened")
         # By its descriptor, since its name may be gone, or another file's by now.
-        source, facts = Path(f"/proc/self/fd/{file.descriptor}"), {"sample_crc32": file.sample}
+        source = Path(f"/proc/self/fd/{file.descriptor}")
+        facts: dict[str, Any] = {"sample_crc32": file.sample}
+        # The original may be written to later, and a linked file then changes with it.
+        facts["original"] = [os.fstat(file.descriptor).st_ino, file.version[1]]
         return folder.share(source, _name_of(path, file), facts, path)
 
     described: dict[str, Any] = {"value": base.value, "end": base.end}

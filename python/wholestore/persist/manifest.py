@@ -160,11 +160,20 @@ class Manifest:
         return pieces + [tensor for e in entries if with_history for tensor in tensors_in(e)]
 
     def check_size(self, file: str) -> None:
-        with naming(self.folder / file):
-            size, saved = (self.folder / file).stat().st_size, self.files[file]["bytes"]
-            if size != saved:
+        """And of a hard link to a user's file, that nobody has written to it since."""
+        with naming(path := self.folder / file):
+            status, entry = path.stat(), self.files[file]
+            inode, modified = entry.get("original", (None, None))
+            if status.st_ino == inode and status.st_mtime_ns != modified:
                 raise InvalidValueError(
-                    f"it is damaged: it has {size} bytes, but {saved} were saved"
+                    "it is a hard link to a file of from_files, which was overwritten after the "
+                    "save; replace it with a copy of the old file. If only its time has changed, "
+                    f"as by touch, set that back to @{modified // 10**9}.{modified % 10**9:09d} "
+                    "with touch -d"
+                )
+            if status.st_size != entry["bytes"]:
+                raise InvalidValueError(
+                    f"it is damaged: it has {status.st_size} bytes, but {entry['bytes']} were saved"
                 )
 
     def verify(self, file: str) -> None:

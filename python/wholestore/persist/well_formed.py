@@ -60,6 +60,8 @@ def check_arrays(arrays: Mapping[str, Any], files: Mapping[str, Any]) -> None:
     """Every row must lie in one part, or it would be read as whatever the memory held."""
     sizes = {file: whole_number("a file's size", entry["bytes"]) for file, entry in files.items()}
     for file, entry in files.items():
+        original = entry.get("original", [0, 0])
+        require(list(map(type, original)) == [int, int], f"the original of {file} is {original}")
         if "checksums" in entry:
             whole_number(
                 f"the place of {file}'s checksums", entry["checksums"]["offset"], 1, sizes[file]
