@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import resource
+import shutil
 import signal
 import time
 from contextlib import contextmanager
@@ -157,6 +158,7 @@ def test_a_step_or_a_write_that_does_not_fit_raises_and_changes_nothing(comm, tm
 @pytest.mark.backends("cpu")
 def test_all_tables_of_a_disk_stay_within_its_memory(comm, tmp_path):
     disk, ids = ws.Disk(tmp_path, memory=2**24), torch.arange(2**15).split(2**10)
+    Twins(comm, small_disk(tmp_path / "first")).train([0])  # whose imports are not the tables'
     with MemoryPeak() as peak:
         tables = []
         for _ in range(3):  # 32 MiB each, and the earlier ones make room
@@ -265,6 +267,85 @@ def test_a_full_disk_raises_and_loses_no_row(comm, tmp_path):
     twins.train(range(done, done + 5))
     twins.check()
     assert_same(ws.open(comm, tmp_path / "saved")["rows"].weight.gather(torch.arange(ROWS)), saved)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("keyed", [False, True])
+def test_a_change_in_place_that_fails_half_way_changes_no_row(comm, tmp_path, keyed, monkeypatch):
+    twins = Twins(comm, small_disk(tmp_path), keyed)
+    twins.train(range(5))
+    pages, writes = twins.shards.pages, itertools.count()
+    room, holding = pages.room(), pages.holding
+
+    def until_full(wanted, **how):
+        if how["writes"] and next(writes) == 1 and comm.rank == comm.size - 1:
+            raise ws.FileError("the disk is full")
+        return holding(wanted, **how)
+
+    monkeypatch.setattr(pages, "holding", until_full)
+    with pytest.raises(ws.FileError, match="the disk is full"):
+        twins.on_disk.weight.data.mul_(0.5)
+    twins.check()
+    assert pages.room() == room
+    for embedding in twins.embeddings:
+        embedding.weight.data.mul_(0.5)
+    twins.train(range(5, 8))
+    twins.check()
+    assert pages.room() == room
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_what_failed_or_was_dropped_gives_back_its_memory_and_files(comm, tmp_path):
+    twins = Twins(comm, disk := small_disk(tmp_path / str(comm.rank)))
+    twins.train(range(5))
+    pages, kept = twins.shards.pages, []
+    room = pages.room()
+    for call in (
+        lambda: twins.on_disk.table.resize(2 * ROWS),
+        lambda: ws.from_tensor(comm, random_rows(50 * ROWS, WIDTH), memory_location=disk),
+    ):
+        for is_flushed in False, True:  # so that the old table's write fails, or the new one's
+            twins.train(range(5, 7))
+            if is_flushed:
+                pages.seal().release()
+            with no_room(), pytest.raises(ws.WholeStoreError, match="File too large") as caught:
+                call()
+            kept.append(caught)  # as a notebook does
+            pages.flush()
+            assert pages.room() == room
+            assert len(list(disk.folder.glob("*/*"))) == 1
+    optimizer = ws.optim.Adam(twins.on_disk)
+    assert pages.room() < room
+    del optimizer
+    gc.collect()
+    assert pages.room() == room
+    twins.check()
+
+
+@pytest.mark.ranks(1, 2)
+def test_rows_that_a_warm_start_left_out_do_not_come_back_in_a_resize(comm, tmp_path):
+    disk = small_disk(tmp_path / "disk")
+    saved = ws.create_embedding(comm, "auto", disk, torch.float32, [100, WIDTH]).table
+    saved.resize(90)
+    ws.save(tmp_path / "saved", {"rows": saved})
+    table = ws.create_tensor(comm, "auto", disk, torch.float32, [40, WIDTH])
+    ws.load(tmp_path / "saved", {"rows": table}, strict=False)
+    table.resize(80)
+    assert_same(table[:], torch.cat([saved[:40], saved[:40].zero_()]))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_a_folder_that_was_removed_under_a_table_takes_new_ones(comm, tmp_path):
+    old = Twins(comm, disk := small_disk(tmp_path / "disk", tables=2))
+    old.train(range(5))
+    if comm.rank == 0:
+        shutil.rmtree(disk.folder)
+    comm.barrier()
+    new = Twins(comm, disk)
+    new.train(range(5))
+    new.check()
 
 
 @pytest.mark.ranks(1, 2)

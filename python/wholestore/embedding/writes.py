@@ -66,7 +66,7 @@ def write_elements(trained: Trainable, call: Call) -> None:
             vote.signature = table.name
             for operand in operands.values():
                 _check_operand(table, operand, call.name)
-        with job.publishing(call.name):
+        with table.shards.rewriting(call.name):
             done = 0
             for ids, stored in table.blocks(rows_per_block(table)):
                 rows = stored.to(target.dtype, copy=True) if _widens(trained) else stored.clone()

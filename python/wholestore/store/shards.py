@@ -75,6 +75,16 @@ class Shards:
         else:
             self.own.scatter(slots, self.job.runtime.upload(rows), assume_unique=True)
 
+    def rewriting(self, operation: str) -> AbstractContextManager[object]:
+        """A publishing vote, inside which every row is read and then stored once.
+
+        Where storing can fail, no row changes unless all ranks have stored all of theirs.
+        """
+        return self.job.publishing(operation)
+
+    def abandon(self) -> None:
+        """Their table could not be made. Frees what others need, though a traceback keeps them."""
+
     def renew(self) -> None:
         """Of shards that follow keys by themselves: every key gets the row of a new one."""
         raise NotImplementedError

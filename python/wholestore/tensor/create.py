@@ -166,7 +166,7 @@ def build(
 ) -> WholeTensor:
     """Allocates a table, and lets `fill` write this rank's rows before any rank reads them."""
     table = Table.numbered(job, operation, placement, partition, Plain(row))
-    tensor = WholeTensor(table)
+    tensor, shards = WholeTensor(table), table.shards
     try:
         with job.publishing(operation):
             if fill is not None:
@@ -175,6 +175,7 @@ def build(
             set_policy(table, operation, cache_policy)
     except BaseException:
         tensor.close()
+        shards.abandon()
         raise
     return tensor
 

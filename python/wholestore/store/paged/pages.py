@@ -79,6 +79,11 @@ class Budget:
         self.folder, self.memory = folder, memory
         self.members: weakref.WeakSet[Pages] = weakref.WeakSet()
         self.reader = ThreadPoolExecutor(1, "wholestore-disk")
+        self.others: weakref.WeakSet[Column] = weakref.WeakSet()  # beside each member's first
+
+    @property
+    def sharers(self) -> int:
+        return len(self.members) + len(self.others)
 
     def frames_for(self, pages: "Pages") -> int:
         members = sorted(self.members, key=lambda each: each.most_rows)
@@ -117,7 +122,6 @@ class Pages:
         block = budget.folder.direct_block
         self._pager = Pager(folder / f"{name}-", block, disk_files.USES_IO_URING)
         budget.members.add(self)
-        budget.divide_anew()
 
     @property
     def frame_bytes(self) -> int:
@@ -134,7 +138,7 @@ class Pages:
     # As something that its job holds.
 
     def close(self) -> None:
-        """When the job ends, since a kept traceback must not keep the next one out."""
+        """So that a kept traceback holds no files and no share, and keeps no later job out."""
         if os.getpid() != self._maker or not hasattr(self, "_budget"):
             return
         with self._alone():
@@ -225,7 +229,13 @@ class Pages:
         with self._alone():
             self._vacate()
             self._others.add(column)
+            self._budget.others.add(column)
         self._budget.divide_anew()
+
+    def drop(self, column: Column) -> None:
+        """Its share of memory is free at once, whatever still refers to it."""
+        self._others.discard(column)
+        self._budget.others.discard(column)
 
     def renew(self, column: Column, base: Base) -> None:
         """Every row of the column is as `base` has it from now on."""
@@ -234,6 +244,17 @@ class Pages:
             column.base, column.tag = base, next(_tags)
             self._arrange(None)
             self._has_dead_records = True
+
+    def flush(self) -> None:
+        with self._alone():
+            self._vacate()
+
+    def adopt(self, column: Column, draft: Column) -> None:
+        """The draft's rows become the column's. After `flush` it needs no disk, and cannot fail."""
+        with self._alone():
+            self.drop(draft)
+            column.tag = draft.tag
+            self._arrange(None)
 
     def forget(self, ids: torch.Tensor) -> None:
         """Their rows and state are as if they had never been written."""
@@ -273,16 +294,17 @@ class Pages:
             )
 
     def _arranged(self) -> Frames:
-        """Memory is taken at the first use, and again once another table has given some back."""
+        """Memory is taken at the first use, and again once a table or a state gives some back."""
         self._refuse_worker()
         if self._runtime.capturing():
             raise InvalidValueError("a CUDA graph cannot read from a disk; gather before it")
-        if self._frames is None or len(self._budget.members) < self._sharers:
+        if self._frames is None or self._budget.sharers < self._sharers:
             with self._loading:
-                self._sharers, count = len(self._budget.members), self._budget.frames_for(self)
+                sharers, count = self._budget.sharers, self._budget.frames_for(self)
                 if self._frames is None or self._frames.count < count:
                     self._vacate()
                     self._arrange(count)
+                self._sharers = sharers
         assert self._frames is not None
         return self._frames
 

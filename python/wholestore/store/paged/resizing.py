@@ -19,17 +19,21 @@ def resized(tables: Sequence[tuple[Table, float]], ids: RangeIds) -> list[Shards
     job, disk = first.job, first.placement.place
     assert disk is not None
     made = [disk.allocate(job, "resize", ids, first.row)]
-    made += [disk.beside(made[0], "resize", ids, old.row, value) for old, value in companions]
-    with job.vote("resize"):
-        base = paged_shards(first.shards).column.base
-        end = min(first.count if base.end is None else base.end, ids.count)
-        made[0].renew(replace(base, end=end))
-    for (old, _), shards in zip(tables, made, strict=True):
-        new = Table(job, ids, shards, old.codec)
-        try:
-            _move(old, new, shards)
-        finally:
-            new.close()
+    try:
+        made += [disk.beside(made[0], "resize", ids, old.row, value) for old, value in companions]
+        with job.vote("resize"):
+            base = paged_shards(first.shards).column.base
+            end = min(first.count, ids.count, first.count if base.end is None else base.end)
+            made[0].renew(replace(base, end=end))
+        for (old, _), shards in zip(tables, made, strict=True):
+            new = Table(job, ids, shards, old.codec)
+            try:
+                _move(old, new, shards)
+            finally:
+                new.close()
+    except BaseException:
+        made[0].abandon()
+        raise
     return made
 
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
@@ -79,18 +79,26 @@ class _DiskAllocator:
     name = "disk"
 
     def allocate(self, job: Job, operation: str, ids: Ids, row: RowFormat) -> "PagedShards":
-        with job.vote(operation):
-            # Split communicators are one job, and so are named by the one that they come from.
-            store = next(iter(live_jobs()), job).store
-            name = store.compare_set("disk", "", secrets.token_hex(8)).decode()
-            if (budget := _budgets.get((self, name))) is None:
-                budget = Budget(WorkingFolder(self.folder, name), self.memory)
-                _budgets[self, name] = budget
-            most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
-            column = Column(job.runtime, row, _base_of(ids, row))
-            pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
-            job.tables.add(pages)
+        with ExitStack() as on_failure:
+            with job.vote(operation):
+                budget = self._budget_of(job)
+                most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
+                column = Column(job.runtime, row, _base_of(ids, row))
+                pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
+                on_failure.callback(pages.close)
+                job.tables.add(pages)
+                budget.divide_anew()
+            on_failure.pop_all()
         return PagedShards(job, self, ids, pages, column)
+
+    def _budget_of(self, job: Job) -> Budget:
+        # Split communicators are one job, and so are named by the one that they come from.
+        store = next(iter(live_jobs()), job).store
+        name = store.compare_set("disk", "", secrets.token_hex(8)).decode()
+        budget = _budgets.get((self, name))
+        if budget is None or not budget.folder.path.is_dir():  # or removed under older tables
+            budget = _budgets[self, name] = Budget(WorkingFolder(self.folder, name), self.memory)
+        return budget
 
     def beside(
         self, shards: "PagedShards", operation: str, ids: Ids, row: RowFormat, value: float
@@ -110,7 +118,7 @@ class PagedShards(Shards):
         super().__init__(job, Placement("distributed", place.name, place=place), slots, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
         self._ids = ids
-        self._own = _PagedSource(ids, pages, column)
+        self._own = self._stored_to = _PagedSource(ids, pages, column)
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
         if isinstance(ids, KeySet):
             ids.slots.add_follower(self)
@@ -154,7 +162,25 @@ class PagedShards(Shards):
             if isinstance(part, range):
                 part = torch.arange(part.start, part.stop, device=runtime.device)
             values = copy_into(runtime.empty(given.shape, self.row.dtype), given)
-            self._own.write(Write(part, values, assume_unique=True), None)
+            self._stored_to.write(Write(part, values, assume_unique=True), None)
+
+    @contextmanager
+    def rewriting(self, operation: str) -> Iterator[None]:
+        """The new rows lie beside the old ones, until every rank has written all of its own."""
+        draft = Column(self.job.runtime, self.row, Base())
+        try:
+            with self.job.publishing(operation):
+                self.pages.add(draft)
+                self._stored_to = _PagedSource(self._ids, self.pages, draft)
+                yield
+                self.pages.flush()
+            self.pages.adopt(self.column, draft)
+        finally:
+            self._stored_to = self._own
+            self.pages.drop(draft)
+
+    def abandon(self) -> None:
+        self.pages.close()
 
     def renew(self, base: Base | None = None) -> None:
         """This rank's rows become the base's, or by default new ones, and take no disk."""
