@@ -8,8 +8,9 @@ import torch
 
 import wholestore as ws
 from support.values import assert_same, everything, random_ids, random_rows
-from wholestore.comm.control import OneRank
-from wholestore.embedding.reduction import Reduction
+from wholestore.comm.job import Job
+from wholestore.embedding.record import Claim
+from wholestore.store.stack import Stack
 
 
 def in_two_threads(work):
@@ -45,9 +46,7 @@ def test_two_threads_take_turns_in_a_collective_gather(comm, hosts):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize(
-    "during", [(OneRank, "vote"), (Reduction, "update"), (Reduction, "deliver")]
-)
+@pytest.mark.parametrize("during", [(Stack, "join"), (Claim, "use_up"), (Job, "publish_alone")])
 def test_a_lone_rank_saves_after_ctrl_c(comm, during, tmp_path):
     embedding = ws.create_embedding(comm, "auto", "cpu", torch.float32, [9, 2])
     optimizer = ws.optim.Adam(embedding)

@@ -249,6 +249,7 @@ def test_bad_optimizers_are_refused(comm):
 
 
 @pytest.mark.backends("cpu")
+@pytest.mark.ranks(2)
 def test_ranks_must_agree_on_settings_and_fail_together(comm):
     embedding = ws.Embedding(ws.from_tensor(comm, torch.zeros(4, 1)))
     optimizer, clip = ws.optim.Adam(embedding, lr=1), ws.optim.clip_grad_norm_

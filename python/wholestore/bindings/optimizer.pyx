@@ -265,13 +265,13 @@ cdef size_t route_workspace(Backend backend, int64_t ids, int64_t rows) except? 
     return backend.native.route(routing, wanted, skips, route, nothing_lent)
 
 
-def count_before(shard_rows, bounds, counts):
-    """On the host. Adds to `counts` how many of a lone rank's distinct ids lie below each bound."""
+def count_before(shard_rows, int64_t size, bounds, counts):
+    """On the host. Adds to `counts` how many of a lone rank's first rows lie below each bound."""
     cdef uint64_t* rows = <uint64_t*>address(shard_rows)  # so that absent ones are the greatest
     cdef uint64_t* ends = <uint64_t*>address(bounds)
     cdef int64_t* totals = <int64_t*>address(counts)
     cdef uint64_t* found = rows
-    cdef int64_t index, size = shard_rows.numel()
+    cdef int64_t index
     for index in range(<int64_t>bounds.numel()):
         found = lower_bound(found, rows + size, ends[index])
         totals[index] += found - rows

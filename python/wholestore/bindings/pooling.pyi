@@ -69,6 +69,9 @@ class PackedCall:
         table_of: Tensor | None = None,
     ) -> None: ...
 
+def plain_batch(
+    ids: object, offsets: object, features: int, most: int, tensor_type: type, ordinal: int
+) -> int: ...
 def stacked_tables(tables: Sequence[tuple[PartitionView, Tensor] | None]) -> bytes: ...
 def stack_labelled_ids(
     backend: Backend, ids: Tensor, table_of: Tensor, tables: Tensor, with_padding: bool, out: Tensor

@@ -230,6 +230,19 @@ cdef class FeatureParts:
             self.weights[place] = weights
 
 
+def plain_batch(ids, offsets, int64_t features, int64_t most, tensor_type, int ordinal):
+    """The bags of each feature, or 0 unless these are packed ids as FeatureParts spares them."""
+    capsule = tensor_type.__dlpack_c_exchange_api__
+    cdef TensorFields fields = TensorFields(<PyObject*>tensor_type, <PyObject*>capsule, ordinal)
+    cdef const int64_t* shape = NULL
+    cdef core.IdView view
+    if fields.read_ids(<PyObject*>ids, view, shape) != 1 or view.count > most:
+        return 0
+    if fields.read_ids(<PyObject*>offsets, view, shape) != 1 or not 0 < view.count <= most:
+        return 0
+    return 0 if (view.count - 1) % features else (view.count - 1) // features
+
+
 cdef inline int bool_of(bint value) noexcept:
     return value
 

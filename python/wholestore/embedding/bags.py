@@ -1,11 +1,12 @@
 """Turning what users pass to a pooled lookup into contiguous tensors on the rank's device."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.pooling import FeatureParts
+from wholestore.bindings.pooling import FeatureParts, plain_batch
 from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidTypeError, InvalidValueError
@@ -77,15 +78,29 @@ def feature_parts(
     check: Callable[[int], Bags],
 ) -> FeatureParts:
     """Runs Python only for inputs other than plain tensors of ids and offsets on the device."""
-    ordinal = -1 if runtime.device.type == "cpu" else runtime.device.index
-    return FeatureParts(inputs, has_last_offsets, check, torch.Tensor, ordinal)
+    return FeatureParts(inputs, has_last_offsets, check, torch.Tensor, _ordinal(runtime.device))
+
+
+@functools.cache
+def _ordinal(device: torch.device) -> int:
+    return -1 if device.type == "cpu" else device.index
 
 
 def check_packed(
     runtime: Runtime, modes: Sequence[str], ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike
 ) -> PackedBags:
     """For a feature of each mode."""
-    features = len(modes)
+    batch = plain_batch(ids, offsets, len(modes), MAX_IDS, torch.Tensor, _ordinal(runtime.device))
+    if not batch:
+        ids, offsets, batch = _made_plain(runtime, len(modes), ids, offsets)
+    if weights is not None:
+        weights = _weights(weights, ids, min(modes))  # of which "sum" is the last
+    return PackedBags(ids, offsets, batch, weights)
+
+
+def _made_plain(
+    runtime: Runtime, features: int, ids: ArrayLike, offsets: ArrayLike
+) -> tuple[torch.Tensor, torch.Tensor, int]:
     ids, offsets = as_ids(ids, runtime), as_ids(offsets, runtime, "offsets")
     if ids.dim() != 1 or offsets.dim() != 1:
         raise InvalidValueError(
@@ -97,9 +112,7 @@ def check_packed(
             f"{features} features with B bags each take {features} x B + 1 offsets, which "
             f"{len(offsets)} offsets for {len(ids)} ids are not"
         )
-    if weights is not None:
-        weights = _weights(weights, ids, min(modes))  # of which "sum" is the last
-    return PackedBags(ids, offsets, batch, weights)
+    return ids, offsets, batch
 
 
 def _weights(given: ArrayLike, ids: torch.Tensor, mode: str) -> torch.Tensor:

@@ -13,6 +13,7 @@ from wholestore.embedding.record import whole_records
 from wholestore.embedding.table_gradient import norms_of
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.store.call_gradient import refuse_captured_tools
 from wholestore.tensor.dtensors import whole
 
 _OPERATION = "clip_grad_norm_"
@@ -47,6 +48,8 @@ def clip_grad_norm_(
     try:
         max_norm, norm_type = _check(max_norm, norm_type)
         found = _parameters(items)
+        for weight in weights_in(found)[:1]:
+            refuse_captured_tools(weight.trained.table)
         dense = [parameter for parameter in found if not isinstance(parameter, Weight)]
         dense_norm = _dense_norm(dense, norm_type)
     except Exception:

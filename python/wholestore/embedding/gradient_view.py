@@ -16,7 +16,7 @@ from wholestore.embedding.table_gradient import TableGradient, at_owners, norms_
 from wholestore.embedding.trainable import Trainable
 from wholestore.embedding.virtual import UNHANDLED, Call, Derive, Excerpt, Wrapper, plain_copy
 from wholestore.errors import InvalidValueError
-from wholestore.store.call_gradient import Factor
+from wholestore.store.call_gradient import Factor, refuse_captured_tools
 from wholestore.tensor.dtensors import whole
 from wholestore.tensor.operators import Arithmetic
 
@@ -143,6 +143,7 @@ class GradientView(Arithmetic, Wrapper):
         return result
 
     def _keeps_zero(self, call: Call) -> bool:
+        refuse_captured_tools(self.trained.table)
         zero = torch.zeros(1, dtype=self.dtype, device=self.device)
         return not call.run(lambda tensor: zero if tensor is self else tensor).any()
 

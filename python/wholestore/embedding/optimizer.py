@@ -72,6 +72,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._jobs: list[Job] = []  # of the members
         self._claims: dict[Job, Claim] = {}
         self._checked: list[str] = []  # the settings of each group, as the last step found them
+        self._described = ""  # for a vote
         self._constants: list[object] | None = None  # their values, unless one may change in place
         self._rules: list[UpdateRule] = []
         self._prepared: PreparedTables | None = None
@@ -239,11 +240,11 @@ class RowOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if self._constants is None:
             self._read_settings(job.runtime.capturing())
-        rules = self._rules.copy()
+        rules = self._rules
         if self._prepared is None or not self._prepared.is_current(self.state, groups, rules):
             members = [(m.table, self.state[m.handle], m.group) for m in self._members]
             self._prepared = PreparedTables(members, self.state, groups, rules)
-        return self._prepared.plan(job, f"{type(self).__name__}, {self._checked}", rules)
+        return self._prepared.plan(job, self._described, rules)
 
     def _values(self) -> list[object]:
         return [value for group in self.param_groups for value in map(group.get, self.defaults)]
@@ -255,7 +256,7 @@ class RowOptimizer(torch.optim.Optimizer):
             if settings != self._checked:
                 for group in groups:
                     check_settings(group)
-                self._checked = settings
+                self._checked, self._described = settings, f"{type(self).__name__}, {settings}"
         self._rules = list(map(self._rule, groups))
         if not capturing and all(map(_is_constant, values := self._values())):
             self._constants = values

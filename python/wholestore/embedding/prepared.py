@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wholestore.bindings.optimizer import UpdatePlan
+from wholestore.bindings.snapshot import Snapshot
 from wholestore.comm.job import Job
 from wholestore.embedding.arguments import Group
 from wholestore.embedding.reduction import Stacks
@@ -31,9 +32,11 @@ class PreparedTables:
     ) -> None:
         """Each member is a table, its part of `state`, and the place of its group."""
         named = [(its, name) for _, its, n in members for name in rules[n].states if name]
-        self._holders, self._names = [its for its, _ in named], [name for _, name in named]
-        self._parts, self._layout = self._parts_of(state, groups), _layout(groups, rules)
+        self._state_tables = Snapshot(named)
+        self._parts, self._layout = [*groups, *state.values()], _layout(groups, rules)
         self._groups, self._states = list(groups), [list[State]() for _ in groups]
+        self._rules: Sequence[UpdateRule] = rules  # the latest that fit the layout
+        self._on_device = any(isinstance(group, GroupOnDevice) for group in groups)
         targets: dict[Job, list[Target]] = {}
         averaged: dict[Job, dict[Table, bool]] = {}
         for table, its_state, index in members:
@@ -60,11 +63,16 @@ class PreparedTables:
         self, state: Mapping[Any, State], groups: Sequence[Group], rules: Sequence[UpdateRule]
     ) -> bool:
         """Trainers replace parts of an optimizer's state, as when they move it to a device."""
-        parts = self._parts_of(state, groups)
-        same = len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
-        return same and _layout(groups, rules) == self._layout
+        parts = [*groups, *state.values()]
+        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+            return False
+        if rules is not self._rules and _layout(groups, rules) != self._layout:
+            return False
+        self._rules = rules
+        return self._state_tables.is_current()
 
     def plan(self, job: Job, settings: str, rules: list[UpdateRule]) -> Plan:
+        rules = rules.copy()
         for index, group in enumerate(self._groups):
             if isinstance(group, GroupOnDevice):
                 rules[index] = group.for_step(rules[index], self._states[index])
@@ -77,12 +85,11 @@ class PreparedTables:
 
     def note_counts(self) -> None:
         """After a step, whose kernels have copied them to the GPU."""
-        for group, states in zip(self._groups, self._states, strict=True):
+        for group, states in (
+            zip(self._groups, self._states, strict=True) if self._on_device else ()
+        ):
             if isinstance(group, GroupOnDevice):
                 group.counted = list(map(_STEP, states))
-
-    def _parts_of(self, state: Mapping[Any, State], groups: Sequence[Group]) -> list[object]:
-        return [*groups, *state.values(), *map(dict.get, self._holders, self._names)]
 
 
 def _layout(groups: Sequence[Group], rules: Sequence[UpdateRule]) -> list[object]:

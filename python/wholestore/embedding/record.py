@@ -4,6 +4,7 @@ A record keeps whole calls, and a row optimizer takes them through its claim, so
 Python for each table. Only when a tool uses a Parameter's `.grad` are the calls split by table.
 """
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -114,10 +115,17 @@ class Record:
 
     def split(self) -> None:
         """Hands each Parameter its part of the calls."""
-        calls, self.calls = self.calls, []
-        for place, member in enumerate(self.members() if calls else ()):
-            if member is not None and (parts := [p for call in calls if (p := call.part(place))]):
-                member.add_parts(parts)
+        if not (calls := self.calls):
+            return
+        parts = [
+            (member, [part for call in calls if (part := call.part(place))])
+            for place, member in enumerate(self.members())
+            if member is not None
+        ]
+        self.calls = []
+        for member, its_parts in parts:
+            if its_parts:
+                member.add_parts(its_parts)
 
     def scaled(self, unscale: Factor | None = None) -> list[CallGradient]:
         """The calls. `unscale` replaces what a GradScaler has passed."""
@@ -180,7 +188,7 @@ class Claim:
 
     def gradients(self, unscale: Factor | None) -> list[CallGradient]:
         """With all factors. `unscale` is given if a GradScaler leaves that to the step."""
-        if any(member.used_by not in (None, id(self)) for member in self.shared):
+        if self.shared and any(member.used_by not in (None, id(self)) for member in self.shared):
             raise InvalidValueError(
                 "another optimizer from ws.optim has used up a table's gradients; give each table "
                 "to one of them, or call zero_grad() and backward() for each"
@@ -291,12 +299,15 @@ def _calls_of_pass(number: int) -> list[CallGradient]:
     if (calls := _running.get(number)) is None:
         _running.clear()
         calls = _running[number] = []
-        _torch.after_backward(lambda: _copy_shared_rows(calls))
+        _torch.after_backward(functools.partial(_copy_shared_rows, calls))
     return calls
 
 
 def _copy_shared_rows(calls: list[CallGradient]) -> None:
     """Autograd may have made another view of the rows some parameter's `.grad`, which changes."""
+    if len(calls) == 1 and _torch.storage_users(calls[0].rows)[1] <= 1:  # as in most passes
+        calls.clear()
+        return
     sharing: defaultdict[tuple[int, int], list[CallGradient]] = defaultdict(list)
     for call in calls:
         sharing[_torch.storage_users(call.rows)].append(call)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from operator import attrgetter
@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.optimizer import PreparedUpdate, StepTables, apply_updates
+from wholestore.bindings.optimizer import GradientGroups, PreparedUpdate, StepTables, apply_updates
 from wholestore.bindings.rows import TableView
 from wholestore.comm.vote import Vote
+from wholestore.device.cpu import Runtime
 from wholestore.embedding.joining import FEW_LOOKUPS, joined
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.exchange.bag_push import BagPush
 from wholestore.exchange.push import (
     BagRows,
+    GradientRows,
     Gradients,
     Push,
     deliver_pushes,
@@ -25,7 +27,7 @@ from wholestore.exchange.push import (
     scaled,
 )
 from wholestore.exchange.route import read_counts
-from wholestore.store.call_gradient import CallGradient
+from wholestore.store.call_gradient import CallGradient, refuse_captured_tools
 from wholestore.store.keyed.stack import KeyStack
 from wholestore.store.stack import Stack
 from wholestore.store.table import Table
@@ -64,9 +66,10 @@ class Stacks:
                 self._prepare()
             self._layout, self.is_stale = layout, False
 
-    def divide(self, calls: Iterable[CallGradient]) -> tuple[list[int], list[list[CallGradient]]]:
+    def divide(self, calls: list[CallGradient]) -> tuple[list[int], list[list[CallGradient]]]:
         """Whether the calls train each table, and those of them that each stack has a part in."""
-        calls, (known, used, sizes) = list(calls), self._last
+        calls = list(joined(calls)) if len(calls) > FEW_LOOKUPS else calls
+        known, used, sizes = self._last
         key = (calls[0].trace.tables, calls[0].trace.trained) if len(calls) == 1 else ()
         if key == known:  # as in most steps
             return used, [calls[:size] for size in sizes]
@@ -150,9 +153,7 @@ class Reduction:
         self._operation, self._stacks = vote.operation, stacks
         vote.signature += stacks.signature
         stacks.job.runtime.before_write()
-        self._used_here, by_stack = stacks.divide(
-            joined(calls) if len(calls) > FEW_LOOKUPS else calls
-        )
+        self._used_here, by_stack = stacks.divide(list(calls))
         self._pushes = list(map(self._push, stacks.all, by_stack))
         prepare_pushes(vote, self._pushes)
         self._used = vote.greatest(*self._used_here) if stacks.job.size > 1 else None
@@ -163,8 +164,7 @@ class Reduction:
         return self._used_here if self._used is None else self._used.value
 
     def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
-        """The rows are not copied, unless their dtype or their factors call for it."""
-        stack, upload = stacked.stack, self._stacks.job.runtime.upload
+        stack = stacked.stack
         known, route = calls[0].trace.routes if len(calls) == 1 else {}, None
         owners = stack.bag_owners if isinstance(stack, Stack) and stacked.by_bags else None
         if (bags := known.get(owners)) is not None:
@@ -173,24 +173,9 @@ class Reduction:
             ids = route.ids
         else:
             ids = stack.join([call.trace for call in calls])
-        rows = [
-            BagRows(
-                upload(call.rows, torch.float32),
-                trace.unit,
-                trace.cell_of,
-                None if trace.factors is None else upload(trace.factors, torch.float32),
-                trace.winners,
-            )
-            for call in calls
-            for trace in [call.trace]
-        ]
-        factors = [call.factor for call in calls]
-        if len(set(factors)) > 1:
-            rows, factors = list(map(scaled, rows, factors)), []
+        rows, factor = _rows_of(self._stacks.job.runtime, calls)
         reserves = len(stacked.places) if self._stacks.reserves else 0
-        gradients = Gradients(
-            ids, rows, stacked.width, factors[0] if factors else 1, route, reserves
-        )
+        gradients = Gradients(ids, rows, stacked.width, factor, route, reserves)
         if owners is not None:
             return BagPush(owners, gradients, bags)
         return stack.exchange.push(gradients)
@@ -227,63 +212,106 @@ class Reduction:
         stacks, operation = self._stacks, self._operation
         job = stacks.job
 
+        def prepare(held: ExitStack) -> list[PreparedUpdate]:
+            updates = []
+            for push, stacked in zip(self._pushes, stacks.all, strict=True):
+                grouped = push.arrived(stacked.scale)
+                found = grouped.groups, grouped.route.shard_rows
+                updates.append(_prepare(stacks, stacked, *found, tables, self.used, held))
+            return updates
+
         def write(updates: list[PreparedUpdate]) -> None:
             once_certain()
             tables.count_step(self.used)
             apply_updates(job.runtime.backend, updates)
 
         with ExitStack() as held:
-            if job.size == 1:
-                with Explaining(operation):
-                    write(self._prepare(tables, held))
-            elif stacks.reserves:
+            if stacks.reserves:
                 with job.channel.committed(operation), Explaining(operation):
-                    write(self._prepare(tables, held))
+                    write(prepare(held))
             else:
                 with job.vote(operation):
-                    updates = self._prepare(tables, held)
+                    updates = prepare(held)
                 with job.channel.committed(operation), Explaining(operation):
                     write(updates)
-        if job.size > 1:
-            # Other ranks reach the rows of an exchanged table only in a later collective call.
-            job.publish(operation, waits=stacks.mapped)
-        else:
-            # No stream puts the host's use of a view behind the GPU's writes.
-            job.publish_alone(operation, stacks.on_host and not job.runtime.capturing())
+        # Other ranks reach the rows of an exchanged table only in a later collective call.
+        job.publish(operation, waits=stacks.mapped)
 
-    def _prepare(self, tables: StepTables, held: ExitStack) -> list[PreparedUpdate]:
-        stacks, prepared = self._stacks, []
-        for push, stacked in zip(self._pushes, stacks.all, strict=True):
-            grouped = push.arrived(stacked.scale)
-            rows, places, firsts = (
-                grouped.route.shard_rows,
-                stacked.places,
-                stacked.stack.first_rows,
+
+def update_alone(
+    stacks: Stacks, calls: list[CallGradient], tables: StepTables, once_certain: Callable[[], None]
+) -> None:
+    """A `Reduction` and its `update` for a lone rank, which neither votes nor reads a count."""
+    job, runtime = stacks.job, stacks.job.runtime
+    runtime.before_write()
+    (used, by_stack), updates = stacks.divide(calls), []
+
+    def empty(shape: Sequence[int]) -> torch.Tensor:
+        return runtime.empty(shape, torch.int64)
+
+    with ExitStack() as held:
+        for stacked, its_calls in zip(stacks.all, by_stack, strict=True):
+            stack, (rows, factor) = stacked.stack, _rows_of(runtime, its_calls)
+            ids, owners = stack.join([call.trace for call in its_calls]), stack.exchange.owners
+            groups = GradientGroups.of_lone_rank(
+                runtime.backend, owners.view, owners.own[1], ids, rows, stacked.width, factor, empty
             )
-            caches = self._cached(stacked, rows, held) if stacks.cached else {}
-            if places[0] in stacks.paged:
-                rows = held.enter_context(stacks.tables[places[0]].shards.resident(rows))
-            prepared.append(tables.prepare(grouped.groups, rows, places, firsts, self.used, caches))
-        return prepared
+            slots, count = groups.memory, ids.numel()
+            if stacks.cached or stacks.paged:  # since a view costs microseconds
+                slots = slots[:count]
+            assert stack.meter is not None
+            stack.meter.count_alone(job, slots, count)
+            updates.append(_prepare(stacks, stacked, groups, slots, tables, used, held))
+        once_certain()
+        tables.count_step(used)
+        apply_updates(runtime.backend, updates)
 
-    def _cached(
-        self, stacked: _Stacked, shard_rows: torch.Tensor, held: ExitStack
-    ) -> dict[int, tuple[TableView, torch.Tensor]]:
-        cached = {}
-        for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
-            cache = self._stacks.tables[place].caching.cache
-            if cache is None or place not in self._stacks.cached:
-                continue
-            if cache.bypassed:
-                cache.expire()
-            elif place in self._stacks.paged:  # which a CPU caches too, whose update fills no cache
-                held.callback(cache.expire)
-            else:
-                cached[place] = (
-                    cache.rows.view,
-                    held.enter_context(cache.writing(shard_rows - first)),
-                )
-        return cached
+
+def _rows_of(runtime: Runtime, calls: list[CallGradient]) -> tuple[list[GradientRows], float]:
+    """And the factor that they lack. They are copied only if their dtype or factors call for it."""
+    rows: list[GradientRows] = []
+    alike = len(calls) < 2 or len({call.factor for call in calls}) == 1
+    for call in calls:
+        trace, numbers = call.trace, runtime.upload(call.rows, torch.float32)
+        factors = None if trace.factors is None else runtime.upload(trace.factors, torch.float32)
+        part = BagRows(numbers, trace.unit, trace.cell_of, factors, trace.winners)
+        rows.append(part if alike else scaled(part, call.factor))
+    return rows, calls[0].factor if calls and alike else 1
+
+
+def _prepare(
+    stacks: Stacks,
+    stacked: _Stacked,
+    groups: GradientGroups,
+    shard_rows: torch.Tensor,
+    tables: StepTables,
+    used: list[int],
+    held: ExitStack,
+) -> PreparedUpdate:
+    places, caches = (
+        stacked.places,
+        _cached(stacks, stacked, shard_rows, held) if stacks.cached else {},
+    )
+    if places[0] in stacks.paged:
+        shard_rows = held.enter_context(stacks.tables[places[0]].shards.resident(shard_rows))
+    return tables.prepare(groups, shard_rows, places, stacked.stack.first_rows, used, caches)
+
+
+def _cached(
+    stacks: Stacks, stacked: _Stacked, shard_rows: torch.Tensor, held: ExitStack
+) -> dict[int, tuple[TableView, torch.Tensor]]:
+    cached = {}
+    for place, first in zip(stacked.places, stacked.stack.first_rows, strict=True):
+        cache = stacks.tables[place].caching.cache
+        if cache is None or place not in stacks.cached:
+            continue
+        if cache.bypassed:
+            cache.expire()
+        elif place in stacks.paged:  # which a CPU caches too, whose update fills no cache
+            held.callback(cache.expire)
+        else:
+            cached[place] = cache.rows.view, held.enter_context(cache.writing(shard_rows - first))
+    return cached
 
 
 def sums_at_owners(
@@ -294,6 +322,7 @@ def sums_at_owners(
     Each has its sum, as a flat row of float32. A table without a call on any rank has None.
     """
     job = tables[0].job
+    refuse_captured_tools(tables[0])
     with job.section(operation):
         with job.vote(operation) as vote:
             reduction = Reduction(vote, Stacks(tables, averaged, for_sums=True), calls)

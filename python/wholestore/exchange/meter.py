@@ -127,11 +127,8 @@ class StackMeter:
             meter.pending.append(self.flush)
 
     def count(self, route: Route, row_bytes: int, to_relays: bool) -> None:
-        if route.owners.job.size == 1 and route.owners.job.peers[0].gpu is None:
-            count_before(route.shard_rows, self._pieces, self._before["own", 0])
-        elif route.owners.job.size == 1:  # whose counts were never read
-            ids = torch.where(route.shard_rows < 0, _PAST_ALL_ROWS, route.shard_rows)
-            self._before["own", 0] += torch.searchsorted(ids, self._pieces)
+        if route.owners.job.size == 1:
+            self.count_alone(route.owners.job, route.shard_rows, route.shard_rows.numel())
         elif len(self._meters) == 1:
             self._meters[0].count(route, row_bytes, to_relays)
         else:
@@ -142,6 +139,14 @@ class StackMeter:
             if self._held_ids > _MOST_HELD_IDS or len(held) == _MOST_HELD_ROUTES:
                 with suppress(torch.OutOfMemoryError, MemoryError):  # others may be waiting
                     self._count_held()
+
+    def count_alone(self, job: Job, shard_rows: torch.Tensor, size: int) -> None:
+        """The first `size` are those of a lone rank's route, whose counts are never read."""
+        if job.peers[0].gpu is None:
+            count_before(shard_rows, size, self._pieces, self._before["own", 0])
+        else:
+            ids = torch.where((rows := shard_rows[:size]) < 0, _PAST_ALL_ROWS, rows)
+            self._before["own", 0] += torch.searchsorted(ids, self._pieces)
 
     def count_direct(self, ids: torch.Tensor, row_bytes: int) -> None:
         """Negative ids are left out."""

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.constants import SUMMARY_FIRST_OWNER
 from wholestore.bindings.optimizer import GradientGroups
 from wholestore.comm.payload import Payload
 from wholestore.comm.vote import Vote
@@ -72,31 +71,6 @@ class Grouped:
         return out
 
 
-class _LoneRoute(Route):
-    """Has only what a lone rank's step reads, since each tensor of a route costs microseconds."""
-
-    def __init__(self, owners: Owners, ids: torch.Tensor, memory: torch.Tensor) -> None:
-        self.owners, self.ids, self.keeps_own, self._memory = owners, ids, True, memory
-        self.shard_rows = memory[: ids.numel()]
-
-    @property
-    def summary(self) -> torch.Tensor:  # type: ignore[override]
-        return self._memory[self.ids.numel() :][: SUMMARY_FIRST_OWNER + 1]
-
-
-class _GroupedAlone(Grouped):
-    def __init__(self, owners: Owners, gradients: Gradients) -> None:
-        (ids, rows, self.width, scale, *_), runtime = gradients, owners.runtime
-
-        def empty(shape: Sequence[int]) -> torch.Tensor:
-            return runtime.empty(shape, torch.int64)
-
-        self.groups = GradientGroups.of_lone_rank(
-            runtime.backend, owners.view, owners.own[1], ids, rows, self.width, scale, empty
-        )
-        self.route = _LoneRoute(owners, ids, self.groups.memory)
-
-
 class _InboxWithRoom(Inbox):
     """Also holds the memory for the update of as many rows as it can take, and of the own ones."""
 
@@ -117,8 +91,7 @@ class Push:
     to_relays, counted, _reserves_for = False, False, 0
 
     def __init__(self, owners: Owners, gradients: Gradients) -> None:
-        grouped = Grouped if owners.job.size > 1 else _GroupedAlone
-        self._own, self._reserves_for = grouped(owners, gradients), gradients.reserves_for
+        self._own, self._reserves_for = Grouped(owners, gradients), gradients.reserves_for
         self.route, self.counted = self._own.route, gradients.route is not None
         self.routes = [self.route]
 

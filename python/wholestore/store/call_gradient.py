@@ -25,6 +25,15 @@ Factor = float | torch.Tensor  # a tensor while it lies on a GPU, so that nothin
 captured_without_step: weakref.WeakSet[Table] = weakref.WeakSet()
 
 
+def refuse_captured_tools(table: Table) -> None:
+    """Before the host waits for the GPU, which would spoil the capture with an obscure error."""
+    if table.runtime.capturing():
+        raise InvalidValueError(
+            "a CUDA graph cannot capture clipping, measuring or reading a table's gradient, since "
+            "the host must count its rows; clip the gradient of the lookup's result, in a hook"
+        )
+
+
 class Trace(NamedTuple):
     """What a lookup keeps for its gradient. The tensors are its own, flat, and on the device.
 
@@ -122,6 +131,7 @@ class CallGradient:
             return None
         if trace.table_of is None:
             return self
+        refuse_captured_tools(table)
         positions = (trace.table_of == place).nonzero().view(-1)
         cells = positions if trace.cell_of is None else trace.cell_of[positions].long()
         cells, cell_of = cells.unique_consecutive(return_inverse=True)
@@ -143,6 +153,7 @@ class CallGradient:
     def by_id(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Of a `part`: its ids without padding, and a flat float32 row for each, fully scaled."""
         trace = self.trace
+        refuse_captured_tools(trace.tables[0])
         positions = torch.arange(len(trace.ids), device=trace.ids.device)
         if not trace.tables[0].keyed:
             positions = positions[trace.ids >= 0]

@@ -37,7 +37,7 @@ class KeyStack:
         self._meters = [table.shards.meter for table in tables]
         self._finder = Finder(self._job, len(tables), range(len(tables)), tables[0].exchanges, True)
         self._pieces: list[int] = []
-        self._meter: StackMeter | None = None
+        self.meter: StackMeter | None = None
         self._by_key: KeyOwners | None = None
         if tables[0].exchanges:
             meter = KeyMeter(self._job, self._meters, 4 * math.prod(tables[0].row.shape))
@@ -68,25 +68,25 @@ class KeyStack:
 
     def push(self, gradients: Gradients) -> Push:
         if self._by_key is None:
-            return Push(self._owners, gradients)
+            return Push(self.owners, gradients)
         return KeyPush(vars(self).pop("_route"), gradients, self._to_slots)
 
     def _to_slots(self, batch: KeyBatch) -> tuple[Owners, torch.Tensor]:
-        return self._owners, self._finder.find(batch._replace(trained_only=True))
+        return self.owners, self._finder.find(batch._replace(trained_only=True))
 
     def _number(self) -> None:
         """Whenever an index has grown."""
         job, pieces, tables = self._job, self._finder.pieces, len(self._tables)
         if self._by_key is not None:
             counts = [pieces[-1] * (rank == job.rank) for rank in range(job.size)]
-            self._owners, first = Owners(job, Partition.from_counts(counts), Uncounted()), 0
+            self.owners, first = Owners(job, Partition.from_counts(counts), Uncounted()), 0
         else:
-            if self._meter is not None:
-                self._meter.flush()
+            if self.meter is not None:
+                self.meter.flush()
                 for meter in self._meters:
-                    meter.pending.remove(self._meter.flush)
-            self._meter = StackMeter(job.runtime.upload(int64_tensor(pieces)), self._meters)
-            self._owners = Owners(job, Partition(tuple(pieces[::tables])), self._meter)
+                    meter.pending.remove(self.meter.flush)
+            self.meter = StackMeter(job.runtime.upload(int64_tensor(pieces)), self._meters)
+            self.owners = Owners(job, Partition(tuple(pieces[::tables])), self.meter)
             first = job.rank * tables
         self.first_rows = [piece - pieces[first] for piece in pieces[first : first + tables]]
         self._pieces = pieces
