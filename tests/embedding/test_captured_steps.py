@@ -1,11 +1,15 @@
 """Training in a CUDA graph, against the same iterations without one."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 import wholestore as ws
 from support import simulator
 from support.values import assert_same, everything, random_ids, random_rows
+from wholestore.tensor.whole_tensor import table_of
 
 pytestmark = [pytest.mark.backends("cuda"), pytest.mark.ranks(1)]
 
@@ -173,3 +177,64 @@ def test_a_lone_ranks_iteration_never_waits(comm):
         run.iteration()
         scheduler.step()
     assert counts.host_waits == 0
+
+
+@pytest.mark.parametrize("change", ["resized", "closed"])
+def test_a_replay_raises_once_its_tables_memory_has_gone(comm, change, tmp_path):
+    run = Training(comm, lambda modules: ws.optim.Adam(modules, lr=0.1))
+    (table, other), flat = run.tables, run.ids.view(-1)
+    uses = [
+        run.iteration,
+        lambda: table.gather(run.ids),
+        lambda: table.scatter(flat.new_ones(1, 4).float(), flat[:1], assume_unique=True),
+        torch.no_grad()(lambda: run.packed(flat, run.offsets)),
+    ]
+    for use in uses:
+        use()
+    graphs, unrelated = list(map(run.captured, uses)), run.captured(lambda: other.gather(flat))
+    ws.save(tmp_path, {"tables": run.packed, "optimizer": run.optimizer})
+    ws.load(tmp_path, {"tables": run.packed, "optimizer": run.optimizer})
+    for graph in graphs:
+        graph.replay()
+    table.resize(ROWS + 5) if change == "resized" else table.close()
+    for graph in graphs:
+        with pytest.raises(ws.InvalidValueError, match=f"has been {change}; capture a new one"):
+            graph.replay()
+    unrelated.replay()
+    graphs[1].reset()
+    with torch.cuda.graph(graphs[1]):
+        rows = other.gather(flat)
+    run.draw(1)
+    graphs[1].replay()
+    assert_same(rows, other.gather(flat))
+
+
+def test_a_graph_keeps_its_table_alive(comm):
+    table = ws.from_tensor(comm, random_rows(ROWS, 4), memory_location="cuda")
+    ids, alive = torch.arange(ROWS, device=comm.device), weakref.ref(table_of(table, "table"))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = table.gather(ids)
+    del table
+    comm.barrier()
+    graph.replay()
+    assert_same(rows, random_rows(ROWS, 4))
+    del graph
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [ws.optim.clip_grad_norm_, torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_],
+    ids=["ours", "norm", "value"],
+)
+def test_clipping_in_a_capture_is_refused_by_name(comm, clip):
+    run = Training(comm, lambda modules: ws.optim.SGD(modules, lr=0.1))
+    run.iteration()
+
+    def attempt():
+        run.backward()
+        with pytest.raises(ws.InvalidValueError, match="cannot capture clipping"):
+            clip(list(run.packed.parameters()), 0.1)
+
+    run.captured(attempt)

@@ -12,6 +12,7 @@ from wholestore import _torch, bindings
 from wholestore.bindings.backend import Gpu
 from wholestore.bindings.memory import Borrowed, Memory
 from wholestore.device.cpu import Runtime
+from wholestore.device.graphs import follow_captures
 from wholestore.device.host import copy_into, export, typed
 from wholestore.device.prefetch import Prefetcher, StreamPrefetcher, in_order_with
 from wholestore.device.retained import RetainedMemory
@@ -33,6 +34,7 @@ class CudaRuntime(Runtime):
         self.backend = Gpu(self.library, ordinal, self.scratch, self.stream)
         self._retained = RetainedMemory()
         self._prefetch_stream: torch.cuda.Stream | None = None
+        follow_captures()
 
     def activate(self) -> None:
         torch.cuda.set_device(self.device)

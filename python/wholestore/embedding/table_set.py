@@ -11,6 +11,7 @@ import torch
 from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
+from wholestore.device.graphs import keep_for_graph
 from wholestore.embedding.bags import Given
 from wholestore.embedding.readers import Feature
 from wholestore.embedding.set_lookup import SetLookup, SetPlan
@@ -60,7 +61,8 @@ class TableSet:
             changes, plan = self._changes, SetPlan(self.tables, self.features)
             if changes == self._changes:
                 self._plan = plan
-        if plan.uploads and plan.runtime.capturing():
+        if plan.runtime.capturing():
+            keep_for_graph(self.tables)
             _read_by_graphs.update(plan.uploads)
         return plan
 

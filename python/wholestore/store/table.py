@@ -13,6 +13,7 @@ from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
+from wholestore.device.graphs import keep_for_graph, retire_graphs
 from wholestore.device.host import export, typed
 from wholestore.errors import BackendError, ClosedError, InvalidTypeError, InvalidValueError
 from wholestore.exchange.ways import Exchange
@@ -185,7 +186,9 @@ class Table:
                 f"the table {self.why_frozen}, and so is read-only; write to a copy"
             )
         self.writes += 1
-        self._is_written_by_graphs |= self.runtime.capturing()
+        if self.runtime.capturing():
+            self._is_written_by_graphs = True
+            keep_for_graph([self])
         return shards
 
     def write_at_owners(self, write: Write, plan: Plan) -> None:
@@ -298,6 +301,7 @@ class Table:
 
     def replace_parts(self, ids: Ids, shards: Shards, caching: Caching = Caching()) -> None:  # noqa: B008
         """On every rank. It takes a new number, since steps remember a table's layout by that."""
+        retire_graphs(self, "has been resized")
         self.number, self.name = self.job.tables_made, f"table {self.job.tables_made}"
         self.job.tables_made += 1
         self.writes += 1
@@ -364,6 +368,7 @@ class Table:
         vars(self).update(self._put_away, _put_away={}, _when_used=None)
 
     def close(self) -> None:
+        retire_graphs(self, "has been closed")
         self._take_parts(_refuse_closed)
         self._put_away, self.workers, self.closed = {}, None, True
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from wholestore.device.graphs import keep_for_graph
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, explained
 from wholestore.exchange.meter import TableStats
 from wholestore.memory.row_format import BYTES, check_cast, check_dtype, element_of
@@ -446,6 +447,8 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
     ) -> tuple[torch.Tensor, torch.Tensor]:
         runtime, row = self._table.runtime, self._table.row
         refuse_tracers()
+        if runtime.capturing():
+            keep_for_graph([self._table])
         ids = as_ids(ids, runtime)
         shape = (*ids.shape, *row.shape)
         if out is None:
