@@ -418,6 +418,7 @@ def own_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
 
 
 parameters_of = operator.attrgetter("_parameters")  # of a module, as the dict that it goes on using
+children_of = operator.attrgetter("_modules")  # likewise
 
 
 def in_one_launch(group: Any, device: torch.device, queue: Callable[[], object]) -> Any:

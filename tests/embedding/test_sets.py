@@ -310,3 +310,60 @@ def test_small_tables_are_balanced_by_bytes_and_then_by_number():
     ]
     assert max(loads) == 500
     assert choose_owners(sizes[1:2], 2) == [None]
+
+
+def constant_bag(comm, value, rows=ROWS, **options):
+    table = ws.from_tensor(comm, torch.full((rows, 2), float(value)), **options)
+    return ws.EmbeddingBag(table, mode="sum")
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_module_that_replaces_another_is_looked_up_and_trained(comm):
+    shared = constant_bag(comm, 1)
+    tables = ws.EmbeddingCollection({"a": shared, "b": constant_bag(comm, 2), "c": shared})
+    inputs = [0, 0, 0], [0, 1, 2, 3]
+    assert tables(*inputs).tolist() == [[1, 1, 2, 2, 1, 1]]
+    copied, tables.a = copy.deepcopy(tables), constant_bag(comm, 5)
+    copied.b = constant_bag(comm, 7)
+    assert tables["c"] is tables.a
+    optimizer = ws.optim.SGD(tables, lr=1)
+    tables(*inputs).sum().backward()
+    optimizer.step()
+    assert tables(*inputs).tolist() == [[3, 3, 1, 1, 3, 3]]
+    assert tables({"c": [[0, 1]]})["c"].tolist() == [[8, 8]]
+    assert copied(*inputs).tolist() == [[1, 1, 7, 7, 1, 1]]
+    tables.b = nn.EmbeddingBag(ROWS, 2)
+    with pytest.raises(ws.InvalidTypeError, match="'b' must be a wholestore Embedding"):
+        tables(*inputs)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_forward_that_would_be_skipped_is_refused(comm):
+    class Scaled(ws.EmbeddingBag):
+        def forward(self, *inputs):
+            return 8 * super().forward(*inputs)
+
+    class Named(ws.EmbeddingBag):
+        pass
+
+    table = constant_bag(comm, 1).table
+    with pytest.raises(ws.InvalidTypeError, match="'a' has a forward of its own"):
+        ws.EmbeddingCollection({"a": Scaled(table)})
+    tables = ws.EmbeddingCollection({"a": Named(table)})
+    assert tables([0], [0, 1]).tolist() == [[1, 1]]
+    tables.a = Scaled(tables.a.weight)
+    with pytest.raises(ws.InvalidTypeError, match="'a' has a forward of its own"):
+        tables([0], [0, 1])
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("memory_type", ["chunked", "distributed"])
+def test_a_bad_id_names_its_feature(comm, memory_type):
+    sizes = {"user": 9, "shop": 3, "item": 3}
+    bags = {name: constant_bag(comm, 1, n, memory_type=memory_type) for name, n in sizes.items()}
+    tables = ws.EmbeddingCollection(bags)
+    for inputs in ([8, 2, 3], [0, 1, 2, 3]), ({"item": [[-1]], "user": [[8]]},):
+        with pytest.raises(ws.InvalidIdError, match="feature 'item' has an id out of range"):
+            tables(*inputs)

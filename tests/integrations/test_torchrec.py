@@ -90,3 +90,24 @@ def test_a_deduplicated_batch_reaches_its_samples_and_trains(comm, counts):
             ours(features())
     else:
         torch.testing.assert_close(ours(features()).values(), theirs(features()).values())
+
+
+def test_a_replaced_bag_is_looked_up_and_a_broken_batch_is_refused_on_all_ranks(comm):
+    import torchrec
+
+    ours, theirs = twins(memory_type="distributed")
+    ours(batch(0))
+    for module, kind in (ours, ws.EmbeddingBag), (theirs, torch.nn.EmbeddingBag):
+        rows = random_rows(17, 4, seed=3)
+        module.embedding_bags["u"] = kind.from_pretrained(
+            rows, mode="sum", include_last_offset=True
+        )
+    torch.testing.assert_close(ours(batch(1)).values(), theirs(batch(1)).values())
+
+    def with_values(count):
+        values, lengths = torch.ones(count).long(), torch.ones(3).long()
+        return torchrec.KeyedJaggedTensor(["c", "a", "b"], values, torch.ones(count), lengths)
+
+    for wrong, why in [({}, "not a dict"), *((with_values(n), "add up to 3") for n in (1, 5))]:
+        with pytest.raises(ws.WholeStoreError, match=why):
+            ours(wrong if comm.rank == 0 else batch(0))

@@ -2,7 +2,8 @@
 
 import functools
 import operator
-from collections.abc import KeysView, Mapping, Sequence
+from collections.abc import Iterable, KeysView, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -18,10 +19,17 @@ from wholestore.embedding.bags import (
     single_ids,
 )
 from wholestore.embedding.module import TableModule, is_dense_tensor, outside_graphs
-from wholestore.embedding.module_set import ModuleSet
-from wholestore.embedding.pooling import check_poolable
+from wholestore.embedding.module_set import ModuleSet, check_member
+from wholestore.embedding.pooling import Check, WeightSet
+from wholestore.embedding.set_lookup import SetLookup
 from wholestore.embedding.set_stand_in import SetStandIn
-from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
+from wholestore.errors import (
+    Explaining,
+    InvalidIdError,
+    InvalidTypeError,
+    InvalidValueError,
+    WholeStoreError,
+)
 from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.tensor.prefetch import prefetch_rows
 from wholestore.tensor.whole_tensor import table_of
@@ -40,7 +48,7 @@ class EmbeddingCollection(torch.nn.Module):
             Features may share one, which a state dict then has under the first of their names.
 
     Raises:
-        InvalidTypeError: A value is no such module.
+        InvalidTypeError: A value is no such module, or has a `forward` of its own.
 
     Example:
         >>> bag = ws.EmbeddingBag(ws.from_tensor(comm, torch.eye(3)), mode="max")
@@ -59,15 +67,15 @@ class EmbeddingCollection(torch.nn.Module):
             for name, embedding in embeddings.items():
                 _check_feature(name, embedding)
         self._places = {name: place for place, name in enumerate(embeddings)}
-        self.module_set = ModuleSet(list(embeddings.values()))
         self.stand_in = SetStandIn.of(self)
         first_names = {embedding: name for name, embedding in reversed(list(embeddings.items()))}
         for name, embedding in embeddings.items():
             if first_names[embedding] == name:  # `add_module` would refuse such as "training"
                 self._modules[name] = embedding
+        self.module_set = ModuleSet(self._modules, [first_names[e] for e in embeddings.values()])
 
     def __getitem__(self, feature: str) -> TableModule:
-        return self.module_set.modules[self._places[feature]]
+        return self.module_set[self._places[feature]]
 
     def keys(self) -> KeysView[str]:
         """The features' names, in the order in which they are packed."""
@@ -101,9 +109,10 @@ class EmbeddingCollection(torch.nn.Module):
                 return dict(zip(features, rows, strict=True))
             if is_dense_tensor(offsets) and _are_tensors(inputs):
                 return compiled.packed(self.stand_in, *inputs)
-        if by_name:
-            return outside_graphs(self._look_up)(features)
-        return outside_graphs(self._look_up_packed)(*inputs)
+            if by_name:
+                return outside_graphs(self._look_up)(features)
+            return outside_graphs(self._look_up_packed)(*inputs)
+        return self._look_up(features) if by_name else self._look_up_packed(*inputs)
 
     def prefetch(self, features: Mapping[str, Any] | ArrayLike, offsets: ArrayLike = None) -> None:
         """Starts reading rows from a `Disk` for a later lookup. It changes no result.
@@ -155,7 +164,7 @@ class EmbeddingCollection(torch.nn.Module):
     ) -> torch.Tensor:
         prepared = self.module_set.prepared()
         tables = prepared.tables
-        if isinstance(ids, Mapping) or offsets is None:
+        if offsets is None or (type(ids) is not torch.Tensor and isinstance(ids, Mapping)):
             form = "it takes a dict of features by itself, or packed ids with their offsets"
             self.refuse(InvalidTypeError(form))
 
@@ -163,7 +172,11 @@ class EmbeddingCollection(torch.nn.Module):
             given = signed_keys(ids) if tables.keyed else ids
             return check_packed(tables.runtime, tables.modes, given, offsets, weights)
 
-        (rows,) = prepared.look_up(_OPERATION, check)
+        try:
+            (rows,) = prepared.look_up(_OPERATION, check)
+        except InvalidIdError as error:
+            _name_feature(error, self._places, prepared, check)
+            raise
         tables.runtime.hand_back(ids, offsets, weights)
         return rows
 
@@ -182,7 +195,7 @@ class EmbeddingCollection(torch.nn.Module):
                 return {}
             names = [name for name in known if name in features]
             places = tuple(map(known.__getitem__, names))
-            modules = tuple(map(modules.__getitem__, places))
+            modules = list(map(modules.__getitem__, places))
         prepared, inputs = self.module_set.prepared(places), list(map(features.__getitem__, names))
         runtime, keyed = prepared.tables.runtime, prepared.tables.keyed
         others: list[object] = []  # which may be of another library than torch
@@ -198,7 +211,11 @@ class EmbeddingCollection(torch.nn.Module):
             lasts = map(_include_last_offset, map(vars, modules))
             return feature_parts(runtime, inputs, lasts, check_one)
 
-        rows = dict(zip(names, prepared.look_up(_OPERATION, check), strict=True))
+        try:
+            rows = dict(zip(names, prepared.look_up(_OPERATION, check), strict=True))
+        except InvalidIdError as error:
+            _name_feature(error, names, prepared, check)
+            raise
         runtime.hand_back(*others)
         return rows if list(features) == names else {name: rows[name] for name in features}
 
@@ -212,12 +229,18 @@ def _are_tensors(inputs: tuple[object, ...]) -> bool:
 def _check_feature(name: object, embedding: object) -> None:
     if not isinstance(name, str) or not name or "." in name:
         raise InvalidValueError(f"a feature's name must be text without a dot, not {name!r}")
-    if not isinstance(embedding, TableModule):
-        raise InvalidTypeError(
-            f"{name!r} must be a wholestore Embedding or EmbeddingBag, not a "
-            f"{type(embedding).__name__}"
-        )
-    check_poolable(repr(name), embedding.table.dtype)
+    check_member(name, embedding)
+
+
+def _name_feature(error: Exception, names: Iterable[str], of: WeightSet, check: Check) -> None:
+    """The core knows only the id and the table's size."""
+    with suppress(WholeStoreError):  # if this rank's input is wrong in another way too
+        lookup = SetLookup(of.tables.plan(), check(), False)
+        for place, (name, feature) in enumerate(zip(names, of.tables.features, strict=True)):
+            table, (_, ids) = of.tables.tables[feature.table], lookup.ids_of(place)
+            if not table.keyed and len(ids) and (ids.min() < 0 or int(ids.max()) >= table.count):
+                error.args = (f"{error}. This rank's feature {name!r} has an id out of range",)
+                return
 
 
 def _checked(runtime: Runtime, module: TableModule, given: Any, may_be_keyed: bool) -> Bags:

@@ -10,9 +10,11 @@ import torchrec
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, data_type_to_dtype
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
+from wholestore._torch import children_of
 from wholestore.comm.communicator import Communicator, job_of, live_communicator
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.collection import EmbeddingCollection
+from wholestore.embedding.module_set import ModuleSet
 from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.persist.unshard import PLAIN_FORMS, PlainForm, Replacements
@@ -92,9 +94,14 @@ class EmbeddingBagCollection(torch.nn.Module):
         uses = Counter(self._features)
         self._keys = [f"{f}@{table}" if uses[f] > 1 else f for f, table, _ in features]
         self._widths = [bag.embedding_dim for _, _, bag in features]
-        bags = {str(place): bag for place, (_, _, bag) in enumerate(features)}
+        # For errors. The place keeps them apart, and ours may hold no dot.
+        self._names = [f"{key} ({n})".replace(".", "_") for n, key in enumerate(self._keys)]
+        bags = {name: bag for name, (_, _, bag) in zip(self._names, features, strict=True)}
+        collection, names = EmbeddingCollection(bags), [table for _, table, _ in features]
+        children_of(collection).clear()  # it looks up whatever `embedding_bags` holds
+        collection.module_set = ModuleSet(children_of(self.embedding_bags), names)
         # In a tuple, since as a submodule it would put each table in the state dict again.
-        self._collection = (EmbeddingCollection(bags),)
+        self._collection = (collection,)
 
     @property
     def device(self) -> torch.device:
@@ -125,10 +132,12 @@ class EmbeddingBagCollection(torch.nn.Module):
             InvalidValueError: A table's feature is missing, or the features differ in their
                 number of bags and have no `inverse_indices`.
         """
-        (tables,), inverse = self._collection, features.inverse_indices_or_none()
+        (tables,), kind = self._collection, type(features)
+        if not isinstance(features, KeyedJaggedTensor):
+            tables.refuse(InvalidTypeError(f"it takes a KeyedJaggedTensor, not a {kind.__name__}"))
+        inverse = features.inverse_indices_or_none()
         if features.keys() != self._features:
-            places = self._places_in("the input", features.keys())
-            features = features.permute(places)
+            features = self._in_order(features)
         weights = features.weights_or_none() if self._is_weighted else None
         if self._is_weighted and weights is None:
             tables.refuse(InvalidValueError("is_weighted is set, but the input has no weights"))
@@ -137,6 +146,20 @@ class EmbeddingBagCollection(torch.nn.Module):
         else:
             rows = self._look_up_unequal(features, weights, inverse)
         return KeyedTensor(self._keys, self._widths, rows.float())
+
+    def _in_order(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
+        places = self._places_in("the input", features.keys())
+        if torch.compiler.is_compiling():
+            return features.permute(places)
+        try:
+            # FBGEMM's permutation would read past the values, or drop some.
+            if (total := sum(features.length_per_key())) != (count := features.values().numel()):
+                raise InvalidValueError(
+                    f"the input has {count} values, but its lengths add up to {total}"
+                )
+            return features.permute(places)
+        except Exception as error:
+            self._collection[0].refuse(error)
 
     def _places_in(self, what: str, keys: list[str]) -> list[int]:
         places = {key: place for place, key in enumerate(keys)}
@@ -160,7 +183,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         for n, count in enumerate(counts):
             span, its_offsets = slice(ends[n], ends[n + 1]), offsets[first : first + count + 1]
             its_weights = None if weights is None else weights[span]
-            inputs[str(n)] = features.values()[span], its_offsets - ends[n], its_weights
+            inputs[self._names[n]] = features.values()[span], its_offsets - ends[n], its_weights
             first += count
         pooled = list(tables(inputs).values())
         if inverse is not None and places is not None:

@@ -80,7 +80,7 @@ class FeatureSet:
             for place, feature in enumerate(self._features)
             if isinstance(feature.source, Embedding)
         }
-        self._modules = ModuleSet(list(self._embeddings.values()))
+        self._modules = ModuleSet(self._embeddings, list(self._embeddings))
         job = maker.topology.job
         self._may_go_ahead = [p for p, table in self._tables.items() if can_prefetch(job, table)]
         self._paged = {
