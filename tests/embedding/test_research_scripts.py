@@ -75,6 +75,18 @@ def test_an_optimizer_of_the_scripts_own(comm, kind):
     assert_twins(run)
 
 
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_gives_each_parameter_to_one_rank(comm):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def run(ours):
+        model = new_model(comm, ours)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=0.5, momentum=0.9)
+        return train(comm, model, optimizer)
+
+    assert_twins(run)
+
+
 class Calling(optim.Optimizer):
     def __init__(self, model, function):
         super().__init__(model.parameters(), {})
