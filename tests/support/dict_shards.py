@@ -8,8 +8,6 @@ import torch
 
 from wholestore.memory.placement import Place, Placement
 from wholestore.memory.rows import Rows
-from wholestore.store.keyed.key_set import deviation_of
-from wholestore.store.keyed.keys import slots_of_ranks
 from wholestore.store.paged.base import Base
 from wholestore.store.shards import Shards
 from wholestore.store.source import Write
@@ -32,13 +30,12 @@ class DictShards(Shards):
     in_memory, paged = False, True
 
     def __init__(self, job, place, ids, row, value, with_state):
-        slots = slots_of_ranks(job) if ids.keyed else ids.partition
-        super().__init__(job, Placement("distributed", place.name, place=place), slots, row)
+        placement = Placement("distributed", place.name, place=place)
+        super().__init__(job, placement, ids.slot_ranges, row)
         self.ids, self.value, self.rows, self.source = ids, value, {}, self
         self.with_state = with_state
         with_state.add(self)
-        if ids.keyed:
-            ids.slots.add_follower(self)
+        ids.add_follower(self)
 
     def own_source(self):
         return self
@@ -76,12 +73,8 @@ class DictShards(Shards):
             shards.rows.update(zip(ids.tolist(), rows.cpu(), strict=True))
 
     def rows_of(self, ids):
-        base, rows = (
-            Base(self.value or 0),
-            torch.empty(len(ids), *self.row.shape, dtype=self.row.dtype),
-        )
-        if self.ids.keyed and self.value is None and deviation_of(self.row):
-            base = Base(seed=self.ids.seed, deviation=deviation_of(self.row))
+        rows = torch.empty(len(ids), *self.row.shape, dtype=self.row.dtype)
+        base = self.ids.initial_rows(self.row) if self.value is None else Base(self.value)
         base.read(ids, rows)
         for place, id in enumerate(ids.tolist()):
             rows[place] = self.rows.get(id, rows[place])

@@ -7,14 +7,9 @@ from typing import Any
 import torch
 
 from wholestore._torch import NO_TORCH_FUNCTION, with_grad_mode
-from wholestore.bindings.rows import fill_normal
 from wholestore.device.host import CPU, as_bytes
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.memory.row_format import BYTES, element_of
-from wholestore.memory.rows import Rows
 from wholestore.store.keyed.key_set import KeySet
-from wholestore.store.paged.base import Base
-from wholestore.store.paged.shards import PagedShards
 from wholestore.store.table import RowBlock
 from wholestore.tensor.create import draw_seed, rows_per_chunk
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
@@ -54,21 +49,8 @@ def reset_rows(
 def fill_with_normal(weight: WholeTensor, seed: int, precision: float) -> None:
     """This rank's rows, with the variance 1 / `precision`."""
     table = table_of(weight, "weight")
-    runtime, (first, end), width = table.runtime, weight.row_range, math.prod(table.row.shape)
-    if width == 0:
-        return
-    deviation = (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5
-    if isinstance(shards := table.shards, PagedShards):
-        return shards.renew(Base(seed=seed, deviation=deviation))
-    if element_of(weight.dtype) != BYTES and shards.in_memory:
-        fill_normal(runtime.backend, table.shards.own.view, seed, first, deviation)
-        return
-    dtype = torch.float32 if element_of(weight.dtype) == BYTES else weight.dtype
-    for start in range(first, end, step := rows_per_chunk(4 * width)):
-        ids = range(start, min(start + step, end))
-        rows = runtime.empty((len(ids), *table.row.shape), dtype)
-        fill_normal(runtime.backend, Rows.of(runtime, rows).view, seed, start, deviation)
-        table.put(RowBlock(ids, rows))
+    if table.row.size:
+        table.shards.fill_normal(seed, (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5)
 
 
 def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:

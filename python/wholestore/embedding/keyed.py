@@ -4,11 +4,7 @@ from wholestore.checks import whole_number
 from wholestore.errors import InvalidValueError
 from wholestore.store.keyed.keys import keys_of
 from wholestore.store.table import Table
-from wholestore.tensor.arguments import ArrayLike, signed_keys
-
-
-def ids_for(table: Table, ids: ArrayLike) -> ArrayLike:
-    return signed_keys(ids) if table.keyed else ids
+from wholestore.tensor.arguments import signed_keys
 
 
 def padding_for(table: Table, padding_idx: int | None) -> int | None:

@@ -7,7 +7,7 @@ import torch
 from wholestore.checks import one_of
 from wholestore.embedding.bags import Bags, check_bags, single_ids
 from wholestore.embedding.following import followed
-from wholestore.embedding.keyed import ids_for, padding_for
+from wholestore.embedding.keyed import padding_for
 from wholestore.embedding.pooling import Use, check_poolable, lone_set
 from wholestore.embedding.record import Pending, refuse_transforms
 from wholestore.embedding.renorm import check_max_norm, renormed
@@ -18,6 +18,7 @@ from wholestore.memory.row_format import check_cast, check_dtype
 from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.store.table import Table
 from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
+from wholestore.tensor.keyed import given_ids
 from wholestore.tracing import traced
 
 
@@ -104,7 +105,7 @@ def pool(use: Use, mode: str, include_last_offset: bool, *inputs: ArrayLike) -> 
     table = use.trained.table
 
     def check() -> list[Bags]:
-        ids = ids_for(table, inputs[0])
+        ids = given_ids(use.trained.front, inputs[0])
         return [check_bags(table.runtime, mode, include_last_offset, ids, *inputs[1:])]
 
     (rows,) = lone_set(use, mode).look_up("EmbeddingBag", check)

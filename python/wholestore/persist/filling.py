@@ -1,9 +1,8 @@
 """Changing tables to a checkpoint's rows, so that another thread's lookup sees all or nothing."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-
-import torch
 
 from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
@@ -18,10 +17,15 @@ from wholestore.persist.keyed import (
     restore_keys,
 )
 from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import log_of, read_array, read_stored
+from wholestore.persist.parts import log_of, read_stored
 from wholestore.persist.refresh import Delta
-from wholestore.persist.saved_rows import as_stored, check_numbers, has_same_codec, saved_blocks
-from wholestore.store.paged.shards import PagedShards
+from wholestore.persist.saved_rows import (
+    SavedIds,
+    SavedRange,
+    as_stored,
+    check_numbers,
+    saved_blocks,
+)
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.keyed import keys_of
 
@@ -59,14 +63,15 @@ class Filling:
             if table.ids not in decided and strict and not keys_of(table).frozen:
                 self._adding.add(array)
                 needed = table.count + count_lacking(operation, table, self._keys[array])
-                if needed > (keys_of(table).rules.capacity or needed):
+                if not table.ids.takes_all(needed):
                     raise InvalidValueError(
                         f"{operation}: the keys of {array} and those of its table are more than "
                         "the capacity; load the table and its optimizer in one call"
                     )
         with job.vote(operation):
             for array in (array for array in tables if array not in deltas):
-                check_numbers(manifest, array, tables[array].stand_in(), self._keys.get(array))
+                table = tables[array].stand_in()
+                check_numbers(manifest, array, table, self._saved_ids(array, table))
             following = [
                 (a, table, self._deltas[a]) for a, table in deciding.items() if a in deltas
             ]
@@ -92,6 +97,9 @@ class Filling:
                 table.end_load()
         self._key_deltas.restore_usage()
 
+    def _saved_ids(self, array: str, table: Table) -> SavedIds:
+        return self._keys[array] if table.keyed else SavedRange.of(self._manifest, array, table)
+
     def _fill(self, stand_ins: Mapping[str, Table]) -> None:
         operation, manifest = self._operation, self._manifest
         self._key_deltas.apply()
@@ -103,49 +111,32 @@ class Filling:
         with self._job.publishing(operation):
             for array, table in stand_ins.items():
                 if array not in self._deltas:
-                    _fill(manifest, array, table, self._keys.get(array))
+                    _fill(manifest, array, table, self._saved_ids(array, table).held_by(table))
                     continue
                 for block in self._deltas[array].written:
                     table.put(block)
 
 
-def _fill(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
-    (first, end), (dtype, shape) = table.row_range, manifest.layout(array)
-    if keys is not None:
-        keys = keys.among(table.ids.slots_of(keys.keys) >= 0)
-    if isinstance(shards := table.shards, PagedShards) and (table.keyed or shape[0] >= table.count):
-        shards.renew()  # since no row stays
+def _fill(manifest: Manifest, array: str, table: Table, own: SavedIds) -> None:
+    if own.covers(table):
+        table.shards.discard()
     if "log" in manifest.arrays[array]:
-        for block in _blocks_of_log(manifest, array, table, keys):
-            for stored in as_stored(manifest, array, table, block):
-                table.put(stored)
-        return
-    as_it_is = has_same_codec(manifest, array, table) or table.codec.name is None
-    if keys is None and dtype == table.row.dtype and as_it_is and shards.in_memory:
-        table.await_writes_to_host()
-        own = table.shards.own_tensor(max(0, min(end, shape[0]) - first))
-        return (read_stored if table.codec.name else read_array)(manifest, array, first, own)
-    for block in saved_blocks(manifest, array, table, keys):
+        blocks = _blocks_of_log(manifest, array, table, own)
+    elif manifest.codec(array) == table.codec and (place := own.place_in(table)) is not None:
+        return read_stored(manifest, array, *place)
+    else:
+        blocks = saved_blocks(manifest, array, table, own)
+    for block in blocks:
         table.put(block)
 
 
 def _blocks_of_log(
-    manifest: Manifest, array: str, table: Table, keys: SavedKeys | None
+    manifest: Manifest, array: str, table: Table, own: SavedIds
 ) -> Iterator[RowBlock]:
-    """This rank's, of which the later counts. Paged shards take over the base, if they can."""
-    log, upload, shards = log_of(manifest, array), table.runtime.upload, table.shards
-    own = range(log.rows)[slice(*table.row_range)] if keys is None else keys.keys
-
-    def is_own(ids: torch.Tensor) -> torch.Tensor:
-        if isinstance(own, range):
-            return (own.start <= ids) & (ids < own.stop)
-        return (
-            (table.ids.slots_of(ids := upload(ids)) >= 0)
-            & (table.ids.owners_of(ids) == table.job.rank)
-        ).cpu()
-
-    covers = log.codec.stored == shards.row and (table.keyed or log.rows >= table.count)
-    if not (covers and isinstance(shards, PagedShards) and shards.take_over(log.base)):
-        yield from log.unwritten(own)
-    for ids, rows in log.written(is_own):
-        yield RowBlock(upload(ids), rows)
+    """Of which the later counts. The shards take over the base, if they can."""
+    log, shards = log_of(manifest, array), table.shards
+    if not (log.codec.stored == shards.row and own.covers(table) and shards.take_over(log.base)):
+        for block in log.unwritten(own.ids):
+            yield from as_stored(manifest, array, table, block)
+    for ids, rows in log.written(functools.partial(own.includes, table)):
+        yield from as_stored(manifest, array, table, RowBlock(table.runtime.upload(ids), rows))

@@ -23,7 +23,7 @@ from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Contents, allocate
 from wholestore.persist.scales import Scale, refuse_unscaled, rows_in_place
-from wholestore.store.codec import Plain, codec_for
+from wholestore.store.codec import codec_or_plain
 from wholestore.store.copies import encoded, filled, rows_per_block
 from wholestore.store.file_rows import FileRows
 from wholestore.store.ids import RangeIds
@@ -105,7 +105,7 @@ def from_files(
             )
         if scale is None and (row.dtype != numbers or quantize):
             refuse_unscaled(files, sources)
-        codec = Plain(row) if quantize is None else codec_for(quantize, row)
+        codec = codec_or_plain(quantize, row)
         if on_disk and (quantize or row.dtype != numbers):
             raise InvalidValueError(
                 f"rows on disk stay {model.dtype}; leave out dtype and quantize, and pass "

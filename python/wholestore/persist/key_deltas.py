@@ -9,7 +9,7 @@ import torch
 from wholestore.persist.keyed import restore_clock, restore_waiting
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.refresh import Delta, ids_of
-from wholestore.store.keyed.key_set import KeySet, blank_of, changing
+from wholestore.store.keyed.key_set import KeySet, changing, key_set_of
 from wholestore.store.shards import Shards
 from wholestore.store.table import RowBlock, Table
 
@@ -32,8 +32,7 @@ class KeyDeltas:
     ) -> None:
         self._operation, self._manifest, self._planned = operation, manifest, list[_Planned]()
         for array, table, (written, removed, used) in deltas:
-            keys, shards = table.ids, table.shards
-            assert isinstance(keys, KeySet)
+            keys, shards = key_set_of(table), table.shards
             dropped = keys.slots.find(removed)
             lacking = [ids[keys.slots.find(ids) < 0] for ids in map(ids_of, written)]
             added = torch.cat([removed[:0], *lacking])
@@ -51,7 +50,7 @@ class KeyDeltas:
         with self._changing():
             for array, keys, shards, dropped, added, _, _ in self._planned:
                 restore_clock(keys, self._manifest.arrays[array]["keyed"])
-                keys.slots.apply(keys.slots.prepare(dropped, added), blank_of(shards))
+                keys.slots.apply(keys.slots.prepare(dropped, added), shards.blank())
 
     def restore_usage(self) -> None:
         """It matters only to training, so lookups need not wait for it."""

@@ -1,7 +1,7 @@
 """Keys in a checkpoint: arrays of them and of their usage, in the order of the table's rows."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,19 +9,21 @@ import torch
 
 from wholestore.bindings.key_ledger import shares
 from wholestore.comm.job import Job
+from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.keys import owners_of
 from wholestore.memory.partition import Partition
+from wholestore.memory.rows import Rows
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import extents_of, read_array
 from wholestore.persist.shards import Shard
 from wholestore.store.disk_files import DiskFiles
-from wholestore.store.keyed.key_set import KeySet, blank_of, rearranging
-from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
+from wholestore.store.keyed.key_set import KeySet, key_set_of, rearranging
+from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys, keys_of
 from wholestore.store.keyed.slots import Column, KeySlots
 from wholestore.store.keyed.usage import scores_of
-from wholestore.store.table import Table
+from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.create import rows_per_chunk
 
 
@@ -51,7 +53,7 @@ def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:
             entry = described[keys] = {**keys.rules._asdict(), "seed": keys.seed}
             entry |= {"clock": keys.clock, "uses_since_aging": keys.uses_since_aging}
             entry["held"] = describe(f"{name}:", own, keys.usage, table.partition, rank)
-            if isinstance(keys, KeySet) and (waiting := keys.slots.waiting):
+            if waiting := keys.waiting:
                 waiting.check_intact()
                 arrays = waiting.keys, waiting.usage, Partition.from_counts(waiting.counts)
                 entry["waiting"] = describe(f"{name}:waiting_", *arrays, rank)
@@ -85,7 +87,7 @@ def keys_on_disk(job: Job, manifest: Manifest, array: str) -> FixedKeys:
 
 
 class SavedKeys(NamedTuple):
-    """This rank's, with where each lies among the saved rows, in that order."""
+    """As `SavedIds`, with where each lies among the saved rows, and in that order."""
 
     keys: torch.Tensor
     places: torch.Tensor
@@ -119,6 +121,35 @@ class SavedKeys(NamedTuple):
             torch.cat(keys), torch.cat(places), torch.cat(uses) if "uses" in arrays else None
         )
 
+    @property
+    def ids(self) -> torch.Tensor:
+        return self.keys
+
+    def covers(self, table: Table) -> bool:
+        return True
+
+    def held_by(self, table: Table) -> "SavedKeys":
+        return self.among(table.ids.slots_of(self.keys) >= 0)
+
+    def includes(self, table: Table, ids: torch.Tensor) -> torch.Tensor:
+        ids = table.runtime.upload(ids)
+        return ((table.ids.slots_of(ids) >= 0) & (table.ids.owners_of(ids) == table.job.rank)).cpu()
+
+    def place_in(self, table: Table) -> None:
+        return None
+
+    def blocks(
+        self, runtime: Runtime, read: Callable[[range], torch.Tensor], step: int
+    ) -> Iterator[RowBlock]:
+        end = int(self.places[-1]) + 1 if len(self.places) else 0
+        firsts = torch.arange(0, end + step, step, device=runtime.device)
+        for low, high in itertools.pairwise(torch.searchsorted(self.places, firsts).tolist()):
+            if low < high:
+                places = self.places[low:high]
+                rows = read(span := range(int(places[0]), int(places[-1]) + 1))
+                chosen = Rows.of(runtime, runtime.upload(rows)).take(places - span.start)
+                yield RowBlock(self.keys[low:high], chosen)
+
     def among(self, chosen: torch.Tensor) -> "SavedKeys":
         uses = None if self.uses is None else self.uses[chosen]
         return SavedKeys(self.keys[chosen], self.places[chosen], uses)
@@ -141,8 +172,7 @@ def own_saved_keys(operation: str, manifest: Manifest, array: str, table: Table)
         counts = vote.send_counts([len(saved.keys)] * job.size)
     if sum(counts.value) != sum(entry["counts"]):
         raise InvalidValueError(f"{operation}: the keys of {array} do not lie with their owners")
-    keys = table.ids
-    assert isinstance(keys, Keys)
+    keys = keys_of(table)
     if (
         table.is_companion
         or keys.rules.capacity is None
@@ -165,11 +195,10 @@ def restore_keys(
     operation: str, manifest: Manifest, array: str, table: Table, saved: SavedKeys
 ) -> None:
     """Collective. The table then has just these keys. Those that it had keep their slots."""
-    entry, keys, shards = manifest.arrays[array]["keyed"], table.ids, table.shards
-    assert isinstance(keys, KeySet)
+    entry, keys, shards = manifest.arrays[array]["keyed"], key_set_of(table), table.shards
     with rearranging(operation, keys):
         restore_clock(keys, entry)
-        _restore(keys.slots, saved, None if shards.paged else blank_of(shards))
+        _restore(keys.slots, saved, None if shards.paged else shards.blank())
         restore_waiting(keys, manifest, entry)
 
 
@@ -191,12 +220,11 @@ def restore_waiting(keys: KeySet, manifest: Manifest, entry: Mapping[str, Any]) 
 
 def add_state_keys(operation: str, table: Table, saved: SavedKeys, adds: bool) -> None:
     """Collective, for an optimizer's state. No key goes, and an unsaved one's state begins anew."""
-    keys, shards = table.ids, table.shards
-    assert isinstance(keys, KeySet)
+    keys, shards = key_set_of(table), table.shards
     with rearranging(operation, keys):
         held = keys.slots.find(saved.keys) >= 0
         if int(held.sum()) < keys.slots.count:
-            keys.renew(shards)
+            shards.renew()
         if adds and not held.all():
             keys.slots.add(saved.keys[~held])
 

@@ -32,7 +32,6 @@ from wholestore.persist.refresh import (
 )
 from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.store.codec import Plain
 from wholestore.store.file_rows import FileRows, RowsOnDisk
 from wholestore.store.table import Table
 from wholestore.tensor.keyed import build_keyed, front_of
@@ -281,10 +280,7 @@ def _open(
 
     def new_table(array: str) -> WholeTensor:
         manifest = checkpoint.manifest
-        codec, keyed = (
-            manifest.codec(array) or Plain(manifest.stored_row(array)),
-            manifest.is_keyed(array),
-        )
+        codec, keyed = manifest.codec(array), manifest.is_keyed(array)
         partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
         if array in on_disk:
 

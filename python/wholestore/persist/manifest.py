@@ -21,7 +21,7 @@ from wholestore.persist.history import tensors_in
 from wholestore.persist.locks import reader_lock
 from wholestore.persist.logs import SavedLog, files_of_log, is_intact
 from wholestore.persist.well_formed import check_arrays, check_objects
-from wholestore.store.codec import Codec, codec_for
+from wholestore.store.codec import Codec, Plain, codec_for
 
 NAME = "manifest.json"
 FORMAT = "wholestore"
@@ -97,8 +97,9 @@ class Manifest:
                 if name.is_absolute() or ".." in name.parts:
                     raise InvalidValueError(f"it lists {name}, which lies outside the checkpoint")
             check_arrays(manifest.arrays, manifest.files)
-            for array in manifest.arrays:
-                manifest.codec(array)
+            for array, entry in manifest.arrays.items():
+                if "codec" in entry:  # any other dtype is refused only if it is read
+                    manifest.codec(array)
             manifest.files_of(manifest.arrays)
             check_objects(manifest.objects, lambda array: manifest.arrays[array]["shape"])
         return manifest
@@ -114,14 +115,13 @@ class Manifest:
 
     def layout(self, array: str) -> tuple[torch.dtype, tuple[int, ...]]:
         """Of its numbers, as `read_array` gives them."""
-        shape = self.arrays[array]["shape"]
-        if (codec := self.codec(array)) is not None:
-            return codec.decoded.dtype, (shape[0], *codec.decoded.shape)
-        return self.stored_row(array).dtype, tuple(shape)
+        row = self.codec(array).decoded
+        return row.dtype, (*self.arrays[array]["shape"][:1], *row.shape)
 
-    def codec(self, array: str) -> Codec | None:
-        if (saved := self.arrays[array].get("codec")) is None:
-            return None
+    def codec(self, array: str) -> Codec:
+        if "codec" not in self.arrays[array]:
+            return Plain(self.stored_row(array))
+        saved = self.arrays[array]["codec"]
         codec = codec_for(saved["name"], RowFormat(torch.float32, tuple(saved["row_shape"])))
         if codec.stored != self.stored_row(array):
             raise InvalidValueError(f"the rows of {array} are not of the size of {codec.name}")

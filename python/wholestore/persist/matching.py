@@ -15,7 +15,7 @@ from wholestore.persist.objects import entry_for
 from wholestore.persist.optimizer_state import as_listed
 from wholestore.persist.reading import Reading
 from wholestore.persist.tree import Array, arrays_in, decode
-from wholestore.tensor.keyed import KeyedTensor, keys_of
+from wholestore.tensor.keyed import KeyedTensor
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 
 
@@ -101,11 +101,11 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
         return False
     differs = misfit if misfits.strict else misfit.replace("cannot fill", "goes into")
     table = table_of(target, array).stand_in()
-    if dtype != target.dtype and table.codec.name is None:
+    if table.codec.casts(dtype):
         misfits.note(differs, "its rows are cast", tolerable)
     if not keyed and shape[0] != len(target):
         misfits.note(differs, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
-    elif keyed and shape[0] > (capacity := keys_of(table).rules.capacity or shape[0]):
+    elif shape[0] > (capacity := table.ids.capacity or shape[0]):
         if misfits.strict and table.frozen:  # it takes a larger one, or is only compared
             return True
         misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"

@@ -26,7 +26,6 @@ from wholestore.persist.data_files import (
 from wholestore.persist.logs import SavedLog
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard, with_rows
-from wholestore.store.codec import Plain
 from wholestore.store.disk_files import Checksums, DiskFiles, Extent
 from wholestore.tensor.create import rows_per_chunk
 
@@ -121,16 +120,14 @@ def written_by(entry: dict[str, Any], rank: int) -> tuple[int, int]:
 
 def read_array(manifest: Manifest, array: str, first: int, target: torch.Tensor) -> None:
     """Fills a contiguous tensor of the array's dtype with its rows from `first` on."""
-    if (codec := manifest.codec(array)) is None:
+    if (codec := manifest.codec(array)).name is None:
         return read_stored(manifest, array, first, target)
     step = rows_per_chunk(codec.decoded.size)
     for done in range(0, len(target), step):
         piece = target[done : done + step]
         stored = host_empty((len(piece), codec.stored.size), torch.uint8)
         read_stored(manifest, array, first + done, stored)
-        numbers = host_empty(piece.shape, torch.float32)
-        codec.decode(Rows.of(cpu_runtime(), stored), torch.arange(len(piece), device=CPU), numbers)
-        piece.copy_(numbers)
+        piece.copy_(codec.numbers(cpu_runtime(), stored))
 
 
 def read_stored(manifest: Manifest, array: str, first: int, target: torch.Tensor) -> None:
@@ -160,7 +157,7 @@ def log_of(manifest: Manifest, array: str) -> SavedLog:
         if "keyed" in entry:
             extents, replaced = extents_of(manifest, entry["keyed"]["held"]["arrays"]["keys"])
             keys = functools.partial(DiskFiles, extents, 8, replaced)
-        codec = manifest.codec(array) or Plain(manifest.stored_row(array))
+        codec = manifest.codec(array)
         manifest.logs[array] = SavedLog(manifest.folder, manifest.files, entry, codec, keys)
     return manifest.logs[array]
 

@@ -41,13 +41,11 @@ class Standing(NamedTuple):
 def raise_frozen_capacities(manifest: Manifest, tables: Mapping[str, Table]) -> None:
     """Of the copies that the folder has outgrown, since those refuse `resize`."""
     for array, table in tables.items():
-        if not (table.frozen and table.keyed):
-            continue
-        keys, count = keys_of(table.stand_in()), manifest.layout(array)[1][0]
-        if count > (keys.rules.capacity or count) and table.origins.follows(
-            manifest.folder, marks_of(manifest.arrays, array)
-        ):
-            keys.raise_capacity(manifest.arrays[array]["keyed"]["capacity"] or count)
+        count = manifest.layout(array)[1][0]
+        is_outgrown = table.frozen and count > (table.stand_in().ids.capacity or count)
+        if is_outgrown and table.origins.follows(manifest.folder, marks_of(manifest.arrays, array)):
+            capacity = manifest.arrays[array]["keyed"]["capacity"] or count
+            keys_of(table.stand_in()).raise_capacity(capacity)
 
 
 def standing_of(job: Job, manifest: Manifest, tables: Mapping[str, Table]) -> Standing:
@@ -85,11 +83,7 @@ def note_origin(manifest: Manifest, array: str, table: Table) -> None:
 def takes_all(manifest: Manifest, array: str, table: Table) -> bool:
     """Whether a load leaves out no row, and rounds only by quantizing."""
     dtype, (count, *_) = manifest.layout(array)
-    if dtype != table.row.dtype and table.codec.name is None:
-        return False
-    if table.keyed:
-        return count <= (keys_of(table.stand_in()).rules.capacity or count)
-    return count == table.count
+    return not table.codec.casts(dtype) and table.stand_in().ids.takes_all(count)
 
 
 def read_deltas(
@@ -122,13 +116,13 @@ class _DeltaReader:
 
     def read(self, steps: Sequence[Step]) -> Delta:
         table, row = self._table, self._manifest.stored_row(self._array)
-        has_keys = table.keyed and not table.is_companion
+        has_usage = table.stand_in().ids.capacity is not None and not table.is_companion
         events, used = list[tuple[bool, RowBlock]](), list[RowBlock]()
         for step in steps:
             events += ((True, block) for block in self._blocks(step["written"], row))
-            if table.keyed:  # also for an optimizer's state, whose earlier rows go with their keys
-                events += ((False, block) for block in self._blocks(step["removed"], _NOTHING))
-            if has_keys and keys_of(table).rules.capacity is not None:
+            # Also for an optimizer's state, whose earlier rows go with their keys.
+            events += ((False, block) for block in self._blocks(step["removed"], _NOTHING))
+            if has_usage:
                 used += self._blocks(step["used"], _NUMBER)
         with self._job.vote("load"):
             if len(steps) > 1:

@@ -1,44 +1,94 @@
 """A saved table's rows, in the form in which the table that takes them stores its own."""
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import torch
 
+from wholestore.device.cpu import Runtime
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidValueError
-from wholestore.memory.rows import Rows
 from wholestore.persist.keyed import SavedKeys
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_stored
+from wholestore.store.codec import Plain
 from wholestore.store.copies import encoded
 from wholestore.store.table import RowBlock, Table
 from wholestore.tensor.create import rows_per_chunk
 
 
-def has_same_codec(manifest: Manifest, array: str, table: Table) -> bool:
-    saved = manifest.codec(array)
-    return table.codec.name == (saved and saved.name)
+class SavedIds(Protocol):
+    """Those of a saved table that are this rank's."""
+
+    @property
+    def ids(self) -> range | torch.Tensor: ...
+
+    def covers(self, table: Table) -> bool:
+        """Whether a load leaves none of the table's rows as it is."""
+
+    def held_by(self, table: Table) -> "SavedIds":
+        """Those that have a row there."""
+
+    def includes(self, table: Table, ids: torch.Tensor) -> torch.Tensor:
+        """For any of the saved ids, on the host, whether each is among those that it holds."""
+
+    def place_in(self, table: Table) -> tuple[int, torch.Tensor] | None:
+        """The first of their saved rows and the table's memory, if both have them in one run."""
+
+    def blocks(
+        self, runtime: Runtime, read: Callable[[range], torch.Tensor], step: int
+    ) -> Iterator[RowBlock]:
+        """Their rows, for which `read` gives at most `step` of the saved ones at a time."""
+
+
+class SavedRange(NamedTuple):
+    """As `SavedIds`."""
+
+    ids: range
+    total: int  # of all ranks
+
+    @classmethod
+    def of(cls, manifest: Manifest, array: str, table: Table) -> "SavedRange":
+        total = manifest.layout(array)[1][0]
+        return cls(range(total)[slice(*table.row_range)], total)
+
+    def covers(self, table: Table) -> bool:
+        return self.total >= table.count
+
+    def held_by(self, table: Table) -> "SavedRange":
+        return self
+
+    def includes(self, table: Table, ids: torch.Tensor) -> torch.Tensor:
+        return (self.ids.start <= ids) & (ids < self.ids.stop)
+
+    def place_in(self, table: Table) -> tuple[int, torch.Tensor] | None:
+        view = table.stored_view(table.ids.listing())
+        return None if view is None else (self.ids.start, view[: len(self.ids)])
+
+    def blocks(
+        self, runtime: Runtime, read: Callable[[range], torch.Tensor], step: int
+    ) -> Iterator[RowBlock]:
+        for first in range(0, len(self.ids), step):
+            yield RowBlock(span := self.ids[first : first + step], read(span))
 
 
 def as_stored(manifest: Manifest, array: str, table: Table, block: RowBlock) -> Iterator[RowBlock]:
     """From rows as they were saved. Only a cast is left to `Table.put`."""
-    if has_same_codec(manifest, array, table):
+    if (saved := manifest.codec(array)).name == table.codec.name:
         return iter([block])
-    if (saved := manifest.codec(array)) is not None:
-        runtime, count = table.runtime, len(block.rows)
-        numbers = runtime.empty((count, *saved.decoded.shape), saved.decoded.dtype)
-        places = torch.arange(count, device=runtime.device)
-        saved.decode(Rows.of(runtime, runtime.upload(block.rows)), places, numbers)
-        block = RowBlock(block.ids, numbers)
-    return encoded(table, [block])
+    return encoded(table, [RowBlock(block.ids, saved.numbers(table.runtime, block.rows))])
 
 
-def saved_blocks(
-    manifest: Manifest, array: str, table: Table, keys: SavedKeys | None
-) -> Iterator[RowBlock]:
-    """This rank's."""
-    for block in _as_saved(manifest, array, table, keys):
+def saved_blocks(manifest: Manifest, array: str, table: Table, own: SavedIds) -> Iterator[RowBlock]:
+    row = manifest.stored_row(array)
+
+    def read(span: range) -> torch.Tensor:
+        rows = host_empty((len(span), *row.shape), row.dtype)
+        read_stored(manifest, array, span.start, rows)
+        return rows
+
+    step = rows_per_chunk(64 + max(row.size, table.row.size))
+    for block in own.blocks(table.runtime, read, step) if row.size else ():
         yield from as_stored(manifest, array, table, block)
 
 
@@ -46,10 +96,12 @@ def holds_saved_rows(manifest: Manifest, array: str, table: Table) -> bool:
     """This rank's, of a table that cannot be filled."""
     if table.count != manifest.layout(array)[1][0]:
         return False
-    keys = None
-    if table.keyed:
-        keys = SavedKeys.read(table.job, manifest, manifest.arrays[array]["keyed"]["held"])
-    for ids, rows in saved_blocks(manifest, array, table, keys):
+    own: SavedIds = (
+        SavedKeys.read(table.job, manifest, manifest.arrays[array]["keyed"]["held"])
+        if table.keyed
+        else SavedRange.of(manifest, array, table)
+    )
+    for ids, rows in saved_blocks(manifest, array, table, own):
         if isinstance(ids, range):
             ids = torch.arange(ids.start, ids.stop, device=table.runtime.device)
         slots = table.ids.slots_of(ids)
@@ -58,40 +110,12 @@ def holds_saved_rows(manifest: Manifest, array: str, table: Table) -> bool:
     return True
 
 
-def check_numbers(manifest: Manifest, array: str, table: Table, keys: SavedKeys | None) -> None:
+def check_numbers(manifest: Manifest, array: str, table: Table, own: SavedIds) -> None:
     """Raises for those that the table's dtype or codec cannot hold."""
-    quantizes = table.codec.name is not None and not has_same_codec(manifest, array, table)
-    dtype = table.row.dtype
-    if not (quantizes or (dtype != manifest.layout(array)[0] and dtype.is_floating_point)):
+    saved, dtype = manifest.codec(array), table.row.dtype
+    if table.codec in (saved, Plain(saved.decoded)) or not dtype.is_floating_point:
         return
-    for _, rows in saved_blocks(manifest, array, table, keys):  # which raises as it quantizes
-        sizes = rows[: 0 if quantizes else None].double().abs_()
+    for _, rows in saved_blocks(manifest, array, table, own):  # which raises as it quantizes
+        sizes = rows[: len(rows) * rows.is_floating_point()].double().abs_()
         if ((sizes > torch.finfo(dtype).max) & sizes.isfinite()).any():
             raise InvalidValueError(f"{array} has numbers that {dtype} cannot hold")
-
-
-def _as_saved(
-    manifest: Manifest, array: str, table: Table, keys: SavedKeys | None
-) -> Iterator[RowBlock]:
-    row, count = manifest.stored_row(array), manifest.layout(array)[1][0]
-    step, runtime = rows_per_chunk(64 + max(row.size, table.row.size)), table.runtime
-
-    def read(span: range) -> torch.Tensor:
-        read_stored(
-            manifest, array, span.start, rows := host_empty((len(span), *row.shape), row.dtype)
-        )
-        return rows
-
-    if keys is None:
-        own = range(count)[slice(*table.row_range)]
-        for first in range(0, len(own) if row.size else 0, step):
-            yield RowBlock(span := own[first : first + step], read(span))
-        return
-    firsts = torch.arange(0, count + step, step, device=runtime.device)
-    bounds = torch.searchsorted(keys.places, firsts).tolist()
-    for low, high in itertools.pairwise(bounds):
-        if low < high and row.size:
-            places = keys.places[low:high]
-            rows = read(span := range(int(places[0]), int(places[-1]) + 1))
-            chosen = Rows.of(runtime, runtime.upload(rows)).take(places - span.start)
-            yield RowBlock(keys.keys[low:high], chosen)

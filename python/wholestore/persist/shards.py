@@ -32,9 +32,7 @@ class Shard:
             return cls(_layout(array.dtype, array.shape), 0, len(rows), rows)
         table = table_of(array, "table")
         row, listing, shards = table.codec.stored, table.ids.listing(), table.shards
-        layout = _layout(row.dtype, (len(array), *row.shape))
-        if table.codec.name:
-            layout["codec"] = {"name": table.codec.name, "row_shape": list(table.row.shape)}
+        layout = _layout(row.dtype, (len(array), *row.shape)) | table.codec.description()
         first, view = table.row_range[0], table.stored_view(listing)
         if view is not None:
             return cls(layout, first, listing.size, view, None, table.keyed)

@@ -2,16 +2,17 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Protocol
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import torch
 
 from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.checks import one_of
+from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import RowFormat, check_cast
 from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE, Rows
@@ -20,6 +21,17 @@ _LARGEST_FP8 = torch.finfo(torch.float8_e4m3fn).max
 
 
 class Codec(Protocol):
+    @property
+    def why_read_only(self) -> str | None: ...
+
+    @property
+    def in_kernels(self) -> bool:
+        """Whether the pooling kernels read the stored rows. Otherwise `decode` comes first."""
+
+    @property
+    def kind(self) -> constants.Codec | None:
+        """How those kernels decode them, if they have to."""
+
     @property
     def name(self) -> str | None:
         """As in a checkpoint. Rows with one cannot be written or viewed as numbers."""
@@ -36,11 +48,21 @@ class Codec(Protocol):
     def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
         """`stored.gather`, of the numbers that the bytes stand for."""
 
+    def numbers(self, runtime: Runtime, stored: torch.Tensor) -> torch.Tensor:
+        """All of these rows, decoded on the runtime's device if there is anything to decode."""
+
+    def casts(self, dtype: torch.dtype) -> bool:
+        """Whether storing such numbers is a cast."""
+
+    def description(self) -> dict[str, Any]:
+        """What it adds to its table's entry in a manifest."""
+
 
 @dataclass(frozen=True)
 class Plain:
     stored: RowFormat
-    name = None
+    name = why_read_only = kind = None
+    in_kernels = True
 
     @property
     def decoded(self) -> RowFormat:
@@ -52,13 +74,50 @@ class Plain:
     def decode(self, stored: Rows, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
         stored.gather(ids, out, skips)
 
+    def numbers(self, runtime: Runtime, stored: torch.Tensor) -> torch.Tensor:
+        return stored
+
+    def casts(self, dtype: torch.dtype) -> bool:
+        return dtype != self.stored.dtype
+
+    def description(self) -> dict[str, Any]:
+        return {}
+
+
+class Coded:
+    """What all other codecs share. One adds `name`, `shape`, `stored`, `encode` and `decode`."""
+
+    shape: tuple[int, ...]  # of a row
+    why_read_only, in_kernels = "is quantized", False
+
+    @cached_property
+    def kind(self) -> constants.Codec | None:
+        return None
+
+    @cached_property
+    def decoded(self) -> RowFormat:
+        return RowFormat(torch.float32, self.shape)
+
+    def numbers(self: Codec, runtime: Runtime, stored: torch.Tensor) -> torch.Tensor:
+        out = runtime.empty((len(stored), *self.decoded.shape), self.decoded.dtype)
+        places = torch.arange(len(stored), device=runtime.device)
+        self.decode(Rows.of(runtime, runtime.upload(stored)), places, out)
+        return out
+
+    def casts(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def description(self: Codec) -> dict[str, Any]:
+        return {"codec": {"name": self.name, "row_shape": list(self.decoded.shape)}}
+
 
 @dataclass(frozen=True)
-class Quantized:
+class Quantized(Coded):
     """The row-wise formats, which the kernels decode."""
 
     name: str
     shape: tuple[int, ...]  # of a row, whose numbers share one scale
+    in_kernels = True
 
     @cached_property
     def width(self) -> int:
@@ -67,10 +126,6 @@ class Quantized:
     @cached_property
     def kind(self) -> constants.Codec:
         return constants.Codec[self.name.upper()]
-
-    @cached_property
-    def decoded(self) -> RowFormat:
-        return RowFormat(torch.float32, self.shape)
 
     @cached_property
     def stored(self) -> RowFormat:
@@ -113,7 +168,7 @@ class Quantized:
 
 
 @dataclass(frozen=True)
-class BlockFp8:
+class BlockFp8(Coded):
     """A scale for each `block` numbers. A row is so many short `fp8` rows, one after another."""
 
     shape: tuple[int, ...]
@@ -130,10 +185,6 @@ class BlockFp8:
     @cached_property
     def of_block(self) -> Quantized:
         return Quantized("fp8", (self.block,))
-
-    @cached_property
-    def decoded(self) -> RowFormat:
-        return RowFormat(torch.float32, self.shape)
 
     @cached_property
     def stored(self) -> RowFormat:
@@ -191,20 +242,28 @@ def _encode_fp8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 _ENCODERS = {"int8": _encode_int8, "int4": _encode_int4, "fp8": _encode_fp8}
 
-FORMATS = tuple(_ENCODERS)
+# By the names that users give, what makes a codec for rows of a shape.
+CODECS: dict[str, Callable[[tuple[int, ...]], Codec]] = {
+    name: partial(Quantized, name) for name in _ENCODERS
+}
+FORMATS = tuple(CODECS)
+
+
+def codec_or_plain(name: str | None, row: RowFormat) -> Codec:
+    return Plain(row) if name is None else codec_for(name, row)
 
 
 def codec_for(name: str, row: RowFormat) -> Codec:
     in_blocks = re.fullmatch("fp8/([1-9][0-9]{0,9})", name) if isinstance(name, str) else None
     if not in_blocks:
-        one_of("the format", name, FORMATS)
+        one_of("the format", name, tuple(CODECS))
     if not row.dtype.is_floating_point:
         raise InvalidTypeError(f"only floating-point rows can be quantized, not {row.dtype}")
     check_cast(row.dtype, torch.float32)
     if row.size == 0:
         raise InvalidValueError(f"rows of shape {row.shape} hold nothing to quantize")
     if not in_blocks:
-        return Quantized(name, row.shape)
+        return CODECS[name](row.shape)
     if (width := math.prod(row.shape)) % (block := int(in_blocks[1])):
         raise InvalidValueError(f"rows of {width} numbers cannot be cut into blocks of {block}")
     return fp8_in_blocks(row.shape, width // block)

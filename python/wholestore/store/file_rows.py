@@ -12,8 +12,7 @@ from wholestore.device.host import CPU, copy_into, host_empty
 from wholestore.device.select import cpu_runtime
 from wholestore.errors import InvalidValueError
 from wholestore.memory.row_format import RowFormat, check_dtype
-from wholestore.memory.rows import Rows
-from wholestore.store.codec import Codec, Plain, codec_for
+from wholestore.store.codec import Codec, Plain, codec_or_plain
 from wholestore.store.disk_files import Checksums, DiskFiles, Extent
 
 
@@ -92,14 +91,10 @@ class FileRows:
     def read_numbers(self, ids: torch.Tensor, out: torch.Tensor) -> None:
         """`read`, decoded and cast to the dtype of `out`."""
         row = self.codec.stored
-        if self.codec.name is None and out.dtype == row.dtype:
+        if out.dtype == row.dtype == self.codec.decoded.dtype:
             return self.read(ids, out)
         self.read(ids, stored := host_empty((len(ids), *row.shape), row.dtype))
-        if self.codec.name is None:
-            copy_into(out, stored)
-        else:
-            places = torch.arange(len(ids), device=CPU)
-            self.codec.decode(Rows.of(cpu_runtime(), stored), places, out)
+        copy_into(out, self.codec.numbers(cpu_runtime(), stored))
 
     def _read_scales(self, scales: Scales, ids: torch.Tensor) -> torch.Tensor:
         if scales.shared:
@@ -142,5 +137,4 @@ class FileRows:
         if (entry := described.get("scales")) is not None:
             scale_row, scale_extents = located(entry)
             scales = Scales(scale_row, entry["shared"], scale_extents)
-        codec = Plain(row) if described["codec"] is None else codec_for(described["codec"], row)
-        return cls(codec, extents, (), scales)
+        return cls(codec_or_plain(described["codec"], row), extents, (), scales)

@@ -5,7 +5,7 @@ Slots are numbered across all ranks. Among them, and never among ids, -1 stands 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 
@@ -21,8 +21,12 @@ from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import allocate
 from wholestore.store.cache import Cache
 from wholestore.store.cached import CachedSource
+from wholestore.store.paged.base import Base
 from wholestore.store.shards import MemoryShards, Shards
 from wholestore.store.source import Plan, RowSource
+
+if TYPE_CHECKING:
+    from wholestore.store.keyed.slots import Follower
 
 # Ids that have reached their owner, or their slots in its shard, each with its values.
 Arrived = Sequence[tuple[torch.Tensor, torch.Tensor]]
@@ -58,6 +62,7 @@ class Listing(NamedTuple):
 
 class Ids(Protocol):
     keyed: bool  # whether any int64 is an id, and a write may add one
+    lowest: int  # of the ids that are more than padding
     changes: int  # counts the calls that have added or removed some
     clock: int  # counts those that have noted their use
 
@@ -67,6 +72,23 @@ class Ids(Protocol):
     @property
     def partition(self) -> Partition:
         """How many each rank owns."""
+
+    @property
+    def slot_ranges(self) -> Partition:
+        """The slots that each rank may come to fill."""
+
+    @property
+    def capacity(self) -> int | None:
+        """The most that it may have, where ids come and go and are limited."""
+
+    def takes_all(self, count: int) -> bool:
+        """Whether a load of so many rows leaves it with just those."""
+
+    def add_follower(self, follower: "Follower") -> None:
+        """It hears of the ids that come and go."""
+
+    def initial_rows(self, row: RowFormat) -> Base:
+        """What a table's rows are until they are written."""
 
     def listing(self, whole: bool = False, ascending: bool = False) -> Listing:
         """This rank's ids, or on a mapped table all ranks'."""
@@ -114,10 +136,21 @@ class Ids(Protocol):
 class RangeIds:
     """The numbers from 0 on, each of which is its own slot."""
 
-    keyed, changes, clock = False, 0, 0
+    keyed, lowest, changes, clock = False, 0, 0, 0
+    capacity = None
 
     def __init__(self, job: Job, partition: Partition) -> None:
         self._job, self.partition, self.count = job, partition, partition.rows
+        self.slot_ranges = partition
+
+    def takes_all(self, count: int) -> bool:
+        return count == self.count
+
+    def add_follower(self, follower: "Follower") -> None:
+        pass
+
+    def initial_rows(self, row: RowFormat) -> Base:
+        return Base()
 
     def listing(self, whole: bool = False, ascending: bool = False) -> Listing:
         first, end = (0, self.count) if whole else self.partition.range_of(self._job.rank)

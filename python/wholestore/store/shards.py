@@ -1,13 +1,15 @@
 """The second part of a table: where the bytes of a slot lie."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 
 from wholestore.bindings.constants import TALLY_SHAPE
-from wholestore.bindings.rows import PartitionView, TableView
+from wholestore.bindings.rows import PartitionView, TableView, fill_normal
 from wholestore.comm.job import Job
 from wholestore.device.host import copy_into, typed
 from wholestore.errors import InvalidTypeError
@@ -15,12 +17,17 @@ from wholestore.exchange.meter import Meter
 from wholestore.memory.additions import Additions, LockPath, TableLock
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.memory.row_format import RowFormat, element_of
+from wholestore.memory.row_format import BYTES, RowFormat, element_of
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import Block, Segments, Storage, map_in_worker
 from wholestore.store.mapped import MappedSource
 from wholestore.store.source import RowSource
+
+if TYPE_CHECKING:
+    from wholestore.store.paged.base import Base
+
+_DRAWN_NUMBERS = 2**23  # at a time, where they cannot be drawn in place
 
 
 class Shards:
@@ -85,9 +92,31 @@ class Shards:
     def abandon(self) -> None:
         """Their table could not be made. Frees what others need, though a traceback keeps them."""
 
+    def blank(self) -> object:
+        """What stands for them in a change of keys."""
+        return self
+
     def renew(self) -> None:
-        """Of shards that follow keys by themselves: every key gets the row of a new one."""
+        """For keys: each gets the row of a new one."""
         raise NotImplementedError
+
+    def discard(self) -> None:
+        """A hint that all of this rank's rows are about to be replaced."""
+
+    def take_over(self, base: "Base") -> bool:
+        """Whether its rows have become those of the base, without being written."""
+        return False
+
+    def fill_normal(self, seed: int, deviation: float) -> None:
+        """This rank's numbered rows. Each depends on the seed and its id alone."""
+        runtime, row, own = self.job.runtime, self.row, range(self._end - self.first)
+        dtype = torch.float32 if element_of(row.dtype) == BYTES else row.dtype
+        for start in range(0, len(own), step := _DRAWN_NUMBERS // math.prod(row.shape) + 1):
+            slots = own[start : start + step]
+            rows = runtime.empty((len(slots), *row.shape), dtype)
+            view = Rows.of(runtime, rows).view
+            fill_normal(runtime.backend, view, seed, self.first + start, deviation)
+            self.store(slots, rows)
 
     def page_in(self, ids: torch.Tensor) -> None:
         """Before a write, for keys or else this rank's slots. It raises if they do not fit."""
@@ -165,6 +194,11 @@ class MemoryShards(Shards):
             self._map(slots.rows, storage, 0, storage.origins)
         else:
             self._map(slots.rows * self.direct, storage, storage.blocks[0].address, None)
+
+    def fill_normal(self, seed: int, deviation: float) -> None:
+        if element_of(self.row.dtype) == BYTES:
+            return super().fill_normal(seed, deviation)
+        fill_normal(self.job.runtime.backend, self.own.view, seed, self.first, deviation)
 
     def on_host(self, slots: torch.Tensor) -> torch.Tensor:
         rows = self._storage.blocks[0].raw.view(self.slots.rows, self.row.size)[slots]

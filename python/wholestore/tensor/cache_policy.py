@@ -9,7 +9,6 @@ from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.budget import require_memory
 from wholestore.store.cache import Cache
 from wholestore.store.keyed.cached import HASHES, with_key
-from wholestore.store.keyed.keys import Keys
 from wholestore.store.table import Caching, Table
 
 _BOOKKEEPING_BYTES = 24  # for each row
@@ -54,8 +53,7 @@ def set_policy(table: Table, operation: str, policy: CachePolicy | None) -> None
         at_owner = table.caching.at_owner
         rows = 0 if policy is None else policy.rows
         if policy is not None and policy.ratio is not None:
-            capacity = table.ids.rules.capacity if isinstance(table.ids, Keys) else None
-            rows = min(round(policy.ratio * (capacity or table.count)), MAX_IDS)
+            rows = min(round(policy.ratio * (table.ids.capacity or table.count)), MAX_IDS)
         vote.signature = f"table {table.number}, a cache of {rows} rows"
     _install(table, operation, rows or 0, at_owner)
 

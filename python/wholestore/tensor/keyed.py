@@ -187,6 +187,11 @@ def front_of(table: Table) -> WholeTensor:
     return (KeyedTensor if table.keyed else WholeTensor)(table)
 
 
+def given_ids(tensor: WholeTensor, ids: ArrayLike) -> ArrayLike:
+    """What a user has passed as its ids, ready for `as_ids`."""
+    return tensor._given(ids)  # noqa: SLF001
+
+
 def hash_keys(strings: Iterable[str | bytes]) -> torch.Tensor:
     """An int64 key for each string, which is the same in every process and release.
 

@@ -48,10 +48,10 @@ def _list(manifest: Manifest, title: str, entry: dict[str, Any]) -> None:
 
 
 def _describe(manifest: Manifest, array: str) -> str:
-    entry, codec = manifest.arrays[array], manifest.codec(array)
+    entry = manifest.arrays[array]
     text = f"{entry['dtype']}, {entry['shape']}"
-    if codec is not None:
-        text = f"float32 quantized to {codec.name}, {list(manifest.layout(array)[1])}"
+    if "codec" in entry:
+        text = f"float32 quantized to {entry['codec']['name']}, {list(manifest.layout(array)[1])}"
     if manifest.is_keyed(array):
         text += f", by the keys in {entry['keyed']['held']['arrays']['keys']}"
     changed = sum(change["count"] for change in entry.get("changes", ()))

@@ -24,7 +24,6 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.storage import map_sealed
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.store.codec import Plain
 from wholestore.store.ids import Ids, RangeIds
 from wholestore.store.keyed.keys import FixedKeys, KeyRules
 from wholestore.store.shards import MemoryShards, Shards
@@ -75,7 +74,7 @@ def attach(comm: Communicator, name: str, *, names: Iterable[str] | None = None)
 
     # Only now that no rank can fail, since all must number their tables alike.
     for array, (ids, shards) in parts.items():
-        arrays[array] = front_of(Table(job, ids, shards, catalog.codec(array) or Plain(shards.row)))
+        arrays[array] = front_of(Table(job, ids, shards, catalog.codec(array)))
     with Explaining("attach"):
         states = {key: decode(e["value"], lambda _, a: arrays[a]) for key, e in objects.items()}
         return {key: saved_kind(objects[key]).make(state) for key, state in states.items()}

@@ -11,7 +11,7 @@ from wholestore.memory.row_format import RowFormat, check_dtype
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in
 from wholestore.persist.well_formed import check_key_rules, check_objects, checked_size, require
-from wholestore.store.codec import Codec, codec_for
+from wholestore.store.codec import Codec, codec_or_plain
 from wholestore.store.keyed.directory import BUCKET
 
 PROTOCOL = 3
@@ -42,16 +42,13 @@ class Catalog:
     def shape(self, array: str) -> list[int]:
         return self.arrays[array][1]
 
-    def codec(self, array: str) -> Codec | None:
-        name = self.codecs.get(array)
-        row = RowFormat(torch.float32, tuple(self.shape(array)[1:]))
-        return None if name is None else codec_for(name, row)
+    def codec(self, array: str) -> Codec:
+        row = RowFormat(self.dtype(array), tuple(self.shape(array)[1:]))
+        return codec_or_plain(self.codecs.get(array), row)
 
     def row(self, array: str) -> RowFormat:
         """As it is stored."""
-        if (codec := self.codec(array)) is not None:
-            return codec.stored
-        return RowFormat(self.dtype(array), tuple(self.shape(array)[1:]))
+        return self.codec(array).stored
 
     def size(self, array: str) -> int:
         return math.prod(self.shape(array)[:1]) * self.row(array).size

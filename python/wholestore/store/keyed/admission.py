@@ -17,7 +17,7 @@ from wholestore.exchange.keys import Announcement, KeyBatch, KeyRoute, arrived_k
 from wholestore.exchange.owners import Owners
 from wholestore.store.ids import Arrived, PrepareWrite
 from wholestore.store.keyed.holds import Hold, Holds
-from wholestore.store.keyed.key_set import KeySet, changing
+from wholestore.store.keyed.key_set import KeySet, changing, key_set_of
 from wholestore.store.keyed.slots import group_of
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
@@ -195,8 +195,7 @@ def set_capacity(table: Table, capacity: int | None) -> None:
     with job.vote(operation) as vote:
         table.writable()
         capacity = None if capacity is None else whole_number("rows", capacity, 1)
-        key_set = table.ids
-        assert isinstance(key_set, KeySet)
+        key_set = key_set_of(table)
         vote.signature, admission = f"{table.name}, {capacity}", Admission(job, vote, WRITE)
         slots, rules, before = key_set.slots, key_set.rules, key_set.usage
         usage = None if capacity is None else before or slots.new_usage()

@@ -1,10 +1,10 @@
 """Keys that come and go, which a table and its optimizer's state share."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -25,10 +25,13 @@ from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
 from wholestore.store.keyed import usage
 from wholestore.store.keyed.directory import Directory, Index
 from wholestore.store.keyed.holds import Holds
-from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys
+from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys, deviation_of
 from wholestore.store.keyed.shards import GrowingShards
-from wholestore.store.keyed.slots import Column, KeySlots
+from wholestore.store.keyed.slots import Column, Follower, KeySlots
 from wholestore.store.shards import Shards
+
+if TYPE_CHECKING:
+    from wholestore.store.table import Table
 
 Told = Outcome[list[list[int]]]
 
@@ -109,6 +112,13 @@ class KeySet(Keys):
     def usage(self) -> Column | None:
         return self.slots.usage
 
+    @property
+    def waiting(self) -> KeySlots | None:
+        return self.slots.waiting
+
+    def add_follower(self, follower: Follower) -> None:
+        self.slots.add_follower(follower)
+
     def directory(self) -> Directory:
         self.check_usable()
         return self._of_ranks or self.slots.directory
@@ -129,7 +139,7 @@ class KeySet(Keys):
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
         from wholestore.store.keyed.admission import writer  # which works on this class
 
-        return writer(self, vote, blank_of(shards))
+        return writer(self, vote, shards.blank())
 
     def allocate(
         self, operation: str, placement: Placement, row: RowFormat, value: float | None
@@ -145,7 +155,7 @@ class KeySet(Keys):
             self.slots.add_column(column)
             if value:
                 self.slots.reset(column)
-            self._shards.add(shards := GrowingShards(self.job, placement, column))
+            self._shards.add(shards := GrowingShards(self.job, placement, column, self.slots))
             if value is None:
                 self._rows = weakref.ref(shards)
             self._follow()
@@ -184,17 +194,10 @@ class KeySet(Keys):
         """The ranks were out of step, and have dropped their gradients."""
         self.slots.step_began = 0
 
-    def renew(self, shards: Shards) -> None:
-        """Every key gets the row of a new one."""
-        if isinstance(shards, GrowingShards):
-            self.slots.reset(shards.column)
-        else:
-            shards.renew()
-
     def reseed(self, seed: int, shards: Shards) -> None:
         """Every key gets the row of a new one, and the padding key zeros."""
         self.seed = seed
-        self.renew(shards)
+        shards.renew()
         if self.padding is not None:
             slot = self.slots.find(self.slots.keys.new_tensor([self.padding]))
             zeros = self.job.runtime.empty((1, *shards.row.shape), shards.row.dtype)
@@ -252,16 +255,10 @@ class KeySet(Keys):
         self.tell_dependents()
 
 
-def blank_of(shards: Shards) -> object:
-    """What stands for them in a change."""
-    return shards.column if isinstance(shards, GrowingShards) else shards
-
-
-def deviation_of(row: RowFormat) -> float:
-    """That of the rows that `create_embedding` gives."""
-    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
-        return 0
-    return float((math.prod(row.shape) * (2 if row.dtype.is_complex else 1)) ** -0.5)
+def key_set_of(table: "Table") -> KeySet:
+    keys = table.ids
+    assert isinstance(keys, KeySet)
+    return keys
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +29,8 @@ from wholestore.store.cached import CachedSource
 from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
 from wholestore.store.keyed.cached import CachedByKey
 from wholestore.store.keyed.directory import BUCKET, Directory, Index, buckets_for
-from wholestore.store.keyed.slots import Column
+from wholestore.store.keyed.slots import Column, Follower, KeySlots
+from wholestore.store.paged.base import Base
 from wholestore.store.shards import Shards
 from wholestore.store.source import Plan, ReadOnly, RowSource
 
@@ -66,7 +68,7 @@ class _InLedger(Generic[Value]):
 class Keys:
     """What all keys have in common, as `Ids`."""
 
-    keyed = True
+    keyed, lowest = True, -(2**63)
     frozen = False  # whether the table whose keys they are is
     repeated_by = -1  # the last `backward` that repeated a lookup
     changes = _InLedger[int]()
@@ -96,6 +98,30 @@ class Keys:
         if key != self.ledger.padding:
             self.ledger.padding = key
             self.tell_dependents()
+
+    @property
+    def waiting(self) -> KeySlots | None:
+        """This rank's keys that await admission, if any have to."""
+        return None
+
+    @property
+    def slot_ranges(self) -> Partition:
+        return slots_of_ranks(self.job)
+
+    @property
+    def capacity(self) -> int | None:
+        return self.rules.capacity
+
+    def takes_all(self, count: int) -> bool:
+        return count <= (self.capacity or count)
+
+    def add_follower(self, follower: Follower) -> None:
+        pass
+
+    def initial_rows(self, row: RowFormat) -> Base:
+        """A new key has the row that `create_embedding` would give that id."""
+        deviation = deviation_of(row)
+        return Base(seed=self.seed, deviation=deviation) if deviation else Base()
 
     @property
     def events(self) -> Counter[str]:
@@ -279,3 +305,10 @@ def keys_of(table: "Table") -> Keys:
 
 def slots_of_ranks(job: Job) -> Partition:
     return Partition.even(job.size * SLOTS_OF_RANK, job.size)
+
+
+def deviation_of(row: RowFormat) -> float:
+    """That of the rows that `create_embedding` gives."""
+    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
+        return 0
+    return float((math.prod(row.shape) * (2 if row.dtype.is_complex else 1)) ** -0.5)

@@ -11,7 +11,7 @@ from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.store.keyed.admission import Admission, Arrival, announce
-from wholestore.store.keyed.key_set import KeySet
+from wholestore.store.keyed.key_set import key_set_of
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
 
@@ -32,8 +32,7 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
     job = table.job
     with job.section("remove"), job.moving_keys("remove"):
         with job.vote("remove") as vote:
-            vote.signature, keys, key_set = table.name, check(), table.ids
-            assert isinstance(key_set, KeySet)
+            vote.signature, keys, key_set = table.name, check(), key_set_of(table)
             job.runtime.before_write()
             plan = Plan(vote)
             batch = announce(plan, table.exchange.owners, KeyBatch(keys))
@@ -45,8 +44,7 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
 def _ask_owners(table: Table, operation: str, check: Callable[[], torch.Tensor]) -> torch.Tensor:
     job = table.job
     with job.vote(operation) as vote:
-        vote.signature, keys, key_set = table.name, check(), table.ids
-        assert isinstance(key_set, KeySet)
+        vote.signature, keys, key_set = table.name, check(), key_set_of(table)
         key_set.slots.check_intact()
 
         def read_own(own: torch.Tensor, flags: torch.Tensor) -> None:

@@ -15,7 +15,7 @@ from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import Block
 from wholestore.store.keyed.keys import slots_of_ranks
-from wholestore.store.keyed.slots import Column
+from wholestore.store.keyed.slots import Column, KeySlots
 from wholestore.store.shards import Shards
 
 
@@ -46,9 +46,9 @@ class _ByRank(Shards):
 class GrowingShards(_ByRank):
     """A column of a `KeySet`, which tells it to `follow` after each change."""
 
-    def __init__(self, job: Job, placement: Placement, column: Column) -> None:
+    def __init__(self, job: Job, placement: Placement, column: Column, keys: KeySlots) -> None:
         super().__init__(job, placement, column.row)
-        self.column = column
+        self.column, self._keys = column, keys
         self.shared = SharedRows(job, placement.location, column) if self.direct else None
 
     def follow(self, room: int, keys: torch.Tensor) -> None:
@@ -60,6 +60,12 @@ class GrowingShards(_ByRank):
         self.own.view = view
         if self.shared is not None:
             self.map_blocks(self.shared.blocks())
+
+    def blank(self) -> object:
+        return self.column
+
+    def renew(self) -> None:
+        self._keys.reset(self.column)
 
     def blocks(self) -> list[Block]:
         return [self.column.block]

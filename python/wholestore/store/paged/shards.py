@@ -21,8 +21,6 @@ from wholestore.memory.placement import Allocator, Place, Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.ids import Ids
-from wholestore.store.keyed.key_set import KeySet, deviation_of
-from wholestore.store.keyed.keys import slots_of_ranks
 from wholestore.store.keyed.slots import Change
 from wholestore.store.paged.base import Base
 from wholestore.store.paged.folder import WorkingFolder
@@ -82,8 +80,8 @@ class _DiskAllocator:
         with ExitStack() as on_failure:
             with job.vote(operation):
                 budget = self._budget_of(job)
-                most = MAX_IDS if ids.keyed else ids.partition.counts[job.rank]
-                column = Column(job.runtime, row, _base_of(ids, row))
+                most = ids.slot_ranges.counts[job.rank]
+                column = Column(job.runtime, row, ids.initial_rows(row))
                 pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
                 on_failure.callback(pages.close)
                 job.tables.add(pages)
@@ -114,14 +112,13 @@ class PagedShards(Shards):
     in_memory, paged = False, True
 
     def __init__(self, job: Job, place: Allocator, ids: Ids, pages: Pages, column: Column) -> None:
-        slots = slots_of_ranks(job) if ids.keyed else ids.partition
-        super().__init__(job, Placement("distributed", place.name, place=place), slots, column.row)
+        placement = Placement("distributed", place.name, place=place)
+        super().__init__(job, placement, ids.slot_ranges, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
         self._ids = ids
         self._own = self._stored_to = _PagedSource(ids, pages, column)
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
-        if isinstance(ids, KeySet):
-            ids.slots.add_follower(self)
+        ids.add_follower(self)
 
     def follow(self, change: Change) -> None:
         """A key that comes back begins anew."""
@@ -186,6 +183,12 @@ class PagedShards(Shards):
         """This rank's rows become the base's, or by default new ones, and take no disk."""
         self.pages.renew(self.column, base or self._new_rows())
 
+    def discard(self) -> None:
+        self.renew()
+
+    def fill_normal(self, seed: int, deviation: float) -> None:
+        self.renew(Base(seed=seed, deviation=deviation))
+
     def take_over(self, base: Base) -> bool:
         """`renew`, unless new keys or a new optimizer's state would then begin wrongly."""
         if self._ids.keyed or not self.pages.is_first(self.column):
@@ -196,17 +199,10 @@ class PagedShards(Shards):
     def _new_rows(self) -> Base:
         if not self.pages.is_first(self.column):
             return self.column.base
-        return _base_of(self._ids, self.row)
+        return self._ids.initial_rows(self.row)
 
     def for_worker(self) -> NoReturn:
         raise self._no_workers("only its rank knows where the rows lie")
-
-
-def _base_of(ids: Ids, row: RowFormat) -> Base:
-    """Zeros, but a new key has the row that `create_embedding` would give that id."""
-    if not isinstance(ids, KeySet) or not (deviation := deviation_of(row)):
-        return Base()
-    return Base(seed=ids.seed, deviation=deviation)
 
 
 def _by_key(keys: torch.Tensor) -> Wanted:
