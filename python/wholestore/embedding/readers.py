@@ -12,15 +12,21 @@ from wholestore.bindings.pooling import FeaturePlan, PackedCall
 from wholestore.bindings.rows import TableView
 from wholestore.exchange.bags import BagFetch, BagRoute
 from wholestore.exchange.fetch import Fetch, Served
-from wholestore.exchange.keys import KeyBatch, KeyRoute
+from wholestore.exchange.keys import KeyBatch
 from wholestore.exchange.route import Route
 from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
 from wholestore.store.codec import Plain, Quantized
 from wholestore.store.decoded import MappedDecodedSource
-from wholestore.store.distinct import distinct_ids, distinct_keys
-from wholestore.store.keyed.finder import Finder, KeyFetch, OwnRows, members_on, owners_for
+from wholestore.store.distinct import distinct_ids
+from wholestore.store.keyed.finder import (
+    Finder,
+    KeyFetch,
+    OwnRows,
+    exchange_for,
+    members_on,
+)
 from wholestore.store.keyed.keys import LocatedSource, keys_of
 from wholestore.store.mapped import MappedSource
 from wholestore.store.source import Plan, afterwards
@@ -111,25 +117,15 @@ class SourceReader(_Buffered):
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         table, (first, ids) = self.table, lookup.ids_of(self.features[0])
         source, runtime = table.source, table.runtime
-        distinct, slots = distinct_ids(table.exchange.owners, ids, 0, plan)
+        distinct, slots, skips = table.ids.distinct(ids, table.exchange.owners, plan)
         buffer = runtime.empty((len(distinct), *table.row.shape), table.row.dtype)
-        source.read(distinct, buffer, ABSENT, plan)
+        if not any(training.may_admit_to(table) for training in lookup.trainings):
+            source.read(distinct, buffer, skips, plan)
+        elif table.exchanges:  # a cache would answer before the owners have admitted any key
+            table.at_owners.read(distinct, buffer, skips, plan)
+        else:
+            afterwards(plan, lambda: source.read(distinct, buffer, skips, None))
         return lambda: Located(Rows.of(runtime, buffer), slots, first)
-
-
-class KeySourceReader(SourceReader):
-    """The same for a keyed table."""
-
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
-        table, (first, keys) = self.table, lookup.ids_of(self.features[0])
-        source, (distinct, places) = table.source, distinct_keys(table.runtime, keys)
-        buffer = table.runtime.empty((len(distinct), *table.row.shape), table.row.dtype)
-        if not table.exchanges:
-            afterwards(plan, lambda: source.read(distinct, buffer, 0, None))
-        else:  # a cache would answer before the owners have admitted any key
-            is_stale = lookup.admits and not table.frozen
-            (table.at_owners if is_stale else source).read(distinct, buffer, 0, plan)
-        return lambda: Located(Rows.of(table.runtime, buffer), places, first)
 
 
 class KeyStackReader(_Buffered):
@@ -143,7 +139,7 @@ class KeyStackReader(_Buffered):
         row = RowFormat(stored.dtype, (math.prod(stored.shape),))
         finder = Finder(job, len(tables), numbers, own=True, stacked=True)
         self._own = OwnRows(finder, members, row)
-        self._owners = owners_for(tables, job, (tuple(numbers), row.size))
+        self._exchange = exchange_for(tables, job, (tuple(numbers), row.size))
         self._members = members_on(
             job.runtime, [n if n in numbers else -1 for n in range(len(tables))]
         )
@@ -152,7 +148,7 @@ class KeyStackReader(_Buffered):
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         assert plan is not None
         plan.vote.signature += f"{self._name}; "
-        route = KeyRoute(self._owners, lookup.keys()._replace(members=self._members))
+        route = self._exchange.route_batch(lookup.keys()._replace(members=self._members))
         plan.fetches.append(fetch := KeyFetch(route, self._own))
         return lambda: Located(Rows.of(self.table.runtime, fetch.rows), route.slots)
 
@@ -257,7 +253,7 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
             form = table.row.dtype, math.prod(table.row.shape), table.codec.name
             kind = _stack_reader(table, modes[table]), (table.job, type(table.exchange), form)
         else:
-            kind = KeySourceReader if table.keyed else SourceReader, place
+            kind = SourceReader, place
         groups.setdefault(kind, []).append(place)
     return [reader(tables, features, own) for (reader, _), own in groups.items()]
 

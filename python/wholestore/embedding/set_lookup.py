@@ -17,6 +17,7 @@ from wholestore.memory.row_format import element_of
 from wholestore.memory.rows import NEGATIVE
 from wholestore.store.call_gradient import CallGradient, Trace
 from wholestore.store.keyed.holds import Hold
+from wholestore.store.keyed.training import Training
 from wholestore.store.table import Table
 from wholestore.tensor.create import rows_per_chunk
 
@@ -65,7 +66,7 @@ class SetLookup:
     """Readers take its ids, and `pool` ends it. If it is `tracked`, autograd then keeps it."""
 
     hold: list[Hold] | None = None  # which keep its keys from eviction
-    admits = False  # whether keys may get rows before it reads them
+    trainings: Sequence[Training] = ()  # which may give keys their rows before it reads them
     weights: torch.Tensor | None = None  # flat, and of the plan's precise dtype
     given_weights: torch.Tensor | None = None  # the caller's, if any of them takes a gradient
     _labels: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None

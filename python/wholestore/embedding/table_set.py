@@ -106,8 +106,9 @@ class TableSet:
             else:
                 holds.append(trainings[place - len(tables)].begin(lookup.keys(), plan))
 
-        lookup.admits = bool(moving)
+        lookup.trainings = trainings
         read_together(operation, [*tables, *(each.table for each in trainings)], read, moving)
+        del lookup.trainings  # since autograd may keep the lookup
         with Explaining(operation), self._gate, self._key_lock(operation):
             lookup.follow(self.plan())  # which raises if another thread's load has failed since
             lookup.hold = [conclude() for conclude in holds] or None

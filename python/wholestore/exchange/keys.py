@@ -1,7 +1,8 @@
 """Exchanges by key. Keys travel as they are, and only their owners know where the rows lie."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -16,7 +17,7 @@ from wholestore.exchange.fetch import Fetch, Served
 from wholestore.exchange.inbox import Inbox
 from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners, RouteMeter
-from wholestore.exchange.push import Gradients, Grouped, Push
+from wholestore.exchange.push import Gradients, Push
 from wholestore.exchange.route import Route
 from wholestore.memory.partition import Partition
 from wholestore.memory.row_format import RowFormat, is_fused
@@ -36,7 +37,7 @@ class KeyBatch(NamedTuple):
 
     @classmethod
     def arrived(cls, keys: torch.Tensor) -> "KeyBatch":
-        """As a `KeyRoute` sends them."""
+        """As a `KeyExchange` sends them."""
         return cls(keys, None, None, False, keys.dim() > 1)
 
     @property
@@ -90,63 +91,29 @@ class Uncounted:
     def count(self, route: Route, row_bytes: int, to_relays: bool) -> None: ...
 
 
-class KeyMeter(Uncounted):
-    """Routes of several tables count their own keys, on the device until stats are read."""
-
-    def __init__(self, job: Job, meters: Sequence[Meter | None], row_bytes: int) -> None:
-        self._meters, self._bytes = meters, row_bytes + 8 * (len(meters) > 1)
-        with torch.inference_mode(False):
-            self.counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
-        for meter in filter(None, meters):
-            meter.pending.append(self.flush)
-
-    def flush(self) -> None:
-        for meter, by_owner in zip(self._meters, self.counts.T.tolist(), strict=True):
-            if meter is not None:
-                meter.count_by_owner(by_owner, 0, self._bytes)
-        self.counts.zero_()
-
-
-class KeyOwners(Owners):
-    """Of so many tables. A key's hash says who owns it, so their partition is of no rows."""
-
-    def __init__(self, job: Job, meter: RouteMeter, tables: int = 1) -> None:
-        super().__init__(job, Partition.even(0, job.size), meter)
-        self.tables = tables
-        self._by_bits: dict[int, Owners] = {}
-
-    def of_numbers(self, bits: int) -> Owners:
-        """Each rank has that many bits of ids for each table."""
-        if bits not in self._by_bits:
-            partition = Partition.even(self.job.size * self.tables << bits, self.job.size)
-            self._by_bits[bits] = Owners(self.job, partition, Uncounted())
-        return self._by_bits[bits]
-
-
-class KeyRoute(Route):
-    """Has the distinct keys in place of `shard_rows`, or for several tables pairs with a table."""
-
-    def __init__(self, owners: Owners, batch: KeyBatch) -> None:
-        assert isinstance(owners, KeyOwners)
-        runtime, count = owners.runtime, batch.keys.numel()
-        ids, bits = runtime.empty(batch.keys.shape, torch.int64), count.bit_length()
-        numbering = Numbering(runtime.backend, batch, owners.job.size, owners.tables, bits, ids)
-        super().__init__(owners.of_numbers(bits), ids, NEGATIVE)
-        if owners.tables > 1:
-            self.shard_rows = runtime.empty((count, 2), torch.int64)
-        counts = owners.meter.counts if isinstance(owners.meter, KeyMeter) else None
-        numbering.list_distinct(self.order, self.starts, self.summary, self.shard_rows, counts)
-        self.owners = owners
-
-
 def arrived_keys(fetch: Fetch) -> KeyBatch:
     """A copy."""
     return KeyBatch.arrived(torch.cat(fetch.arrived()))
 
 
 class KeyExchange:
-    def __init__(self, owners: KeyOwners) -> None:
-        self.owners: Owners = owners
+    """For so many tables. A key's hash says who owns it, so the owners' partition is of no rows."""
+
+    def __init__(self, job: Job, meter: RouteMeter | None = None, tables: int = 1) -> None:
+        self.owners = Owners(job, Partition.even(0, job.size), meter or Uncounted())
+        self._tables, self._of_numbers = tables, dict[int, Owners]()
+        self._counts: torch.Tensor | None = None  # of distinct keys, by owner and table
+
+    @classmethod
+    def counting(cls, job: Job, meters: Sequence[Meter | None], row_bytes: int) -> Self:
+        """Its routes count each table's keys, on the device until that one's stats are read."""
+        exchange = cls(job, None, len(meters))
+        with torch.inference_mode(False):
+            exchange._counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
+        size = row_bytes + 8 * (len(meters) > 1)
+        for meter in filter(None, meters):
+            meter.pending.append(functools.partial(_flush, exchange._counts, meters, size))
+        return exchange
 
     def push(self, gradients: Gradients) -> Push:
         raise AssertionError("a step stacks keyed tables in a way of their own")
@@ -158,7 +125,31 @@ class KeyExchange:
         return Fetch(self.route(ids), served, 0, own_last=True)
 
     def route(self, ids: torch.Tensor) -> Route:
-        return KeyRoute(self.owners, KeyBatch(ids))
+        return self.route_batch(KeyBatch(ids))
+
+    def route_batch(self, batch: KeyBatch) -> Route:
+        """Its `shard_rows` are the distinct keys, or for several tables pairs with a table."""
+        job, runtime, count = self.owners.job, self.owners.runtime, batch.keys.numel()
+        ids, bits = runtime.empty(batch.keys.shape, torch.int64), count.bit_length()
+        numbering = Numbering(runtime.backend, batch, job.size, self._tables, bits, ids)
+        if bits not in self._of_numbers:  # each rank has that many bits of ids for each table
+            partition = Partition.even(job.size * self._tables << bits, job.size)
+            self._of_numbers[bits] = Owners(job, partition, Uncounted())
+        route = Route(self._of_numbers[bits], ids, NEGATIVE)
+        if self._tables > 1:
+            route.shard_rows = runtime.empty((count, 2), torch.int64)
+        numbering.list_distinct(
+            route.order, route.starts, route.summary, route.shard_rows, self._counts
+        )
+        route.owners = self.owners
+        return route
+
+
+def _flush(counts: torch.Tensor, meters: Sequence[Meter | None], row_bytes: int) -> None:
+    for meter, by_owner in zip(meters, counts.T.tolist(), strict=True):
+        if meter is not None:
+            meter.count_by_owner(by_owner, 0, row_bytes)
+    counts.zero_()
 
 
 class Announcement(Fetch):
@@ -215,24 +206,3 @@ class Verdicts:
         route, found = self.route, self._found
         own = found[len(found) - (route.distinct - route.remote) :]
         return torch.cat([self._told, own, own.new_zeros(1)])[route.slots] < 0
-
-
-class KeyPush(Push):
-    """`to_slots` gives the keys that arrive their slots among those of the owners it returns."""
-
-    def __init__(
-        self,
-        route: Route,
-        gradients: Gradients,
-        to_slots: Callable[[KeyBatch], tuple[Owners, torch.Tensor]],
-    ) -> None:
-        super().__init__(route.owners, gradients._replace(route=route, reserves_for=0))
-        self.counted, self._to_slots = False, to_slots
-
-    def arrived(self, scale: float) -> Grouped:
-        route = self.route
-        owners, slots = self._to_slots(
-            KeyBatch.arrived(torch.cat([self.inbox.ids, route.own_rows]))
-        )
-        rows = self.inbox.rows, self.sums[route.remote :]
-        return Grouped(owners, Gradients(slots, rows, self._own.width, scale))

@@ -1,7 +1,7 @@
 """Bringing gradient rows to their owners. A rank sends one sum for each distinct id."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -85,15 +85,26 @@ class _InboxWithRoom(Inbox):
         self.room = Room(route.owners, count + route.distinct - route.remote, width, self._tables)
 
 
+# From the owners and what has reached this one: the owners of its ids, and those ids.
+Locate = Callable[[Owners, list[torch.Tensor]], tuple[Owners, torch.Tensor]]
+
+
+def _from_shard_rows(owners: Owners, parts: list[torch.Tensor]) -> tuple[Owners, torch.Tensor]:
+    ids = torch.cat(parts, out=owners.runtime.empty((sum(map(len, parts)),), torch.int64))
+    return owners, ids.add_(owners.own[0])
+
+
 class Push:
     """A rank's gradients on their way to `owners`."""
 
     to_relays, counted, _reserves_for = False, False, 0
 
-    def __init__(self, owners: Owners, gradients: Gradients) -> None:
+    def __init__(
+        self, owners: Owners, gradients: Gradients, locate: Locate = _from_shard_rows
+    ) -> None:
         self._own, self._reserves_for = Grouped(owners, gradients), gradients.reserves_for
         self.route, self.counted = self._own.route, gradients.route is not None
-        self.routes = [self.route]
+        self.routes, self._locate = [self.route], locate
 
     def prepare(self, vote: Vote) -> None:
         """Once the route's counts have been read."""
@@ -119,10 +130,9 @@ class Push:
             owners.runtime = self.inbox.room
         else:
             self._count()
-        parts = [self.inbox.ids, route.own_rows]
-        ids = torch.cat(parts, out=owners.runtime.empty((sum(map(len, parts)),), torch.int64))
+        owners, ids = self._locate(owners, [self.inbox.ids, route.own_rows])
         rows = self.inbox.rows, self.sums[route.remote :]
-        return Grouped(owners, Gradients(ids.add_(owners.own[0]), rows, self._own.width, scale))
+        return Grouped(owners, Gradients(ids, rows, self._own.width, scale))
 
     def _count(self) -> None:
         self.route.owners.meter.count(self.route, 4 * self._own.width, self.to_relays)

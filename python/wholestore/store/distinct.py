@@ -1,13 +1,18 @@
 """The rows of a call's ids where the processor can read them, with no copy for each id."""
 
+from typing import NamedTuple
+
 import torch
 
-from wholestore.device.cpu import Runtime
-from wholestore.exchange.keys import numbered
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.route import Route, read_counts
-from wholestore.memory.rows import Rows
 from wholestore.store.source import Plan
+
+
+class Distinct(NamedTuple):
+    ids: torch.Tensor
+    places: torch.Tensor  # among those, of each id of the call
+    skips: int  # with which a source reads them
 
 
 def distinct_ids(
@@ -21,12 +26,3 @@ def distinct_ids(
     if plan is not None:
         plan.checked.append(route)
     return route.shard_rows, route.slots
-
-
-def distinct_keys(runtime: Runtime, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each key once, and each key's place among those."""
-    firsts = numbered(runtime, keys)
-    positions = (firsts == torch.arange(len(keys), device=keys.device)).nonzero()[:, 0]
-    places = torch.empty_like(firsts)
-    places[positions] = torch.arange(len(positions), device=keys.device)
-    return keys[positions], Rows.of(runtime, places).take(firsts)

@@ -18,9 +18,11 @@ from wholestore.exchange.ways import Exchange, FlatExchange, RelayedExchange
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
+from wholestore.memory.rows import ABSENT
 from wholestore.memory.storage import allocate
 from wholestore.store.cache import Cache
 from wholestore.store.cached import CachedSource
+from wholestore.store.distinct import Distinct, distinct_ids
 from wholestore.store.paged.base import Base
 from wholestore.store.shards import MemoryShards, Shards
 from wholestore.store.source import Plan, RowSource
@@ -101,6 +103,9 @@ class Ids(Protocol):
     def may_exist(self, ids: torch.Tensor) -> torch.Tensor:
         """Whether each is more than padding. It raises for one that is out of range."""
 
+    def distinct(self, ids: torch.Tensor, owners: Owners, plan: Plan | None) -> Distinct:
+        """Each of a call's flat ids once. The `owners` are those of the table's exchange."""
+
     def locating(self, by_slot: RowSource) -> RowSource:
         """A source by id, which needs no other rank."""
 
@@ -166,6 +171,9 @@ class RangeIds:
         if len(ids) and (highest := int(ids.max())) >= self.count:
             raise_bad_id(highest, self.count)
         return ids >= 0
+
+    def distinct(self, ids: torch.Tensor, owners: Owners, plan: Plan | None) -> Distinct:
+        return Distinct(*distinct_ids(owners, ids, 0, plan), ABSENT)
 
     def locating(self, by_slot: RowSource) -> RowSource:
         return by_slot

@@ -13,8 +13,8 @@ from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import Explaining, InvalidValueError
-from wholestore.exchange.keys import Announcement, KeyBatch, KeyRoute, arrived_keys
-from wholestore.exchange.owners import Owners
+from wholestore.exchange.keys import Announcement, KeyBatch, arrived_keys
+from wholestore.exchange.ways import Exchange
 from wholestore.store.ids import Arrived, PrepareWrite
 from wholestore.store.keyed.holds import Hold, Holds
 from wholestore.store.keyed.key_set import KeySet, changing, key_set_of
@@ -152,11 +152,11 @@ def _grow(operation: str, key_sets: Sequence[KeySet]) -> None:
                 key_set.slots.reserve(key_set.slots.wanted)
 
 
-def announce(plan: Plan, owners: Owners, batch: KeyBatch) -> Callable[[], KeyBatch]:
+def announce(plan: Plan, exchange: Exchange, keys: torch.Tensor) -> Callable[[], KeyBatch]:
     """Sends keys to their owners, and asks for no rows. Returns what gives those that have come."""
-    if owners.job.size == 1:
-        return lambda: batch
-    plan.fetches.append(announcement := Announcement(KeyRoute(owners, batch)))
+    if exchange.owners.job.size == 1:
+        return lambda: KeyBatch(keys)
+    plan.fetches.append(announcement := Announcement(exchange.route(keys)))
     return functools.partial(arrived_keys, announcement)
 
 

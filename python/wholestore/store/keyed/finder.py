@@ -12,7 +12,7 @@ from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.exchange.fetch import Fetch
-from wholestore.exchange.keys import KeyBatch, KeyMeter, KeyOwners, Uncounted
+from wholestore.exchange.keys import KeyBatch, KeyExchange
 from wholestore.exchange.route import Route
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
@@ -127,21 +127,21 @@ def members_on(runtime: Runtime, members: Sequence[int]) -> torch.Tensor | None:
     return runtime.constant(array.array("i", members).tobytes()).view(torch.int32)
 
 
-def owners_for(
+def exchange_for(
     tables: Sequence[Table], job: Job, counted: tuple[tuple[int, ...], int] | None = None
-) -> KeyOwners:
-    """The same for the same set, since they remember how much arrives.
+) -> KeyExchange:
+    """The same for the same set, since it remembers how much arrives.
 
     `counted` are the numbers of the tables whose rows travel, and the bytes of a row.
     """
-    known = _owners.setdefault(next(table for table in tables if table.job is job), {})
+    known = _exchanges.setdefault(next(table for table in tables if table.job is job), {})
     if (key := (tuple(table.number for table in tables), counted)) not in known:
-        meter = Uncounted()
-        if counted is not None:
+        if counted is None:
+            known[key] = KeyExchange(job, None, len(tables))
+        else:
             meters = [t.shards.meter if n in counted[0] else None for n, t in enumerate(tables)]
-            meter = KeyMeter(job, meters, counted[1])
-        known[key] = KeyOwners(job, meter, len(tables))
+            known[key] = KeyExchange.counting(job, meters, counted[1])
     return known[key]
 
 
-_owners: weakref.WeakKeyDictionary[Table, dict[object, KeyOwners]] = weakref.WeakKeyDictionary()
+_exchanges = weakref.WeakKeyDictionary[Table, dict[object, KeyExchange]]()

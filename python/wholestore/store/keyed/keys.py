@@ -16,16 +16,18 @@ from wholestore.checks import MAX_IDS
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.exchange.keys import KeyExchange, KeyOwners, owners_of, refuse_skips
+from wholestore.exchange.keys import KeyExchange, numbered, owners_of, refuse_skips
+from wholestore.exchange.owners import Owners
 from wholestore.exchange.ways import Exchange
 from wholestore.memory.growing import GrowingRows
 from wholestore.memory.neighbours import FileRange, open_in_worker
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.rows import NEGATIVE
+from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.store.cache import Cache
 from wholestore.store.cached import CachedSource
+from wholestore.store.distinct import Distinct
 from wholestore.store.ids import Arrived, Ids, Listing, PrepareWrite
 from wholestore.store.keyed.cached import CachedByKey
 from wholestore.store.keyed.directory import BUCKET, Directory, Index, buckets_for
@@ -166,11 +168,19 @@ class Keys:
     def may_exist(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.ones_like(ids, dtype=torch.bool)
 
+    def distinct(self, ids: torch.Tensor, owners: Owners, plan: Plan | None) -> Distinct:
+        runtime = self.job.runtime
+        firsts = numbered(runtime, ids)
+        positions = (firsts == torch.arange(len(ids), device=ids.device)).nonzero()[:, 0]
+        places = torch.empty_like(firsts)
+        places[positions] = torch.arange(len(positions), device=ids.device)
+        return Distinct(ids[positions], Rows.of(runtime, places).take(firsts), 0)
+
     def locating(self, by_slot: RowSource) -> RowSource:
         return LocatedSource(self, by_slot)
 
     def exchange(self, shards: Shards) -> Exchange:
-        return KeyExchange(KeyOwners(self.job, shards.meter))
+        return KeyExchange(self.job, shards.meter)
 
     def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
         return CachedByKey(exchanged, cache, row)

@@ -7,7 +7,6 @@ import torch
 from wholestore.bindings.key_ledger import REMOVE
 from wholestore.errors import Explaining
 from wholestore.exchange.fetch import Served, prepare_fetches, start_fetches
-from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.store.keyed.admission import Admission, Arrival, announce
@@ -35,7 +34,7 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
             vote.signature, keys, key_set = table.name, check(), key_set_of(table)
             job.runtime.before_write()
             plan = Plan(vote)
-            batch = announce(plan, table.exchange.owners, KeyBatch(keys))
+            batch = announce(plan, table.exchange, keys)
             Admission.of(job, plan, REMOVE).changing = Arrival([key_set], batch)
             plan.prepare()
         plan.start()()

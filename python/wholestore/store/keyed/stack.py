@@ -8,7 +8,11 @@ from typing import Self
 import torch
 
 from wholestore.bindings import key_ledger
-from wholestore.exchange.keys import KeyBatch, KeyMeter, KeyOwners, KeyPush, KeyRoute, Uncounted
+from wholestore.exchange.keys import (
+    KeyBatch,
+    KeyExchange,
+    Uncounted,
+)
 from wholestore.exchange.meter import StackMeter
 from wholestore.exchange.owners import Owners, int64_tensor
 from wholestore.exchange.push import Gradients, Push
@@ -38,10 +42,10 @@ class KeyStack:
         self._finder = Finder(self._job, len(tables), range(len(tables)), tables[0].exchanges, True)
         self._pieces: list[int] = []
         self.meter: StackMeter | None = None
-        self._by_key: KeyOwners | None = None
+        self._by_key: KeyExchange | None = None
         if tables[0].exchanges:
-            meter = KeyMeter(self._job, self._meters, 4 * math.prod(tables[0].row.shape))
-            self._by_key = KeyOwners(self._job, meter, len(tables))
+            row_bytes = 4 * math.prod(tables[0].row.shape)
+            self._by_key = KeyExchange.counting(self._job, self._meters, row_bytes)
 
     @property
     def exchange(self) -> Self:
@@ -56,7 +60,7 @@ class KeyStack:
         batches = [KeyBatch(t.ids, t.table_of, self._map_of(t), True) for t in traces]
         if self._by_key is not None:
             batch = KeyBatch.joined(batches or [KeyBatch(runtime.empty((0,), torch.int64))])
-            self._route = KeyRoute(self._by_key, batch)
+            self._route = self._by_key.route_batch(batch)
             return self._route.ids
         if len(batches) == 1:
             return self._finder.find(batches[0])
@@ -69,9 +73,13 @@ class KeyStack:
     def push(self, gradients: Gradients) -> Push:
         if self._by_key is None:
             return Push(self.owners, gradients)
-        return KeyPush(vars(self).pop("_route"), gradients, self._to_slots)
+        route = vars(self).pop("_route")
+        push = Push(route.owners, gradients._replace(route=route, reserves_for=0), self._to_slots)
+        push.counted = False  # unlike a route that a lookup has left
+        return push
 
-    def _to_slots(self, batch: KeyBatch) -> tuple[Owners, torch.Tensor]:
+    def _to_slots(self, _: Owners, keys: list[torch.Tensor]) -> tuple[Owners, torch.Tensor]:
+        batch = KeyBatch.arrived(torch.cat(keys))
         return self.owners, self._finder.find(batch._replace(trained_only=True))
 
     def _number(self) -> None:

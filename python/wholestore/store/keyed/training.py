@@ -10,9 +10,9 @@ import torch
 from wholestore._torch import backward_pass
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch
-from wholestore.exchange.keys import Announcement, KeyBatch, KeyRoute, Verdicts, arrived_keys
+from wholestore.exchange.keys import Announcement, KeyBatch, Verdicts, arrived_keys
 from wholestore.store.keyed.admission import Admission, Arrival
-from wholestore.store.keyed.finder import Finder, KeyFetch, members_on, owners_for
+from wholestore.store.keyed.finder import Finder, KeyFetch, exchange_for, members_on
 from wholestore.store.keyed.holds import Hold
 from wholestore.store.keyed.key_set import KeySet
 from wholestore.store.keyed.keys import Keys, keys_of
@@ -42,6 +42,7 @@ class Training:
         self._tables = {number: tables[number] for number in sorted(learning)}
         self.table, self._all, self._repeated = tables[min(learning)], tables, repeated
         self._keys = keys = {number: keys_of(table) for number, table in self._tables.items()}
+        self._distinct_keys = set[object](keys.values())
         inserting = [n for n, (inserts, _) in learning.items() if inserts]
         self._required = {n: tables[n] for n in inserting} if repeated else {}
         inserting = [] if repeated else inserting
@@ -59,6 +60,10 @@ class Training:
         numbers = [table.number for table in self._tables.values()]
         self._signature = f"training {numbers}, inserting {inserting}; "
 
+    def may_admit_to(self, table: Table) -> bool:
+        """Whether its keys may get rows before the lookup reads them."""
+        return self.involves_owners and table.ids in self._distinct_keys
+
     def begin(self, batch: KeyBatch, plan: Plan | None) -> Callable[[], Hold]:
         """After the set's readers, inside the vote if it `involves_owners`.
 
@@ -74,7 +79,7 @@ class Training:
             assert plan is not None
             plan.vote.signature += self._signature
             admission, arrived = Admission.of(self.table.job, plan), lambda: batch
-            if self._owners is not None:
+            if self._exchange is not None:
                 fetch = self._carrier(own, plan, admission)
                 arrived = functools.cache(functools.partial(arrived_keys, fetch))
                 if self._may_refuse or self._evaluates:
@@ -105,7 +110,7 @@ class Training:
         self._until_step = [key_set in self._stepped for key_set in self._inserting[0]]
         self._members = self._map({number: number for number in self._tables})
         job, sends = self.table.job, self.involves_owners and self.table.job.size > 1
-        self._owners = owners_for(self._all, job) if sends else None
+        self._exchange = exchange_for(self._all, job) if sends else None
         self._finder = Finder(job, len(self._all), sorted(self._tables), own=sends)
         self._is_prepared = True
 
@@ -116,8 +121,8 @@ class Training:
         for fetch in fetches:
             if fetch.finder.numbers == self._finder.numbers:
                 return fetch
-        assert self._owners is not None
-        plan.fetches.append(announcement := Announcement(KeyRoute(self._owners, batch)))
+        assert self._exchange is not None
+        plan.fetches.append(announcement := Announcement(self._exchange.route_batch(batch)))
         return announcement
 
     def _ask_for_verdicts(
