@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from wholestore._torch import own_parameter
 from wholestore.device.cpu import Runtime
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.bags import (
@@ -31,6 +32,7 @@ from wholestore.errors import (
     WholeStoreError,
 )
 from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
+from wholestore.tensor.keyed import given_ids
 from wholestore.tensor.prefetch import prefetch_rows
 from wholestore.tensor.whole_tensor import table_of
 from wholestore.tracing import traced
@@ -140,7 +142,8 @@ class EmbeddingCollection(torch.nn.Module):
 
         def ids_at(place: int) -> ArrayLike:
             given = packed()[place] if is_packed else features[names[place]]
-            return given[0] if isinstance(given, tuple) else given
+            given = given[0] if isinstance(given, tuple) else given
+            return given_ids(self[names[place]].table, given)
 
         prefetch_rows(tables, ids_at)
 
@@ -197,13 +200,13 @@ class EmbeddingCollection(torch.nn.Module):
             places = tuple(map(known.__getitem__, names))
             modules = list(map(modules.__getitem__, places))
         prepared, inputs = self.module_set.prepared(places), list(map(features.__getitem__, names))
-        runtime, keyed = prepared.tables.runtime, prepared.tables.keyed
+        runtime = prepared.tables.runtime
         others: list[object] = []  # which may be of another library than torch
 
         def check_one(place: int) -> Bags:
             given = inputs[place]
             others.extend(given if isinstance(given, tuple) else [given])
-            return _checked(runtime, modules[place], given, keyed)
+            return _checked(runtime, modules[place], given)
 
         def check() -> Given:
             if len(inputs) == 1:
@@ -243,14 +246,11 @@ def _name_feature(error: Exception, names: Iterable[str], of: WeightSet, check: 
                 return
 
 
-def _checked(runtime: Runtime, module: TableModule, given: Any, may_be_keyed: bool) -> Bags:
+def _checked(runtime: Runtime, module: TableModule, given: Any) -> Bags:
+    front = own_parameter(module, "weight").trained.front  # type: ignore[union-attr]
     if not isinstance(module, EmbeddingBag):
-        return single_ids(_ids_for(module, given) if may_be_keyed else given, runtime)
+        return single_ids(given_ids(front, given), runtime)
     inputs = given if isinstance(given, tuple) else (given,)
-    if may_be_keyed and inputs:
-        inputs = _ids_for(module, inputs[0]), *inputs[1:]
+    if inputs:
+        inputs = given_ids(front, inputs[0]), *inputs[1:]
     return check_bags(runtime, module.mode, module.include_last_offset, *inputs)
-
-
-def _ids_for(module: TableModule, ids: ArrayLike) -> ArrayLike:
-    return signed_keys(ids) if module.weight.trained.table.keyed else ids

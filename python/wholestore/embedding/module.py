@@ -21,6 +21,7 @@ from wholestore.embedding.weight import Weight
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.tensor.arguments import ArrayLike
 from wholestore.tensor.create import create_tensor, from_tensor
+from wholestore.tensor.keyed import given_ids
 from wholestore.tensor.prefetch import prefetch_rows
 from wholestore.tensor.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import Arguments, Result
@@ -106,7 +107,8 @@ class TableModule(torch.nn.Module):
         Args:
             ids: Those of the lookup, in any shape and without a bag's offsets.
         """
-        outside_graphs(prefetch_rows)([table_of(self.weight, "weight")], lambda _: ids)
+        tables = [table_of(self.weight, "weight")]
+        outside_graphs(prefetch_rows)(tables, lambda _: given_ids(self.table, ids))
 
     def guard_padding(self) -> None:
         """From now on, the table is not cut to fewer rows than hold `padding_idx`."""

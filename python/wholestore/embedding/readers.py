@@ -17,8 +17,7 @@ from wholestore.exchange.route import Route
 from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
-from wholestore.store.codec import Plain, Quantized
-from wholestore.store.decoded import MappedDecodedSource
+from wholestore.store.codec import Plain
 from wholestore.store.distinct import distinct_ids
 from wholestore.store.keyed.finder import (
     Finder,
@@ -27,7 +26,7 @@ from wholestore.store.keyed.finder import (
     exchange_for,
     members_on,
 )
-from wholestore.store.keyed.keys import LocatedSource, keys_of
+from wholestore.store.keyed.keys import keys_of
 from wholestore.store.mapped import MappedSource
 from wholestore.store.source import Plan, afterwards
 from wholestore.store.stack import Stack
@@ -62,7 +61,7 @@ class Reader:
         """`own` are the places of its features, in order."""
         self.features, self.table = own, tables[features[own[0]].table]
         self.element = element_of(self.table.row.dtype)
-        self.codec = self.table.codec.kind if isinstance(self.table.codec, Quantized) else None
+        self.codec = self.table.codec  # of the rows that it finds
 
     def mapped(self, table: Table) -> TableView | None:
         return table.shards.mapped.view
@@ -112,7 +111,7 @@ class SourceReader(_Buffered):
 
     def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
         super().__init__(tables, features, own)
-        self.codec = None  # since a source decodes
+        self.codec = Plain(self.table.row)  # since a source decodes
 
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         table, (first, ids) = self.table, lookup.ids_of(self.features[0])
@@ -231,7 +230,7 @@ class OwnerReader(StackReader):
         out: torch.Tensor,
     ) -> None:
         call = PackedCall(self._at_owner, ids, offsets, len(offsets), 0, weights, None)
-        call.pool(0, 0, len(offsets), self.element, self.codec, out, self.element, None, None)
+        call.pool(0, 0, len(offsets), self.element, self.codec.kind, out, self.element, None, None)
 
 
 def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Reader]:
@@ -241,27 +240,22 @@ def readers_of(tables: Sequence[Table], features: Sequence[Feature]) -> list[Rea
     groups: dict[tuple[type[Reader], object], list[int]] = {}
     for place, feature in enumerate(features):
         table = tables[feature.table]
-        source, shards = table.source, table.shards
-        kind: tuple[type[Reader], object]
-        form: tuple[object, ...]
-        by_slot = source.by_slot if isinstance(source, LocatedSource) else source
-        in_kernels = isinstance(table.codec, Plain | Quantized)  # others need a source to decode
-        if in_kernels and isinstance(by_slot, MappedSource | MappedDecodedSource):
-            form = table.row.dtype, table.codec.name
-            kind = (SlotReader, (table.job, form)) if table.keyed else (Reader, form)
-        elif in_kernels and table.exchanges and shards.in_memory and not table.caching.rows:
-            form = table.row.dtype, math.prod(table.row.shape), table.codec.name
-            kind = _stack_reader(table, modes[table]), (table.job, type(table.exchange), form)
-        else:
-            kind = SourceReader, place
-        groups.setdefault(kind, []).append(place)
+        groups.setdefault(_reader_of(table, modes[table], place), []).append(place)
     return [reader(tables, features, own) for (reader, _), own in groups.items()]
 
 
-def _stack_reader(table: Table, modes: set[str]) -> type[Reader]:
+def _reader_of(table: Table, modes: set[str], place: int) -> tuple[type[Reader], object]:
+    """For the feature at that place, with what others must have in common to share it."""
+    (rows, at_owner, cache), form = table.caching, (table.row.dtype, table.codec.name)
+    is_cached = rows > 0 if table.exchanges else cache is not None and not at_owner
+    if is_cached or not (table.codec.in_kernels and isinstance(table.shards.source, MappedSource)):
+        return SourceReader, place
+    stacked = table.job, type(table.exchange), math.prod(table.row.shape), form
     if table.keyed:
-        return KeyStackReader
-    return OwnerReader if _sums_at_owner(table, modes) else StackReader
+        return (KeyStackReader, stacked) if table.exchanges else (SlotReader, (table.job, form))
+    if not table.exchanges:
+        return Reader, form
+    return OwnerReader if _sums_at_owner(table, modes) else StackReader, stacked
 
 
 def _sums_at_owner(table: Table, modes: set[str]) -> bool:

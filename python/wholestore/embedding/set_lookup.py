@@ -16,6 +16,7 @@ from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import element_of
 from wholestore.memory.rows import NEGATIVE
 from wholestore.store.call_gradient import CallGradient, Trace
+from wholestore.store.codec import Codec
 from wholestore.store.keyed.holds import Hold
 from wholestore.store.keyed.training import Training
 from wholestore.store.table import Table
@@ -141,7 +142,7 @@ class SetLookup:
                 self._first_bag(reader.features[0]),
                 self._first_bag(reader.features[-1] + 1),
                 reader.element,
-                None if summed else reader.codec,
+                None if summed else reader.codec.kind,
                 out,
                 plan.element,
                 sizes,
@@ -175,7 +176,7 @@ class SetLookup:
             with reader.again(self, located) as now:
                 for feature in reader.features:
                     if feature in self._weighted and plan.widths[feature]:
-                        self._dot_products(feature, now, reader.codec is not None, gradient, result)
+                        self._dot_products(feature, now, reader.codec, gradient, result)
         result.masked_fill_(self.labels()[1] < 0, 0)
         if self._layout is not None:
             bounds = self._bounds()
@@ -313,7 +314,7 @@ class SetLookup:
         return trace._replace(trained=trained, table_of=table_of, routes={})
 
     def _dot_products(
-        self, feature: int, found: Located, coded: bool, gradient: torch.Tensor, out: torch.Tensor
+        self, feature: int, found: Located, codec: Codec, gradient: torch.Tensor, out: torch.Tensor
     ) -> None:
         plan, (ids, _, cell_of) = self.plan, self.labels()
         table, width = plan.tables[plan.features[feature].table], plan.widths[feature]
@@ -325,9 +326,6 @@ class SetLookup:
             if found.slots is not None:
                 slots = found.slots[span.start - shift : span.stop - shift]
             numbers = plan.runtime.empty((len(slots), *table.row.shape), plan.precise)
-            if coded:
-                table.codec.decode(rows, slots, numbers, NEGATIVE)
-            else:
-                rows.gather(slots, numbers, NEGATIVE)
+            codec.decode(rows, slots, numbers, NEGATIVE)
             of_bags = gradient.unfold(0, width, plan.unit)[cell_of[span]]
             out[span] = numbers.view(-1, width).mul_(of_bags).sum(1)

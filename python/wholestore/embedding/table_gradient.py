@@ -230,7 +230,7 @@ def _norm(
 def _summed(calls: Sequence[CallGradient]) -> tuple[torch.Tensor, torch.Tensor]:
     """The distinct ids, and the sum of each one's rows."""
     ids = torch.cat([call.trace.ids.long() for call in calls]).unique()
-    ids = ids if calls[0].trace.tables[0].keyed else ids[ids >= 0]
+    ids = ids[ids >= calls[0].trace.tables[0].lowest_id]
     sums = ids.new_zeros((len(ids), calls[0].trace.unit), dtype=torch.float32)
     for call in calls:
         its_ids, rows = call.by_id()

@@ -33,11 +33,11 @@ class TableSet:
     def __init__(self, tables: Sequence[Table], features: Sequence[Feature]) -> None:
         self.tables, self.features = tuple(tables), tuple(features)
         self.modes = [feature.mode for feature in features]
-        self.keyed = any(table.keyed for table in tables)
         self._exchanging = next((table for table in tables if table.exchanges), None)
         self._gate = Gate(*(table.gate for table in tables))
         # Held from finding keys' slots to reading those.
         jobs = sorted({table.job for table in tables if table.keyed}, key=id)
+        self.keyed = bool(jobs)
         self._key_lock = jobs[0].key_lock if len(jobs) == 1 else functools.partial(_key_locks, jobs)
         # For its owner, by whether `backward` repeats the lookup, until a table changes.
         self.trainings: dict[bool, tuple[int, list[Training]]] = {}

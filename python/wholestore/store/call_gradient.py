@@ -154,9 +154,7 @@ class CallGradient:
         """Of a `part`: its ids without padding, and a flat float32 row for each, fully scaled."""
         trace = self.trace
         refuse_captured_tools(trace.tables[0])
-        positions = torch.arange(len(trace.ids), device=trace.ids.device)
-        if not trace.tables[0].keyed:
-            positions = positions[trace.ids >= 0]
+        positions = (trace.ids.long() >= trace.tables[0].lowest_id).nonzero()[:, 0]
         cells = positions if trace.cell_of is None else trace.cell_of[positions]
         if not self.rows.numel():
             return trace.ids[positions].long(), self.rows.new_empty(len(cells), trace.unit).float()

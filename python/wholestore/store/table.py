@@ -82,13 +82,13 @@ class Table:
             codec,
             shards.placement,
         )
-        self.row, self.keyed = codec.decoded, ids.keyed
+        self.row, self.keyed, self.lowest_id = codec.decoded, ids.keyed, ids.lowest
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
         self.adds_one_sidedly = shards.additions.one_sided
         self.views, self.writes, self.origins = Views(), 0, Origins()
         self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
-        self.why_frozen = shards.why_read_only or (codec.name and "is quantized")
+        self.why_frozen = shards.why_read_only or codec.why_read_only
         # Where it is frozen, and yet a load may change it.
         self.workers = Workers() if self.frozen and shards.why_read_only is None else None
         self.settled = self.frozen  # whether no view is left through which rows might change
@@ -226,7 +226,7 @@ class Table:
         self, listing: Listing, start: int, stop: int, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         """`take` for those places of a listing, without a copy where the rows lie so."""
-        as_stored = dtype is None or (dtype == self.row.dtype and self.codec.name is None)
+        as_stored = dtype in (None, self.codec.stored.dtype)
         if as_stored and self.placement.location == self.runtime.device.type:
             own = self.stored_view(listing)
             if own is not None:
@@ -273,8 +273,8 @@ class Table:
             self.runtime.synchronize()
 
     def viewable(self) -> Shards:
-        if self.codec.name or not self.shards.in_memory:
-            cause = "is quantized" if self.codec.name else f"lies on {self.placement.location}"
+        if self.codec.why_read_only or not self.shards.in_memory:
+            cause = self.codec.why_read_only or f"lies on {self.placement.location}"
             raise InvalidValueError(
                 f"the table {cause}, and so has no rows of numbers to view; "
                 "read it with gather(), or make a plain copy with clone()"

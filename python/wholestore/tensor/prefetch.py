@@ -8,13 +8,13 @@ from wholestore.exchange.fetch import Served
 from wholestore.memory.row_format import RowFormat
 from wholestore.store.source import Plan
 from wholestore.store.table import Table
-from wholestore.tensor.arguments import ArrayLike, as_ids, signed_keys
+from wholestore.tensor.arguments import ArrayLike, as_ids
 
 
 def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], ArrayLike]) -> None:
     """Collective if a paged table is. For any other table it does nothing.
 
-    `ids_at` gives the ids for a place among the tables as a user passes them.
+    `ids_at` gives the ids for a place among the tables, ready for `as_ids`.
     """
     paged = [(place, table) for place, table in enumerate(tables) if table.shards.paged]
     for job in dict.fromkeys(table.job for _, table in paged):
@@ -23,17 +23,16 @@ def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], ArrayLike]) -
             with job.vote("prefetch") as vote:
                 plan = Plan(vote)
                 for place, table in its:
-                    ids = signed_keys(ids_at(place)) if table.keyed else ids_at(place)
-                    _hint(table, as_ids(ids, table.runtime).view(-1), plan)
+                    _hint(table, as_ids(ids_at(place), table.runtime).view(-1), plan)
                 plan.prepare()
             plan.start()()
 
 
 def _hint(table: Table, ids: torch.Tensor, plan: Plan) -> None:
     """It is a gather of rows without bytes. A bad id is left to the lookup that has it."""
-    shards, first = table.shards, 0 if table.keyed else table.row_range[0]
+    shards, first = table.shards, 0
     if not table.keyed:
-        ids = ids[(ids >= 0) & (ids < table.count)]
+        ids, first = ids[(ids >= 0) & (ids < table.count)], shards.first
     if shards.direct:
         return shards.prefetch(ids)
     nothing = RowFormat(shards.row.dtype, (0,))
