@@ -103,7 +103,17 @@ def accumulates(node: Any) -> bool:
 
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return bool(hooks) or IN_BACKWARD_OPTIMIZERS in vars(parameter)
+
+
+# What `_apply_optimizer_in_backward` sets on a Parameter, before it hooks that one's accumulation.
+IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
+
+
+def only_wraps(optimizer: torch.optim.Optimizer) -> bool:
+    """Such as TorchRec's, which leave out `Optimizer.__init__` and step other optimizers."""
+    return not hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
 
 
 def once_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:

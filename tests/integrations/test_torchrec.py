@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import wholestore as ws
-from support.values import generator, random_rows
+from support.values import everything, generator, random_rows
 
 # TorchRec is imported in the ranks, since it is slow to, and built for one version of torch.
 pytestmark = pytest.mark.backends("cpu")
@@ -111,3 +111,43 @@ def test_a_replaced_bag_is_looked_up_and_a_broken_batch_is_refused_on_all_ranks(
     for wrong, why in [({}, "not a dict"), *((with_values(n), "add up to 3") for n in (1, 5))]:
         with pytest.raises(ws.WholeStoreError, match=why):
             ours(wrong if comm.rank == 0 else batch(0))
+
+
+@pytest.mark.ranks(1)
+def test_an_optimizer_in_backward_is_refused_since_it_would_never_step(comm):
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+    ours, theirs = twins()
+    with pytest.raises(ws.InvalidTypeError, match="in backward"):
+        _apply_optimizer_in_backward(torch.optim.SGD, ours.parameters(), {"lr": 1})
+    assert len(list(in_backward_optimizer_filter(ours.named_parameters()))) == 3
+    _apply_optimizer_in_backward(torch.optim.SGD, theirs.parameters(), {"lr": 1})
+    with pytest.raises(ws.InvalidValueError, match="step its optimizer yourself"):
+        ws.shard_embeddings(comm, theirs)
+
+
+@pytest.mark.parametrize("by_rows", [True, False])
+def test_torchrecs_wrappers_of_optimizers_train_as_they_do_there(comm, by_rows):
+    from torchrec.optim import clipping, keyed, warmup
+
+    def wrapped(model, kind):
+        named = dict(model.named_parameters())
+        made = keyed.KeyedOptimizerWrapper(named, lambda parameters: kind(parameters, lr=0.5))
+        made = warmup.WarmupOptimizer(made, [warmup.WarmupStage(max_iters=3, value=0.1)], lr=0.5)
+        made = clipping.GradientClippingOptimizer(made, clipping.GradientClipping.NORM, 0.3)
+        return keyed.CombinedOptimizer([made])
+
+    ours, theirs = twins(memory_type="distributed")
+    kind = ws.optim.Adagrad if by_rows else torch.optim.Adagrad
+    for model, optimizer, ranks in [
+        (ours, wrapped(ours, kind), [comm.rank]),
+        (theirs, wrapped(theirs, torch.optim.Adagrad), range(comm.size)),
+    ]:
+        for step in range(3):
+            optimizer.zero_grad()
+            for rank in ranks:
+                (model(batch(9 * step + rank)).values().square().sum() / len(ranks)).backward()
+            optimizer.step()
+    for name, bag in theirs.embedding_bags.items():
+        torch.testing.assert_close(everything(ours.embedding_bags[name].table), bag.weight)

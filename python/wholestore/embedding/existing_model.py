@@ -144,7 +144,7 @@ def _find(model: torch.nn.Module, min_rows: int) -> dict[str, TorchModule]:
 def _check_movable(name: str, weight: torch.Tensor, tensors: list[torch.Tensor]) -> None:
     """What holds the old memory, or hangs on the old tensor, would silently go dead."""
     if _torch.has_gradient_hooks(weight):
-        cause = "has a hook; register that on the lookup's result"
+        cause = "has a hook; register that on the lookup's result, or step its optimizer yourself"
     elif weight.grad is not None:
         cause = "has a gradient; call zero_grad() first"
     elif weight.requires_grad and any(_overlap(weight, t) for t in tensors if t is not weight):

@@ -243,7 +243,7 @@ class _Loan:
 @_torch.never_compiled
 def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     """The script's own hooks run outside the loan, and so see the tables."""
-    if getattr(optimizer, "_steps_rows", False):
+    if getattr(optimizer, "_steps_rows", False) or _torch.only_wraps(optimizer):
         return
     _mend()
     for loan in _loans:  # of optimizers that are calling this one

@@ -440,6 +440,16 @@ _HANDLERS: dict[str, Callable[[Weight, Call], Any]] = {
 }
 
 
+def _refuse_optimizer_in_backward(weight: Weight, optimizers: object) -> None:
+    raise InvalidTypeError(
+        "an optimizer cannot be applied to a table in backward, since its gradient is complete "
+        "only when the ranks' parts meet; give it to one from ws.optim, and call step()"
+    )
+
+
+setattr(Weight, _torch.IN_BACKWARD_OPTIMIZERS, property(fset=_refuse_optimizer_in_backward))
+
+
 def weights_in(source: torch.nn.Module | Iterable[object]) -> list[Weight]:
     """The Parameters that are tables, of a model or among some."""
     parameters = source.parameters() if isinstance(source, torch.nn.Module) else source

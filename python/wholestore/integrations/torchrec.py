@@ -196,6 +196,8 @@ def _check_configs(configs: list[EmbeddingBagConfig], is_weighted: bool) -> None
     if not configs or not all(isinstance(config, EmbeddingBagConfig) for config in configs):
         raise InvalidTypeError("tables must be a list of TorchRec's EmbeddingBagConfig")
     for name, count in Counter(config.name for config in configs).items():
+        if not name or "." in name:
+            raise InvalidValueError(f"a table's name must be text without a dot, not {name!r}")
         if count > 1:
             raise InvalidValueError(f"{count} tables have the name {name!r}")
     for config in configs:
