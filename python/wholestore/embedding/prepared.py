@@ -36,7 +36,8 @@ class PreparedTables:
         self._parts, self._layout = [*groups, *state.values()], _layout(groups, rules)
         self._groups, self._states = list(groups), [list[State]() for _ in groups]
         self._rules: Sequence[UpdateRule] = rules  # the latest that fit the layout
-        self._on_device = any(isinstance(group, GroupOnDevice) for group in groups)
+        pairs = zip(groups, self._states, strict=True)
+        self._on_device = [(each, its) for each, its in pairs if isinstance(each, GroupOnDevice)]
         targets: dict[Job, list[Target]] = {}
         averaged: dict[Job, dict[Table, bool]] = {}
         for table, its_state, index in members:
@@ -85,11 +86,8 @@ class PreparedTables:
 
     def note_counts(self) -> None:
         """After a step, whose kernels have copied them to the GPU."""
-        for group, states in (
-            zip(self._groups, self._states, strict=True) if self._on_device else ()
-        ):
-            if isinstance(group, GroupOnDevice):
-                group.counted = list(map(_STEP, states))
+        for group, states in self._on_device:
+            group.counted = list(map(_STEP, states))
 
 
 def _layout(groups: Sequence[Group], rules: Sequence[UpdateRule]) -> list[object]:
