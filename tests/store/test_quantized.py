@@ -1,5 +1,8 @@
 """Quantized rows, against torch's own formats."""
 
+from dataclasses import dataclass
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,8 @@ import torch
 import wholestore as ws
 from support.quantized import round_trip, torchs_bytes
 from support.values import assert_same, everything, random_ids, random_rows
-from wholestore.store.codec import Quantized
+from wholestore.memory.row_format import RowFormat
+from wholestore.store.codec import Coded, Quantized
 
 FORMATS = ["int8", "int4", "fp8"]
 
@@ -175,3 +179,34 @@ def test_what_a_quantized_table_cannot_do_is_refused(comm):
 
     with pytest.raises(IndexError, match="id 10 "):
         read_past_the_end()
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_new_codec_is_one_class_and_one_entry(comm, tmp_path):
+    @dataclass(frozen=True)
+    class Halves(Coded):
+        shape: tuple[int, ...]
+        name = "halves"
+
+        @property
+        def stored(self):
+            return RowFormat(torch.uint8, (2 * self.shape[0],))
+
+        def encode(self, rows, ids):
+            return rows.half().view(torch.uint8)
+
+        def decode(self, stored, ids, out, skips=0):
+            raw = stored.runtime.empty((*ids.shape, *self.stored.shape), torch.uint8).zero_()
+            stored.gather(ids, raw, skips)
+            out.copy_(raw.view(torch.float16).view(out.shape))
+
+    rows = torch.arange(40.0).view(10, 4) / 3
+    rounded = rows.half().float()
+    with mock.patch.dict("wholestore.store.codec.CODECS", halves=Halves):
+        ws.save(tmp_path / "saved", {"table": ws.from_tensor(comm, rows).quantize("halves")})
+        table, plain = ws.open(comm, tmp_path / "saved")["table"], ws.from_tensor(comm, 0 * rows)
+        ws.load(tmp_path / "saved", {"table": plain})
+    assert torch.equal(table[:].cpu(), rounded)
+    assert torch.equal(plain[:].cpu(), rounded)
+    bag = ws.EmbeddingBag.from_pretrained(table, mode="sum")
+    torch.testing.assert_close(bag([1, 7, 7], [0]).cpu(), rounded[[1, 7, 7]].sum(0, keepdim=True))
