@@ -1,7 +1,7 @@
 """Packed tables of 64 floats a row with bags of one id, beside FBGEMM's and beside one table."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,10 @@ def _tables(comm: ws.Communicator, memory_type: str, count: int, rows: int) -> P
 
 
 def _turns(
-    scale: Scale, contenders: dict[str, Callable[[Any], object]], new: Callable[[], Any], ids: int
+    scale: Scale,
+    contenders: Mapping[str, Callable[[Any], object]],
+    new: Callable[[], Any],
+    ids: int,
 ) -> dict[str, list[float]]:
     """Short calls get more rounds."""
     return take_turns(contenders, new, scale.rounds * (1 if scale.quick or ids > 10_000 else 8))
@@ -66,8 +69,11 @@ def _over_fbgemm(
     count = len(ours.tables)
     # Of one sign, or a sum of duplicates near zero would make the order of its terms show.
     offsets, gradient = torch.arange(count * batch + 1), torch.rand(batch, count * WIDTH)
-    lookups = {"ours": lambda ids: ours.look_up(ids, offsets), "peer": lambda i: theirs(i, offsets)}
-    training = {
+    lookups: dict[str, Callable[[Any], Any]] = {
+        "ours": lambda ids: ours.look_up(ids, offsets),
+        "peer": lambda i: theirs(i, offsets),
+    }
+    training: dict[str, Callable[[Any], object]] = {
         "ours": functools.partial(ours.train, offsets, gradient),
         "peer": lambda ids: theirs(ids, offsets).backward(gradient),
     }

@@ -47,6 +47,10 @@ class _Stacked(NamedTuple):
 class Stacks:
     """Tables of one job, prepared for their steps. It follows a table that is resized or cached."""
 
+    all: list[_Stacked]
+    _index_of: dict[Table, int]
+    _last: tuple[object, list[int], list[int]]
+
     def __init__(
         self, tables: Sequence[Table], averaged: Sequence[bool], for_sums: bool = False
     ) -> None:
@@ -54,7 +58,7 @@ class Stacks:
         self.tables, self.job, self._averaged = list(tables), tables[0].job, list(averaged)
         self._by_width = for_sums or self.job.size > 1
         self._for_sums = for_sums
-        self._layout: list[object] = []
+        self._layout: Sequence[object] = []
         self.is_stale = True  # whoever keeps it sets this when a table changes its parts
         self.refresh()
 
@@ -86,7 +90,7 @@ class Stacks:
         return used, by_stack
 
     def _prepare(self) -> None:
-        self._last: tuple[object, list[int], list[int]] = None, [], []
+        self._last = None, [], []
         tables, job = self.tables, self.job
         if job.runtime.capturing():
             raise InvalidValueError("take one step before capturing one, to prepare the tables")

@@ -71,6 +71,8 @@ class SetLookup:
     weights: torch.Tensor | None = None  # flat, and of the plan's precise dtype
     given_weights: torch.Tensor | None = None  # the caller's, if any of them takes a gradient
     _labels: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+    _form: tuple[torch.Tensor, torch.Tensor | None, int, int]  # as a PackedCall takes the bags
+    _layout: torch.Tensor | None  # its `firsts`, for a dict
     _first_ids: list[int] | None = None  # of each feature, and then their end
 
     def __init__(
@@ -147,7 +149,7 @@ class SetLookup:
                 plan.element,
                 sizes,
                 winners,
-                buffer and buffer.view,
+                None if buffer is None else buffer.view,
                 slots,
                 first_slot,
                 table_of,
@@ -227,7 +229,7 @@ class SetLookup:
             self._shape = (sum(map(operator.mul, self._counts, plan.widths)),)
         self.cells = math.prod(self._shape) // plan.unit
         self._ids, starts = empty((count,), torch.int64), empty((self._bags,), torch.int64)
-        self._layout: torch.Tensor | None = empty((2 * len(self._counts),), torch.int64)
+        self._layout = empty((2 * len(self._counts),), torch.int64)
         if weights := parts.weights:
             self.weights, weights = empty((count,), plan.precise), self._weights_of(weights)
         plan.native.pack(parts, weights, self._ids, starts, self.weights, self._layout)
@@ -254,7 +256,7 @@ class SetLookup:
     def _bounds(self) -> list[int]:
         if self._first_ids is None:
             ids, offsets, bags, _ = self._form
-            count, inner = len(self.plan.features), []
+            count, inner = len(self.plan.features), list[int]()
             if count > 1 and offsets is not None:
                 batch = self._batch
                 inner = offsets[batch:bags:batch].tolist() if batch else [0] * (count - 1)

@@ -80,9 +80,8 @@ class EmbeddingBagCollection(torch.nn.Module):
         features: list[tuple[str, str, EmbeddingBag]] = []
         for config, dtype, partition in zip(self._configs, dtypes, partitions, strict=True):
             shape = config.num_embeddings, config.embedding_dim
-            rows = create_tensor(
-                comm, dtype=dtype, sizes=shape, **options | {"partition": partition}
-            )
+            options["partition"] = partition
+            rows = create_tensor(comm, dtype=dtype, sizes=shape, **options)
             bag = EmbeddingBag(rows, mode=_MODES[config.pooling.name], include_last_offset=True)
             bag.reset_parameters(init=config.init_fn)
             self.embedding_bags[config.name] = bag
