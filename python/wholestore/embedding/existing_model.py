@@ -1,7 +1,7 @@
 """Moving the embeddings of a model that exists into tables."""
 
 import logging
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -12,7 +12,7 @@ from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.embedding.bag import EmbeddingBag
 from wholestore.embedding.initial import reset_rows
-from wholestore.embedding.module import Embedding
+from wholestore.embedding.module import Embedding, TableModule, guard_padding
 from wholestore.embedding.watching import add_state_hooks, watch_torch
 from wholestore.embedding.weight import Weight, weights_in
 from wholestore.embedding.whole_tables import TableSize, partitions_for
@@ -109,8 +109,8 @@ def adopt_modules(model: torch.nn.Module) -> None:
             add_state_hooks(module)
             if type(module) in _OURS and isinstance(module.weight, Weight):
                 module.__class__ = _OURS[type(module)]
-                vars(module)["was_torchs"] = True
-                module.guard_padding()  # type: ignore[operator]
+                vars(module)["_was_torchs"] = True
+                guard_padding(cast(TableModule, module))
 
 
 def _find(model: torch.nn.Module, min_rows: int) -> dict[str, TorchModule]:

@@ -34,7 +34,7 @@ class TableModule(torch.nn.Module):
     padding_idx: int | None
     max_norm: float | None
     norm_type: float
-    was_torchs = False  # until `shard_embeddings`
+    _was_torchs = False  # until `shard_embeddings`
 
     def _set_up(self, weight: Weight, padding_idx: int | None, **settings: Any) -> None:
         torch.nn.Module.__init__(self)
@@ -44,7 +44,7 @@ class TableModule(torch.nn.Module):
             check_max_norm(settings["max_norm"], settings["norm_type"], weight.table.dtype)
         vars(self).update(settings)
         self.weight = weight
-        self.guard_padding()
+        guard_padding(self)
 
     @property
     def table(self) -> WholeTensor:
@@ -81,7 +81,7 @@ class TableModule(torch.nn.Module):
         Args:
             init: Another law, such as `nn.init.uniform_`. It gets a block of rows at a time.
         """
-        if init is None and self.was_torchs:
+        if init is None and self._was_torchs:
             torch.nn.Embedding.reset_parameters(self)  # type: ignore[arg-type]
             return
         with table_of(self.weight, "weight").job.section("reset_parameters"):
@@ -110,11 +110,6 @@ class TableModule(torch.nn.Module):
         tables = [table_of(self.weight, "weight")]
         outside_graphs(prefetch_rows)(tables, lambda _: given_ids(self.table, ids))
 
-    def guard_padding(self) -> None:
-        """From now on, the table is not cut to fewer rows than hold `padding_idx`."""
-        check = functools.partial(_check_cut, weakref.ref(self))
-        table_of(self.weight, "weight").cut_checks[self] = check
-
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         limit = "" if self.max_norm is None else f", max_norm={self.max_norm}"
@@ -123,7 +118,7 @@ class TableModule(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if has_table(self):
-            self.guard_padding()
+            guard_padding(self)
 
 
 class Embedding(TableModule, torch.nn.Embedding):
@@ -310,6 +305,12 @@ def table_with(
     if table_options:
         raise InvalidTypeError(f"{operation}: a table keeps its own {list(table_options)}")
     return rows.table if isinstance(rows, Weight) else rows
+
+
+def guard_padding(module: TableModule) -> None:
+    """From now on, the table is not cut to fewer rows than hold `padding_idx`."""
+    check = functools.partial(_check_cut, weakref.ref(module))
+    table_of(module.weight, "weight").cut_checks[module] = check
 
 
 def _check_cut(module: "weakref.ref[TableModule]", rows: int) -> None:
