@@ -34,7 +34,8 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         mode: "sum", "mean" or "max". An empty bag gives zeros.
         include_last_offset: The offsets end in the number of ids.
         padding_idx: An id that counts as none.
-        sparse, _weight, device, dtype, comm, **table_options: As for `Embedding`.
+        sparse, _weight, device, dtype, comm: As for `Embedding`.
+        **table_options: As for `Embedding`.
 
     Raises:
         InvalidTypeError: The table does not hold floats.
