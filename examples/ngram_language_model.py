@@ -49,9 +49,9 @@ def write_pretrained(comm: ws.Communicator, disk: ws.Disk, size: int, folder: Pa
     with torch.device("meta"):
         model = transformers.Qwen4ExpForCausalLM(config)
     ws.shard_embeddings(comm, model, min_rows=MIN_ROWS, memory_location=disk, read_limit=0)
-    model.to_empty(device="cpu").initialize_weights()
+    model.to_empty(device="cpu").initialize_weights()  # type: ignore[no-untyped-call]
     save_pretrained(model, folder)
-    model.get_submodule(TABLE).weight.close()
+    model.get_submodule(TABLE).weight.close()  # type: ignore[union-attr, operator]
 
 
 def made_up_text(count: int, seed: int) -> list[dict[str, torch.Tensor]]:

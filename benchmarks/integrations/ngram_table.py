@@ -29,7 +29,8 @@ CAP, MEMORY, TOKENS, WORDS, LINE, LINES = 4 * 2**30, 2**30, 250_000, 1024, 125, 
 def run(scale: Scale) -> Iterator[Result]:
     # Not in the usual temporary folder, which may lie in memory.
     with memory_cgroup(CAP) as cgroup, tempfile.TemporaryDirectory(dir=".") as folder:
-        context = multiprocessing.get_context("fork" if scale.quick else "spawn")
+        fork, spawn = multiprocessing.get_context("fork"), multiprocessing.get_context("spawn")
+        context = fork if scale.quick else spawn
         results, sender = context.Pipe(duplex=False)
         process = context.Process(target=_train, args=(Path(folder), cgroup, scale, sender))
         process.start()
@@ -83,7 +84,7 @@ def _write_model(folder: Path, scale: Scale) -> None:
 def _train(folder: Path, cgroup: Path | None, scale: Scale, results: Connection) -> None:
     if cgroup is not None:
         (cgroup / "cgroup.procs").write_text(str(os.getpid()))
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     torch.manual_seed(0)
     _write_model(folder, scale)
     with ws.init(device="cpu") as comm:

@@ -143,7 +143,7 @@ def _rocksdb(folder: Path, rows: int, new_ids: Callable[[], torch.Tensor]) -> Ca
     options.set_use_direct_io_for_flush_and_compaction(True)
     options.set_compression_type(rocksdict.DBCompressionType.none())
     database, unlogged = rocksdict.Rdict(str(folder), options), rocksdict.WriteOptions()
-    unlogged.disable_wal = True
+    unlogged.disable_wal = True  # type: ignore[method-assign, assignment]
 
     def write(keys: list[bytes], records: list[bytes]) -> None:
         changes = rocksdict.WriteBatch(raw_mode=True)
@@ -161,7 +161,7 @@ def _rocksdb(folder: Path, rows: int, new_ids: Callable[[], torch.Tensor]) -> Ca
     def step() -> float:
         keys = keys_of(new_ids().unique())
         start = time.perf_counter()
-        write(keys, database.get(keys))
+        write(keys, database.get(keys))  # type: ignore[arg-type]
         return time.perf_counter() - start
 
     return step

@@ -158,4 +158,4 @@ def lone_set(use: Use, mode: str) -> WeightSet:
     prepared, key = use.trained.prepared, (*use[1:], mode)
     if (found := prepared.get(key)) is None:
         found = prepared[key] = WeightSet([use], [mode])
-    return found  # type: ignore[no-any-return]
+    return found

@@ -110,7 +110,11 @@ class Trainable:
 
     def add_sparse_optimizer(self, optimizer: object) -> None:
         own = weakref.ref(self)
-        gone = lambda _: (trained := own()) and trained._refresh()  # noqa: E731, SLF001
+
+        def gone(_: object) -> None:
+            if trained := own():
+                trained._refresh()  # noqa: SLF001
+
         alive = [reference for reference in self._sparse_optimizers if reference()]
         self._sparse_optimizers = [*alive, weakref.ref(optimizer, gone)]
         self._refresh()

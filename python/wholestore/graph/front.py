@@ -24,8 +24,8 @@ class GraphFront:
     def close(self) -> None:
         """Closes the graph's tables on this rank. Sampling it then raises `ClosedError`."""
         nodes, edges = self._topology
-        for holder in (*nodes, *(edge_set.csc for edge_set in edges)):
-            for table in holder.tables().values():
+        for tables in [each.tables() for each in nodes] + [each.csc.tables() for each in edges]:
+            for table in tables.values():
                 table.close()
 
     def _describe(self, nodes: object, edges: object) -> str:

@@ -59,7 +59,8 @@ class LinkedTables:
         """Puts this rank's files into the data folder. Returns those, and its part of each log."""
         if not self._saved:
             return {}, {}
-        folder, logs, bits = _DataFolder(checkpoint / data, checkpoint / like), {}, bytearray()
+        folder, bits = _DataFolder(checkpoint / data, checkpoint / like), bytearray()
+        logs: dict[str, dict[str, Any]] = {}
         live_file, runs = f"{data}/rank{rank}.live", dict[str, dict[str, Any]]()
         for name, (_, sealed, tag, base) in self._saved.items():
             logs[name] = {"runs": [], "base": None if rank else _described(base, folder)}

@@ -204,7 +204,8 @@ def is_intact(path: Path, entry: Mapping[str, Any]) -> bool:
         ids = torch.from_numpy(read_run_ids(path, entry["records"], size))
         for some in ids.split(_READ_BYTES // size + 1):
             records = host_empty((len(some), size), torch.uint8)
-            if file.readinto(records.numpy()) != records.nbytes or not are_intact(records, some):
+            read = file.readinto(records.numpy().data)
+            if read != records.nbytes or not are_intact(records, some):
                 return False
     return True
 

@@ -280,13 +280,14 @@ def _decoded(stored: torch.Tensor, format: str, width: int) -> torch.Tensor:
         codes = torch.stack([stored[:, :-4] & 15, stored[:, :-4] >> 4], 2).flatten(1)[:, :width]
         return codes * _float(stored[:, -4:-2]) + _float(stored[:, -2:])
     block = int(format.partition("/")[2] or width)
-    blocks = stored.unflatten(1, (width // block, block + 4))
+    blocks: torch.Tensor = stored.unflatten(1, (width // block, block + 4))
     return blocks[..., :-4].view(torch.float8_e4m3fn).float() * _float(blocks[..., -4:])
 
 
 def _float(raw: torch.Tensor) -> torch.Tensor:
     """Of its last two or four bytes. Shifts fuse into one kernel, where a wider view would not."""
     short = raw.shape[-1] == 2
+    bits: torch.Tensor
     bits, *higher = raw.to(torch.int16 if short else torch.int32).split(1, -1)
     for place, byte in enumerate(higher, 1):
         bits = bits | byte << 8 * place

@@ -240,7 +240,7 @@ def _copy(modules: list[torch.nn.Module], new: Replacements) -> torch.nn.Module:
     try:
         for module, form in forms.items():
             attributes = copy.deepcopy(vars(module), new) | form.attributes(module, new)
-            vars(new[id(module)]).update(attributes)
+            new[id(module)].__dict__.update(attributes)
         copied = copy.deepcopy(modules[0], new)
     except Exception as error:
         raise InvalidTypeError(f"copy.deepcopy fails on the model: {error}") from error

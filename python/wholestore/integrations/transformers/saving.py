@@ -142,7 +142,8 @@ def _checked(model: Any, dtype: torch.dtype | None) -> PreTrainedModel:
 
 def _parts(model: PreTrainedModel, name: str, weight: Weight, stem: Path) -> list[TablePart]:
     pieces = revert_weight_conversion(model, {name: torch.empty(weight.shape, device="meta")})
-    parts, first = [], 0
+    parts: list[TablePart] = []
+    first = 0
     for key, piece in pieces.items():
         lies_next = piece.storage_offset() == first * weight.shape[1:].numel()
         if piece.shape[1:] != weight.shape[1:] or not piece.is_contiguous() or not lies_next:
@@ -169,10 +170,10 @@ def _save_table(job: Job, table: WholeTensor, dtype: torch.dtype, parts: list[Ta
     row_bytes = table.shape[1:].numel() * dtype.itemsize
     step, owners = rows_per_chunk(row_bytes, _BLOCK_BYTES), table_of(table, "table").partition
     blocks: list[list[tuple[TablePart, int]]] = [[] for _ in range(job.size)]
-    for part in parts:
-        middle = part.rows.start + len(part.rows) // 2  # so that most rows are the writer's own
+    for each in parts:
+        middle = each.rows.start + len(each.rows) // 2  # so that most rows are the writer's own
         writer = sum(start <= middle for start in owners.starts[1:-1])
-        blocks[writer] += [(part, done) for done in range(0, max(len(part.rows), 1), step)]
+        blocks[writer] += [(each, done) for done in range(0, max(len(each.rows), 1), step)]
     for turn in range(max(map(len, blocks))):
         part, done = blocks[job.rank][turn] if turn < len(blocks[job.rank]) else (None, 0)
         span = part.rows[done : done + step] if part else range(0)
@@ -210,7 +211,8 @@ def _publish(drafts: Path, folder: Path, tables: list[Path], model: PreTrainedMo
     if any(path.name in names for path in old):
         token = secrets.token_hex(4)
         names = [name.replace("-", f"-{token}-", 1) for name in names]
-    files, size = {}, 0
+    files: dict[str, str] = {}
+    size = 0
     for path, name in zip(new, names, strict=True):
         files |= dict.fromkeys(safetensors_keys(path), name)
         with path.open("rb") as file:

@@ -63,9 +63,7 @@ class Trainer(transformers.Trainer):
             **kwargs: Those of transformers' `train`.
         """
         if resume_from_checkpoint is True:
-            states = Path(self.args.output_dir).glob(
-                f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}"
-            )
+            states = self._output_folder().glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
             finished = {path.parent.name.rpartition("-")[2]: path.parent for path in states}
             if not (steps := list(filter(str.isdecimal, finished))):
                 raise InvalidValueError(f"Trainer: {self.args.output_dir} has no whole checkpoint")
@@ -87,7 +85,7 @@ class Trainer(transformers.Trainer):
             self.optimizer = optimizer = Combined(optimizer, self._row_optimizer)
         rows = row_optimizers(self._bare_optimizer())
         owned = {id(p) for each in rows for group in each.param_groups for p in group["params"]}
-        for name, weight in tables_by_name(self.model).items():
+        for name, weight in tables_by_name(self._model()).items():
             if id(weight) in owned and not weight.requires_grad:
                 raise InvalidValueError(
                     f"Trainer: {name} has a row optimizer but is frozen, as get_peft_model leaves "
@@ -104,7 +102,8 @@ class Trainer(transformers.Trainer):
             output_dir: By default that of the arguments.
             _internal_call: transformers' own.
         """
-        folder, model = Path(output_dir or self.args.output_dir), unwrapped(self.model)
+        folder = Path(output_dir) if output_dir else self._output_folder()
+        model = unwrapped(self.model)
         pretrained = isinstance(model, transformers.PreTrainedModel) and not _has_adapters(model)
         if pretrained and not self._in_checkpoint:
             save_pretrained(model, folder)
@@ -121,8 +120,16 @@ class Trainer(transformers.Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub()
 
+    def _output_folder(self) -> Path:
+        assert self.args.output_dir is not None  # the arguments fill in a default
+        return Path(self.args.output_dir)
+
+    def _model(self) -> torch.nn.Module:
+        assert self.model is not None  # transformers makes no Trainer without one
+        return self.model
+
     def _bare_optimizer(self) -> Any:
-        optimizer = self.optimizer
+        optimizer: Any = self.optimizer
         while hasattr(optimizer, "optimizer"):  # Accelerate's wrapper
             optimizer = optimizer.optimizer
         return optimizer
@@ -149,12 +156,13 @@ class Trainer(transformers.Trainer):
         if checkpoint is not None:
             path = Path(checkpoint, _CHECKPOINT)
             progress = self._progress() if load(path, {})["has_progress"] else {}
-            load(path, _to_fill(self.model, path) | progress)
+            load(path, _to_fill(self._model(), path) | progress)
 
     def _load_best_model(self) -> None:
         if _has_adapters(self.model):
             super()._load_best_model()
-        load_checkpoint(self.model, self.state.best_model_checkpoint)
+        assert self.state.best_model_checkpoint is not None  # or transformers would not call this
+        load_checkpoint(self._model(), self.state.best_model_checkpoint)
 
 
 def load_checkpoint(model: torch.nn.Module, folder: PathLike) -> None:

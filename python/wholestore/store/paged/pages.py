@@ -47,12 +47,12 @@ class Column:
 
 
 class Wanted(NamedTuple):
-    """Slots below `count` on the host. An id is `first` plus its slot, unless there are `keys`."""
+    """Slots below `limit` on the host. An id is `first` plus its slot, unless there are `keys`."""
 
     slots: torch.Tensor
     keys: torch.Tensor | None
     first: int
-    count: int
+    limit: int
     skips: int
 
 
