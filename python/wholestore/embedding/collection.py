@@ -129,7 +129,8 @@ class EmbeddingCollection(torch.nn.Module):
     def _prefetch(self, features: Any, offsets: ArrayLike) -> None:
         known, is_packed = self._places, offsets is not None
         if not (is_packed or (isinstance(features, Mapping) and features.keys() <= known.keys())):
-            self.refuse(InvalidValueError(f"prefetch takes a dict of {list(known)}, or packed ids"))
+            form = f"prefetch takes a dict of {list(known)}, or packed ids"
+            refuse(self, InvalidValueError(form))
         names = [name for name in known if is_packed or name in features]
         tables = [table_of(self[name].weight, "weight") for name in names]
 
@@ -147,14 +148,6 @@ class EmbeddingCollection(torch.nn.Module):
 
         prefetch_rows(tables, ids_at)
 
-    def refuse(self, error: Exception) -> NoReturn:
-        """Raises in place of a lookup of all features, and so on all ranks if that is collective.
-
-        Args:
-            error: What is wrong with this rank's input.
-        """
-        self.module_set.prepared().refuse(_OPERATION, error)
-
     def _joins_graph(self, features: Any) -> bool:
         if not isinstance(features, dict) or len(features) == 0:
             return False
@@ -169,7 +162,7 @@ class EmbeddingCollection(torch.nn.Module):
         tables = prepared.tables
         if offsets is None or (type(ids) is not torch.Tensor and isinstance(ids, Mapping)):
             form = "it takes a dict of features by itself, or packed ids with their offsets"
-            self.refuse(InvalidTypeError(form))
+            refuse(self, InvalidTypeError(form))
 
         def check() -> Given:
             given = signed_keys(ids) if tables.keyed else ids
@@ -188,12 +181,12 @@ class EmbeddingCollection(torch.nn.Module):
         known, modules = self._places, self.module_set.modules
         if not isinstance(features, Mapping):
             form = f"it takes a dict of features, or ids and offsets, not {type(features).__name__}"
-            self.refuse(InvalidTypeError(form))
+            refuse(self, InvalidTypeError(form))
         # In the collection's order, so that the ranks' dicts may differ in theirs.
         names, places = list(known), None
         if features.keys() != known.keys():
             if unknown := [name for name in features if name not in known]:
-                self.refuse(InvalidValueError(f"it has no feature {unknown[0]!r}, only {names}"))
+                refuse(self, InvalidValueError(f"it has no feature {unknown[0]!r}, only {names}"))
             if not features:
                 return {}
             names = [name for name in known if name in features]
@@ -221,6 +214,11 @@ class EmbeddingCollection(torch.nn.Module):
             raise
         runtime.hand_back(*others)
         return rows if list(features) == names else {name: rows[name] for name in features}
+
+
+def refuse(collection: EmbeddingCollection, error: Exception) -> NoReturn:
+    """Raises in place of a lookup of all features, and so on all ranks if that is collective."""
+    collection.module_set.prepared().refuse(_OPERATION, error)
 
 
 def _are_tensors(inputs: tuple[object, ...]) -> bool:

@@ -13,7 +13,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 from wholestore._torch import children_of
 from wholestore.comm.communicator import Communicator, job_of, live_communicator
 from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.collection import EmbeddingCollection
+from wholestore.embedding.collection import EmbeddingCollection, refuse
 from wholestore.embedding.module_set import ModuleSet
 from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
@@ -133,13 +133,13 @@ class EmbeddingBagCollection(torch.nn.Module):
         """
         (tables,), kind = self._collection, type(features)
         if not isinstance(features, KeyedJaggedTensor):
-            tables.refuse(InvalidTypeError(f"it takes a KeyedJaggedTensor, not a {kind.__name__}"))
+            refuse(tables, InvalidTypeError(f"it takes a KeyedJaggedTensor, not a {kind.__name__}"))
         inverse = features.inverse_indices_or_none()
         if features.keys() != self._features:
             features = self._in_order(features)
         weights = features.weights_or_none() if self._is_weighted else None
         if self._is_weighted and weights is None:
-            tables.refuse(InvalidValueError("is_weighted is set, but the input has no weights"))
+            refuse(tables, InvalidValueError("is_weighted is set, but the input has no weights"))
         if inverse is None and not features.variable_stride_per_key():
             rows = tables(features.values(), features.offsets(), weights)
         else:
@@ -158,14 +158,14 @@ class EmbeddingBagCollection(torch.nn.Module):
                 )
             return features.permute(places)
         except Exception as error:
-            self._collection[0].refuse(error)
+            refuse(self._collection[0], error)
 
     def _places_in(self, what: str, keys: list[str]) -> list[int]:
         places = {key: place for place, key in enumerate(keys)}
         for feature in self._features:
             if feature not in places:
                 error = InvalidValueError(f"{what} has no {feature!r}, only {keys}")
-                self._collection[0].refuse(error)
+                refuse(self._collection[0], error)
         return [places[feature] for feature in self._features]
 
     def _look_up_unequal(
@@ -176,7 +176,7 @@ class EmbeddingBagCollection(torch.nn.Module):
     ) -> torch.Tensor:
         (tables,), counts = self._collection, features.stride_per_key()
         if inverse is None and len(set(counts)) > 1:
-            tables.refuse(InvalidValueError(f"features of {counts} bags need inverse_indices"))
+            refuse(tables, InvalidValueError(f"features of {counts} bags need inverse_indices"))
         places = None if inverse is None else self._places_in("inverse_indices", inverse[0])
         offsets, ends, inputs, first = features.offsets(), features.offset_per_key(), {}, 0
         for n, count in enumerate(counts):
