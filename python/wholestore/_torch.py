@@ -75,7 +75,7 @@ def innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: A
     first, last = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     for hooks, hook, is_last in (first, before, True), (last, after, False):
         hooks[-1] = hook  # torch's handles count from 0
-        hooks.move_to_end(-1, is_last)
+        hooks.move_to_end(-1, is_last)  # type: ignore[union-attr]  # they are OrderedDicts
 
 
 def backward_pass() -> int:
