@@ -67,7 +67,7 @@ class KeyGroup:
     def __init__(
         self,
         backend: Backend,
-        upload: Callable[[bytearray], Tensor] | None,
+        upload: Callable[..., Tensor] | None,
         ledgers: Sequence[KeyLedger],
         rank: int,
         ranks: int,

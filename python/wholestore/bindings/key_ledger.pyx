@@ -173,6 +173,7 @@ cdef class KeyGroup:
 
     cdef Backend backend
     cdef object upload, items, workspace, logged
+    cdef object packed  # on a GPU, the memory for what `_pack` uploads
     cdef list ledgers  # the tables', and then those of the keys that wait
     cdef Py_ssize_t tables, size
     cdef int rank, ranks
@@ -547,7 +548,7 @@ cdef class KeyGroup:
             followed |= self._ledger(s).followed
             if for_the_most:
                 self._plan(s, self._own(s).to_add, self._own(s).to_drop, self._own(s).provided)
-        self._add_up()
+        cdef size_t spans = self._add_up().size()
         if for_the_most:
             self.change.tails.total = self.change.gaps.total
             for s in range(self.size):
@@ -556,6 +557,10 @@ cdef class KeyGroup:
             return
         self.workspace = None  # first, so that it makes room
         self.workspace = self.backend.allocate(self._keying().change_keys(self.change, nothing_lent))
+        if self.upload is not None:  # since other ranks count on `apply`
+            columns = sum([len(self._ledger(s).column_owners) for s in range(self.size)])
+            packed = self.size * sizeof(KeyStore) + 8 * spans
+            self.packed = self.backend.allocate(packed + columns * sizeof(KeyColumn))
         if followed:
             self.logged = self.backend.allocate(8 * (self.change.gaps.total + self.change.added.total))
 
@@ -585,7 +590,7 @@ cdef class KeyGroup:
         memcpy(base + at_columns, columns.data(), columns.size() * sizeof(KeyColumn))
         keep.append(packed)
         if self.upload is not None:
-            keep.append(self.upload(packed))
+            keep.append(self.upload(packed, self.packed))
             base = <char*>address(keep[-1])
         self.change.stores, self.change.columns = <KeyStore*>base, <KeyColumn*>(base + at_columns)
         self._list_spans(spans)

@@ -209,5 +209,8 @@ def group_of(runtime: Runtime, stores: Sequence[KeySlots], rank: int, ranks: int
     return KeyGroup(runtime.backend, upload, stores, rank, ranks)
 
 
-def _upload(runtime: Runtime, data: bytearray) -> torch.Tensor:
-    return runtime.upload(torch.frombuffer(data, dtype=torch.uint8))
+def _upload(runtime: CudaRuntime, data: bytearray, out: torch.Tensor | None = None) -> torch.Tensor:
+    source = torch.frombuffer(data, dtype=torch.uint8)
+    if out is None:
+        return runtime.upload(source)
+    return out[: len(data)].copy_(runtime.staging(len(data)).copy_(source), non_blocking=True)
