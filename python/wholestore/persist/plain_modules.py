@@ -53,6 +53,12 @@ class StoredRows(torch.nn.Module):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def dim(self) -> int:
+        return 1 + len(self.row_shape)
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
     def places(self, ids: torch.Tensor) -> torch.Tensor:
         """Of the ids' rows."""
         ids = _signed(ids)
@@ -102,10 +108,8 @@ class StoredRows(torch.nn.Module):
 class PlainEmbedding(torch.nn.Embedding):
     """With the calls that ours has beyond torch's."""
 
-    def forward(
-        self, input: Any = None, *, dtype: torch.dtype | None = None, ids: Any = None
-    ) -> torch.Tensor:
-        return PlainEmbedding.gather(self, input if ids is None else ids, dtype=dtype)
+    def forward(self, input: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return PlainEmbedding.gather(self, input, dtype=dtype)
 
     def gather(self, ids: torch.Tensor, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         rows = _look_up(ids, self.weight, max_norm=self.max_norm, norm_type=self.norm_type)
