@@ -102,10 +102,17 @@ def allocate(
             share_descriptors(job, operation, descriptor, allocation.map_peer)
         segments = Segments(layout, paths, False) if for_workers else None
         with job.vote(operation):
-            storage = replace(allocation.describe(partition, row_bytes, segments), lock=lock)
-            if contents is not None and lead > 0:
-                contents(0, storage.own.raw[:lead].numpy().data)
-            return storage
+            # In no variable, through which another rank's failure would keep the memory.
+            return _begun(allocation.describe(partition, row_bytes, segments), lock, contents, lead)
+
+
+def _begun(
+    storage: Storage, lock: TableLock | None, contents: Contents | None, lead: int
+) -> Storage:
+    """With its lock, and the first `lead` bytes of its contents."""
+    if contents is not None and lead > 0:
+        contents(0, storage.own.raw[:lead].numpy().data)
+    return replace(storage, lock=lock)
 
 
 def map_sealed(
