@@ -110,7 +110,9 @@ class Stacks:
         }
         # Otherwise an owner needs memory that it cannot know before the first vote.
         self.reserves = not (self._for_sums or self.paged) and not any(
-            table.caching.at_owner or _takes_bags(table) or (table.keyed and table.exchanges)
+            (table.caching.at_owner and table.caching.rows > 0)
+            or _takes_bags(table)
+            or (table.keyed and table.exchanges)
             for table in tables
         )
 
