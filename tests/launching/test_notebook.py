@@ -69,6 +69,13 @@ def test_tables_outlive_an_error_on_one_rank(cluster):
     assert cluster.run(use_everything) == [[29, 0]] * 3
 
 
+def test_a_function_may_use_torchs_settings(cluster):
+    def setting(comm):
+        return torch.backends.cudnn.benchmark
+
+    assert cluster.run(setting) == [False] * 3
+
+
 def test_a_failed_runs_gradients_are_dropped(cluster):
     def step(comm, fails):
         if not comm.state:

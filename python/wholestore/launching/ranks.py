@@ -1,5 +1,6 @@
 """The processes of `launch` and `Cluster`, as their parent sees them."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -190,11 +191,16 @@ def is_consequence(error: Exception) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle alone drops the name of a function's file, which tracebacks need."""
+    """cloudpickle alone drops the name of a function's file, which tracebacks need.
+
+    It also fails on modules of a subclass, such as `torch.backends.cudnn`.
+    """
 
     def reducer_override(self, thing: object) -> Any:
         if isinstance(thing, types.CodeType):
             return marshal.loads, (marshal.dumps(thing),)
+        if isinstance(thing, types.ModuleType) and type(thing) is not types.ModuleType:
+            return importlib.import_module, (thing.__name__,)
         return super().reducer_override(thing)
 
 
