@@ -14,6 +14,12 @@ pytestmark = pytest.mark.backends("cpu")
 NODES, RELATIONS, WIDTH = 24, 4, 8
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _new_ranks(pool):
+    """PyKEEN cannot be imported after TorchRec, two of whose optimizers have one name."""
+    pool.close()
+
+
 def ids(bound, *shape):
     return torch.randint(bound, shape)
 

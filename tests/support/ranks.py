@@ -127,9 +127,13 @@ class RankPool:
                 self._jobs.pop(count).close()
             raise
 
+    def close(self):
+        """Later tests get new ranks."""
+        while self._jobs:
+            self._jobs.popitem()[1].close()
+
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
-        for ranks in self._jobs.values():
-            ranks.close()
+        self.close()

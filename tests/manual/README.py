@@ -1,0 +1,3 @@
+import torch
+
+model = torch.nn.Sequential(torch.nn.Embedding(10, 4))
