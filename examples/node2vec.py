@@ -47,7 +47,7 @@ def read(path: Path) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(np.load(path)[name]).long() for name in names}
 
 
-def main(comm: ws.Communicator, path: Path, epochs: int = 20, seed: int = 0) -> float:
+def main(comm: ws.Communicator, path: Path, epochs: int = 15, seed: int = 0) -> float:
     data = read(path)
     graph = ws.Graph.from_edges(comm, *data["edge_index"])  # every node has an edge
     nodes = graph.num_nodes

@@ -50,12 +50,14 @@ def run(scale: Scale) -> Iterator[Result]:
         graph, x = products(comm, scale, folder)
 
         def ours(fanouts: list[int], seeds: list[int], kind: str) -> tuple[int, float]:
-            sampler = ws.NeighborSampler(graph, fanouts, seed=seeds[0], weighted=kind == "weighted")
             ids, start = torch.tensor(seeds), time.process_time()
             if kind == "walks":
                 length, p, q = fanouts
                 edges = graph.random_walks(ids, length, p=p, q=q, weighted=False).numel()
-            elif kind == "epoch":  # prefetch would use a second thread
+                return edges, time.process_time() - start
+            sampler = ws.NeighborSampler(graph, fanouts, seed=seeds[0], weighted=kind == "weighted")
+            start = time.process_time()
+            if kind == "epoch":  # prefetch would use a second thread
                 loader = ws.NodeLoader(sampler, ids, features={"x": x}, prefetch=0)
                 edges = sum(batch.num_edges for batch in loader)
             else:
