@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torchrec
+from torchrec.modules import embedding_modules
 from torchrec.modules.embedding_configs import EmbeddingBagConfig, data_type_to_dtype
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
@@ -210,12 +210,14 @@ def _check_configs(configs: list[EmbeddingBagConfig], is_weighted: bool) -> None
 def _torchrecs_attributes(module: EmbeddingBagCollection, new: Replacements) -> dict[str, Any]:
     """Those that TorchRec's own module has beyond any module's. It calls the same bags."""
     configs = copy.deepcopy(module.embedding_bag_configs())
-    theirs = torchrec.EmbeddingBagCollection(configs, module.is_weighted(), torch.device("meta"))
+    theirs = embedding_modules.EmbeddingBagCollection(
+        configs, module.is_weighted(), torch.device("meta")
+    )
     common = vars(torch.nn.Module())
     own = {name: value for name, value in vars(theirs).items() if name not in common}
     return own | {"_device": torch.device("cpu")}
 
 
 PLAIN_FORMS[EmbeddingBagCollection] = PlainForm(
-    torchrec.EmbeddingBagCollection, _torchrecs_attributes
+    embedding_modules.EmbeddingBagCollection, _torchrecs_attributes
 )
