@@ -179,6 +179,11 @@ class _Loan:
                 f"{name} would lose small updates of {weight.dtype} in a table of "
                 f"{table.row.dtype}; use an optimizer from ws.optim, which rounds stochastically"
             )
+        rate = place.group.get("lr")
+        if torch.is_tensor(rate) and not rate.is_cpu and table.placement.location == "cpu":
+            raise InvalidValueError(
+                f"{name} cannot read a rate on the GPU for a table on the host; pass lr as a number"
+            )
         size = max(table.partition.counts) * table.row.size
         if size > weight.update_limit and not self.sparse:
             raise InvalidValueError(
@@ -193,6 +198,10 @@ class _Loan:
         place.shards = {name: _own_rows(kept) for name, kept in state.items()}
         rows = _own_rows(place.weight.table)
         place.stand_in = torch.nn.Parameter(rows)
+        # A fused step would copy these from the GPU to a shard on the host, and not wait for them.
+        for name in ("grad_scale", "found_inf") if rows.is_cpu else ():
+            if (value := getattr(self.optimizer, name, None)) is not None:
+                setattr(self.optimizer, name, value.cpu())
         slots, values = torch.empty(0, dtype=torch.int64, device=rows.device), rows[:0]
         if sums is not None:
             slots = (table.ids.slots_of(sums[0]) - table.shards.first).to(rows.device)
