@@ -43,7 +43,7 @@ class OneHost:
         self._mailbox, self._rank = mailbox, rank
 
     def vote(self, operation: str, ballot: Ballot, timeout: float | None) -> Tally | None:
-        ballots = self._mailbox.all_gather(operation, encode_ballot(*ballot), timeout)
+        ballots = self._mailbox.all_gather(operation, ballot.encode(), timeout)
         tally = tally_ballots(ballots, len(ballot.numbers), self._rank)
         return None if tally is None else Tally(*tally)
 
