@@ -13,7 +13,7 @@ from benchmarks.datasets import find_dataset
 from benchmarks.measure import Result, Scale
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.trainer import Trainer
-from wholestore.store.codec import FORMATS
+from wholestore.table.codecs import FORMATS
 
 
 def run(scale: Scale) -> Iterator[Result]:

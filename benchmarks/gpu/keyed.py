@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import wholestore as ws
 from benchmarks.measure import Result, Scale
-from benchmarks.tensor.keyed import compare
+from benchmarks.table.keyed import compare
 
 
 def run(scale: Scale) -> Iterator[Result]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 import wholestore as ws
-from benchmarks.embedding.pooled import BAG, RATE, TABLES, WIDTH
 from benchmarks.gpu.turns import Call, seconds_per_call
 from benchmarks.measure import Result, Scale, id_source, speedup
+from benchmarks.nn.pooled import BAG, RATE, TABLES, WIDTH
 
 # TorchRec's benchmarks have FBGEMM's fused tables train 13 to 23 times as fast as a loop of
 # nn.EmbeddingBag, by SGD on a V100.

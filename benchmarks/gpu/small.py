@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 
 import wholestore as ws
-from benchmarks.embedding.training import RATE, WIDTH, sparse_adam, training_step
 from benchmarks.gpu.turns import Call, seconds_per_call
 from benchmarks.measure import Result, Scale, slowdown
+from benchmarks.nn.training import RATE, WIDTH, sparse_adam, training_step
 
 ROWS, COUNT = 100_000, 32
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import wholestore as ws
-from benchmarks.embedding.training import RATE, WIDTH, Step, sparse_adam, training_step
 from benchmarks.gpu.peer import WholeGraph, find_wholegraph
 from benchmarks.gpu.turns import seconds_per_call
 from benchmarks.measure import Result, Scale, id_source, speedup
+from benchmarks.nn.training import RATE, WIDTH, Step, sparse_adam, training_step
 
 
 def run(scale: Scale) -> Iterator[Result]:

@@ -6,11 +6,6 @@ from wholestore.comm.communicator import Communicator, finalize, init
 from wholestore.comm.saver import PendingSave
 from wholestore.comm.stop_request import StopRequest
 from wholestore.device.select import use_rmm_pool
-from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.collection import EmbeddingCollection
-from wholestore.embedding.create import create_embedding
-from wholestore.embedding.existing_model import shard_embeddings
-from wholestore.embedding.module import Embedding
 from wholestore.errors import (
     BackendError,
     ClosedError,
@@ -33,6 +28,11 @@ from wholestore.loading.layerwise import infer_layerwise
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.negatives import Negatives
 from wholestore.loading.node_loader import NodeLoader
+from wholestore.nn.collection import EmbeddingCollection
+from wholestore.nn.create import create_embedding
+from wholestore.nn.embedding import Embedding
+from wholestore.nn.embedding_bag import EmbeddingBag
+from wholestore.nn.existing_model import shard_embeddings
 from wholestore.persist.changes import Changes, changes
 from wholestore.persist.from_files import from_files
 from wholestore.persist.full_state_dict import full_state_dict
@@ -42,12 +42,17 @@ from wholestore.persist.unshard import unshard
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, OneHop, ShadowSampler
-from wholestore.store.paged.shards import Disk
-from wholestore.tensor.cache_policy import CachePolicy
-from wholestore.tensor.create import create_tensor, from_local, from_tensor
-from wholestore.tensor.keyed import KeyedTensor, KeyStats, create_keyed_tensor, hash_keys
-from wholestore.tensor.table_view import TableView, get_include
-from wholestore.tensor.whole_tensor import PendingGather, WholeTensor
+from wholestore.table.front.cache_policy import CachePolicy
+from wholestore.table.front.create import create_tensor, from_local, from_tensor
+from wholestore.table.front.keyed_tensor import (
+    KeyedTensor,
+    KeyStats,
+    create_keyed_tensor,
+    hash_keys,
+)
+from wholestore.table.front.table_view import TableView, get_include
+from wholestore.table.front.whole_tensor import PendingGather, WholeTensor
+from wholestore.table.shards.paged.disk import Disk
 
 __version__ = "0.2.0"
 

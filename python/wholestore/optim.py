@@ -1,8 +1,8 @@
 """Optimizers for the rows of embeddings."""
 
-from wholestore.embedding._optimizers import SGD, Adagrad, Adam, AdamW, RMSprop, RowwiseAdagrad
-from wholestore.embedding.clip import clip_grad_norm_
-from wholestore.embedding.combined import Combined
+from wholestore.nn.optimizers.algorithms import SGD, Adagrad, Adam, AdamW, RMSprop, RowwiseAdagrad
+from wholestore.nn.optimizers.clip import clip_grad_norm_
+from wholestore.nn.optimizers.combined import Combined
 
 __all__ = [
     "SGD",

@@ -10,7 +10,7 @@ from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.bindings.constants import ABSENT_ID, GRADIENT_CHUNK, Element, Rule
 from wholestore.bindings.optimizer import GradientGroups, UpdatePlan, apply_updates
-from wholestore.embedding.rule import Target, UpdateRule
+from wholestore.nn.optimizers.rule import Target, UpdateRule
 
 pytestmark = pytest.mark.ranks(1)
 

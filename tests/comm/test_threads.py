@@ -9,8 +9,8 @@ import torch
 import wholestore as ws
 from support.values import assert_same, everything, random_ids, random_rows
 from wholestore.comm.job import Job
-from wholestore.embedding.record import Claim
-from wholestore.store.stack import Stack
+from wholestore.nn.weights.record import Claim
+from wholestore.table.stack import Stack
 
 
 def in_two_threads(work):

@@ -6,9 +6,9 @@ import torch
 import wholestore as ws
 from support import simulator
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.codec import Plain
-from wholestore.store.keyed.keys import KeyRules
-from wholestore.tensor.keyed import build_keyed
+from wholestore.table.codecs import Plain
+from wholestore.table.front.keyed_tensor import build_keyed
+from wholestore.table.ids.keys import KeyRules
 
 pytestmark = [pytest.mark.backends("simulated"), pytest.mark.ranks(2)]
 

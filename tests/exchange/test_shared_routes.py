@@ -6,8 +6,8 @@ import torch
 import wholestore as ws
 from support.values import random_ids, random_rows
 from wholestore.bindings import rows as native
-from wholestore.store.gather import gather_together
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.whole_tensor import table_of
+from wholestore.table.gather import gather_together
 
 
 @pytest.mark.ranks(3)

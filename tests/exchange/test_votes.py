@@ -6,8 +6,8 @@ import torch
 import wholestore as ws
 from support.ranks import gathered, record_votes
 from support.values import assert_same, everything, random_ids, random_rows
-from wholestore.store.gather import gather_together
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.whole_tensor import table_of
+from wholestore.table.gather import gather_together
 
 
 def votes_of(comm, call, times=2):

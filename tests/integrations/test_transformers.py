@@ -220,7 +220,7 @@ def test_trainer_resumes_and_never_reads_the_table_whole(comm, tmp_path, lora):
 
     first = new_trainer("first")
     start = state(first)
-    with mock.patch("wholestore.tensor.shard_tensor.read_rows", side_effect=AssertionError):
+    with mock.patch("wholestore.table.front.shard_tensor.read_rows", side_effect=AssertionError):
         first.train()
         first.save_model(tmp_path / "final")
         if comm.rank == 0:  # as if the job had been killed in its last save

@@ -10,7 +10,7 @@ import wholestore as ws
 from support.graphs import skewed_edges
 from support.ranks import gathered
 from support.values import everything
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.whole_tensor import table_of
 
 
 def make_loader(comm, place, seeds=40, source=None, **options):

@@ -21,7 +21,7 @@ from support.process import MemoryPeak, in_small_file_system
 from support.training import train
 from support.values import assert_same, everything, random_rows
 from wholestore.apps.cli.main import main
-from wholestore.store.codec import FORMATS
+from wholestore.table.codecs import FORMATS
 
 FULL = random_rows(11, 3)
 FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1"

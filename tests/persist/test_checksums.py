@@ -15,7 +15,7 @@ from support.values import assert_same, everything, random_rows
 from wholestore.bindings.disk import checksum_blocks
 from wholestore.formats.open import ReadOptions, open_source
 from wholestore.formats.source import read_whole
-from wholestore.store import disk_files
+from wholestore.table.shards import disk_files
 
 
 def flip(path, offset):

@@ -386,7 +386,7 @@ def test_each_lookup_of_another_thread_sees_one_save(comm, tmp_path):
         put(table, block)
         stop.wait(0.004 * (1 + comm.rank))
 
-    with ThreadPoolExecutor(1) as pool, mock.patch("wholestore.store.table.Table.put", slow_put):
+    with ThreadPoolExecutor(1) as pool, mock.patch("wholestore.table.table.Table.put", slow_put):
         reader = pool.submit(look_up)
         try:
             for number in range(1, 7):

@@ -11,7 +11,7 @@ import torch
 import wholestore as ws
 from wholestore.persist import parts
 from wholestore.persist.reading import Reading
-from wholestore.store.keyed.admission import Admission
+from wholestore.table.ids.admission import Admission
 
 pytestmark = [pytest.mark.backends("cpu"), pytest.mark.ranks(1)]
 

@@ -11,7 +11,7 @@ from support.values import assert_same, everything, random_rows
 from wholestore.formats.open import find_files
 from wholestore.formats.parts import open_matching
 from wholestore.persist.scales import rows_in_place
-from wholestore.store.file_rows import FileRows
+from wholestore.table.shards.file_rows import FileRows
 
 COUNTS = [3, 0, 1, 2, 5, 1, 1, 2, 3, 1, 3, 1]  # 12 parts, so that 10 sorts before 2 as text
 KEY, SCALE = "*.table.shard_*.weight", "*.table.*scale"

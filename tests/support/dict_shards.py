@@ -8,9 +8,9 @@ import torch
 
 from wholestore.memory.placement import Place, Placement
 from wholestore.memory.rows import Rows
-from wholestore.store.paged.base import Base
-from wholestore.store.shards import Shards
-from wholestore.store.source import Write
+from wholestore.table.shards.in_memory import Shards
+from wholestore.table.shards.paged.base import Base
+from wholestore.table.sources.source import Write
 
 
 class InDicts(Place):

@@ -4,7 +4,7 @@ import torch
 
 import wholestore as ws
 from support.values import assert_same, random_ids
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.whole_tensor import table_of
 
 ROWS, WIDTH = 1000, 12
 

@@ -12,8 +12,8 @@ import torch
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.numpy_files import torch_dtype
 from wholestore.formats.source import Progress, Source
-from wholestore.tensor.arguments import as_tensor
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.arguments import as_tensor
+from wholestore.table.front.create import rows_per_chunk
 
 if TYPE_CHECKING:  # pyarrow is imported on first use
     from wholestore.formats.tables.parquet import ParquetFile

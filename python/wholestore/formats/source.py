@@ -13,7 +13,7 @@ import torch
 from wholestore.device.host import as_bytes, copy_into, host_empty
 from wholestore.errors import FileError, InvalidValueError, WholeStoreError
 from wholestore.formats.zip_members import StoredMember
-from wholestore.tensor.create import CHUNK_BYTES, rows_per_chunk
+from wholestore.table.front.create import CHUNK_BYTES, rows_per_chunk
 
 # Told of each piece read, by its number of elements.
 Progress = Callable[[int], object]

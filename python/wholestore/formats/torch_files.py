@@ -15,7 +15,7 @@ from wholestore.device.host import copy_into
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.source import ByteSource, Progress, Source, choose_key
 from wholestore.formats.zip_members import StoredMember
-from wholestore.tensor.arguments import as_tensor
+from wholestore.table.front.arguments import as_tensor
 
 # Pieces of a .pt file are read through one mapping, whose pages count as the process's memory.
 _PIECES_PER_MAPPING = 4

@@ -16,8 +16,8 @@ from wholestore.graph.edge_values import check_times, time_table, with_times
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
-from wholestore.tensor.arguments import ArrayLike
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class Given(NamedTuple):

@@ -19,8 +19,8 @@ from wholestore.memory.budget import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.tensor.create import build
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import build
+from wholestore.table.front.whole_tensor import WholeTensor
 
 BYTES_PER_NODE = 8
 SPARSE_IDS = "if the ids are sparse, number them densely, as from_file(..., relabel=True) does"

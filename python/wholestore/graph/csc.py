@@ -9,9 +9,9 @@ from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidIdError
-from wholestore.store.table import Table
-from wholestore.tensor.arguments import ArrayLike, as_ids
-from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
+from wholestore.table.front.arguments import ArrayLike, as_ids
+from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
+from wholestore.table.table import Table
 
 EDGE_TABLES = ("sources", "edge_ids", "weights", "times")
 

@@ -13,10 +13,10 @@ from wholestore.graph.edge_list import CHUNK_EDGES, as_weights, check_vector
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.table import Table
-from wholestore.tensor.arguments import ArrayLike, as_tensor
-from wholestore.tensor.create import build
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.arguments import ArrayLike, as_tensor
+from wholestore.table.front.create import build
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
+from wholestore.table.table import Table
 
 
 def check_times(name: str, given: ArrayLike, count: int | None, of: str) -> torch.Tensor:

@@ -14,9 +14,9 @@ from wholestore.graph.edge_list import CHUNK_EDGES, as_weights, check_vector
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.tensor.arguments import ArrayLike, as_tensor, check_ids
-from wholestore.tensor.create import build
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import ArrayLike, as_tensor, check_ids
+from wholestore.table.front.create import build
+from wholestore.table.front.whole_tensor import WholeTensor
 
 OPERATION = "Graph.from_csc"
 

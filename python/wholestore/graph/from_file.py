@@ -17,7 +17,7 @@ from wholestore.graph.growing_column import GrowingColumn
 from wholestore.graph.original_ids import Renumbering
 from wholestore.graph.topology import Topology
 from wholestore.memory.placement import Placement
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 OPERATION = "Graph.from_file"
 

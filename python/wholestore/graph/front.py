@@ -6,8 +6,8 @@ import torch
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.original_ids import ids_of_nodes, nodes_of_ids
 from wholestore.graph.topology import Topology
-from wholestore.tensor.arguments import ArrayLike
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class GraphFront:

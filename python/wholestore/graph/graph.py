@@ -18,8 +18,8 @@ from wholestore.graph.front import GraphFront
 from wholestore.graph.topology import Topology
 from wholestore.graph.walks import random_walks
 from wholestore.memory.placement import choose_placement
-from wholestore.tensor.arguments import ArrayLike
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class Graph(GraphFront):

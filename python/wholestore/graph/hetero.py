@@ -14,8 +14,8 @@ from wholestore.graph.assemble import Given, Options, assemble
 from wholestore.graph.front import GraphFront
 from wholestore.graph.graph import Graph
 from wholestore.graph.topology import EdgeType, is_edge_type, reverse_names
-from wholestore.tensor.arguments import ArrayLike
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class HeteroGraph(GraphFront):

@@ -10,9 +10,9 @@ from wholestore.graph.csc import id_dtype
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.tensor.arguments import ArrayLike, check_ids
-from wholestore.tensor.create import build, copy_rows
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.arguments import ArrayLike, check_ids
+from wholestore.table.front.create import build, copy_rows
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 _SAMPLES = 64  # from each rank, to choose the bounds between the ranks' shares of the ids
 

@@ -8,7 +8,7 @@ from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import Csc
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 EdgeType = tuple[str, str, str]
 Value = TypeVar("Value")

@@ -12,7 +12,7 @@ from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.csc import Csc, check_nodes
 from wholestore.graph.edge_list import check_vector
 from wholestore.graph.edge_tables import EdgeTables
-from wholestore.tensor.arguments import ArrayLike, as_ids
+from wholestore.table.front.arguments import ArrayLike, as_ids
 from wholestore.tracing import traced
 
 _OPERATION = "random_walks"

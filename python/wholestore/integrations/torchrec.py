@@ -12,13 +12,13 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor, KeyedTensor
 
 from wholestore._torch import children_of
 from wholestore.comm.communicator import Communicator, job_of, live_communicator
-from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.collection import EmbeddingCollection, refuse
-from wholestore.embedding.module_set import ModuleSet
-from wholestore.embedding.whole_tables import TableSize, partitions_for
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.collection import EmbeddingCollection, refuse
+from wholestore.nn.embedding_bag import EmbeddingBag
+from wholestore.nn.module_set import ModuleSet
+from wholestore.nn.whole_tables import TableSize, partitions_for
 from wholestore.persist.unshard import PLAIN_FORMS, PlainForm, Replacements
-from wholestore.tensor.create import create_tensor
+from wholestore.table.front.create import create_tensor
 
 __all__ = ["EmbeddingBagCollection"]
 

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import torch
 
 from wholestore import _torch
-from wholestore.embedding.bags import single_ids
-from wholestore.embedding.module import Embedding, outside_graphs
-from wholestore.embedding.module_set import ModuleSet
-from wholestore.embedding.trainable import TRAINABLE_DTYPES
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
 from wholestore.loading.prefetch import can_prefetch
+from wholestore.nn.embedding import Embedding, outside_graphs
+from wholestore.nn.lookups.bag_arguments import single_ids
+from wholestore.nn.module_set import ModuleSet
+from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.batches import BatchMaker
-from wholestore.store.gather import gather_together
-from wholestore.store.table import Table
-from wholestore.tensor.prefetch import prefetch_rows
-from wholestore.tensor.whole_tensor import WholeTensor, read_local, table_of
+from wholestore.table.front.prefetch import prefetch_rows
+from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
+from wholestore.table.gather import gather_together
+from wholestore.table.table import Table
 
 Source = WholeTensor | Embedding
 Features = Mapping[str, Source] | Mapping[Any, Mapping[str, Source]]

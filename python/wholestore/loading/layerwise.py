@@ -9,7 +9,6 @@ import torch
 
 from wholestore._torch import without_grad
 from wholestore.device.host import CPU
-from wholestore.embedding.module import Embedding
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.front import topology_of
 from wholestore.graph.hetero import AnyGraph
@@ -18,10 +17,11 @@ from wholestore.loading.eval_mode import evaluating
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.memory.partition import Partition
 from wholestore.memory.row_format import RowFormat
+from wholestore.nn.embedding import Embedding
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.sampler import NeighborSampler
-from wholestore.tensor.create import build
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import build
+from wholestore.table.front.whole_tensor import WholeTensor
 
 OPERATION = "infer_layerwise"
 

@@ -7,8 +7,8 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology, is_edge_type
 from wholestore.loading.loader import Rows
-from wholestore.tensor.arguments import ArrayLike, as_tensor, check_ids
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.arguments import ArrayLike, as_tensor, check_ids
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 
 def check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, Rows]:

@@ -18,7 +18,7 @@ from wholestore.sampling.engine import Engine
 from wholestore.sampling.exclusion import Hidden
 from wholestore.sampling.picks import append_new
 from wholestore.sampling.sampler import Sampler
-from wholestore.tensor.arguments import ArrayLike
+from wholestore.table.front.arguments import ArrayLike
 
 _PAIR_FIELDS = ("edge_label_index", "edge_label")
 _TRIPLET_FIELDS = ("src_index", "dst_pos_index", "dst_neg_index")

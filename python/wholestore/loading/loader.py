@@ -32,8 +32,8 @@ from wholestore.sampling.exclusion import Hidden
 from wholestore.sampling.plan import RandomState
 from wholestore.sampling.sampler import Sampler, maker_of
 from wholestore.sampling.work import estimate_work
-from wholestore.tensor.arguments import ArrayLike, check_ids
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.arguments import ArrayLike, check_ids
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
 
 Rows = torch.Tensor | WholeTensor

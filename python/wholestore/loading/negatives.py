@@ -15,7 +15,7 @@ from wholestore.graph.topology import Topology
 from wholestore.loading.node_draws import NodeDraws
 from wholestore.sampling.engine import Engine
 from wholestore.sampling.plan import Sets
-from wholestore.tensor.arguments import ArrayLike
+from wholestore.table.front.arguments import ArrayLike
 
 _REDRAWS = 8  # then the source's edges are looked up, which reads all edges of the type
 _TARGETS_AT_ONCE = 2**18

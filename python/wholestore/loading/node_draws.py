@@ -6,7 +6,7 @@ from wholestore.bindings.graph import draw_below
 from wholestore.device.host import CPU
 from wholestore.errors import InvalidValueError
 from wholestore.graph.topology import NodeSet
-from wholestore.tensor.arguments import ArrayLike, as_tensor
+from wholestore.table.front.arguments import ArrayLike, as_tensor
 
 _STEPS = 2**53
 

@@ -15,7 +15,7 @@ from wholestore.sampling.arguments import by_type, check_seed_times, own_times
 from wholestore.sampling.batches import Seeds
 from wholestore.sampling.engine import Engine
 from wholestore.sampling.sampler import Sampler
-from wholestore.tensor.arguments import ArrayLike, check_ids
+from wholestore.table.front.arguments import ArrayLike, check_ids
 
 
 class NodeLoader(Loader):

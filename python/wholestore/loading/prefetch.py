@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 from wholestore.comm.job import Job
 from wholestore.comm.work_thread import Result
-from wholestore.store.table import Table
+from wholestore.table.table import Table
 
 
 def can_prefetch(job: Job, table: Table) -> bool:

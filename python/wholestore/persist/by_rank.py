@@ -13,7 +13,7 @@ from wholestore.errors import WholeStoreError
 from wholestore.persist.kinds import kind_of
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import Array, arrays_in, renamed
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 
 class LeftOutError(WholeStoreError, KeyError):

@@ -13,8 +13,8 @@ from wholestore.persist.checked import CheckedFiles
 from wholestore.persist.history import Step, mark_of, marks_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.tree import arrays_in
-from wholestore.store.table import Table
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.table import Table
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from wholestore.persist.saved_rows import (
     check_numbers,
     saved_blocks,
 )
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.keyed import keys_of
+from wholestore.table.front.keyed_tensor import keys_of
+from wholestore.table.table import RowBlock, Table
 
 
 class Filling:

@@ -23,17 +23,17 @@ from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Contents, allocate
 from wholestore.persist.scales import Scale, refuse_unscaled, rows_in_place
-from wholestore.store.codec import codec_or_plain
-from wholestore.store.copies import encoded, filled, rows_per_block
-from wholestore.store.file_rows import FileRows
-from wholestore.store.ids import RangeIds
-from wholestore.store.paged.shards import Disk
-from wholestore.store.shards import MemoryShards
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.cache_policy import CachePolicy, set_policy
-from wholestore.tensor.create import build, check_shape, describe, rows_per_chunk, stored_dtype
-from wholestore.tensor.on_disk import build_on_disk, build_paged
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.codecs import codec_or_plain
+from wholestore.table.copies import encoded, filled, rows_per_block
+from wholestore.table.front.cache_policy import CachePolicy, set_policy
+from wholestore.table.front.create import build, check_shape, describe, rows_per_chunk, stored_dtype
+from wholestore.table.front.on_disk import build_on_disk, build_paged
+from wholestore.table.front.whole_tensor import WholeTensor
+from wholestore.table.ids.ranges import RangeIds
+from wholestore.table.shards.file_rows import FileRows
+from wholestore.table.shards.in_memory import MemoryShards
+from wholestore.table.shards.paged.disk import Disk
+from wholestore.table.table import RowBlock, Table
 
 _MOST_READS = 16
 

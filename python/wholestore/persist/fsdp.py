@@ -11,7 +11,7 @@ from wholestore.device.host import CPU, make_room
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import decode
-from wholestore.tensor.dtensors import is_dtensor, whole
+from wholestore.table.front.dtensors import is_dtensor, whole
 
 
 def room_to_join(job: Job, dtensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:

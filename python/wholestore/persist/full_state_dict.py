@@ -12,9 +12,9 @@ from wholestore.comm.job import Job
 from wholestore.device.host import CPU, make_room
 from wholestore.errors import InvalidTypeError
 from wholestore.persist.objects import check_table, unwrapped
-from wholestore.tensor.dtensors import whole
-from wholestore.tensor.shard_tensor import ShardTensor, read_rows, refuse_keyed
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.dtensors import whole
+from wholestore.table.front.shard_tensor import ShardTensor, read_rows, refuse_keyed
+from wholestore.table.front.whole_tensor import table_of
 
 _OPERATION = "full_state_dict"
 

@@ -19,7 +19,7 @@ from wholestore.persist.history import KINDS, MOST_STEPS, Step, mark_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_stored, written_by
 from wholestore.persist.shards import Shard
-from wholestore.store.table import Table
+from wholestore.table.table import Table
 
 _FOLDERS_REMEMBERED = 2  # such as "latest" and "best"
 _BYTES_FOR_AN_ID = 64  # that a table which is written whole must have, to list what has changed

@@ -9,9 +9,9 @@ import torch
 from wholestore.persist.keyed import restore_clock, restore_waiting
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.refresh import Delta, ids_of
-from wholestore.store.keyed.key_set import KeySet, changing, key_set_of
-from wholestore.store.shards import Shards
-from wholestore.store.table import RowBlock, Table
+from wholestore.table.ids.key_set import KeySet, changing, key_set_of
+from wholestore.table.shards.in_memory import Shards
+from wholestore.table.table import RowBlock, Table
 
 
 class _Planned(NamedTuple):

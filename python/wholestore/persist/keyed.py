@@ -18,13 +18,13 @@ from wholestore.memory.rows import Rows
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import extents_of, read_array
 from wholestore.persist.shards import Shard
-from wholestore.store.disk_files import DiskFiles
-from wholestore.store.keyed.key_set import KeySet, key_set_of, rearranging
-from wholestore.store.keyed.keys import FixedKeys, KeyRules, Keys, keys_of
-from wholestore.store.keyed.slots import Column, KeySlots
-from wholestore.store.keyed.usage import scores_of
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.ids.key_set import KeySet, key_set_of, rearranging
+from wholestore.table.ids.keys import FixedKeys, KeyRules, Keys, keys_of
+from wholestore.table.ids.slots import Column, KeySlots
+from wholestore.table.ids.usage import scores_of
+from wholestore.table.shards.disk_files import DiskFiles
+from wholestore.table.table import RowBlock, Table
 
 
 def add_keys(shards: dict[str, Shard], tables: Mapping[str, Table]) -> None:

@@ -5,10 +5,6 @@ from typing import Any, Protocol
 
 import torch
 
-from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.combined import row_optimizers
-from wholestore.embedding.module import Embedding, TableModule
-from wholestore.embedding.optimizer import complete_state
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EDGE_TABLES, Csc
 from wholestore.graph.front import topology_of
@@ -16,10 +12,14 @@ from wholestore.graph.graph import Graph
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition
+from wholestore.nn.embedding import Embedding, TableModule
+from wholestore.nn.embedding_bag import EmbeddingBag
+from wholestore.nn.optimizers.combined import row_optimizers
+from wholestore.nn.optimizers.row_optimizer import complete_state
 from wholestore.persist.optimizer_state import state_to_fill, watch_tables
 from wholestore.persist.tree import GetArray, arrays_in, decode
 from wholestore.persist.well_formed import check_graph, require
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class StoredArrays(Protocol):

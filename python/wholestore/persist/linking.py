@@ -16,10 +16,10 @@ from wholestore.filesystem import copy_permissions, make_durable
 from wholestore.formats.source import naming
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard
-from wholestore.store.paged.base import Base, BaseFile
-from wholestore.store.paged.pages import Pages, SealedRuns
-from wholestore.store.paged.shards import PagedShards
-from wholestore.store.table import Table
+from wholestore.table.shards.paged.base import Base, BaseFile
+from wholestore.table.shards.paged.disk import PagedShards
+from wholestore.table.shards.paged.pages import Pages, SealedRuns
+from wholestore.table.table import Table
 
 _BASE_NAME = re.compile(r"shared-[0-9a-f]{32}")
 

@@ -10,11 +10,11 @@ from wholestore._torch import tree_leaves
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
-from wholestore.embedding.saved_state import loading_inside_vote
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, choose_placement
+from wholestore.nn.optimizers.saved_state import loading_inside_vote
 from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out, rank_zeros
 from wholestore.persist.filling import Filling
 from wholestore.persist.keyed import keys_on_disk, saved_rules
@@ -32,11 +32,11 @@ from wholestore.persist.refresh import (
 )
 from wholestore.persist.saved_rows import holds_saved_rows
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.store.file_rows import FileRows, RowsOnDisk
-from wholestore.store.table import Table
-from wholestore.tensor.keyed import build_keyed, front_of
-from wholestore.tensor.on_disk import build_on_disk
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.keyed_tensor import build_keyed, front_of
+from wholestore.table.front.on_disk import build_on_disk
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.shards.file_rows import FileRows, RowsOnDisk
+from wholestore.table.table import Table
 from wholestore.tracing import traced
 
 _log = logging.getLogger("wholestore")

@@ -15,11 +15,11 @@ from wholestore.checks import seed_bits, whole_number
 from wholestore.device.host import CPU, as_bytes, copy_into, host_empty, typed
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
-from wholestore.store.codec import Codec
-from wholestore.store.disk_files import DiskFiles, Extent
-from wholestore.store.file_rows import FileRows
-from wholestore.store.paged.base import Base, sample_checksum
-from wholestore.store.table import RowBlock
+from wholestore.table.codecs import Codec
+from wholestore.table.shards.disk_files import DiskFiles, Extent
+from wholestore.table.shards.file_rows import FileRows
+from wholestore.table.shards.paged.base import Base, sample_checksum
+from wholestore.table.table import RowBlock
 
 _READ_BYTES = 8 * 2**20
 _DAMAGED = "it is damaged: a checksum does not match"

@@ -21,7 +21,7 @@ from wholestore.persist.history import tensors_in
 from wholestore.persist.locks import reader_lock
 from wholestore.persist.logs import SavedLog, files_of_log, is_intact
 from wholestore.persist.well_formed import check_arrays, check_objects
-from wholestore.store.codec import Codec, Plain, codec_for
+from wholestore.table.codecs import Codec, Plain, codec_for
 
 NAME = "manifest.json"
 FORMAT = "wholestore"

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from wholestore.embedding.weight import Weight
 from wholestore.errors import InvalidValueError
+from wholestore.nn.weights.weight import Weight
 from wholestore.persist.by_rank import names_as_encoded
 from wholestore.persist.fsdp import sharded_state
 from wholestore.persist.kinds import VALUE, kind_of
@@ -15,8 +15,8 @@ from wholestore.persist.objects import entry_for
 from wholestore.persist.optimizer_state import as_listed
 from wholestore.persist.reading import Reading
 from wholestore.persist.tree import Array, arrays_in, decode
-from wholestore.tensor.keyed import KeyedTensor
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.keyed_tensor import KeyedTensor
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 
 class _Named(dict[str, Array]):

@@ -12,7 +12,7 @@ from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.persist.kinds import kind_of
 from wholestore.persist.tree import Array, Encoder
-from wholestore.store.table import Table
+from wholestore.table.table import Table
 
 
 def check_objects(objects: object) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from wholestore.embedding.combined import Combined
-from wholestore.embedding.taking_out import without_tables
-from wholestore.embedding.torch_optimizers import watch_optimizer
-from wholestore.embedding.torch_state import new_state, parameters_of
-from wholestore.embedding.weight import Weight, weights_in
+from wholestore.nn.optimizers.combined import Combined
+from wholestore.nn.optimizers.taking_out import without_tables
+from wholestore.nn.optimizers.torch_optimizers import watch_optimizer
+from wholestore.nn.optimizers.torch_state import new_state, parameters_of
+from wholestore.nn.weights.weight import Weight, weights_in
 from wholestore.persist.tree import decode
 
 _TABLE = object()

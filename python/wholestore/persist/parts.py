@@ -26,8 +26,8 @@ from wholestore.persist.data_files import (
 from wholestore.persist.logs import SavedLog
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.shards import Shard, with_rows
-from wholestore.store.disk_files import Checksums, DiskFiles, Extent
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.shards.disk_files import Checksums, DiskFiles, Extent
 
 FILE_BYTES = 96 * 2**20  # at most, unless one row is larger; it bounds the memory that a save takes
 

@@ -19,7 +19,7 @@ from wholestore.persist.kinds import saved_kind
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array
 from wholestore.persist.tree import arrays_in
-from wholestore.tensor.dtensors import is_dtensor, sharded_like
+from wholestore.table.front.dtensors import is_dtensor, sharded_like
 
 
 @contextmanager

@@ -16,9 +16,9 @@ from wholestore.persist.checked import CheckedFiles
 from wholestore.persist.history import Step, mark_of, marks_of
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.saved_rows import as_stored
-from wholestore.store.origins import Origin
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.keyed import keys_of
+from wholestore.table.front.keyed_tensor import keys_of
+from wholestore.table.origins import Origin
+from wholestore.table.table import RowBlock, Table
 
 _NUMBER, _NOTHING = RowFormat(torch.int64, ()), RowFormat(torch.uint8, (0,))
 

@@ -31,10 +31,10 @@ from wholestore.persist.objects import check_objects, check_table, entry_for
 from wholestore.persist.parts import PartWriter
 from wholestore.persist.shards import Shard
 from wholestore.persist.tree import Array
-from wholestore.store.origins import Origin
-from wholestore.store.table import Table
-from wholestore.tensor.dtensors import is_dtensor
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.dtensors import is_dtensor
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.origins import Origin
+from wholestore.table.table import Table
 from wholestore.tracing import traced
 
 

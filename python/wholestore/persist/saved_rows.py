@@ -11,10 +11,10 @@ from wholestore.errors import InvalidValueError
 from wholestore.persist.keyed import SavedKeys
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_stored
-from wholestore.store.codec import Plain
-from wholestore.store.copies import encoded
-from wholestore.store.table import RowBlock, Table
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.codecs import Plain
+from wholestore.table.copies import encoded
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.table import RowBlock, Table
 
 
 class SavedIds(Protocol):

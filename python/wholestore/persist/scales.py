@@ -13,9 +13,9 @@ from wholestore.formats.open import keys_of
 from wholestore.formats.parts import check_alike, open_matching
 from wholestore.formats.source import ByteSource, Source, naming, read_whole
 from wholestore.memory.row_format import RowFormat
-from wholestore.store.codec import Plain, fp8_in_blocks
-from wholestore.store.disk_files import Extent
-from wholestore.store.file_rows import FileRows, Scales
+from wholestore.table.codecs import Plain, fp8_in_blocks
+from wholestore.table.shards.disk_files import Extent
+from wholestore.table.shards.file_rows import FileRows, Scales
 
 Scale = str | float | Sequence[float] | torch.Tensor
 

@@ -15,10 +15,10 @@ from torch.torch_version import TorchVersion
 
 from wholestore._torch import layer_versions, set_layer_versions
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.tensor.arguments import as_tensor
-from wholestore.tensor.dtensors import is_dtensor
-from wholestore.tensor.shard_tensor import ShardTensor
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.arguments import as_tensor
+from wholestore.table.front.dtensors import is_dtensor
+from wholestore.table.front.shard_tensor import ShardTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 Array = WholeTensor | torch.Tensor
 GetArray = Callable[[str, str], Any]  # gives an array, by its tag and its name

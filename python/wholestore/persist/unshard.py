@@ -12,15 +12,15 @@ from wholestore.checks import size_text
 from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, copy_into, make_room
-from wholestore.embedding.bag import EmbeddingBag
-from wholestore.embedding.collection import EmbeddingCollection
-from wholestore.embedding.module import Embedding
-from wholestore.embedding.watching import remove_state_hooks
-from wholestore.embedding.weight import Weight
 from wholestore.errors import InvalidTypeError, OutOfMemoryError
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
+from wholestore.nn.collection import EmbeddingCollection
+from wholestore.nn.embedding import Embedding
+from wholestore.nn.embedding_bag import EmbeddingBag
+from wholestore.nn.torch_hooks import remove_state_hooks
+from wholestore.nn.weights.weight import Weight
 from wholestore.persist.objects import check_table, unwrapped
 from wholestore.persist.plain_modules import (
     PlainCollection,
@@ -28,12 +28,12 @@ from wholestore.persist.plain_modules import (
     PlainEmbeddingBag,
     StoredRows,
 )
-from wholestore.store.codec import Plain
-from wholestore.store.table import Table
-from wholestore.tensor.create import build, rows_per_chunk
-from wholestore.tensor.keyed import front_of
-from wholestore.tensor.shard_tensor import read_rows
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.codecs import Plain
+from wholestore.table.front.create import build, rows_per_chunk
+from wholestore.table.front.keyed_tensor import front_of
+from wholestore.table.front.shard_tensor import read_rows
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.table import Table
 
 _OPERATION = "unshard"
 _BLOCK_BYTES = 4 * 2**20

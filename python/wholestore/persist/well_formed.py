@@ -17,8 +17,8 @@ from wholestore.memory.row_format import check_dtype
 from wholestore.persist.history import KINDS, tensors_in
 from wholestore.persist.logs import fits_its_files
 from wholestore.persist.tree import ARRAY_TAGS, decode
-from wholestore.store.keyed.usage import MOST_USES, POLICIES
-from wholestore.tensor.whole_tensor import read_local
+from wholestore.table.front.whole_tensor import read_local
+from wholestore.table.ids.usage import MOST_USES, POLICIES
 
 _IDS, _INT64 = (torch.int32, torch.int64), (torch.int64,)
 _GRAPH_DTYPES = {

@@ -14,7 +14,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.edge_list import check_vector
 from wholestore.graph.topology import Topology
 from wholestore.sampling.plan import Plan
-from wholestore.tensor.arguments import ArrayLike, check_ids
+from wholestore.table.front.arguments import ArrayLike, check_ids
 
 Fanouts = Iterable[int] | Mapping[tuple[str, str, str], Iterable[int]]
 

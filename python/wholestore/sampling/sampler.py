@@ -17,7 +17,7 @@ from wholestore.sampling.arguments import Fanouts
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.batches import BatchMaker, Seeds
 from wholestore.sampling.plan import Call, Plan, RandomState
-from wholestore.tensor.arguments import ArrayLike, as_ids
+from wholestore.table.front.arguments import ArrayLike, as_ids
 from wholestore.tracing import traced
 
 

@@ -16,8 +16,8 @@ from wholestore.apps.conversion.report import Report, with_flags
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.persist.save import save
-from wholestore.store.codec import FORMATS
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.codecs import FORMATS
+from wholestore.table.front.whole_tensor import WholeTensor
 
 _CONVERTED = {"graph", "x", "y", "edge_attr", "classes", *SPLITS}
 _CONVERTED |= {"ids", "target", "recipe", "val_edges", "test_edges"}

@@ -19,8 +19,8 @@ from wholestore.device.limits import host_allowances
 from wholestore.device.select import why_no_cuda
 from wholestore.errors import WholeStoreError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
-from wholestore.store.disk_files import USES_IO_URING, direct_block
-from wholestore.tensor.create import from_tensor
+from wholestore.table.front.create import from_tensor
+from wholestore.table.shards.disk_files import USES_IO_URING, direct_block
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

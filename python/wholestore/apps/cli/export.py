@@ -14,7 +14,7 @@ from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

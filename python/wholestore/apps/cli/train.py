@@ -14,7 +14,7 @@ from wholestore.apps.training.settings import DROPOUT, HIDDEN, LEARNING_RATE, Se
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import BackendError, InvalidValueError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
-from wholestore.store.codec import FORMATS
+from wholestore.table.codecs import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,8 +17,8 @@ from wholestore.formats.source import naming
 from wholestore.formats.tables.table import Kind
 from wholestore.graph.from_file import ReadEdges
 from wholestore.graph.original_ids import Renumbering, ids_of_nodes, search
-from wholestore.tensor.create import create_tensor, from_local
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import create_tensor, from_local
+from wholestore.table.front.whole_tensor import WholeTensor
 
 TOTAL = "(?i:(grand )?total|sum):?"  # the last row of a spreadsheet
 

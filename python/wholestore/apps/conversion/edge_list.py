@@ -23,7 +23,7 @@ from wholestore.graph.from_file import ReadEdges, read_edges
 from wholestore.graph.graph import Graph
 from wholestore.memory.placement import choose_placement
 from wholestore.persist.from_files import from_files
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from wholestore.graph.original_ids import ids_of_nodes, search
 from wholestore.persist import load as checkpoint
 from wholestore.persist.manifest import NAME, Manifest
 from wholestore.persist.save import save
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 KINDS = ("classes", "numbers", "labels")  # of targets

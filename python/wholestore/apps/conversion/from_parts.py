@@ -11,12 +11,12 @@ import torch
 from wholestore.apps.conversion.beta_powers import BetaPowers
 from wholestore.apps.conversion.part_files import WEIGHT, count_rows, get_part_file_list, open_parts
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.module import Embedding
 from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.source import Source, naming
+from wholestore.nn.embedding import Embedding
 from wholestore.persist.from_files import read_rows
-from wholestore.tensor.create import create_tensor, rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import create_tensor, rows_per_chunk
+from wholestore.table.front.whole_tensor import WholeTensor
 
 # For Adam, Adagrad and RMSprop: our names of WholeGraph's states.
 STATE_NAMES = (

@@ -18,8 +18,8 @@ from wholestore.formats.tables.open import format_of_parts, open_table
 from wholestore.formats.tables.summary import summarize
 from wholestore.formats.tables.table import Column, Kind, Table, TextOptions
 from wholestore.persist.from_files import from_files
-from wholestore.tensor.create import from_local
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import from_local
+from wholestore.table.front.whole_tensor import WholeTensor
 
 if TYPE_CHECKING:
     from wholestore.formats.tables.values import Cells

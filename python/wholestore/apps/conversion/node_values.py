@@ -14,8 +14,8 @@ from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.formats.tables.table import Column
 from wholestore.formats.tables.values import Cells
-from wholestore.tensor.create import from_local, rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import from_local, rows_per_chunk
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 def features_by_node(

@@ -21,7 +21,7 @@ from wholestore.graph.from_file import read_edges
 from wholestore.graph.graph import Graph
 from wholestore.memory.placement import choose_placement
 from wholestore.persist.from_files import from_files
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 # OGB's loader adds the reverse edges of ogbn-products and ogbn-proteins, which have these splits.
 _UNDIRECTED = ("sales_ranking", "species")

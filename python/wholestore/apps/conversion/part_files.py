@@ -13,7 +13,7 @@ from wholestore.errors import FileError, InvalidValueError
 from wholestore.filesystem import make_durable, replace_file
 from wholestore.formats.open import PathLike, ReadOptions, as_path, open_source
 from wholestore.formats.source import Source, naming
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 MAX_PARTS = 65535
 WEIGHT = "embedding_tensor"  # follows an embedding's prefix, as the name of each state does

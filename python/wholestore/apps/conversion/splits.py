@@ -24,8 +24,8 @@ from wholestore.formats.source import naming, read_whole
 from wholestore.formats.tables.fields import is_missing, is_truth
 from wholestore.formats.tables.open import format_of_parts, open_table
 from wholestore.formats.tables.table import Column, Kind, Table, TextOptions
-from wholestore.tensor.create import from_local
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import from_local
+from wholestore.table.front.whole_tensor import WholeTensor
 
 USES = ("training", "validation", "testing")
 DEFAULT_SHARES = (0.8, 0.1, 0.1)

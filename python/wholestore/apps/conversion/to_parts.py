@@ -18,7 +18,7 @@ from wholestore.memory.partition import Partition
 from wholestore.persist.manifest import Manifest
 from wholestore.persist.parts import read_array
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 # Gives an array's rows from the first number to the second, in pieces.
 Reader = Callable[[int, int], Iterator[torch.Tensor]]

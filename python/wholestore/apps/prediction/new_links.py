@@ -8,8 +8,8 @@ from wholestore.apps.training.network import Network
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.graph.graph import Graph
 from wholestore.sampling.sampler import NeighborSampler
-from wholestore.tensor.create import create_tensor
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import create_tensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 _NODES_AT_ONCE = 4096  # on each rank
 

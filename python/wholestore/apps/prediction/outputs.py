@@ -13,8 +13,8 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.loading.layerwise import infer_layerwise
 from wholestore.sampling.batch import Batch
-from wholestore.tensor.create import create_tensor
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import create_tensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 @without_grad

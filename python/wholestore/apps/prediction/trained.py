@@ -21,12 +21,12 @@ from wholestore.apps.training.saving import BEST
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
 from wholestore.graph.hetero import HeteroGraph
+from wholestore.nn.embedding import Embedding
 from wholestore.persist import load as checkpoint
 from wholestore.persist.manifest import NAME, Manifest
-from wholestore.tensor.create import create_tensor, rows_per_chunk
+from wholestore.table.front.create import create_tensor, rows_per_chunk
 
 
 class Trained(NamedTuple):

@@ -24,11 +24,11 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.storage import map_sealed
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in, decode
-from wholestore.store.ids import Ids, RangeIds
-from wholestore.store.keyed.keys import FixedKeys, KeyRules
-from wholestore.store.shards import MemoryShards, Shards
-from wholestore.store.table import Table
-from wholestore.tensor.keyed import front_of
+from wholestore.table.front.keyed_tensor import front_of
+from wholestore.table.ids.keys import FixedKeys, KeyRules
+from wholestore.table.ids.ranges import Ids, RangeIds
+from wholestore.table.shards.in_memory import MemoryShards, Shards
+from wholestore.table.table import Table
 
 _PLACEMENT = Placement("continuous", "cpu")
 

@@ -11,8 +11,8 @@ from wholestore.memory.row_format import RowFormat, check_dtype
 from wholestore.persist.kinds import saved_kind
 from wholestore.persist.tree import arrays_in
 from wholestore.persist.well_formed import check_key_rules, check_objects, checked_size, require
-from wholestore.store.codec import Codec, codec_or_plain
-from wholestore.store.keyed.directory import BUCKET
+from wholestore.table.codecs import Codec, codec_or_plain
+from wholestore.table.ids.directory import BUCKET
 
 PROTOCOL = 3
 

@@ -26,11 +26,11 @@ from wholestore.errors import InvalidValueError
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.persist.objects import entry_for
 from wholestore.persist.tree import Array
-from wholestore.store.keyed.directory import BUCKET
-from wholestore.store.keyed.key_set import KeySet
-from wholestore.store.shards import Shards
-from wholestore.tensor.create import from_tensor
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.create import from_tensor
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.ids.directory import BUCKET
+from wholestore.table.ids.key_set import KeySet
+from wholestore.table.shards.in_memory import Shards
 
 _LONGEST_REQUEST = 2**20
 _SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python names it from 3.13 on

@@ -7,7 +7,7 @@ import torch
 from wholestore.graph.csc import Csc
 from wholestore.graph.topology import Topology
 from wholestore.sampling.batch import Batch
-from wholestore.tensor.whole_tensor import read_local
+from wholestore.table.front.whole_tensor import read_local
 
 _WINDOWS = 9
 

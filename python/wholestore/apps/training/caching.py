@@ -6,8 +6,8 @@ import torch.distributed as dist
 from wholestore.comm.communicator import Communicator
 from wholestore.graph.front import topology_of
 from wholestore.graph.hetero import AnyGraph
-from wholestore.tensor.cache_policy import CachePolicy
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.cache_policy import CachePolicy
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 
 def cache_by_degree(

@@ -17,8 +17,8 @@ from wholestore.formats.source import naming
 from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph
 from wholestore.graph.hetero import HeteroGraph
-from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 _BYTES_AT_ONCE = 2**20  # malloc would keep larger temporaries for the whole run
 

@@ -14,8 +14,8 @@ from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import AnyGraph, HeteroGraph
 from wholestore.graph.topology import EdgeType
-from wholestore.tensor.create import from_local
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.create import from_local
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 _PERCENTS = (85, 90)  # where validation and testing begin
 

@@ -27,8 +27,8 @@ from wholestore.apps.training.task import (
 from wholestore.comm.communicator import Communicator
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.sampling.batch import Batch
-from wholestore.tensor.create import from_local
-from wholestore.tensor.whole_tensor import read_local
+from wholestore.table.front.create import from_local
+from wholestore.table.front.whole_tensor import read_local
 
 _RIVALS = 1024  # of a batch's random targets, against which each of its links is ranked
 

@@ -13,17 +13,17 @@ from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
 from wholestore.apps.training.typed_model import DirectLinkGnn, TypedGnn, TypedLinkGnn
 from wholestore.comm.communicator import Communicator
-from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
 from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.loading.node_loader import NodeLoader
+from wholestore.nn.embedding import Embedding
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, Sampler, ShadowSampler
-from wholestore.tensor.create import create_tensor, from_local
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.create import create_tensor, from_local
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 Inputs = tuple[Any, ...]
 Places = Sequence[tuple[Any, torch.Tensor]]  # of nodes in a batch, with their type

@@ -7,7 +7,7 @@ import torch
 from wholestore.apps.training.metrics import Scores
 from wholestore.bindings.graph import draw_below, permute
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.tensor.create import from_local
+from wholestore.table.front.create import from_local
 
 MOST_CANDIDATES = 100_000
 MOST_LINKS = 2**18

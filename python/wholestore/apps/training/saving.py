@@ -23,7 +23,7 @@ from wholestore.formats.source import naming
 from wholestore.persist.load import load
 from wholestore.persist.manifest import NAME
 from wholestore.persist.save import save
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 BEST, LATEST = "best", "latest"
 

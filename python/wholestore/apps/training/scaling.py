@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from wholestore.comm.communicator import Communicator
-from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.front.whole_tensor import WholeTensor
 
 _MOST_ROWS = 2**15  # that are measured
 _BYTES_AT_ONCE = 2**20

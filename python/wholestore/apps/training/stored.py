@@ -20,8 +20,8 @@ from wholestore.graph.hetero import AnyGraph
 from wholestore.persist import load as checkpoint
 from wholestore.persist.from_files import from_files
 from wholestore.persist.manifest import Manifest
-from wholestore.tensor.create import from_tensor, rows_per_chunk
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.create import from_tensor, rows_per_chunk
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 _HELD_OUT = ("val_edges", "test_edges")
 _CHECKED_BYTES = 2**20  # at a time; malloc would keep larger temporaries for the whole run

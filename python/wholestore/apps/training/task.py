@@ -16,13 +16,13 @@ from wholestore.apps.training.scaling import evenly_spaced, measure_columns
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator
-from wholestore.embedding.create import create_embedding
-from wholestore.embedding.module import Embedding
 from wholestore.graph.front import topology_of
 from wholestore.loading.loader import Loader
 from wholestore.loading.node_loader import NodeLoader
+from wholestore.nn.create import create_embedding
+from wholestore.nn.embedding import Embedding
 from wholestore.sampling.batch import Batch
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 TRAINING, VALIDATION, TESTING = range(3)
 _MOST_LABELS = 2**24  # from which an objective takes its numbers

@@ -29,9 +29,9 @@ from wholestore.apps.training.task import TESTING, TRAINING, VALIDATION, NodeTas
 from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.stop_request import StopRequest
-from wholestore.embedding._optimizers import Adam
 from wholestore.errors import InvalidValueError
 from wholestore.graph.front import topology_of
+from wholestore.nn.optimizers.algorithms import Adam
 from wholestore.sampling.batch import Batch
 
 WEIGHT_DECAY = 5e-4

@@ -10,7 +10,7 @@ from wholestore import errors
 from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError, WholeStoreError
-from wholestore.tensor.arguments import ArrayLike, check_ids
+from wholestore.table.front.arguments import ArrayLike, check_ids
 
 MEMORY_TYPES = ("continuous", "chunked", "distributed", "hierarchy")
 MEMORY_LOCATIONS = ("cpu", "cuda")

@@ -20,11 +20,11 @@ from wholestore.compat.wholegraph._files import (
 from wholestore.compat.wholegraph._round_robin import RoundRobin
 from wholestore.compat.wholegraph._rules import Rule, check_number
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
-from wholestore.embedding.reduction import Reduction, Stacks
-from wholestore.embedding.rule import Target
 from wholestore.formats.open import PathLike
-from wholestore.store.call_gradient import CallGradient, Trace
-from wholestore.tensor.arguments import as_ids, as_tensor
+from wholestore.nn.optimizers.reduction import Reduction, Stacks
+from wholestore.nn.optimizers.rule import Target
+from wholestore.table.call_gradient import CallGradient, Trace
+from wholestore.table.front.arguments import as_ids, as_tensor
 
 
 class WholeMemoryEmbedding:

@@ -22,7 +22,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.formats.source import Source
 from wholestore.persist.from_files import read_rows
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 
 class Load(NamedTuple):

@@ -17,7 +17,7 @@ from wholestore.compat.wholegraph.comm import (
     tables_of,
 )
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
-from wholestore.tensor.cache_policy import prepare_for_training
+from wholestore.table.front.cache_policy import prepare_for_training
 
 
 class WholeMemoryOptimizer:

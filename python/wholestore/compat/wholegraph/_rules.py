@@ -10,7 +10,7 @@ import torch
 
 from wholestore import InvalidValueError
 from wholestore.checks import one_of
-from wholestore.embedding.rule import Kind, UpdateRule
+from wholestore.nn.optimizers.rule import Kind, UpdateRule
 
 _DEFAULTS: dict[str, dict[str, float]] = {
     "sgd": {},

@@ -10,8 +10,8 @@ import torch
 from wholestore import InvalidValueError, WholeTensor
 from wholestore.compat.wholegraph._checks import check_below, checking
 from wholestore.compat.wholegraph._round_robin import RoundRobin
-from wholestore.store.table import Table
-from wholestore.tensor.whole_tensor import table_of
+from wholestore.table.front.whole_tensor import table_of
+from wholestore.table.table import Table
 
 
 @dataclass(frozen=True)

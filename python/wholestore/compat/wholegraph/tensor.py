@@ -25,7 +25,7 @@ from wholestore.compat.wholegraph._window import Window
 from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator
 from wholestore.errors import Explaining
 from wholestore.formats.open import PathLike
-from wholestore.tensor.arguments import as_tensor
+from wholestore.table.front.arguments import as_tensor
 
 Files = PathLike | Iterable[PathLike]
 

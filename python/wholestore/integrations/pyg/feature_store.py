@@ -7,12 +7,12 @@ import torch_geometric.data as pyg
 
 from wholestore.checks import MAX_ROWS
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.module import Embedding
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
-from wholestore.tensor.arguments import as_tensor, check_ids
-from wholestore.tensor.create import from_tensor
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.nn.embedding import Embedding
+from wholestore.table.front.arguments import as_tensor, check_ids
+from wholestore.table.front.create import from_tensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 # The group of a homogeneous graph's edge features. Its nodes' group is None.
 EDGES = (None, None, None)

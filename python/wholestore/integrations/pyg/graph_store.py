@@ -15,7 +15,7 @@ from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph, csc_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import Topology
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 class StoredEdges(NamedTuple):

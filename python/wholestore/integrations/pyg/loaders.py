@@ -18,7 +18,7 @@ from wholestore.loading.negatives import Negatives
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.sampler import maker_of
-from wholestore.tensor.arguments import ArrayLike, as_tensor
+from wholestore.table.front.arguments import ArrayLike, as_tensor
 
 # They concern PyG's worker processes, or its own copy of the graph.
 _IGNORED = (

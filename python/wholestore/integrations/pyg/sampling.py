@@ -19,7 +19,7 @@ from wholestore.graph.topology import EdgeSet, EdgeType, NodeSet, Topology
 from wholestore.integrations.pyg.feature_store import EDGES, FeatureStore, node_counts, rows_of
 from wholestore.integrations.pyg.graph_store import GraphStore, StoredEdges, sampled_edges
 from wholestore.sampling.sampler import NeighborSampler
-from wholestore.tensor.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 
 class SamplerOptions(NamedTuple):

@@ -13,11 +13,11 @@ from safetensors import safe_open
 from wholestore.checks import whole_number
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.embedding.existing_model import adopt_modules, put_table
 from wholestore.errors import FileError, InvalidTypeError
 from wholestore.formats.open import PathLike, as_path, shards_of_model
 from wholestore.formats.torch_files import SafetensorsFile
 from wholestore.integrations.transformers.stored_tables import StoredTable, stored_tables
+from wholestore.nn.existing_model import adopt_modules, put_table
 from wholestore.persist.from_files import from_files
 
 _OPERATION = "from_pretrained"

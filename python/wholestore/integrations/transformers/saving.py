@@ -17,19 +17,19 @@ from transformers.core_model_loading import revert_weight_conversion
 from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, as_bytes
-from wholestore.embedding.trainable import TRAINABLE_DTYPES
-from wholestore.embedding.weight import Weight
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.filesystem import make_durable, replace_file
 from wholestore.formats.open import MODEL_FILE, MODEL_INDEX, PathLike, as_path, shards_of_model
 from wholestore.formats.source import naming
 from wholestore.formats.torch_files import safetensors_keys
+from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
+from wholestore.nn.weights.weight import Weight
 from wholestore.persist.data_files import PORTABLE_DTYPES
 from wholestore.persist.full_state_dict import full_state_dict
 from wholestore.persist.objects import check_table, unwrapped
-from wholestore.tensor.create import rows_per_chunk
-from wholestore.tensor.shard_tensor import refuse_keyed
-from wholestore.tensor.whole_tensor import WholeTensor, table_of
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.front.shard_tensor import refuse_keyed
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 _OPERATION = "save_pretrained"
 _DRAFTS = ".wholestore-saving"

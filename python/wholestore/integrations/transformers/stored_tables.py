@@ -23,7 +23,7 @@ from wholestore.formats.parts import check_alike, open_matching
 from wholestore.formats.source import Source, naming, read_whole
 from wholestore.formats.torch_files import safetensors_keys
 from wholestore.persist.scales import scales_beside
-from wholestore.tensor.create import rows_per_chunk
+from wholestore.table.front.create import rows_per_chunk
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from wholestore.embedding.combined import Combined, row_optimizers
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.integrations.transformers.saving import (
@@ -16,6 +15,7 @@ from wholestore.integrations.transformers.saving import (
     tables_by_name,
     tables_left_out,
 )
+from wholestore.nn.optimizers.combined import Combined, row_optimizers
 from wholestore.persist.load import load
 from wholestore.persist.objects import unwrapped
 from wholestore.persist.save import save

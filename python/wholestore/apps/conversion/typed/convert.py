@@ -22,8 +22,8 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.graph.front import topology_of
 from wholestore.graph.hetero import HeteroGraph
-from wholestore.tensor.create import create_tensor, from_local
-from wholestore.tensor.whole_tensor import WholeTensor
+from wholestore.table.front.create import create_tensor, from_local
+from wholestore.table.front.whole_tensor import WholeTensor
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""A lookup in one table or in a set of them, pooled or not."""

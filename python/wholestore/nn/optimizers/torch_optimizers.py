@@ -1,0 +1,371 @@
+"""Training a table with one of torch's optimizers, to torch's result.
+
+If the optimizer treats each element by itself, the rank's own shard takes the table's place in the
+groups for the time of a step, and the state lies in tables beside it. For any other optimizer the
+weight itself becomes a copy of all rows, since that may know it by its identity or its attributes.
+"""
+
+import functools
+import numbers
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import optim
+
+from wholestore import _torch
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.optimizers.torch_state import (
+    Group,
+    Listed,
+    add_saving_hooks,
+    new_state,
+    parameters_of,
+    places_in,
+    state_in_tables,
+    steps_by_shard,
+)
+from wholestore.nn.parallel.following import CONTINUED, followed
+from wholestore.nn.weights.gradient_view import as_factor
+from wholestore.nn.weights.table_gradient import at_owners
+from wholestore.nn.weights.weight import Weight, weights_in
+from wholestore.nn.weights.writes import expire_cache
+from wholestore.table.call_gradient import captured_without_step
+from wholestore.table.front.shard_tensor import ShardTensor
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.table import RowBlock
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_loans: list["_Loan"] = []  # of steps that are running, or have failed
+
+
+class _Lent(torch.nn.Parameter):
+    """What a weight is while it holds a copy of its rows. If the step fails, any use ends that."""
+
+    @classmethod
+    @_torch.never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _mend():
+            return func(*args, **(kwargs or {}))
+        return _torch.without_torch_function(func, args, kwargs or {})
+
+    def __getattribute__(self, name: str) -> Any:
+        if (name == "__class__" or not name.startswith("__")) and _mend():  # as `isinstance` asks
+            return getattr(self, name)
+        return super().__getattribute__(name)
+
+
+class _Loan:
+    """One step's stand-ins. `frame` runs the step, and tells whether that has failed."""
+
+    def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
+        self.optimizer, self.frame = optimizer, frame
+        self.places: list[Listed] = []
+        self.swapped: list[Listed] = []
+        self.by_shard = steps_by_shard(optimizer)
+        self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
+
+    def around(self, closure: Callable[[], Any]) -> Any:
+        """LBFGS calls it several times in a step, and changes the rows in between."""
+        self.end()
+        loss = closure()
+        self.begin()
+        return loss
+
+    @_torch.without_grad
+    @followed("step")
+    def begin(self) -> None:
+        """Collective, unless no listed table is this optimizer's to train."""
+        places = list(places_in(self.optimizer))
+        for place in places:
+            if place.weight.trained.owners:
+                self._leave_to_owner(place.weight)
+        trained = [place for place in places if _may_move(place.weight)]
+        self._agree(trained)
+        moving = [place for place in trained if place.moves]
+        if self.by_shard:
+            gradients = [place.weight.trained.gradient() for place in moving]
+            for place, sums in zip(moving, at_owners("step", gradients), strict=True):
+                self._lend_shard(place, sums)
+        else:
+            for place in trained:
+                self._lend_copy(place)
+                _give_memory(self.optimizer.state.get(place.weight, {}))
+        self.places = places
+        _loans.append(self)
+        for place in places:
+            place.weight.trained.before_backward = _mend if place in trained else None
+            if isinstance(place.stand_in, _Lent):
+                place.stand_in.__dict__ = vars(place.weight)
+                _torch.swap(place.weight, place.stand_in)
+                self.swapped.append(place)
+            else:
+                place.group["params"][place.index] = place.stand_in
+                self._lend_state(place)
+
+    @_torch.without_grad
+    @followed(CONTINUED)
+    def end(self) -> None:
+        """Collective, as `begin` was. All ranks then see the new rows."""
+        moved = [place for place in self.places if place.moves]
+        lent = [self.optimizer.state.get(place.stand_in, {}) for place in moved]
+        self.take_back()
+        for place, state in zip(moved, lent, strict=True):
+            with place.table.job.section("step"):
+                if self.by_shard:
+                    self._keep_state(place, state)
+                else:
+                    _keep_copy(place)
+                place.table.ids.end_step()
+                expire_cache(place.table)
+        for job in dict.fromkeys(place.table.job for place in moved):
+            job.barrier("step")
+
+    def take_back(self) -> None:
+        """Local, and so all that can be done after a failure."""
+        while self.swapped:
+            place = self.swapped.pop()
+            _torch.swap(place.weight, place.stand_in)
+            place.stand_in.__dict__ = {}
+        for place in self.places:
+            place.group["params"][place.index] = place.weight
+            self.optimizer.state.pop(place.stand_in, None)
+        self.places = []
+        if self in _loans:
+            _loans.remove(self)
+
+    def _leave_to_owner(self, weight: Weight) -> None:
+        weight.trained.wait_for_owner()
+        self.optimizer.state.pop(weight, None)
+        if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
+            weight.trained.gradient().note_unscale(1 / as_factor(scale))  # as a fused step would
+
+    def _agree(self, places: list[Listed]) -> None:
+        for job in dict.fromkeys(place.table.job for place in places):
+            its = [place for place in places if place.table.job is job]
+            with job.section("step"), job.vote("step") as vote:
+                settings = [(place.table.name, _settings(place.group)) for place in its]
+                vote.signature = f"{type(self.optimizer).__name__}, {settings}"
+                has_gradient = [place.weight.trained.has_gradient() for place in its]
+                for place, has in zip(its, has_gradient, strict=True):
+                    if has:
+                        self._check(place)
+                anywhere = vote.greatest(*has_gradient)
+            for place, moves in zip(its, anywhere.value, strict=True):
+                place.moves = bool(moves)
+
+    def _check(self, place: Listed) -> None:
+        name, table, weight = type(self.optimizer).__name__, place.table, place.weight
+        rows_only = "an optimizer from ws.optim, which updates only the rows that were looked up"
+        if table.runtime.capturing() or table in captured_without_step:
+            captured_without_step.discard(table)
+            raise InvalidValueError(
+                f"{name} would not train a table in a CUDA graph's replays; use an optimizer from "
+                "ws.optim and capture its step too, or look up outside the graph"
+            )
+        if table.frozen:
+            raise InvalidValueError(
+                f"a table {table.why_frozen}, so {name} cannot train it; call "
+                "requires_grad_(False) on its weight"
+            )
+        if (table.keyed and not self.sparse) or not table.shards.in_memory or table.shards.paged:
+            kind = "is keyed" if table.keyed else "lies on disk"
+            raise InvalidTypeError(f"{name} cannot train a table that {kind}; use {rows_only}")
+        if weight.dtype.itemsize > table.row.dtype.itemsize:
+            raise InvalidTypeError(
+                f"{name} would lose small updates of {weight.dtype} in a table of "
+                f"{table.row.dtype}; use an optimizer from ws.optim, which rounds stochastically"
+            )
+        rate = place.group.get("lr")
+        if torch.is_tensor(rate) and not rate.is_cpu and table.placement.location == "cpu":
+            raise InvalidValueError(
+                f"{name} cannot read a rate on the GPU for a table on the host; pass lr as a number"
+            )
+        size = max(table.partition.counts) * table.row.size
+        if size > weight.update_limit and not self.sparse:
+            raise InvalidValueError(
+                f"{name} would update all {size:,} bytes of a rank's rows in each step; use "
+                f"{rows_only}, or raise weight.update_limit from {weight.update_limit:,}"
+            )
+        if not self.by_shard:
+            weight.trained.check_readable_whole(f"{name}, which may mix a parameter's elements,")
+
+    def _lend_shard(self, place: Listed, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+        table, state = place.table, state_in_tables(self.optimizer, place)
+        place.shards = {name: _own_rows(kept) for name, kept in state.items()}
+        rows = _own_rows(place.weight.table)
+        place.stand_in = torch.nn.Parameter(rows)
+        # A fused step would copy these from the GPU to a shard on the host, and not wait for them.
+        for name in ("grad_scale", "found_inf") if rows.is_cpu else ():
+            if (value := getattr(self.optimizer, name, None)) is not None:
+                setattr(self.optimizer, name, value.cpu())
+        slots, values = torch.empty(0, dtype=torch.int64, device=rows.device), rows[:0]
+        if sums is not None:
+            slots = (table.ids.slots_of(sums[0]) - table.shards.first).to(rows.device)
+            values = sums[1].to(rows).view(len(slots), *table.row.shape)
+        if self.sparse:
+            gradient = torch.sparse_coo_tensor(
+                slots[None], values, rows.shape, check_invariants=False
+            )
+        else:
+            gradient = torch.zeros_like(rows).index_copy_(0, slots, values)
+        place.stand_in.grad = gradient
+
+    def _lend_copy(self, place: Listed) -> None:
+        """It may change rows that have no gradient, as an average or a random search does."""
+        weight, dtype = place.weight, place.table.row.dtype
+        weight.trained.check_readable_whole(type(self.optimizer).__name__)
+        place.stand_in, place.moves = _Lent(weight.table[:]), not place.table.frozen
+        gradient = weight.trained.gradient().dense("step")  # after all ranks have read
+        place.stand_in.grad = None if gradient is None else gradient.to(dtype)
+        if place.table.job.size > 1:
+            place.stand_in.register_hook(_refuse_backward)  # type: ignore[no-untyped-call]
+        if place.moves:
+            place.table.writable()
+        place.writes = place.table.writes
+
+    def _lend_state(self, place: Listed) -> None:
+        if place.moves and (state := self.optimizer.state.get(place.weight)):
+            lent = self.optimizer.state[place.stand_in] = {**state, **place.shards}
+            if place.group.get("fused") and torch.is_tensor(state.get("step")):
+                lent["step"] = state["step"].to(place.stand_in.device)
+
+    def _keep_state(self, place: Listed, lent: dict[str, Any]) -> None:
+        for name in sorted(lent):
+            value = lent[name]
+            if isinstance(value, torch.Tensor) and value.dim():
+                known = self.optimizer.state[place.weight].get(name)
+                kept = (
+                    known.table
+                    if name in place.shards
+                    else new_state(place.group, place.weight, name)
+                )
+                if value is not place.shards.get(name):
+                    _own_rows(kept).copy_(value)
+                value = ShardTensor(kept)
+            self.optimizer.state[place.weight][name] = value
+
+
+@_torch.never_compiled
+def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """The script's own hooks run outside the loan, and so see the tables."""
+    if getattr(optimizer, "_steps_rows", False) or _torch.only_wraps(optimizer):
+        return
+    _mend()
+    for loan in _loans:  # of optimizers that are calling this one
+        for place in loan.swapped:
+            _give_memory(optimizer.state.get(place.weight, {}))
+    if weights_in(parameters_of(optimizer)):
+        watch_optimizer(optimizer)
+        _torch.innermost_step_hooks(optimizer, _lend, _take_back)
+
+
+@_torch.never_compiled
+def _lend(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    if not weights_in(parameters_of(optimizer)):
+        return None
+    loan = _Loan(optimizer, _torch.frame_of_step())
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not callable(closure):
+        loan.begin()
+        return None
+    lending = functools.partial(loan.around, closure)
+    if len(args) > 1:
+        return (args[0], lending, *args[2:]), kwargs
+    return args, {**kwargs, "closure": lending}
+
+
+@_torch.never_compiled
+def _take_back(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    for loan in _loans[:]:
+        if loan.frame is _torch.frame_of_step():
+            loan.end()
+
+
+def watch_optimizer(optimizer: optim.Optimizer) -> None:
+    """For one that lists a table. No hook of torch's sees an optimizer being made."""
+    if optimizer in _watched:
+        return
+    _watched.add(optimizer)
+    if type(optimizer).zero_grad is optim.Optimizer.zero_grad:
+        vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
+    optimizer.register_state_dict_pre_hook(_mending_hook)
+    optimizer.register_load_state_dict_pre_hook(_mending_hook)
+    add_saving_hooks(optimizer)
+
+
+_watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
+
+
+def _mend() -> bool:
+    """torch calls no hook after a step that raises, so whatever comes next puts the tables back."""
+    failed = [loan for loan in _loans if not _torch.is_running(loan.frame)]
+    for loan in failed:
+        loan.take_back()
+    return bool(failed)
+
+
+def _mending_hook(*_: object) -> None:
+    _mend()
+
+
+def _give_memory(state: dict[str, Any]) -> None:
+    """A constant that an optimizer was made with may be one expanded element."""
+    state.update({name: v.contiguous() for name, v in state.items() if torch.is_tensor(v)})
+
+
+def _keep_copy(place: Listed) -> None:
+    """With its gradient, which the step may have zeroed or changed."""
+    if place.table.writes != place.writes:
+        raise InvalidValueError(
+            "the optimizer wrote to a table through a .data or a view from before its step; take "
+            "that from the parameter inside step()"
+        )
+    (first, end), trained = place.table.row_range, place.weight.trained
+    rows = place.stand_in[first:end].to(place.table.row.dtype)
+    place.table.put(RowBlock(range(first, end), rows))
+    if place.stand_in.grad is None:
+        trained.assign(None)
+    else:
+        trained.gradient().set_dense(place.stand_in.grad)
+
+
+def _refuse_backward(gradient: torch.Tensor) -> None:
+    raise InvalidValueError(
+        "a table's gradient from a backward inside step() would not be averaged over the ranks; "
+        "run it in the closure, as step's first argument, or outside step()"
+    )
+
+
+def _may_move(weight: Weight) -> bool:
+    """The same on all ranks."""
+    trained = weight.trained
+    alone = trained.table.job.size == 1
+    return not trained.owners and (trained.requires_grad or (alone and trained.has_gradient()))
+
+
+def _settings(group: Group) -> list[object]:
+    """Owners whose settings differ would update their rows unalike."""
+    return [value for _, value in sorted(group.items()) if isinstance(value, numbers.Real | tuple)]
+
+
+def _own_rows(tensor: WholeTensor) -> torch.Tensor:
+    table_of(tensor, "state").writable()
+    return tensor.local()
+
+
+@_torch.never_compiled
+def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
+    """After its step, it leaves the gradients that still await their owner's."""
+    _mend()
+    waiting = [place for place in places_in(optimizer) if place.weight.trained.waits]
+    try:
+        for place in waiting:
+            place.group["params"][place.index] = place.stand_in
+        optim.Optimizer.zero_grad(optimizer, set_to_none)
+    finally:
+        for place in waiting:
+            place.group["params"][place.index] = place.weight

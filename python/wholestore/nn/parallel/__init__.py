@@ -1,0 +1,1 @@
+"""Tables beside DDP's join, FSDP and torch.distributed.checkpoint."""

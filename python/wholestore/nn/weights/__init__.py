@@ -1,0 +1,1 @@
+"""A table as a Parameter, and its gradient."""

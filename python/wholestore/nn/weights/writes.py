@@ -1,0 +1,143 @@
+"""Changes that all ranks make to a table as to one tensor. Each is collective, and is made once."""
+
+from typing import Any
+
+import torch
+
+from wholestore import _torch
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.initial import reset_rows
+from wholestore.nn.weights.trainable import Trainable
+from wholestore.nn.weights.virtual import Call, Virtual
+from wholestore.table.copies import rows_per_block
+from wholestore.table.front.create import digest_of
+from wholestore.table.front.keyed_tensor import KeyedTensor, front_of
+from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.table import RowBlock, Table
+
+_OPERATION = "a write to a weight"
+
+
+def write_rows(trained: Trainable, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """All ranks pass the same ids. Rank 0's rows count, as DDP's would."""
+    table, job = trained.table, trained.table.job
+    with job.section(_OPERATION):
+        with job.publishing(_OPERATION) as vote:  # so that all reads are over
+            table.writable()
+            vote.signature = (
+                f"{table.name}, ids with the checksum {job.size > 1 and digest_of(ids)}"
+            )
+        step = rows_per_block(table)
+        for first in range(0, len(ids), step):
+            part = slice(first, first + step * (job.rank == 0))
+            trained.front.scatter(rows[part], ids[part])
+        job.barrier(_OPERATION)
+
+
+def write_random(trained: Trainable, call: Call) -> None:
+    """For a table too large to draw whole on each rank. The rows depend on one seed."""
+    if call.kwargs.get("generator") is not None:
+        raise InvalidValueError(
+            f"{call.name} with a generator draws the whole table on each rank; leave the "
+            "generator out, or raise weight.read_limit"
+        )
+    with trained.table.job.section(call.name):
+        first, mean = call.first, call.argument(1, "mean", default=0)
+        deviation = call.argument(2, "std", default=1)
+        if call.name == "normal_" and mean == 0 and deviation > 0 and not trained.table.keyed:
+            return reset_rows(trained.front, None, None, deviation)  # which writes no row to a disk
+        reset_rows(
+            trained.front, lambda block: call.run(lambda t: block if t is first else t), None
+        )
+
+
+@_torch.without_grad
+def write_elements(trained: Trainable, call: Call) -> None:
+    """Each owner applies the call to its rows, a block at a time."""
+    table, job, target = trained.table, trained.table.job, call.first
+    source = call.argument(1, "src", "end")
+    with job.section(call.name):
+        if table.keyed and call.name in ("copy_", "lerp_") and isinstance(source, KeyedTensor):
+            return _follow_keys(trained.front, front_of(table_of(source, "source")), call)
+        # Reading an operand may be collective, and so comes before the vote.
+        operands = {id(t): _operand(table, t, call.name) for t in call.tensors() if t is not target}
+        with job.publishing(call.name) as vote:  # so that all reads are over
+            table.writable()
+            vote.signature = table.name
+            for operand in operands.values():
+                _check_operand(table, operand, call.name)
+        with table.shards.rewriting(call.name):
+            done = 0
+            for ids, stored in table.blocks(rows_per_block(table)):
+                rows = stored.to(target.dtype, copy=True) if _widens(trained) else stored.clone()
+                parts = {key: _part(table, each, done, ids) for key, each in operands.items()}
+                call.run(lambda tensor: parts.get(id(tensor), rows))  # noqa: B023
+                table.put(RowBlock(ids, rows.to(stored.dtype)))
+                done += len(ids)
+            expire_cache(table)
+    return None
+
+
+def _follow_keys(target: Any, source: Any, call: Call) -> None:
+    """A copy or an average has its source's keys. One that is new begins with the source's row."""
+    table, given = table_of(source, "source"), (call.first, call.argument(1, "src", "end"))
+    with table.job.publishing(call.name) as vote:
+        vote.signature = f"{table_of(target, 'target').name}, {table.name}"
+        own, keys, step = target.local_keys(), source.local_keys(), rows_per_block(table)
+        most = vote.greatest(len(keys))
+    target.remove(own[~source.contains(own)])
+    for first in range(0, most.value[0], step):
+        part = keys[first : first + step]
+        theirs, ours, held = source.gather(part), target.gather(part), target.contains(part)
+        rows = {id(given[1]): theirs.to(ours), id(given[0]): ours}
+        call.run(lambda tensor: rows.get(id(tensor), tensor))  # noqa: B023
+        ours[~held] = theirs.to(ours)[~held]
+        target.scatter(ours, part)
+    table.job.barrier(call.name)
+
+
+def expire_cache(table: Table) -> None:
+    """After the owner has written its shard directly."""
+    if (cache := table.caching.cache) is not None:
+        cache.expire()
+
+
+def _widens(trained: Trainable) -> bool:
+    dtype = trained.lookup_dtype
+    return dtype is not None and dtype.itemsize > trained.table.row.dtype.itemsize
+
+
+def _operand(table: Table, tensor: torch.Tensor, operation: str) -> Table | torch.Tensor:
+    """A table whose shards lie as those of the target do, or else a plain tensor."""
+    if isinstance(tensor, WholeTensor):
+        other = table_of(tensor, "the operand")
+        alike = other.job is table.job and other.partition == table.partition
+        if other.keyed or (alike and not table.keyed and other.row.shape == table.row.shape):
+            return other
+    return tensor.plain(operation) if isinstance(tensor, Virtual) else tensor
+
+
+def _check_operand(table: Table, operand: Table | torch.Tensor, operation: str) -> None:
+    if isinstance(operand, Table):
+        fits = not operand.keyed or operand.ids is table.ids
+    else:
+        shape = (1 if table.keyed else table.count, *table.row.shape)
+        pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
+        fits = operand.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
+        if not fits and not table.keyed:
+            raise InvalidValueError(f"{tuple(operand.shape)} does not fit a table of {shape}")
+    if not fits:
+        raise InvalidTypeError(
+            f"{operation} pairs rows by their place, which a keyed table's do not have; use "
+            "local_keys(), gather() and scatter()"
+        )
+
+
+def _part(
+    table: Table, operand: Table | torch.Tensor, done: int, ids: range | torch.Tensor
+) -> torch.Tensor:
+    if isinstance(operand, Table):
+        return operand.span(operand.ids.listing(), done, done + len(ids), operand.row.dtype)
+    if isinstance(ids, range) and operand.dim() > len(table.row.shape) and len(operand) > 1:
+        operand = operand[ids.start : ids.stop]
+    return operand.to(table.runtime.device) if operand.dim() else operand

@@ -1,1 +1,0 @@
-"""A table, and the sources that its rows come from."""

@@ -1,1 +1,0 @@
-"""Tables whose ids are any 64-bit keys."""

@@ -1,0 +1,1 @@
+"""A table: its ids, its shards and its codec."""

@@ -1,0 +1,1 @@
+"""Tables as users see them: the checks of what they pass, and the ways to make one."""

@@ -1,0 +1,324 @@
+"""Ids that are any int64, with an owner by their hash. `FixedKeys` never come or go."""
+
+import functools
+import itertools
+import math
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from wholestore.bindings.key_ledger import KeyLedger
+from wholestore.bindings.keys import SLOTS_OF_RANK
+from wholestore.checks import MAX_IDS
+from wholestore.comm.job import Job
+from wholestore.comm.vote import Vote
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.exchange.keys import KeyExchange, numbered, owners_of, refuse_skips
+from wholestore.exchange.owners import Owners
+from wholestore.exchange.ways import Exchange
+from wholestore.memory.growing import GrowingRows
+from wholestore.memory.neighbours import FileRange, open_in_worker
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import Placement
+from wholestore.memory.row_format import RowFormat
+from wholestore.memory.rows import NEGATIVE, Rows
+from wholestore.table.ids.directory import BUCKET, Directory, Index, buckets_for
+from wholestore.table.ids.ranges import Arrived, Ids, Listing, PrepareWrite
+from wholestore.table.ids.slots import Column, Follower, KeySlots
+from wholestore.table.shards.in_memory import Shards
+from wholestore.table.shards.paged.base import Base
+from wholestore.table.sources.cache import Cache
+from wholestore.table.sources.cached import CachedSource
+from wholestore.table.sources.cached_by_key import CachedByKey
+from wholestore.table.sources.distinct import Distinct
+from wholestore.table.sources.source import Plan, ReadOnly, RowSource
+
+if TYPE_CHECKING:
+    from wholestore.table.table import Table
+
+
+class KeyRules(NamedTuple):
+    capacity: int | None
+    evict: str
+    admit_after: int
+
+
+Value = TypeVar("Value")
+
+EVENTS = "inserts", "evictions", "too_rare", "without_room"
+
+_layouts = itertools.count(1)
+
+
+class _InLedger(Generic[Value]):
+    """An attribute that native code reads or counts."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, keys: "Keys", owner: type) -> Value:
+        value: Value = getattr(keys.ledger, self._name)
+        return value
+
+    def __set__(self, keys: "Keys", value: Value) -> None:
+        setattr(keys.ledger, self._name, value)
+
+
+class Keys:
+    """What all keys have in common, as `Ids`."""
+
+    keyed, lowest = True, -(2**63)
+    frozen = False  # whether the table whose keys they are is
+    repeated_by = -1  # the last `backward` that repeated a lookup
+    changes = _InLedger[int]()
+    seed = _InLedger[int]()
+    steps = _InLedger[int]()  # of its optimizers
+    clock = _InLedger[int]()  # counts the calls that use keys
+    uses_since_aging = _InLedger[int]()  # on all ranks, under "lfu"
+
+    def __init__(self, job: Job, rules: KeyRules, seed: int, ledger: KeyLedger) -> None:
+        self.job, self.rules, self.ledger, self.seed = job, rules, ledger, seed
+        self.layout = next(_layouts)
+        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # as a table's
+        self._ascending: dict[bool, tuple[int, Listing]] = {}  # with the `changes` until then
+
+    @property
+    def usage(self) -> Column | None:
+        """A number for each of this rank's keys, where there is a capacity."""
+        return None
+
+    @property
+    def padding(self) -> int | None:
+        """A key that training leaves alone."""
+        return self.ledger.padding
+
+    @padding.setter
+    def padding(self, key: int | None) -> None:
+        if key != self.ledger.padding:
+            self.ledger.padding = key
+            self.tell_dependents()
+
+    @property
+    def waiting(self) -> KeySlots | None:
+        """This rank's keys that await admission, if any have to."""
+        return None
+
+    @property
+    def slot_ranges(self) -> Partition:
+        return slots_of_ranks(self.job)
+
+    @property
+    def capacity(self) -> int | None:
+        return self.rules.capacity
+
+    def takes_all(self, count: int) -> bool:
+        return count <= (self.capacity or count)
+
+    def add_follower(self, follower: Follower) -> None:
+        pass
+
+    def initial_rows(self, row: RowFormat) -> Base:
+        """A new key has the row that `create_embedding` would give that id."""
+        deviation = deviation_of(row)
+        return Base(seed=self.seed, deviation=deviation) if deviation else Base()
+
+    @property
+    def events(self) -> Counter[str]:
+        return Counter({name: getattr(self.ledger, name) for name in EVENTS})
+
+    def raise_capacity(self, capacity: int) -> None:
+        """Of keys that have one. No key moves, so lookups may go on."""
+        self.rules, self.ledger.capacity = self.rules._replace(capacity=capacity), capacity
+
+    def clear_events(self) -> None:
+        for name in EVENTS:
+            setattr(self.ledger, name, 0)
+
+    def tell_dependents(self) -> None:
+        """After a change to anything that a call prepares: memory, rules or the padding key."""
+        self.layout = next(_layouts)
+        for dependent in list(self.dependents):
+            dependent.forget()
+
+    def directory(self) -> Directory:
+        """Of the keys whose rows this rank reaches by itself, with their slots among all."""
+        raise NotImplementedError
+
+    def listing(self, whole: bool = False, ascending: bool = False) -> Listing:
+        if not ascending:
+            return self._all() if whole else self._own()
+        if whole not in self._ascending or self._ascending[whole][0] != self.changes:
+            self._ascending.pop(whole, None)  # first, so that it makes room
+            listing = self.listing(whole)
+            assert listing.keys is not None
+            keys, places = listing.keys.sort()
+            listing = Listing(len(keys), 0, listing.slots_at(places), keys)
+            self._ascending[whole] = self.changes, listing
+        return self._ascending[whole][1]
+
+    def slots_of(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.directory().find(ids)
+
+    def owners_of(self, ids: torch.Tensor) -> torch.Tensor:
+        return owners_of(self.job, ids)
+
+    def may_exist(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(ids, dtype=torch.bool)
+
+    def distinct(self, ids: torch.Tensor, owners: Owners, plan: Plan | None) -> Distinct:
+        runtime = self.job.runtime
+        firsts = numbered(runtime, ids)
+        positions = (firsts == torch.arange(len(ids), device=ids.device)).nonzero()[:, 0]
+        places = torch.empty_like(firsts)
+        places[positions] = torch.arange(len(positions), device=ids.device)
+        return Distinct(ids[positions], Rows.of(runtime, places).take(firsts), 0)
+
+    def locating(self, by_slot: RowSource) -> RowSource:
+        return LocatedSource(self, by_slot)
+
+    def exchange(self, shards: Shards) -> Exchange:
+        return KeyExchange(self.job, shards.meter)
+
+    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
+        return CachedByKey(exchanged, cache, row)
+
+    def watch(self, cache: Cache) -> None:
+        pass
+
+    def end_step(self) -> None:
+        pass
+
+    def copy(self, operation: str, placement: Placement) -> tuple[Ids, Placement]:
+        from wholestore.table.ids.key_set import KeySet  # which derives from this class
+
+        return KeySet.copy_of(self, operation, placement)
+
+    def check_outside_graphs(self) -> None:
+        if self.job.runtime.capturing():
+            raise InvalidValueError("a CUDA graph cannot hold a keyed table, whose index moves")
+
+    def _all(self) -> Listing:
+        keys, slots = self.directory().entries()
+        return Listing(len(keys), 0, slots, keys)
+
+    def _own(self) -> Listing:
+        raise NotImplementedError
+
+
+class LocatedSource(ReadOnly):
+    """A key without a row reads as zeros. Writes go through the owners, who insert keys."""
+
+    def __init__(self, keys: Keys, by_slot: RowSource) -> None:
+        self._keys, self.by_slot = keys, by_slot
+
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+        keys = self._keys
+        refuse_skips(skips)
+        keys.check_outside_graphs()
+        with keys.job.key_lock("gather"):
+            self.by_slot.read(keys.directory().find(ids), out, NEGATIVE, None)
+
+
+class FixedKeys(Keys):
+    """Those of read-only rows, which every rank reaches: on disk, attached, or in a worker."""
+
+    def __init__(
+        self, job: Job, rules: KeyRules, seed: int, count: int, indexes: Sequence[Index]
+    ) -> None:
+        super().__init__(job, rules, seed, KeyLedger(job.size))
+        self.count, self._directory = count, Directory(job.runtime, indexes)
+        self.index_shards: Shards | None = None  # of an attached table, for its workers
+        self._listing: Listing | None = None
+
+    @classmethod
+    def of(
+        cls, job: Job, rules: KeyRules, seed: int, count: int, parts: Iterable[torch.Tensor]
+    ) -> "FixedKeys":
+        """The parts hold the keys in the order of their slots."""
+        if count > MAX_IDS:
+            raise InvalidValueError(f"a table on disk has at most {MAX_IDS} keys, not {count}")
+        runtime, first = job.runtime, 0
+        memory = GrowingRows(runtime, "device", BUCKET)
+        memory.reserve(buckets_for(count))
+        index = Index(memory.block, len(memory.tensor))
+        for keys in parts:
+            index.insert(runtime, runtime.upload(keys), first)
+            first += len(keys)
+        runtime.synchronize()
+        return cls(job, rules, seed, count, [index])
+
+    @classmethod
+    def attached(
+        cls, rules: KeyRules, seed: int, count: int, index: Callable[[Job], Shards], job: Job
+    ) -> "FixedKeys":
+        """`index` maps the buckets, as a table's rows."""
+        shards = index(job)
+        keys = cls(job, rules, seed, count, [Index(shards.blocks()[0], shards.slots.rows)])
+        keys.index_shards = shards
+        return keys
+
+    @classmethod
+    def of_ranks(
+        cls,
+        rules: KeyRules,
+        seed: int,
+        count: int,
+        files: Sequence[FileRange | None],
+        buckets: Sequence[int],
+        job: Job,
+    ) -> "FixedKeys":
+        """In a worker."""
+        return cls(job, rules, seed, count, list(map(Index, open_in_worker(job, files), buckets)))
+
+    @functools.cached_property
+    def partition(self) -> Partition:
+        owners = owners_of(self.job, self._directory.entries()[0])
+        return Partition.from_counts(owners.bincount(minlength=self.job.size).tolist())
+
+    def directory(self) -> Directory:
+        return self._directory
+
+    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
+        raise AssertionError("no call goes to the owners")
+
+    def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
+        raise AssertionError("no call goes to the owners")
+
+    def allocate(
+        self, operation: str, placement: Placement, row: RowFormat, value: float | None
+    ) -> Shards:
+        raise AssertionError("a read-only table has no optimizer")
+
+    def for_worker(self, frozen: bool) -> Callable[[Job], Ids]:
+        if self.index_shards is None:
+            raise InvalidTypeError("a worker process cannot use a keyed table on disk")
+        facts = self.rules, self.seed, self.count, self.index_shards.for_worker()
+        return functools.partial(FixedKeys.attached, *facts)
+
+    def _own(self) -> Listing:
+        if self._listing is None:
+            keys, slots = self._directory.entries()
+            own = owners_of(self.job, keys) == self.job.rank
+            slots, order = slots[own].sort()
+            self._listing = Listing(len(slots), 0, slots, keys[own][order])
+        return self._listing
+
+
+def keys_of(table: "Table") -> Keys:
+    keys = table.ids
+    assert isinstance(keys, Keys)
+    return keys
+
+
+def slots_of_ranks(job: Job) -> Partition:
+    return Partition.even(job.size * SLOTS_OF_RANK, job.size)
+
+
+def deviation_of(row: RowFormat) -> float:
+    """That of the rows that `create_embedding` gives."""
+    if not (row.dtype.is_floating_point or row.dtype.is_complex) or row.size == 0:
+        return 0
+    return float((math.prod(row.shape) * (2 if row.dtype.is_complex else 1)) ** -0.5)
