@@ -9,7 +9,7 @@ import torch
 
 import wholestore as ws
 from benchmarks.measure import Result, Scale, numbered_rows, slowdown, take_turns
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest
 
 
 def run(scale: Scale) -> Iterator[Result]:

@@ -34,11 +34,11 @@ from wholestore.nn.embedding import Embedding
 from wholestore.nn.embedding_bag import EmbeddingBag
 from wholestore.nn.existing_model import shard_embeddings
 from wholestore.persist.changes import Changes, changes
+from wholestore.persist.export.full_state_dict import full_state_dict
+from wholestore.persist.export.unshard import unshard
 from wholestore.persist.from_files import from_files
-from wholestore.persist.full_state_dict import full_state_dict
 from wholestore.persist.load import load, open
 from wholestore.persist.save import save
-from wholestore.persist.unshard import unshard
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, OneHop, ShadowSampler

@@ -16,7 +16,7 @@ import torch
 import wholestore as ws
 from wholestore.apps.cli import inspect, serve
 from wholestore.apps.sharing.server import Server
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest
 
 REFUSAL = contextlib.suppress(ws.WholeStoreError)
 

@@ -19,7 +19,8 @@ from support.values import assert_same, everything, random_rows
 from wholestore.comm.communicator import job_of
 from wholestore.device.limits import Allowance
 from wholestore.launching.launch import _run_and_stay
-from wholestore.persist import data_files, parts, shards
+from wholestore.persist.stored import data_files, parts
+from wholestore.persist.writing import own_rows as shards
 
 FULL = random_rows(40, 3)
 
@@ -242,7 +243,9 @@ def test_a_copy_that_does_not_fit_is_refused_and_other_bad_calls_too(comm, tmp_p
         with pytest.raises(ws.MismatchError, match=option):
             ws.save(tmp_path, things, **{option: comm.rank == 0})
     ws.save(tmp_path, things, wait=False).wait()
-    no_memory = mock.patch("wholestore.persist.shards.host_empty", side_effect=MemoryError)
+    no_memory = mock.patch(
+        "wholestore.persist.writing.own_rows.host_empty", side_effect=MemoryError
+    )
     with no_memory, pytest.raises(ws.OutOfMemoryError):
         ws.save(tmp_path, things, wait=False)
     ws.save(tmp_path, things | {"step": 1}, wait=False).wait()

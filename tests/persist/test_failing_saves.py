@@ -15,7 +15,7 @@ import wholestore as ws
 from support.chains import save_uncompacted
 from support.forked import ForkedRanks
 from support.values import assert_same, everything, random_rows
-from wholestore.persist import parts
+from wholestore.persist.stored import parts
 
 OLD, NEW = 2, 3
 KINDS = {

@@ -18,8 +18,10 @@ from support.values import assert_same, everything, random_bits, random_ids, ran
 from wholestore.apps.cli.main import main
 from wholestore.bindings.row_hashes import hash_rows, hash_rows_on_gpu
 from wholestore.comm.communicator import job_of
-from wholestore.persist import increments, parts, shards
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored import parts
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.writing import incremental as increments
+from wholestore.persist.writing import own_rows as shards
 
 
 def manifest_of(path):

@@ -10,8 +10,8 @@ from support.typed_graphs import BUYS, NODE_TIME, WEIGHT, shop
 from support.values import everything, random_ids, random_rows
 from wholestore.graph.front import topology_of
 from wholestore.graph.graph import csc_of
-from wholestore.persist import kinds
-from wholestore.persist.kinds import KINDS, kind_of
+from wholestore.persist.objects import kinds
+from wholestore.persist.objects.kinds import KINDS, kind_of
 
 
 def table(comm, seed):

@@ -16,7 +16,7 @@ import wholestore as ws
 from support.chains import save_uncompacted
 from support.values import ALL_DTYPES, assert_same, bits, everything, random_bits, random_rows
 from wholestore.apps.cli.main import main
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest
 
 NUMPY_DTYPES = [*"?bhilqBHILQefdgFDG", ">f4", ">i8", ">c8", "M8[ms]", "m8[D]", "S3", "V5"]
 TEXTS = [

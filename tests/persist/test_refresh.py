@@ -17,7 +17,7 @@ import wholestore as ws
 from support.chains import save_uncompacted
 from support.ranks import gathered, on_gpu
 from support.values import assert_same, awkward_keys, random_ids, random_rows
-from wholestore.persist import filling
+from wholestore.persist.reading import filling
 
 ROWS, WIDTH = 600, 16
 KEYS = awkward_keys(2 * ROWS)
@@ -224,7 +224,7 @@ def test_a_refreshed_model_and_optimizer_train_on_as_the_trainers_do(comm, tmp_p
         return things["model"][0].weight
 
     def usage_of(things):
-        keys = ws.tensor.whole_tensor.table_of(table_of(things), "weight").ids
+        keys = ws.table.front.whole_tensor.table_of(table_of(things), "weight").ids
         by_key = zip(keys.slots.keys.tolist(), keys.usage.tensor.tolist(), strict=False)
         return keys.clock, keys.uses_since_aging, dict(by_key)
 
@@ -382,7 +382,7 @@ def test_each_lookup_of_another_thread_sees_one_save(comm, tmp_path):
                 seen.append(served["plain"].gather_async(watched["plain"]).wait())
                 seen[-3:] = [rows.unique().tolist() for rows in seen[-3:]]
 
-    def slow_put(table, block, put=ws.store.table.Table.put):
+    def slow_put(table, block, put=ws.table.table.Table.put):
         put(table, block)
         stop.wait(0.004 * (1 + comm.rank))
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import wholestore as ws
-from wholestore.persist import parts
-from wholestore.persist.reading import Reading
+from wholestore.persist.reading.reader import Reading
+from wholestore.persist.stored import parts
 from wholestore.table.ids.admission import Admission
 
 pytestmark = [pytest.mark.backends("cpu"), pytest.mark.ranks(1)]

@@ -16,7 +16,8 @@ import pytest
 import torch
 
 import wholestore as ws
-from wholestore.persist import locks, reading
+from wholestore.persist.reading import reader as reading
+from wholestore.persist.stored import locks
 
 pytestmark = pytest.mark.backends("cpu")
 

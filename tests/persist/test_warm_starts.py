@@ -9,7 +9,7 @@ import torch
 
 import wholestore as ws
 from support.values import assert_same, everything, random_rows
-from wholestore.persist import filling
+from wholestore.persist.reading import filling
 
 
 @contextmanager

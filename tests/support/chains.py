@@ -3,7 +3,7 @@
 from unittest import mock
 
 import wholestore as ws
-from wholestore.persist import compaction
+from wholestore.persist.writing import compaction
 
 
 def save_uncompacted(path, objects, **options):

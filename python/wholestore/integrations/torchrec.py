@@ -17,7 +17,7 @@ from wholestore.nn.collection import EmbeddingCollection, refuse
 from wholestore.nn.embedding_bag import EmbeddingBag
 from wholestore.nn.module_set import ModuleSet
 from wholestore.nn.whole_tables import TableSize, partitions_for
-from wholestore.persist.unshard import PLAIN_FORMS, PlainForm, Replacements
+from wholestore.persist.export.unshard import PLAIN_FORMS, PlainForm, Replacements
 from wholestore.table.front.create import create_tensor
 
 __all__ = ["EmbeddingBagCollection"]

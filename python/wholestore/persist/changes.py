@@ -9,10 +9,10 @@ import torch
 from wholestore.comm.saver import raise_failed_save
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
-from wholestore.persist.checked import CheckedFiles
-from wholestore.persist.history import Step, mark_of, marks_of
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.tree import arrays_in
+from wholestore.persist.stored.checked import CheckedFiles
+from wholestore.persist.stored.history import Step, mark_of, marks_of
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.values import arrays_in
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.table import Table
 

@@ -15,23 +15,29 @@ from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, choose_placement
 from wholestore.nn.optimizers.saved_state import loading_inside_vote
-from wholestore.persist.by_rank import LeftOutError, copies, explaining_gaps, left_out, rank_zeros
-from wholestore.persist.filling import Filling
-from wholestore.persist.keyed import keys_on_disk, saved_rules
-from wholestore.persist.kinds import VALUE, kind_of, saved_kind, tables_in
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.matching import Misfits, has_own_state, is_plain, match_arrays
-from wholestore.persist.objects import check_objects, check_table
-from wholestore.persist.parts import extents_of, log_of
-from wholestore.persist.reading import Reading, reading
-from wholestore.persist.refresh import (
+from wholestore.persist.objects.arguments import check_objects, check_table
+from wholestore.persist.objects.by_rank import (
+    LeftOutError,
+    copies,
+    explaining_gaps,
+    left_out,
+    rank_zeros,
+)
+from wholestore.persist.objects.kinds import VALUE, kind_of, saved_kind, tables_in
+from wholestore.persist.reading.filling import Filling
+from wholestore.persist.reading.matching import Misfits, has_own_state, is_plain, match_arrays
+from wholestore.persist.reading.reader import Reading, reading
+from wholestore.persist.reading.refresh import (
     note_origin,
     raise_frozen_capacities,
     read_deltas,
     standing_of,
 )
-from wholestore.persist.saved_rows import holds_saved_rows
-from wholestore.persist.tree import arrays_in, decode
+from wholestore.persist.reading.saved_rows import holds_saved_rows
+from wholestore.persist.stored.keyed import keys_on_disk, saved_rules
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import extents_of, log_of
+from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.table.front.keyed_tensor import build_keyed, front_of
 from wholestore.table.front.on_disk import build_on_disk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of

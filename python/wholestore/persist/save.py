@@ -18,19 +18,19 @@ from wholestore.filesystem import exists_now, make_durable
 from wholestore.formats.open import PathLike, as_path
 from wholestore.formats.source import naming
 from wholestore.memory.budget import require_memory
-from wholestore.persist import folder as data_folders
-from wholestore.persist.by_rank import keep_each_ranks
-from wholestore.persist.differences import Difference
-from wholestore.persist.fsdp import joined, room_to_join
-from wholestore.persist.history import mark_of
-from wholestore.persist.increments import Increment
-from wholestore.persist.keyed import add_keys
-from wholestore.persist.linking import LinkedTables
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.objects import check_objects, check_table, entry_for
-from wholestore.persist.parts import PartWriter
-from wholestore.persist.shards import Shard
-from wholestore.persist.tree import Array
+from wholestore.persist.objects.arguments import check_objects, check_table, entry_for
+from wholestore.persist.objects.by_rank import keep_each_ranks
+from wholestore.persist.objects.fsdp import joined, room_to_join
+from wholestore.persist.stored import folder as data_folders
+from wholestore.persist.stored.history import mark_of
+from wholestore.persist.stored.keyed import add_keys
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import PartWriter
+from wholestore.persist.stored.values import Array
+from wholestore.persist.writing.array_diff import Difference
+from wholestore.persist.writing.disk_tables import LinkedTables
+from wholestore.persist.writing.incremental import Increment
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.dtensors import is_dtensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.origins import Origin

@@ -12,8 +12,8 @@ from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import read_array
 from wholestore.table.front.create import rows_per_chunk
 
 

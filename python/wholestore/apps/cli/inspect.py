@@ -7,9 +7,9 @@ from typing import Any
 
 from wholestore.checks import size_text
 from wholestore.errors import InvalidValueError, WholeStoreError
-from wholestore.persist.by_rank import copies
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.tree import arrays_in, decode
+from wholestore.persist.objects.by_rank import copies
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.values import arrays_in, decode
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,8 +12,8 @@ from wholestore.graph.front import topology_of
 from wholestore.graph.graph import Graph
 from wholestore.graph.original_ids import ids_of_nodes, search
 from wholestore.persist import load as checkpoint
-from wholestore.persist.manifest import NAME, Manifest
 from wholestore.persist.save import save
+from wholestore.persist.stored.manifest import NAME, Manifest
 from wholestore.table.front.whole_tensor import WholeTensor
 
 SPLITS = ("train_idx", "val_idx", "test_idx")

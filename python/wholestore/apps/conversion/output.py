@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from wholestore.errors import InvalidValueError, WholeStoreError
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest
 
 
 def check_output(folder: Path, names: Collection[str]) -> None:

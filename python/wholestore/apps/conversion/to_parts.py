@@ -15,9 +15,9 @@ from wholestore.device.host import host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.memory.partition import Partition
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array
-from wholestore.persist.tree import arrays_in, decode
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import read_array
+from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.table.front.create import rows_per_chunk
 
 # Gives an array's rows from the first number to the second, in pieces.

@@ -25,7 +25,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.nn.embedding import Embedding
 from wholestore.persist import load as checkpoint
-from wholestore.persist.manifest import NAME, Manifest
+from wholestore.persist.stored.manifest import NAME, Manifest
 from wholestore.table.front.create import create_tensor, rows_per_chunk
 
 

@@ -22,8 +22,8 @@ from wholestore.errors import Explaining, InvalidValueError
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.storage import map_sealed
-from wholestore.persist.kinds import saved_kind
-from wholestore.persist.tree import arrays_in, decode
+from wholestore.persist.objects.kinds import saved_kind
+from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.ids.keys import FixedKeys, KeyRules
 from wholestore.table.ids.ranges import Ids, RangeIds

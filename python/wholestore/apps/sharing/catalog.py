@@ -8,9 +8,14 @@ from typing import Any
 import torch
 
 from wholestore.memory.row_format import RowFormat, check_dtype
-from wholestore.persist.kinds import saved_kind
-from wholestore.persist.tree import arrays_in
-from wholestore.persist.well_formed import check_key_rules, check_objects, checked_size, require
+from wholestore.persist.objects.kinds import saved_kind
+from wholestore.persist.stored.values import arrays_in
+from wholestore.persist.stored.well_formed import (
+    check_key_rules,
+    check_objects,
+    checked_size,
+    require,
+)
 from wholestore.table.codecs import Codec, codec_or_plain
 from wholestore.table.ids.directory import BUCKET
 

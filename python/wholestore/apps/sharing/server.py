@@ -24,8 +24,8 @@ from wholestore.comm.descriptors import is_own_user
 from wholestore.device.host import as_bytes
 from wholestore.errors import InvalidValueError
 from wholestore.memory.segment_file import SegmentFile
-from wholestore.persist.objects import entry_for
-from wholestore.persist.tree import Array
+from wholestore.persist.objects.arguments import entry_for
+from wholestore.persist.stored.values import Array
 from wholestore.table.front.create import from_tensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.ids.directory import BUCKET

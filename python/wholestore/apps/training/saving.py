@@ -21,8 +21,8 @@ from wholestore.device.host import host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.persist.load import load
-from wholestore.persist.manifest import NAME
 from wholestore.persist.save import save
+from wholestore.persist.stored.manifest import NAME
 from wholestore.table.front.create import rows_per_chunk
 
 BEST, LATEST = "best", "latest"

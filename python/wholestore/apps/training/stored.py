@@ -19,7 +19,7 @@ from wholestore.graph.graph import Graph
 from wholestore.graph.hetero import AnyGraph
 from wholestore.persist import load as checkpoint
 from wholestore.persist.from_files import from_files
-from wholestore.persist.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest
 from wholestore.table.front.create import from_tensor, rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 

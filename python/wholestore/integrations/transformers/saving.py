@@ -24,9 +24,9 @@ from wholestore.formats.source import naming
 from wholestore.formats.torch_files import safetensors_keys
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
 from wholestore.nn.weights.weight import Weight
-from wholestore.persist.data_files import PORTABLE_DTYPES
-from wholestore.persist.full_state_dict import full_state_dict
-from wholestore.persist.objects import check_table, unwrapped
+from wholestore.persist.export.full_state_dict import full_state_dict
+from wholestore.persist.objects.arguments import check_table, unwrapped
+from wholestore.persist.stored.data_files import PORTABLE_DTYPES
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.shard_tensor import refuse_keyed
 from wholestore.table.front.whole_tensor import WholeTensor, table_of

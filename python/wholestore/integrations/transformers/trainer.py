@@ -17,7 +17,7 @@ from wholestore.integrations.transformers.saving import (
 )
 from wholestore.nn.optimizers.combined import Combined, row_optimizers
 from wholestore.persist.load import load
-from wholestore.persist.objects import unwrapped
+from wholestore.persist.objects.arguments import unwrapped
 from wholestore.persist.save import save
 
 _CHECKPOINT = "wholestore"  # inside each of Trainer's

@@ -12,9 +12,9 @@ from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import ByteSource, naming
 from wholestore.memory.row_format import RowFormat
-from wholestore.persist.data_files import PORTABLE_DTYPES, portable
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import header_of
+from wholestore.persist.stored.data_files import PORTABLE_DTYPES, portable
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import header_of
 
 _CHUNK_BYTES = 64 * CHECKED_BLOCK  # which is still in the processor's cache when it is checked
 _CHECKSUM_BYTES = 4

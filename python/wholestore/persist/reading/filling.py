@@ -8,24 +8,24 @@ from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import InvalidValueError
-from wholestore.persist.key_deltas import KeyDeltas
-from wholestore.persist.keyed import (
-    SavedKeys,
-    add_state_keys,
-    count_lacking,
-    own_saved_keys,
-    restore_keys,
-)
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import log_of, read_stored
-from wholestore.persist.refresh import Delta
-from wholestore.persist.saved_rows import (
+from wholestore.persist.reading.refresh import Delta
+from wholestore.persist.reading.restoring_keys import KeyDeltas
+from wholestore.persist.reading.saved_rows import (
     SavedIds,
     SavedRange,
     as_stored,
     check_numbers,
     saved_blocks,
 )
+from wholestore.persist.stored.keyed import (
+    SavedKeys,
+    add_state_keys,
+    count_lacking,
+    own_saved_keys,
+    restore_keys,
+)
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import log_of, read_stored
 from wholestore.table.front.keyed_tensor import keys_of
 from wholestore.table.table import RowBlock, Table
 

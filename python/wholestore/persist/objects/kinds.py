@@ -16,9 +16,9 @@ from wholestore.nn.embedding import Embedding, TableModule
 from wholestore.nn.embedding_bag import EmbeddingBag
 from wholestore.nn.optimizers.combined import row_optimizers
 from wholestore.nn.optimizers.row_optimizer import complete_state
-from wholestore.persist.optimizer_state import state_to_fill, watch_tables
-from wholestore.persist.tree import GetArray, arrays_in, decode
-from wholestore.persist.well_formed import check_graph, require
+from wholestore.persist.objects.optimizer_state import state_to_fill, watch_tables
+from wholestore.persist.stored.values import GetArray, arrays_in, decode
+from wholestore.persist.stored.well_formed import check_graph, require
 from wholestore.table.front.whole_tensor import WholeTensor
 
 

@@ -14,9 +14,9 @@ from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology
 from wholestore.memory.row_format import check_dtype
-from wholestore.persist.history import KINDS, tensors_in
-from wholestore.persist.logs import fits_its_files
-from wholestore.persist.tree import ARRAY_TAGS, decode
+from wholestore.persist.stored.history import KINDS, tensors_in
+from wholestore.persist.stored.logs import fits_its_files
+from wholestore.persist.stored.values import ARRAY_TAGS, decode
 from wholestore.table.front.whole_tensor import read_local
 from wholestore.table.ids.usage import MOST_USES, POLICIES
 

@@ -10,7 +10,7 @@ from wholestore.nn.optimizers.taking_out import without_tables
 from wholestore.nn.optimizers.torch_optimizers import watch_optimizer
 from wholestore.nn.optimizers.torch_state import new_state, parameters_of
 from wholestore.nn.weights.weight import Weight, weights_in
-from wholestore.persist.tree import decode
+from wholestore.persist.stored.values import decode
 
 _TABLE = object()
 

@@ -21,13 +21,13 @@ from wholestore.nn.embedding import Embedding
 from wholestore.nn.embedding_bag import EmbeddingBag
 from wholestore.nn.torch_hooks import remove_state_hooks
 from wholestore.nn.weights.weight import Weight
-from wholestore.persist.objects import check_table, unwrapped
-from wholestore.persist.plain_modules import (
+from wholestore.persist.export.plain_modules import (
     PlainCollection,
     PlainEmbedding,
     PlainEmbeddingBag,
     StoredRows,
 )
+from wholestore.persist.objects.arguments import check_table, unwrapped
 from wholestore.table.codecs import Plain
 from wholestore.table.front.create import build, rows_per_chunk
 from wholestore.table.front.keyed_tensor import front_of

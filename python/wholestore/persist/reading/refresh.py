@@ -12,10 +12,10 @@ from wholestore.errors import InvalidValueError, OutOfMemoryError
 from wholestore.exchange.keys import numbered, owners_of
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
-from wholestore.persist.checked import CheckedFiles
-from wholestore.persist.history import Step, mark_of, marks_of
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.saved_rows import as_stored
+from wholestore.persist.reading.saved_rows import as_stored
+from wholestore.persist.stored.checked import CheckedFiles
+from wholestore.persist.stored.history import Step, mark_of, marks_of
+from wholestore.persist.stored.manifest import Manifest
 from wholestore.table.front.keyed_tensor import keys_of
 from wholestore.table.origins import Origin
 from wholestore.table.table import RowBlock, Table

@@ -10,9 +10,9 @@ import torch
 from wholestore.comm.job import Job
 from wholestore.device.host import as_bytes
 from wholestore.errors import WholeStoreError
-from wholestore.persist.kinds import kind_of
-from wholestore.persist.shards import Shard
-from wholestore.persist.tree import Array, arrays_in, renamed
+from wholestore.persist.objects.kinds import kind_of
+from wholestore.persist.stored.values import Array, arrays_in, renamed
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.create import rows_per_chunk
 
 

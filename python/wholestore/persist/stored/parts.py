@@ -17,15 +17,15 @@ from wholestore.device.select import cpu_runtime
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import ByteSource, naming, read_whole
 from wholestore.memory.rows import Rows
-from wholestore.persist.data_files import (
+from wholestore.persist.stored.data_files import (
     PORTABLE_DTYPES,
     RESERVED_KEYS,
     portable,
     write_data_file,
 )
-from wholestore.persist.logs import SavedLog
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.shards import Shard, with_rows
+from wholestore.persist.stored.logs import SavedLog
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.writing.own_rows import Shard, with_rows
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.shards.disk_files import Checksums, DiskFiles, Extent
 

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from wholestore._torch import compiled_module
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.persist.kinds import kind_of
-from wholestore.persist.tree import Array, Encoder
+from wholestore.persist.objects.kinds import kind_of
+from wholestore.persist.stored.values import Array, Encoder
 from wholestore.table.table import Table
 
 

@@ -8,9 +8,9 @@ import torch
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidValueError
-from wholestore.persist.keyed import SavedKeys
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_stored
+from wholestore.persist.stored.keyed import SavedKeys
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import read_stored
 from wholestore.table.codecs import Plain
 from wholestore.table.copies import encoded
 from wholestore.table.front.create import rows_per_chunk

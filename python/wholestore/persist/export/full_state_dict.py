@@ -11,7 +11,7 @@ from wholestore.comm.communicator import Communicator, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, make_room
 from wholestore.errors import InvalidTypeError
-from wholestore.persist.objects import check_table, unwrapped
+from wholestore.persist.objects.arguments import check_table, unwrapped
 from wholestore.table.front.dtensors import whole
 from wholestore.table.front.shard_tensor import ShardTensor, read_rows, refuse_keyed
 from wholestore.table.front.whole_tensor import table_of

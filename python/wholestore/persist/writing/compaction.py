@@ -7,8 +7,8 @@ measures the slowest load that these numbers allow.
 import math
 from typing import Any, NamedTuple
 
-from wholestore.persist.manifest import Manifest, data_folder
-from wholestore.persist.shards import Shard
+from wholestore.persist.stored.manifest import Manifest, data_folder
+from wholestore.persist.writing.own_rows import Shard
 
 _SLACK = 0.8  # the most that a load may take beyond a full save's, as a share of that
 _RANK_COST = 2**21  # of a load, however small

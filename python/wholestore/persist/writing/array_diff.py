@@ -8,12 +8,12 @@ import torch
 
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidValueError
-from wholestore.persist.compaction import Reuse
-from wholestore.persist.hashes import HASH_BYTES, NONE, Numbers, Update, hashes_on_host
-from wholestore.persist.history import KINDS, Step
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import PartWriter, read_stored
-from wholestore.persist.shards import Shard
+from wholestore.persist.stored.history import KINDS, Step
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import PartWriter, read_stored
+from wholestore.persist.writing.compaction import Reuse
+from wholestore.persist.writing.own_rows import Shard
+from wholestore.persist.writing.row_hashes import HASH_BYTES, NONE, Numbers, Update, hashes_on_host
 
 
 @dataclass

@@ -13,12 +13,12 @@ from wholestore.device.host import CPU
 from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
 from wholestore.memory.partition import Partition
-from wholestore.persist.by_rank import copies, copy_for
-from wholestore.persist.checked import CheckedFiles
-from wholestore.persist.kinds import saved_kind
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_array
-from wholestore.persist.tree import arrays_in
+from wholestore.persist.objects.by_rank import copies, copy_for
+from wholestore.persist.objects.kinds import saved_kind
+from wholestore.persist.stored.checked import CheckedFiles
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import read_array
+from wholestore.persist.stored.values import arrays_in
 from wholestore.table.front.dtensors import is_dtensor, sharded_like
 
 

@@ -14,8 +14,8 @@ from wholestore.bindings.pager import CHECKSUM_BYTES
 from wholestore.errors import FileError
 from wholestore.filesystem import copy_permissions, make_durable
 from wholestore.formats.source import naming
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.shards import Shard
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.shards.paged.base import Base, BaseFile
 from wholestore.table.shards.paged.disk import PagedShards
 from wholestore.table.shards.paged.pages import Pages, SealedRuns

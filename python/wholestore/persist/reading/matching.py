@@ -7,14 +7,14 @@ import torch
 
 from wholestore.errors import InvalidValueError
 from wholestore.nn.weights.weight import Weight
-from wholestore.persist.by_rank import names_as_encoded
-from wholestore.persist.fsdp import sharded_state
-from wholestore.persist.kinds import VALUE, kind_of
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.objects import entry_for
-from wholestore.persist.optimizer_state import as_listed
-from wholestore.persist.reading import Reading
-from wholestore.persist.tree import Array, arrays_in, decode
+from wholestore.persist.objects.arguments import entry_for
+from wholestore.persist.objects.by_rank import names_as_encoded
+from wholestore.persist.objects.fsdp import sharded_state
+from wholestore.persist.objects.kinds import VALUE, kind_of
+from wholestore.persist.objects.optimizer_state import as_listed
+from wholestore.persist.reading.reader import Reading
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.values import Array, arrays_in, decode
 from wholestore.table.front.keyed_tensor import KeyedTensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 

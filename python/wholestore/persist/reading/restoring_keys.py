@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from wholestore.persist.keyed import restore_clock, restore_waiting
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.refresh import Delta, ids_of
+from wholestore.persist.reading.refresh import Delta, ids_of
+from wholestore.persist.stored.keyed import restore_clock, restore_waiting
+from wholestore.persist.stored.manifest import Manifest
 from wholestore.table.ids.key_set import KeySet, changing, key_set_of
 from wholestore.table.shards.in_memory import Shards
 from wholestore.table.table import RowBlock, Table

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from wholestore.errors import FileError
 from wholestore.filesystem import copy_permissions, exists_now, make_durable
 from wholestore.formats.source import naming
-from wholestore.persist.locks import sole_saver, try_lock
-from wholestore.persist.manifest import FORMAT, NAME, Manifest
+from wholestore.persist.stored.locks import sole_saver, try_lock
+from wholestore.persist.stored.manifest import FORMAT, NAME, Manifest
 
 _DATA_FOLDER = re.compile(r"wholestore-[0-9a-f]{16}")
 

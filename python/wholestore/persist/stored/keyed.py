@@ -15,9 +15,9 @@ from wholestore.errors import InvalidValueError
 from wholestore.exchange.keys import owners_of
 from wholestore.memory.partition import Partition
 from wholestore.memory.rows import Rows
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import extents_of, read_array
-from wholestore.persist.shards import Shard
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import extents_of, read_array
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.ids.key_set import KeySet, key_set_of, rearranging
 from wholestore.table.ids.keys import FixedKeys, KeyRules, Keys, keys_of

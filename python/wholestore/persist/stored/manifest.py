@@ -17,10 +17,10 @@ from wholestore.errors import FileError, InvalidValueError
 from wholestore.filesystem import exists_now
 from wholestore.formats.source import naming
 from wholestore.memory.row_format import RowFormat
-from wholestore.persist.history import tensors_in
-from wholestore.persist.locks import reader_lock
-from wholestore.persist.logs import SavedLog, files_of_log, is_intact
-from wholestore.persist.well_formed import check_arrays, check_objects
+from wholestore.persist.stored.history import tensors_in
+from wholestore.persist.stored.locks import reader_lock
+from wholestore.persist.stored.logs import SavedLog, files_of_log, is_intact
+from wholestore.persist.stored.well_formed import check_arrays, check_objects
 from wholestore.table.codecs import Codec, Plain, codec_for
 
 NAME = "manifest.json"

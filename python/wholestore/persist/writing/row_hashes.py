@@ -16,7 +16,7 @@ from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, as_bytes, make_room
 from wholestore.device.to_host import to_host
-from wholestore.persist.shards import Shard
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.create import rows_per_chunk
 
 Numbers = NDArray[np.int64]

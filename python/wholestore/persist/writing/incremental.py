@@ -12,13 +12,13 @@ from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome
 from wholestore.device.host import host_empty
 from wholestore.errors import InvalidValueError
-from wholestore.persist.compaction import Reuse, worth_reusing
-from wholestore.persist.differences import Difference
-from wholestore.persist.hashes import Hashes, hashes_of, hashes_on_host
-from wholestore.persist.history import KINDS, MOST_STEPS, Step, mark_of
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.parts import read_stored, written_by
-from wholestore.persist.shards import Shard
+from wholestore.persist.stored.history import KINDS, MOST_STEPS, Step, mark_of
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.parts import read_stored, written_by
+from wholestore.persist.writing.array_diff import Difference
+from wholestore.persist.writing.compaction import Reuse, worth_reusing
+from wholestore.persist.writing.own_rows import Shard
+from wholestore.persist.writing.row_hashes import Hashes, hashes_of, hashes_on_host
 from wholestore.table.table import Table
 
 _FOLDERS_REMEMBERED = 2  # such as "latest" and "best"

@@ -8,9 +8,9 @@ import torch
 
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, make_room
-from wholestore.persist.manifest import Manifest
-from wholestore.persist.shards import Shard
-from wholestore.persist.tree import decode
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.values import decode
+from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.dtensors import is_dtensor, whole
 
 

@@ -1,0 +1,1 @@
+"""The ways back from tables to plain torch."""
