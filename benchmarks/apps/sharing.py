@@ -17,8 +17,8 @@ import numpy as np
 import wholestore as ws
 from benchmarks.measure import Result, Scale, proc_bytes
 from wholestore.apps.conversion.folder import SPLITS
-from wholestore.apps.sharing.server import Server
 from wholestore.apps.training.settings import Settings
+from wholestore.sharing.server import Server
 
 
 def run(scale: Scale) -> Iterator[Result]:

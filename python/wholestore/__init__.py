@@ -1,7 +1,6 @@
 """Tables and graphs too large for one GPU, held across the ranks of a PyTorch job."""
 
 from wholestore import optim
-from wholestore.apps.sharing.attach import attach
 from wholestore.comm.communicator import Communicator, finalize, init
 from wholestore.comm.saver import PendingSave
 from wholestore.comm.stop_request import StopRequest
@@ -42,6 +41,7 @@ from wholestore.persist.save import save
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.blocks import Block
 from wholestore.sampling.sampler import NeighborSampler, OneHop, ShadowSampler
+from wholestore.sharing.attach import attach
 from wholestore.table.front.cache_policy import CachePolicy
 from wholestore.table.front.create import create_tensor, from_local, from_tensor
 from wholestore.table.front.keyed_tensor import (

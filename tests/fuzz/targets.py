@@ -15,8 +15,8 @@ import torch
 
 import wholestore as ws
 from wholestore.apps.cli import inspect, serve
-from wholestore.apps.sharing.server import Server
 from wholestore.persist.stored.manifest import Manifest
+from wholestore.sharing.server import Server
 
 REFUSAL = contextlib.suppress(ws.WholeStoreError)
 

@@ -9,7 +9,7 @@ import torch
 
 import wholestore as ws
 from support.ranks import gathered
-from wholestore.apps.sharing.server import Server
+from wholestore.sharing.server import Server
 
 cleanup: ExitStack = globals()["cleanup"]
 comm, attach = ws.init(), ws.attach

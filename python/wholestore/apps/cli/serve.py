@@ -3,14 +3,14 @@
 import argparse
 import os
 
-from wholestore.apps.sharing.address import taken_names
-from wholestore.apps.sharing.catalog import Catalog
-from wholestore.apps.sharing.client import connect
-from wholestore.apps.sharing.server import Server
 from wholestore.checks import size_text
 from wholestore.comm.communicator import init
 from wholestore.comm.launchers import find_launcher
 from wholestore.errors import InvalidValueError, WholeStoreError
+from wholestore.sharing.address import taken_names
+from wholestore.sharing.catalog import Catalog
+from wholestore.sharing.client import connect
+from wholestore.sharing.server import Server
 
 _ANSWER_SECONDS = 2.0
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from wholestore.apps.conversion.folder import SPLITS, Conversion, read_conversion
-from wholestore.apps.sharing.attach import attach
 from wholestore.apps.training import dataset, fingerprint
 from wholestore.apps.training.settings import Settings
 from wholestore.comm.communicator import Communicator, job_of
@@ -20,6 +19,7 @@ from wholestore.graph.hetero import AnyGraph
 from wholestore.persist import load as checkpoint
 from wholestore.persist.from_files import from_files
 from wholestore.persist.stored.manifest import Manifest
+from wholestore.sharing.attach import attach
 from wholestore.table.front.create import from_tensor, rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 

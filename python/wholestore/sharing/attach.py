@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from wholestore.apps.sharing.catalog import Catalog
-from wholestore.apps.sharing.client import Client, connect
 from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.job import Job
@@ -24,6 +22,8 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.storage import map_sealed
 from wholestore.persist.objects.kinds import saved_kind
 from wholestore.persist.stored.values import arrays_in, decode
+from wholestore.sharing.catalog import Catalog
+from wholestore.sharing.client import Client, connect
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.ids.keys import FixedKeys, KeyRules
 from wholestore.table.ids.ranges import Ids, RangeIds

@@ -15,9 +15,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from wholestore.apps.sharing.address import address_of
-from wholestore.apps.sharing.catalog import PROTOCOL, Catalog
-from wholestore.apps.sharing.inputs import load_inputs
 from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.communicator import Communicator
 from wholestore.comm.descriptors import is_own_user
@@ -26,6 +23,9 @@ from wholestore.errors import InvalidValueError
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.persist.objects.arguments import entry_for
 from wholestore.persist.stored.values import Array
+from wholestore.sharing.address import address_of
+from wholestore.sharing.catalog import PROTOCOL, Catalog
+from wholestore.sharing.inputs import load_inputs
 from wholestore.table.front.create import from_tensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.ids.directory import BUCKET

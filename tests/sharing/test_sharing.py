@@ -25,11 +25,11 @@ from support.quantized import round_trip
 from support.ranks import gathered
 from support.values import assert_same, random_rows
 from wholestore.apps.cli.main import main
-from wholestore.apps.sharing.address import address_of
-from wholestore.apps.sharing.client import connect
-from wholestore.apps.sharing.server import Server
 from wholestore.apps.training.dataset import planted_communities
 from wholestore.apps.training.settings import Settings
+from wholestore.sharing.address import address_of
+from wholestore.sharing.client import connect
+from wholestore.sharing.server import Server
 
 EDGES = skewed_edges(100, 900)
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from wholestore.apps.sharing.address import address_of, taken_names
-from wholestore.apps.sharing.catalog import PROTOCOL, Catalog
 from wholestore.comm.descriptors import is_own_user
 from wholestore.errors import BackendError, DeadlineError, InvalidValueError
 from wholestore.formats.source import naming
+from wholestore.sharing.address import address_of, taken_names
+from wholestore.sharing.catalog import PROTOCOL, Catalog
 
 _RETRY_SECONDS = 0.1
 
