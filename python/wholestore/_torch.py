@@ -1,7 +1,9 @@
-"""Every private name of torch that wholestore uses, so that an upgrade has one file to check."""
+"""The private names of torch that we read or call, so that an upgrade has few places to check.
+
+Those that we replace are in `_torch_patches.py`.
+"""
 
 import functools
-import importlib.machinery
 import itertools
 import operator
 import sys
@@ -9,22 +11,23 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from types import FrameType, MethodType, ModuleType
-from typing import Any, ParamSpec, TypeVar, cast
+from types import FrameType
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch._library.effects import EffectType
 from torch.distributed import distributed_c10d
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointPolicy
-from torch.utils.data._utils import signal_handling
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# Autograd.
 
 
 def with_grad_mode(
@@ -50,32 +53,6 @@ def without_grad(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         return with_grad_mode(False, function, *arguments, **options)
 
     return call
-
-
-def with_hooks_if_any(step: Function) -> Function:
-    """For an optimizer's `step`, in place of torch's wrapper, which takes a fifth of a small step.
-
-    That still runs under a profiler, and for any hook but wholestore's, which skip its optimizers.
-    """
-    wrapped = torch.optim.Optimizer.profile_hook_step(step)
-
-    @functools.wraps(step)
-    def call(optimizer: torch.optim.Optimizer, *arguments: Any, **options: Any) -> Any:
-        watched = bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
-        for hook in (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()):
-            watched |= not str(getattr(hook, "__module__", "")).startswith("wholestore.")
-        return (wrapped if watched or is_profiling() else step)(optimizer, *arguments, **options)
-
-    vars(call)["hooked"] = True
-    return cast(Function, call)
-
-
-def innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
-    """For a global hook to call. No other hook then runs between these two and the step."""
-    first, last = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    for hooks, hook, is_last in (first, before, True), (last, after, False):
-        hooks[-1] = hook  # torch's handles count from 0
-        hooks.move_to_end(-1, is_last)  # type: ignore[union-attr]  # they are OrderedDicts
 
 
 def backward_pass() -> int:
@@ -107,15 +84,6 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(hooks) or IN_BACKWARD_OPTIMIZERS in vars(parameter)
 
 
-# What `_apply_optimizer_in_backward` sets on a Parameter, before it hooks that one's accumulation.
-IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
-
-
-def only_wraps(optimizer: torch.optim.Optimizer) -> bool:
-    """Such as TorchRec's, which leave out `Optimizer.__init__` and step other optimizers."""
-    return not hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
-
-
 def once_after_accumulation(parameter: torch.Tensor, hook: Callable[[Any], None]) -> None:
     """Makes it the only hook that runs once autograd has added to the native `.grad`."""
     with torch._C.DisableTorchFunctionSubclass():
@@ -128,12 +96,6 @@ def take_native_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return gradient
 
 
-def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
-    """Gives a tensor without memory the shape and dtype of another."""
-    with torch._C.DisableTorchFunctionSubclass():
-        wrapper.data = like
-
-
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Its `apply` without the wrapper for torch.func, which costs a tenth of a small lookup."""
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
@@ -141,6 +103,39 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 is_transforming: Callable[[], bool] = torch._C._are_functorch_transforms_active  # in torch.func
+
+
+class _Using(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def accumulator_of(leaf: torch.Tensor) -> Any:
+    """Its node, if it takes a gradient. torch's way to that needs a view of the leaf."""
+    user = _Using.apply(leaf)  # type: ignore[no-untyped-call]
+    return user.grad_fn and user.grad_fn.next_functions[0][0]
+
+
+# Tensors and their subclasses.
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Unlike `_base`, it also holds in inference mode and after `detach`."""
+    strided = first.layout is second.layout is torch.strided and not first.is_nested
+    return strided and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+
+
+def storage_users(tensor: torch.Tensor) -> tuple[int, int]:
+    """A number for the tensor's storage, and how many tensors use that, but for a view's base."""
+    storage = tensor.untyped_storage()
+    own_references = 1 + (tensor._base is not None)  # `storage`, and the base
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - own_references
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -152,10 +147,103 @@ def swap(first: torch.Tensor, second: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)
 
 
-def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Unlike `_base`, it also holds in inference mode and after `detach`."""
-    strided = first.layout is second.layout is torch.strided and not first.is_nested
-    return strided and first.untyped_storage()._cdata == second.untyped_storage()._cdata
+def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a tensor without memory the shape and dtype of another."""
+    with torch._C.DisableTorchFunctionSubclass():
+        wrapper.data = like
+
+
+def wrapper_tensor(
+    kind: type[Wrapper], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Wrapper:
+    """A tensor without memory, all of whose operations go to the class's `__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def wrapper_like(kind: type[Wrapper], view: torch.Tensor) -> Wrapper:
+    """As `wrapper_tensor`, with the strides and the offset of a view."""
+    layout = view.shape, view.stride(), view.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=view.dtype, device=view.device)
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def without_torch_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+def operator_name(operator: Any) -> str:
+    """Such as "mul_", without the overload."""
+    return str(operator._opname)
+
+
+def tree_leaves(tree: object) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def tree_map_only(kind: type[Wrapper], change: Callable[[Wrapper], object], tree: Any) -> Any:
+    return _pytree.tree_map_only(kind, change, tree)
+
+
+# Modules and optimizers.
+
+
+def own_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    """The one that is registered, even where an attribute of that name hides it."""
+    return module._parameters.get(name)
+
+
+parameter_dict_of = operator.attrgetter("_parameters")  # the very dict that a module uses
+children_of = operator.attrgetter("_modules")  # likewise
+
+
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """What `torch.compile` has wrapped in this module, if it is such a wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def has_module_hooks(module: torch.nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_state_hook(module: torch.nn.Module, hook: object) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
+def remove_state_hooks(module: torch.nn.Module, *hooks: object) -> None:
+    for registered in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key in [
+            key for key, hook in registered.items() if getattr(hook, "hook", hook) in hooks
+        ]:
+            del registered[key]
+
+
+def layer_versions(state_dict: object) -> Any:
+    """A module's state dict carries them as an attribute."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def set_layer_versions(state_dict: Any, versions: object) -> None:
+    state_dict._metadata = versions
+
+
+def only_wraps(optimizer: torch.optim.Optimizer) -> bool:
+    """Such as TorchRec's, which leave out `Optimizer.__init__` and step other optimizers."""
+    return not hasattr(optimizer, "_optimizer_state_dict_pre_hooks")
+
+
+# What `_apply_optimizer_in_backward` sets on a Parameter, before it hooks that one's accumulation.
+IN_BACKWARD_OPTIMIZERS = "_in_backward_optimizers"
+
+
+# What GradScaler does to gradients. It takes them, a flag to set, and the inverse of the scale.
+UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+# Who has called a torch function, which only the stack tells.
 
 
 def _callers() -> Iterator[FrameType]:
@@ -199,6 +287,41 @@ class HiddenFromConversion:
         return self._method.__get__(tensor, kind)
 
 
+def is_called_by_optimizer() -> bool:
+    """Whether the constructor of one of torch's optimizers has called a torch function."""
+    names = (f.f_code.co_qualname for f in itertools.islice(_callers(), 8) if _is_in_optim(f))
+    return any(name.endswith(".__init__") for name in names)
+
+
+def optimizer_adding_group() -> object:
+    """The optimizer, if any, whose `add_param_group` has called a torch function."""
+    for frame in itertools.islice(_callers(), 8):
+        if frame.f_code.co_name == "add_param_group" and _is_in_optim(frame):
+            return frame.f_locals["self"]
+    return None
+
+
+def _is_in_optim(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch.optim.")
+
+
+# The compiler, tracers and the profiler.
+
+
+def is_profiling() -> bool:
+    """Unlike `torch.autograd.profiler.record_function`, it costs nothing when nothing is."""
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def is_recording() -> bool:
+    """Whether torch.jit.trace or make_fx is at work. They miss native calls."""
+    if torch._C._is_tracing():
+        return True
+    if torch._C._len_torch_dispatch_stack() == 0:
+        return False
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def is_making_fake() -> bool:
     """Whether the compiler has called a torch function to copy a tensor's description."""
     files = (frame.f_globals.get("__name__") for frame in itertools.islice(_callers(), 8))
@@ -213,18 +336,6 @@ def is_tracing_users_code() -> bool:
 def is_inside_compiler() -> bool:
     """Whether this thread is compiling a function, as opposed to running a compiled one."""
     return torch._guards.CompileContext.try_get() is not None
-
-
-def trace_sizes_of(kind: type) -> None:
-    """The compiler then asks such a tensor for its size, which it would otherwise have noted."""
-    variable = torch._dynamo.variables.TensorVariable
-    torchs = variable.specialize
-
-    def specialize(value: torch.Tensor) -> Any:
-        known = torchs(value)
-        return {**known, "_size": None} if isinstance(value, kind) else known
-
-    variable.specialize = staticmethod(specialize)  # type: ignore[method-assign]
 
 
 def break_graph_if_folding_size(reason: str) -> None:
@@ -248,112 +359,45 @@ def run_eagerly_if_returned(traced: torch.Tensor, reason: str, undo: Callable[[]
     tracer.output.add_graph_finalizer(check)
 
 
-def is_called_by_optimizer() -> bool:
-    """Whether the constructor of one of torch's optimizers has called a torch function."""
-    names = (f.f_code.co_qualname for f in itertools.islice(_callers(), 8) if _is_in_optim(f))
-    return any(name.endswith(".__init__") for name in names)
+def never_compiled(function: Function) -> Function:
+    """Keeps torch.compile out of its calls too. Unlike `compiler.disable`, it costs nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True
+    return function
 
 
-def optimizer_adding_group() -> object:
-    """The optimizer, if any, whose `add_param_group` has called a torch function."""
-    for frame in itertools.islice(_callers(), 8):
-        if frame.f_code.co_name == "add_param_group" and _is_in_optim(frame):
-            return frame.f_locals["self"]
-    return None
+def keep_in_order(library: torch.library.Library, operator: str) -> None:
+    """A compiler then neither merges, drops nor moves calls of the operator."""
+    library._register_effectful_op(operator, EffectType.ORDERED)
 
 
-def _is_in_optim(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch.optim.")
+@contextmanager
+def autograd_in_operator(grad_enabled: bool) -> Iterator[None]:
+    """The dispatcher turns autograd off for the body of an operator."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        if not torch.is_inference_mode_enabled():
+            for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        yield
 
 
-def hide_from_ddp(ddp: Any, names: list[str]) -> None:
-    """While DDP is being made. A spare parameter stands in where it would miss them."""
-    at_root = [f".{name}" for name in names]  # as it spells the model's own
-    ddp.parameters_to_ignore.update(names, at_root)
-    # Bound methods, which a deep copy binds anew. torch has renamed the first.
-    for name in ("_build_params_for_reducer", "_build_parameters_for_reducer"):
-        if hasattr(ddp, name):
-            setattr(ddp, name, MethodType(functools.partial(_list_with_spare, name), ddp))
+@contextmanager
+def never_recomputed() -> Iterator[None]:
+    """For what is traced in the block. Inductor cannot repeat an effect for a checkpoint."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    nodes = [] if mode is None else mode.tracer.graph.nodes
+    before = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - before):
+        if "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _list_with_spare(name: str, ddp: Any) -> tuple[list[torch.Tensor], list[bool]]:
-    """Its reducer needs a parameter, and starts only when some parameter gets a gradient."""
-    parameters, sparse = getattr(type(ddp), name)(ddp)
-    if parameters and not ddp.find_unused_parameters:
-        return parameters, sparse
-    ddp._spare = torch.zeros((), device=ddp.device, requires_grad=True)
-    ddp._build_debug_param_to_name_mapping = lambda _: {}
-    if parameters:  # of which a rank may use none
-        ddp._run_ddp_forward = MethodType(_forward_with_spare, ddp)
-    return [*parameters, ddp._spare], [*sparse, False]
-
-
-def _forward_with_spare(ddp: Any, *inputs: Any, **options: Any) -> Any:
-    def with_spare(output: torch.Tensor) -> torch.Tensor:
-        tracked = output.grad_fn is not None and output.layout is torch.strided
-        return output + ddp._spare.to(output) if tracked else output
-
-    outputs = type(ddp)._run_ddp_forward(ddp, *inputs, **options)
-    return tree_map_only(torch.Tensor, with_spare, outputs)
-
-
-def has_state_hook(module: torch.nn.Module, hook: object) -> bool:
-    return hook in module._state_dict_hooks.values()
-
-
-def remove_state_hooks(module: torch.nn.Module, *hooks: object) -> None:
-    for registered in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
-        for key in [
-            key for key, hook in registered.items() if getattr(hook, "hook", hook) in hooks
-        ]:
-            del registered[key]
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """Grows with each change in place."""
-    return tensor._version
-
-
-def storage_users(tensor: torch.Tensor) -> tuple[int, int]:
-    """A number for the tensor's storage, and how many tensors use that, but for a view's base."""
-    storage = tensor.untyped_storage()
-    own_references = 1 + (tensor._base is not None)  # `storage`, and the base
-    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - own_references
-
-
-def wrapper_tensor(
-    kind: type[Wrapper], shape: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Wrapper:
-    """A tensor without memory, all of whose operations go to the class's `__torch_dispatch__`."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-
-
-def wrapper_like(kind: type[Wrapper], view: torch.Tensor) -> Wrapper:
-    """As `wrapper_tensor`, with the strides and the offset of a view."""
-    layout = view.shape, view.stride(), view.storage_offset()
-    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=view.dtype, device=view.device)
-
-
-def without_torch_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return function(*args, **kwargs)
-
-
-def operator_name(operator: Any) -> str:
-    """Such as "mul_", without the overload."""
-    return str(operator._opname)
-
-
-# What GradScaler does to gradients. It takes them, a flag to set, and the inverse of the scale.
-UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-
-
-def tree_leaves(tree: object) -> list[Any]:
-    return _pytree.tree_leaves(tree)
-
-
-def tree_map_only(kind: type[Wrapper], change: Callable[[Wrapper], object], tree: Any) -> Any:
-    return _pytree.tree_map_only(kind, change, tree)
+# GPUs and torch.distributed.
 
 
 def current_raw_stream(ordinal: int) -> int:
@@ -386,51 +430,6 @@ def nccl_options(timeout: timedelta) -> Any:
     return options
 
 
-def is_profiling() -> bool:
-    """Unlike `torch.autograd.profiler.record_function`, it costs nothing when nothing is."""
-    return bool(torch.autograd.profiler._is_profiler_enabled)
-
-
-def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
-    """What `torch.compile` has wrapped in this module, if it is such a wrapper."""
-    return module._modules.get("_orig_mod")
-
-
-def layer_versions(state_dict: object) -> Any:
-    """A module's state dict carries them as an attribute."""
-    return getattr(state_dict, "_metadata", None)
-
-
-def set_layer_versions(state_dict: Any, versions: object) -> None:
-    state_dict._metadata = versions
-
-
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
-
-
-def has_module_hooks(module: torch.nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def is_recording() -> bool:
-    """Whether torch.jit.trace or make_fx is at work. They miss native calls."""
-    if torch._C._is_tracing():
-        return True
-    if torch._C._len_torch_dispatch_stack() == 0:
-        return False
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-
-
-def own_parameter(module: torch.nn.Module, name: str) -> torch.Tensor | None:
-    """The one that is registered, even where an attribute of that name hides it."""
-    return module._parameters.get(name)
-
-
-parameters_of = operator.attrgetter("_parameters")  # of a module, as the dict that it goes on using
-children_of = operator.attrgetter("_modules")  # likewise
-
-
 def in_one_launch(group: Any, device: torch.device, queue: Callable[[], object]) -> Any:
     """What `queue` starts on an NCCL group, as one group call. Returns the work to wait for."""
     backend: Any = group._get_backend(device) if isinstance(group, dist.ProcessGroup) else group
@@ -442,130 +441,10 @@ def in_one_launch(group: Any, device: torch.device, queue: Callable[[], object])
     return work
 
 
-def around_loader_workers_handlers(wrapper: Callable[[Callable[[], None]], None]) -> None:
-    """As a DataLoader's worker starts, `wrapper` gets the call that sets its signal handlers."""
-    module: Any = signal_handling
-    torchs = module._set_worker_signal_handlers
-    module._set_worker_signal_handlers = functools.partial(wrapper, torchs)
-
-
-def never_compiled(function: Function) -> Function:
-    """Keeps torch.compile out of its calls too. Unlike `compiler.disable`, it costs nothing."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    vars(function)["_torchdynamo_disable"] = True
-    return function
-
-
-def keep_in_order(library: torch.library.Library, operator: str) -> None:
-    """A compiler then neither merges, drops nor moves calls of the operator."""
-    library._register_effectful_op(operator, EffectType.ORDERED)
-
-
-@contextmanager
-def autograd_in_operator(grad_enabled: bool) -> Iterator[None]:
-    """The dispatcher turns autograd off for the body of an operator."""
-    keys = torch._C.DispatchKey
-    with ExitStack() as stack:
-        if not torch.is_inference_mode_enabled():
-            for key in keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView:
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.set_grad_enabled(grad_enabled))
-        yield
-
-
-class _Using(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return torch.empty(0, device="cpu")
-
-
-def accumulator_of(leaf: torch.Tensor) -> Any:
-    """Its node, if it takes a gradient. torch's way to that needs a view of the leaf."""
-    user = _Using.apply(leaf)  # type: ignore[no-untyped-call]
-    return user.grad_fn and user.grad_fn.next_functions[0][0]
-
-
-@contextmanager
-def never_recomputed() -> Iterator[None]:
-    """For what is traced in the block. Inductor cannot repeat an effect for a checkpoint."""
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    nodes = [] if mode is None else mode.tracer.graph.nodes
-    before = len(nodes)
-    yield
-    for node in itertools.islice(reversed(nodes), len(nodes) - before):
-        if "recompute" in node.meta:
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-class _AfterImport:
-    """An import hook, for modules that take most of a second and that few programs need."""
-
-    def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = name == self._name and importlib.machinery.PathFinder.find_spec(name, path)
-        if spec:
-            spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)
-        return spec or None
-
-    def _run(self, run: Callable[[ModuleType], None], module: ModuleType) -> None:
-        run(module)
-        self._callback(module)
-
-
-def _wrap_once_imported(name: str, function: str, wrapper: Callable[..., Any]) -> None:
-    def wrap(module: ModuleType) -> None:
-        setattr(module, function, functools.partial(wrapper, getattr(module, function)))
-
-    if name in sys.modules:
-        wrap(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, wrap))
-
-
-def around_fsdps_grouping(wrapper: Callable[[list[Any], torch.dtype | None], list[Any]]) -> None:
-    """`wrapper` gets the parameters of `fully_shard` and their `param_dtype`, and leaves some."""
-
-    def group(torchs: Any, state: Any, parameters: list[Any], *args: Any, **kwargs: Any) -> Any:
-        return torchs(state, wrapper(parameters, state._mp_policy.param_dtype), *args, **kwargs)
-
-    module = "torch.distributed.fsdp._fully_shard._fully_shard"
-    _wrap_once_imported(module, "_init_param_group", group)
-
-
-def around_making_state_to_load(wrapper: Callable[[Any, torch.optim.Optimizer], None]) -> None:
-    """`wrapper` gets the function with which `get_state_dict` gives an optimizer its state."""
-    _wrap_once_imported("torch.distributed.checkpoint.state_dict", "_init_optim_state", wrapper)
-
-
-def members_of(join: Any) -> list[Any]:
+def joinables_of(join: Any) -> list[Any]:
     """What a `Join` was made of, or nothing if it is turned off."""
     return list(join._joinables) if join._enable else []
 
 
 def divides_by_all_ranks(ddp: Any) -> bool:
     return bool(ddp._divide_by_initial_world_size)
-
-
-def around_join(join: Any, ddp: Any, count: Any, hook: Any, reduce: Any) -> Callable[[], None]:
-    """Wraps three things that a rank without batches does, until the result is called.
-
-    Each wrapper gets torch's function: the one that counts the ranks that have batches, DDP's hook
-    for an iteration, and that hook's all-reduce of the gradients.
-    """
-    places = {
-        "_get_num_nonjoined_procs": (join, count),
-        "main_hook": (join._join_hooks[0], hook),
-        "_match_all_reduce_for_bwd_pass": (ddp, reduce),
-    }
-    for name, (owner, wrapper) in places.items():
-        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
-
-    def undo() -> None:
-        for name, (owner, _) in places.items():
-            delattr(owner, name)
-
-    return undo

@@ -10,7 +10,7 @@ from wholestore.bindings import constants
 from wholestore.bindings import rows as native
 from wholestore.bindings.constants import ABSENT_ID, GRADIENT_CHUNK, Element, Rule
 from wholestore.bindings.optimizer import GradientGroups, UpdatePlan, apply_updates
-from wholestore.nn.optimizers.rule import Target, UpdateRule
+from wholestore.nn.optimizers.rule import TrainedTable, UpdateRule
 
 pytestmark = pytest.mark.ranks(1)
 
@@ -28,7 +28,7 @@ def partition(comm, starts, even_share=0):
 def update(comm, groups, shard_rows, tables):
     """Each table is its rows, its first row in the stack, its rule, and perhaps its squares."""
     targets = [
-        Target(
+        TrainedTable(
             (as_table(rows), None, *map(as_table, squares or [None]), None, None), {"step": 0}, n
         )
         for n, (rows, _, _, *squares) in enumerate(tables)

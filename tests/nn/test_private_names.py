@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from wholestore import _torch
+from wholestore import _torch, _torch_patches
 
 
 class Spy(torch.Tensor):
@@ -62,7 +62,7 @@ def test_the_innermost_hooks_of_a_step():
     for _ in range(2):
         optimizer.register_step_pre_hook(lambda *_: order.append("outer"))
         optimizer.register_step_post_hook(lambda *_: order.append("outer"))
-        _torch.innermost_step_hooks(optimizer, before, after)
+        _torch_patches.innermost_step_hooks(optimizer, before, after)
     optimizer.step()
     assert order == ["outer", "outer", "before", "after", "outer", "outer"]
 
@@ -133,7 +133,7 @@ def test_ddp_passes_over_hidden_parameters_even_if_they_are_all(comm):
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
             if name == "module":
-                _torch.hide_from_ddp(self, ["weight"])
+                _torch_patches.hide_from_ddp(self, ["weight"])
 
     for bias in (True, False):
         wrapped = copy.deepcopy(Hiding(torch.nn.Linear(1, 1, bias)))

@@ -12,7 +12,7 @@ from torch import nn
 import wholestore as ws
 from support.ranks import gathered, record_transfers, record_votes
 from support.values import everything, generator, random_ids, random_rows
-from wholestore.nn.whole_tables import TableSize, choose_owners
+from wholestore.nn.table_wise import TableSize, choose_owners
 from wholestore.table.front.whole_tensor import table_of
 
 ROWS, BATCH = 12, 5

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-from wholestore._torch import around_loader_workers_handlers
+from wholestore._torch_patches import around_loader_workers_handlers
 from wholestore.bindings.signals import leave_to_rank
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import ClosedError, Explaining, InvalidTypeError, InvalidValueError

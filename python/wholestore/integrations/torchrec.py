@@ -15,8 +15,8 @@ from wholestore.comm.communicator import Communicator, job_of, live_communicator
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.collection import EmbeddingCollection, refuse
 from wholestore.nn.embedding_bag import EmbeddingBag
-from wholestore.nn.module_set import ModuleSet
-from wholestore.nn.whole_tables import TableSize, partitions_for
+from wholestore.nn.feature_modules import FeatureModules
+from wholestore.nn.table_wise import TableSize, partitions_for
 from wholestore.persist.export.unshard import PLAIN_FORMS, PlainForm, Replacements
 from wholestore.table.front.create import create_tensor
 
@@ -98,7 +98,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         bags = {name: bag for name, (_, _, bag) in zip(self._names, features, strict=True)}
         collection, names = EmbeddingCollection(bags), [table for _, table, _ in features]
         children_of(collection).clear()  # it looks up whatever `embedding_bags` holds
-        collection.module_set = ModuleSet(children_of(self.embedding_bags), names)
+        collection.feature_modules = FeatureModules(children_of(self.embedding_bags), names)
         # In a tuple, since as a submodule it would put each table in the state dict again.
         self._collection = (collection,)
 

@@ -10,8 +10,8 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
 from wholestore.loading.prefetch import can_prefetch
 from wholestore.nn.embedding import Embedding, outside_graphs
+from wholestore.nn.feature_modules import FeatureModules
 from wholestore.nn.lookups.bag_arguments import single_ids
-from wholestore.nn.module_set import ModuleSet
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.batches import BatchMaker
@@ -80,7 +80,7 @@ class FeatureSet:
             for place, feature in enumerate(self._features)
             if isinstance(feature.source, Embedding)
         }
-        self._modules = ModuleSet(self._embeddings, list(self._embeddings))
+        self._modules = FeatureModules(self._embeddings, list(self._embeddings))
         job = maker.topology.job
         self._may_go_ahead = [p for p, table in self._tables.items() if can_prefetch(job, table)]
         self._paged = {

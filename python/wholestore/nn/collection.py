@@ -17,9 +17,10 @@ from wholestore.errors import (
     InvalidValueError,
     WholeStoreError,
 )
-from wholestore.nn.compiling.set_stand_in import SetStandIn
+from wholestore.nn.compiling.handles import CollectionStandIn
 from wholestore.nn.embedding import TableModule, is_dense_tensor, outside_graphs
 from wholestore.nn.embedding_bag import EmbeddingBag
+from wholestore.nn.feature_modules import FeatureModules, check_member
 from wholestore.nn.lookups.bag_arguments import (
     Bags,
     Given,
@@ -30,7 +31,6 @@ from wholestore.nn.lookups.bag_arguments import (
 )
 from wholestore.nn.lookups.set_lookup import SetLookup
 from wholestore.nn.lookups.weight_set import Check, WeightSet
-from wholestore.nn.module_set import ModuleSet, check_member
 from wholestore.table.front.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.table.front.keyed_tensor import given_ids
 from wholestore.table.front.prefetch import prefetch_rows
@@ -69,15 +69,17 @@ class EmbeddingCollection(torch.nn.Module):
             for name, embedding in embeddings.items():
                 _check_feature(name, embedding)
         self._places = {name: place for place, name in enumerate(embeddings)}
-        self.stand_in = SetStandIn.of(self)
+        self.stand_in = CollectionStandIn.of(self)
         first_names = {embedding: name for name, embedding in reversed(list(embeddings.items()))}
         for name, embedding in embeddings.items():
             if first_names[embedding] == name:  # `add_module` would refuse such as "training"
                 self._modules[name] = embedding
-        self.module_set = ModuleSet(self._modules, [first_names[e] for e in embeddings.values()])
+        self.feature_modules = FeatureModules(
+            self._modules, [first_names[e] for e in embeddings.values()]
+        )
 
     def __getitem__(self, feature: str) -> TableModule:
-        return self.module_set[self._places[feature]]
+        return self.feature_modules[self._places[feature]]
 
     def keys(self) -> KeysView[str]:
         """The features' names, in the order in which they are packed."""
@@ -103,14 +105,16 @@ class EmbeddingCollection(torch.nn.Module):
         by_name = offsets is None and per_sample_weights is None
         inputs = features, offsets, per_sample_weights
         if torch.compiler.is_compiling():
-            from wholestore.nn.compiling import compiled_collection as compiled
+            from wholestore.nn.compiling import traced_collection
 
             if by_name and self._joins_graph(features):
                 places = [self._places[name] for name in features]
-                rows = compiled.by_name(self.stand_in, [*features], places, [*features.values()])
+                rows = traced_collection.by_name(
+                    self.stand_in, [*features], places, [*features.values()]
+                )
                 return dict(zip(features, rows, strict=True))
             if is_dense_tensor(offsets) and _are_tensors(inputs):
-                return compiled.packed(self.stand_in, *inputs)
+                return traced_collection.packed(self.stand_in, *inputs)
             if by_name:
                 return outside_graphs(self._look_up)(features)
             return outside_graphs(self._look_up_packed)(*inputs)
@@ -158,7 +162,7 @@ class EmbeddingCollection(torch.nn.Module):
     def _look_up_packed(
         self, ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike
     ) -> torch.Tensor:
-        prepared = self.module_set.prepared()
+        prepared = self.feature_modules.prepared()
         tables = prepared.tables
         if offsets is None or (type(ids) is not torch.Tensor and isinstance(ids, Mapping)):
             form = "it takes a dict of features by itself, or packed ids with their offsets"
@@ -178,7 +182,7 @@ class EmbeddingCollection(torch.nn.Module):
 
     @traced("collection")
     def _look_up(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        known, modules = self._places, self.module_set.modules
+        known, modules = self._places, self.feature_modules.modules
         if not isinstance(features, Mapping):
             form = f"it takes a dict of features, or ids and offsets, not {type(features).__name__}"
             refuse(self, InvalidTypeError(form))
@@ -192,7 +196,10 @@ class EmbeddingCollection(torch.nn.Module):
             names = [name for name in known if name in features]
             places = tuple(map(known.__getitem__, names))
             modules = list(map(modules.__getitem__, places))
-        prepared, inputs = self.module_set.prepared(places), list(map(features.__getitem__, names))
+        prepared, inputs = (
+            self.feature_modules.prepared(places),
+            list(map(features.__getitem__, names)),
+        )
         runtime = prepared.tables.runtime
         others: list[object] = []  # which may be of another library than torch
 
@@ -218,7 +225,7 @@ class EmbeddingCollection(torch.nn.Module):
 
 def refuse(collection: EmbeddingCollection, error: Exception) -> NoReturn:
     """Raises in place of a lookup of all features, and so on all ranks if that is collective."""
-    collection.module_set.prepared().refuse(_OPERATION, error)
+    collection.feature_modules.prepared().refuse(_OPERATION, error)
 
 
 def _are_tensors(inputs: tuple[object, ...]) -> bool:

@@ -10,8 +10,8 @@ from wholestore.comm.collective import collective
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.memory.placement import Place, choose_placement
 from wholestore.nn.embedding import Embedding
-from wholestore.nn.initial import fill_with_normal, zero_row
-from wholestore.nn.lookups.renorm import check_max_norm
+from wholestore.nn.initial_rows import fill_with_normal, zero_row
+from wholestore.nn.lookups.max_norm import check_max_norm
 from wholestore.nn.padding import padding_row
 from wholestore.table.front.cache_policy import CachePolicy
 from wholestore.table.front.create import build, check_shape, describe, draw_seed

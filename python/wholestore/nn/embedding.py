@@ -12,10 +12,10 @@ from wholestore._torch import never_compiled, own_parameter
 from wholestore.comm.communicator import Communicator, live_communicator
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.nn.compiling.handles import refuse_export
-from wholestore.nn.initial import Init, reset_rows
+from wholestore.nn.initial_rows import Init, reset_rows
 from wholestore.nn.lookups.lookup import gather, look_up
-from wholestore.nn.lookups.renorm import check_max_norm
-from wholestore.nn.lookups.weight_set import Use
+from wholestore.nn.lookups.max_norm import check_max_norm
+from wholestore.nn.lookups.weight_set import WeightUse
 from wholestore.nn.padding import padding_for
 from wholestore.nn.torch_hooks import watch_torch
 from wholestore.nn.weights.weight import Weight
@@ -218,9 +218,9 @@ class Embedding(TableModule, torch.nn.Embedding):
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
         """
         if torch.compiler.is_compiling() and joins_graph(self, input):
-            from wholestore.nn.compiling import compiled
+            from wholestore.nn.compiling import traced_weight
 
-            return compiled.rows(
+            return traced_weight.rows(
                 self.weight, input, settings_of(self), self.scale_grad_by_freq, dtype
             )
         return outside_graphs(self._look_up)(input, dtype)
@@ -248,19 +248,19 @@ def is_dense_tensor(value: object) -> bool:
 
 
 def settings_of(module: TableModule) -> tuple[int | None, float | None, float, bool]:
-    """As a `Use` has them."""
+    """As a `WeightUse` has them."""
     norm_type = 2.0 if module.max_norm is None else module.norm_type  # a float is traced twice
     return module.padding_idx, module.max_norm, norm_type, module.training
 
 
-def use_of(module: TableModule) -> Use:
+def use_of(module: TableModule) -> WeightUse:
     weight = own_parameter(module, "weight")
     if not isinstance(weight, Weight):
         raise InvalidTypeError(
             f"this {type(module).__name__}'s weight has been replaced by one that is no table; "
             "call the module by itself, or give it a table's weight"
         )
-    return Use(weight.trained, *settings_of(module))
+    return WeightUse(weight.trained, *settings_of(module))
 
 
 def weight_for(

@@ -126,10 +126,10 @@ class EmbeddingBag(TableModule, torch.nn.EmbeddingBag):
         """
         inputs = input, offsets, per_sample_weights
         if torch.compiler.is_compiling() and joins_graph(self, *inputs):
-            from wholestore.nn.compiling import compiled
+            from wholestore.nn.compiling import traced_weight
 
             pooling = self.mode, self.include_last_offset
-            return compiled.bags(self.weight, settings_of(self), *pooling, *inputs)
+            return traced_weight.bags(self.weight, settings_of(self), *pooling, *inputs)
         return outside_graphs(self._pool)(*inputs)
 
     def extra_repr(self) -> str:

@@ -13,10 +13,10 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.embedding import Embedding, TableModule, guard_padding
 from wholestore.nn.embedding_bag import EmbeddingBag
-from wholestore.nn.initial import reset_rows
+from wholestore.nn.initial_rows import reset_rows
+from wholestore.nn.table_wise import TableSize, partitions_for
 from wholestore.nn.torch_hooks import add_state_hooks, watch_torch
 from wholestore.nn.weights.weight import Weight, weights_in
-from wholestore.nn.whole_tables import TableSize, partitions_for
 from wholestore.table.front.create import create_tensor, digest_of, from_tensor, rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor
 

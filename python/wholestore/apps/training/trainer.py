@@ -31,7 +31,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.stop_request import StopRequest
 from wholestore.errors import InvalidValueError
 from wholestore.graph.front import topology_of
-from wholestore.nn.optimizers.algorithms import Adam
+from wholestore.nn.optimizers._algorithms import Adam
 from wholestore.sampling.batch import Batch
 
 WEIGHT_DECAY = 5e-4

@@ -22,7 +22,7 @@ from wholestore.compat.wholegraph._rules import Rule, check_number
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
 from wholestore.formats.open import PathLike
 from wholestore.nn.optimizers.reduction import Reduction, Stacks
-from wholestore.nn.optimizers.rule import Target
+from wholestore.nn.optimizers.rule import TrainedTable
 from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.front.arguments import as_ids, as_tensor
 
@@ -133,7 +133,7 @@ class WholeMemoryEmbedding:
                     if any(len(state) != table.count for state in states.values()):
                         raise ws.InvalidValueError("the table was resized without these states")
                     rule = self.wmb_optimizer.for_step(check_number("lr", lr))
-                    tables = UpdatePlan([Target.of(table, rule, states, self._counts)]).begin(
+                    tables = UpdatePlan([TrainedTable.of(table, rule, states, self._counts)]).begin(
                         [rule]
                     )
                     gradients = [self._checked(*pair) for pair in queued]

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from wholestore import InvalidValueError
+from wholestore.bindings import constants
 from wholestore.checks import one_of
-from wholestore.nn.optimizers.rule import Kind, UpdateRule
+from wholestore.nn.optimizers.rule import UpdateRule
 
 _DEFAULTS: dict[str, dict[str, float]] = {
     "sgd": {},
@@ -42,7 +43,7 @@ class Rule:
         values = self._values
         names: dict[str, Any] = {field: name for name, field in _STATES[self._kind].items()}
         return UpdateRule(
-            Kind[self._kind.upper()],
+            constants.Rule[self._kind.upper()],
             rate,
             weight_decay=values["weight_decay"],
             epsilon=values.get("epsilon", 0.0),

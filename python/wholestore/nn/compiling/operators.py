@@ -27,13 +27,13 @@ EagerCall = Callable[[Any, Any, list[torch.Tensor]], tuple[torch.Tensor, Sequenc
 eager_calls: dict[str, EagerCall] = {}
 
 
-class Result(NamedTuple):
+class TracedResult(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
     tracked: bool  # whether it takes a gradient
 
 
-class _Call(NamedTuple):
+class _OperatorCall(NamedTuple):
     """What is constant in a graph. An operator takes it as JSON."""
 
     kind: str
@@ -44,7 +44,7 @@ class _Call(NamedTuple):
     weighted: list[int]  # the places of the inputs that take a gradient
 
 
-class _Pending(NamedTuple):
+class _EagerGraph(NamedTuple):
     """The autograd graph of an eager lookup, until the compiled backward asks for it."""
 
     leaf: Any  # its node
@@ -52,7 +52,7 @@ class _Pending(NamedTuple):
     weights: list[torch.Tensor]
 
 
-_pending: dict[int, _Pending] = {}
+_eager_graphs: dict[int, _EagerGraph] = {}
 _tickets = itertools.count()
 
 
@@ -62,13 +62,13 @@ def look_up(
     kind: str,
     settings: object,
     inputs: Sequence[torch.Tensor],
-    results: Sequence[Result],
+    results: Sequence[TracedResult],
     device: torch.device,
 ) -> tuple[torch.Tensor, ...]:
     """While a graph is traced. The results depend on `leaf`, which itself gets no gradient."""
     refuse_export()
     enabled = torch.is_grad_enabled()
-    call = _Call(
+    call = _OperatorCall(
         kind,
         settings,
         str(device),
@@ -106,8 +106,8 @@ class _Traced(torch.autograd.Function):
 
 
 @functools.lru_cache(1024)
-def _parsed(text: str) -> _Call:
-    return _Call(*json.loads(text))
+def _parsed(text: str) -> _OperatorCall:
+    return _OperatorCall(*json.loads(text))
 
 
 def _run(handle: torch.Tensor, text: str, inputs: list[torch.Tensor], _: object) -> Any:
@@ -120,12 +120,12 @@ def _run(handle: torch.Tensor, text: str, inputs: list[torch.Tensor], _: object)
         leaf, results = eager_calls[call.kind](held_by(handle), call.settings, inputs)
         ticket = np.array([number := next(_tickets)])
         if tracked:
-            _pending[number] = _Pending(
+            _eager_graphs[number] = _EagerGraph(
                 _torch.accumulator_of(leaf) if call.trains else None,
                 [get_gradient_edge(each) if each.requires_grad else None for each in results],
                 [inputs[place] for place in call.weighted],
             )
-            weakref.finalize(ticket, _pending.pop, number)  # with the graph's saved tensors
+            weakref.finalize(ticket, _eager_graphs.pop, number)  # with the graph's saved tensors
     # The graph takes each result for contiguous memory of its own.
     rows = [
         each.detach().to(getattr(torch, dtype), copy=len(results) > 1).contiguous()
@@ -137,25 +137,25 @@ def _run(handle: torch.Tensor, text: str, inputs: list[torch.Tensor], _: object)
 def _run_backward(
     ticket: torch.Tensor, used: list[int], gradients: list[torch.Tensor], _: object
 ) -> Any:
-    if (pending := _pending.get(int(ticket))) is None:
+    if (graph := _eager_graphs.get(int(ticket))) is None:
         raise InvalidValueError(
             "backward: a hook has replaced the saved tensors of a compiled lookup; leave those on "
             "the CPU as they are, or look up outside the compiled code"
         )
     # Copies, since the step reads them and the graph may use that memory again.
-    given = zip(map(pending.roots.__getitem__, used), gradients, strict=True)
+    given = zip(map(graph.roots.__getitem__, used), gradients, strict=True)
     pairs = [(root, gradient.clone()) for root, gradient in given if root is not None]
-    trains = pending.leaf is not None and _torch.accumulates(pending.leaf)
-    if pairs and (trains or pending.weights):
+    trains = graph.leaf is not None and _torch.accumulates(graph.leaf)
+    if pairs and (trains or graph.weights):
         with _torch.autograd_in_operator(False):
             torch.autograd.backward(
                 [root for root, _ in pairs],
                 [gradient for _, gradient in pairs],
                 retain_graph=_torch.keeps_graph(),
-                inputs=None if trains else pending.weights,
+                inputs=None if trains else graph.weights,
             )
-    made = [torch.zeros_like(w) if w.grad is None else w.grad for w in pending.weights]
-    for weights in pending.weights:
+    made = [torch.zeros_like(w) if w.grad is None else w.grad for w in graph.weights]
+    for weights in graph.weights:
         weights.grad = None
     return [torch.empty(0, device="cpu"), *(each.contiguous() for each in made)]
 

@@ -7,13 +7,13 @@ import torch
 from wholestore.checks import one_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import check_cast, check_dtype
+from wholestore.nn.join.announced import announced
 from wholestore.nn.lookups.bag_arguments import Bags, check_bags, single_ids
-from wholestore.nn.lookups.renorm import check_max_norm, renormed
+from wholestore.nn.lookups.max_norm import check_max_norm, renormed
 from wholestore.nn.lookups.set_lookup import SetLookup
-from wholestore.nn.lookups.weight_set import Use, check_poolable, lone_set
+from wholestore.nn.lookups.weight_set import WeightUse, check_poolable, lone_set
 from wholestore.nn.padding import padding_for
-from wholestore.nn.parallel.following import followed
-from wholestore.nn.weights.record import Pending, refuse_transforms
+from wholestore.nn.weights.record import TrackedLookup, refuse_transforms
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.front.arguments import ArrayLike, as_ids, signed_keys
@@ -22,7 +22,7 @@ from wholestore.table.table import Table
 from wholestore.tracing import traced
 
 
-class _PendingRows:
+class _TrackedGather:
     __slots__ = ("hold", "of_trace")
 
     def __init__(self, *of_trace: Any) -> None:
@@ -41,34 +41,34 @@ def _by_frequency(ids: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     return torch.div(by_id, counts[places, None]).view_as(gradient)
 
 
-@followed("rows")
+@announced("rows")
 def look_up(
-    use: Use, ids: ArrayLike, dtype: torch.dtype | None = None, by_frequency: bool = False
+    use: WeightUse, ids: ArrayLike, dtype: torch.dtype | None = None, by_frequency: bool = False
 ) -> torch.Tensor:
     """A row for each id, with a gradient if the weight takes one. Collective if the table is."""
     trained, table = use.trained, use.trained.table
     if not (trained.requires_grad and torch.is_grad_enabled()):
         return gather(use, ids, dtype)
     refuse_transforms()
-    pending: Pending
+    lookup: TrackedLookup
     if table.keyed:
-        rows, pending = _look_up_keys(use, ids, dtype)
-        kept = pending.labels()[0]
+        rows, lookup = _look_up_keys(use, ids, dtype)
+        kept = lookup.labels()[0]
     else:
         kept = _copy_of(use, ids)
         rows, padding = gather(use, kept, dtype), use.padding
         kept = kept if kept.dim() == 1 else kept.view(-1)
         if padding is not None and padding <= torch.iinfo(kept.dtype).max:
             kept.masked_fill_(kept == padding, -1)
-        pending = _PendingRows(table, kept, padding is not None)
-    rows = trained.record.track(rows, pending)
+        lookup = _TrackedGather(table, kept, padding is not None)
+    rows = trained.record.track(rows, lookup)
     if by_frequency:
         rows.grad_fn.register_prehook(lambda given: (_by_frequency(kept, given[0]),))  # type: ignore[union-attr]
     return rows
 
 
 def _look_up_keys(
-    use: Use, ids: ArrayLike, dtype: torch.dtype | None
+    use: WeightUse, ids: ArrayLike, dtype: torch.dtype | None
 ) -> tuple[torch.Tensor, SetLookup]:
     table = use.trained.table
 
@@ -86,8 +86,8 @@ def _look_up_keys(
     return rows if dtype is None else rows.to(dtype), lookup
 
 
-@followed("gather")
-def gather(use: Use, ids: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
+@announced("gather")
+def gather(use: WeightUse, ids: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
     """The same rows with no gradient."""
     trained, _, max_norm, norm_type, _ = use
     if max_norm is None:
@@ -98,7 +98,7 @@ def gather(use: Use, ids: ArrayLike, dtype: torch.dtype | None = None) -> torch.
 
 
 @traced("pooled_lookup")
-def pool(use: Use, mode: str, include_last_offset: bool, *inputs: ArrayLike) -> torch.Tensor:
+def pool(use: WeightUse, mode: str, include_last_offset: bool, *inputs: ArrayLike) -> torch.Tensor:
     """A row for each bag of the input, the offsets and the weights. Collective if the table is."""
     if getattr(inputs[0], "is_nested", False):
         include_last_offset, inputs = True, _unnested(*inputs)
@@ -127,13 +127,13 @@ def as_embedding_bag(
     return pool(_use_for(trained, options), mode, options["include_last_offset"], *inputs)
 
 
-def _use_for(trained: Trainable, options: dict[str, Any]) -> Use:
+def _use_for(trained: Trainable, options: dict[str, Any]) -> WeightUse:
     padding, max_norm, norm_type = options["padding_idx"], options["max_norm"], options["norm_type"]
     if max_norm is not None:
         check_max_norm(max_norm, norm_type, trained.table.row.dtype)
     if padding is not None:
         padding = padding_for(trained.table, padding)
-    return Use(trained, padding, max_norm, norm_type, True)
+    return WeightUse(trained, padding, max_norm, norm_type, True)
 
 
 def check_bag_options(table: Table, mode: str, scale_grad_by_freq: bool) -> None:
@@ -151,7 +151,7 @@ def _unnested(bags: Any, offsets: ArrayLike = None, weights: Any = None) -> tupl
     return bags.values(), bags.offsets(), None if weights is None else weights.values()
 
 
-def _copy_of(use: Use, ids: ArrayLike) -> torch.Tensor:
+def _copy_of(use: WeightUse, ids: ArrayLike) -> torch.Tensor:
     """The caller may change its ids as soon as the lookup returns."""
     runtime = use.trained.table.runtime
     try:

@@ -8,13 +8,13 @@ import torch
 from wholestore._torch import backward_pass
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.join.announced import announced
 from wholestore.nn.lookups.bag_arguments import Given
+from wholestore.nn.lookups.max_norm import renormed
 from wholestore.nn.lookups.readers import Feature
-from wholestore.nn.lookups.renorm import renormed
 from wholestore.nn.lookups.set_lookup import SetLookup
 from wholestore.nn.lookups.table_set import TableSet
 from wholestore.nn.padding import check_padding
-from wholestore.nn.parallel.following import followed
 from wholestore.nn.weights.record import Record
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES, Trainable
 from wholestore.table.ids.training import Learning, Training
@@ -23,7 +23,7 @@ from wholestore.table.table import Table
 Check = Callable[[], Given]
 
 
-class Use(NamedTuple):
+class WeightUse(NamedTuple):
     """How a weight is looked up."""
 
     trained: Trainable
@@ -41,7 +41,7 @@ def check_poolable(name: str, dtype: torch.dtype) -> None:
 class WeightSet:
     """A feature for each use and mode. It keeps the tables alive, but not their weights."""
 
-    def __init__(self, uses: Sequence[Use], modes: Sequence[str]) -> None:
+    def __init__(self, uses: Sequence[WeightUse], modes: Sequence[str]) -> None:
         members = [(use.trained, use.inserts and use.trained.table.keyed) for use in uses]
         numbers = {member: number for number, member in enumerate(dict.fromkeys(members))}
         weights = [trained for trained, _ in numbers]
@@ -58,7 +58,7 @@ class WeightSet:
             if use.max_norm is not None
         }
 
-    @followed("set")
+    @announced("set")
     def look_up(
         self, operation: str, check: Check, gathers: Sequence[tuple[Table, torch.Tensor]] = ()
     ) -> list[torch.Tensor]:
@@ -96,13 +96,15 @@ class WeightSet:
             results[:count] = self._cast(results[:count], dtypes)
         return results, lookup
 
-    def uses(self) -> list[Use]:
+    def uses(self) -> list[WeightUse]:
         """Those that it was made of, while their weights live."""
         members: list[Any] = self.record.members()
         made = []
         for place, (number, _, padding) in enumerate(self.tables.features):
             _, max_norm, norm_type = self._limited.get(place, (None, None, 2.0))
-            made.append(Use(members[number], padding, max_norm, norm_type, self._inserts[number]))
+            made.append(
+                WeightUse(members[number], padding, max_norm, norm_type, self._inserts[number])
+            )
         return made
 
     def refuse(self, operation: str, error: Exception) -> NoReturn:
@@ -154,7 +156,7 @@ class WeightSet:
         return [results[0].to(wanted.pop() if len(wanted) == 1 else precise)]
 
 
-def lone_set(use: Use, mode: str) -> WeightSet:
+def lone_set(use: WeightUse, mode: str) -> WeightSet:
     prepared, key = use.trained.prepared, (*use[1:], mode)
     if (found := prepared.get(key)) is None:
         found = prepared[key] = WeightSet([use], [mode])

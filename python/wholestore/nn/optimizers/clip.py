@@ -8,8 +8,8 @@ import torch
 
 from wholestore._torch import without_grad
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.join.announced import announced
 from wholestore.nn.optimizers.arguments import listed, vote_among
-from wholestore.nn.parallel.following import followed
 from wholestore.nn.weights.record import whole_records
 from wholestore.nn.weights.table_gradient import norms_of
 from wholestore.nn.weights.weight import Weight, weights_in
@@ -75,7 +75,7 @@ def clip_grad_norm_(
     return total
 
 
-@followed("clipping")
+@announced("clipping")
 def agree_on_clipping(items: list[Any], settings: str) -> None:
     with vote_among(_OPERATION, items) as vote:
         if vote is not None:

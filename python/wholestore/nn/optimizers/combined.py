@@ -12,7 +12,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.optimizers.arguments import Group
 from wholestore.nn.optimizers.row_optimizer import RowOptimizer, jobs_of, step_after
 from wholestore.nn.optimizers.saved_state import saved_groups, vote_on_loading
-from wholestore.nn.optimizers.taking_out import take_out, without_tables
+from wholestore.nn.optimizers.torch_optimizers import take_out, without_tables
 
 
 class Combined(torch.optim.Optimizer):

@@ -9,9 +9,9 @@ from wholestore.bindings.snapshot import Snapshot
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidValueError
 from wholestore.nn.optimizers.arguments import Group
+from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
 from wholestore.nn.optimizers.reduction import Stacks
-from wholestore.nn.optimizers.replays import GroupOnDevice
-from wholestore.nn.optimizers.rule import Target, UpdateRule
+from wholestore.nn.optimizers.rule import TrainedTable, UpdateRule
 from wholestore.nn.optimizers.step import Plan
 from wholestore.table.table import Table
 
@@ -38,11 +38,11 @@ class PreparedTables:
         self._rules: Sequence[UpdateRule] = rules  # the latest that fit the layout
         pairs = zip(groups, self._states, strict=True)
         self._on_device = [(each, its) for each, its in pairs if isinstance(each, GroupOnDevice)]
-        targets: dict[Job, list[Target]] = {}
+        targets: dict[Job, list[TrainedTable]] = {}
         averaged: dict[Job, dict[Table, bool]] = {}
         for table, its_state, index in members:
             group, earlier = groups[index], self._states[index]
-            target = Target.of(table, rules[index], its_state, its_state, index)
+            target = TrainedTable.of(table, rules[index], its_state, its_state, index)
             if isinstance(group, GroupOnDevice):
                 target = target._replace(step_on_device=group.steps[len(earlier)])
             earlier.append(its_state)

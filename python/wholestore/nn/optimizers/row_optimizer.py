@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wholestore._torch import with_grad_mode, with_hooks_if_any
+from wholestore._torch import with_grad_mode
+from wholestore._torch_patches import with_hooks_if_any
 from wholestore.comm.job import Job, sections_of
 from wholestore.memory.row_format import RowFormat
+from wholestore.nn.join.announced import announced
 from wholestore.nn.optimizers.arguments import (
     Group,
     check_settings,
@@ -19,12 +21,11 @@ from wholestore.nn.optimizers.arguments import (
     section_among,
     vote_among,
 )
+from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
 from wholestore.nn.optimizers.prepared import PreparedTables
-from wholestore.nn.optimizers.replays import GroupOnDevice
 from wholestore.nn.optimizers.rule import UpdateRule
 from wholestore.nn.optimizers.saved_state import saved_groups, saved_row_states, vote_on_loading
 from wholestore.nn.optimizers.step import Plan, Scaler, step_tables
-from wholestore.nn.parallel.following import followed
 from wholestore.nn.weights.record import Claim
 from wholestore.nn.weights.weight import Weight
 from wholestore.table.front.cache_policy import prepare_for_training
@@ -222,7 +223,7 @@ class RowOptimizer(torch.optim.Optimizer):
         return state
 
     @traced("step")
-    @followed("step")
+    @announced("step")
     def _step(self) -> None:
         # A GradScaler sets these two for the time of the call.
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))

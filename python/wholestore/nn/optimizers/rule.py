@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from wholestore.bindings.constants import Rule as Kind
+from wholestore.bindings.constants import Rule
 from wholestore.table.front.whole_tensor import table_of
 from wholestore.table.table import Table
 
@@ -15,7 +15,7 @@ Number = float | torch.Tensor
 class UpdateRule(NamedTuple):
     """What a parameter group does to a row. optimizer.hpp describes the numbers and the states."""
 
-    kind: Kind
+    kind: Rule
     learning_rate: Number
     rate_decay: Number = 0.0
     weight_decay: Number = 0.0
@@ -40,7 +40,7 @@ class UpdateRule(NamedTuple):
         return self[8:12]
 
 
-class Target(NamedTuple):
+class TrainedTable(NamedTuple):
     """A table that an optimizer trains."""
 
     tables: tuple[Table | None, ...]  # itself, and then one for each of its rule's `states`

@@ -8,18 +8,19 @@ weight itself becomes a copy of all rows, since that may know it by its identity
 import functools
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import optim
 
-from wholestore import _torch
+from wholestore import _torch, _torch_patches
 from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.nn.join.announced import CONTINUED, announced
 from wholestore.nn.optimizers.torch_state import (
     Group,
-    Listed,
+    ListedWeight,
     add_saving_hooks,
     new_state,
     parameters_of,
@@ -27,7 +28,6 @@ from wholestore.nn.optimizers.torch_state import (
     state_in_tables,
     steps_by_shard,
 )
-from wholestore.nn.parallel.following import CONTINUED, followed
 from wholestore.nn.weights.gradient_view import as_factor
 from wholestore.nn.weights.table_gradient import at_owners
 from wholestore.nn.weights.weight import Weight, weights_in
@@ -63,8 +63,8 @@ class _Loan:
 
     def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
         self.optimizer, self.frame = optimizer, frame
-        self.places: list[Listed] = []
-        self.swapped: list[Listed] = []
+        self.places: list[ListedWeight] = []
+        self.swapped: list[ListedWeight] = []
         self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
@@ -76,7 +76,7 @@ class _Loan:
         return loss
 
     @_torch.without_grad
-    @followed("step")
+    @announced("step")
     def begin(self) -> None:
         """Collective, unless no listed table is this optimizer's to train."""
         places = list(places_in(self.optimizer))
@@ -107,7 +107,7 @@ class _Loan:
                 self._lend_state(place)
 
     @_torch.without_grad
-    @followed(CONTINUED)
+    @announced(CONTINUED)
     def end(self) -> None:
         """Collective, as `begin` was. All ranks then see the new rows."""
         moved = [place for place in self.places if place.moves]
@@ -143,7 +143,7 @@ class _Loan:
         if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
             weight.trained.gradient().note_unscale(1 / as_factor(scale))  # as a fused step would
 
-    def _agree(self, places: list[Listed]) -> None:
+    def _agree(self, places: list[ListedWeight]) -> None:
         for job in dict.fromkeys(place.table.job for place in places):
             its = [place for place in places if place.table.job is job]
             with job.section("step"), job.vote("step") as vote:
@@ -157,7 +157,7 @@ class _Loan:
             for place, moves in zip(its, anywhere.value, strict=True):
                 place.moves = bool(moves)
 
-    def _check(self, place: Listed) -> None:
+    def _check(self, place: ListedWeight) -> None:
         name, table, weight = type(self.optimizer).__name__, place.table, place.weight
         rows_only = "an optimizer from ws.optim, which updates only the rows that were looked up"
         if table.runtime.capturing() or table in captured_without_step:
@@ -193,7 +193,9 @@ class _Loan:
         if not self.by_shard:
             weight.trained.check_readable_whole(f"{name}, which may mix a parameter's elements,")
 
-    def _lend_shard(self, place: Listed, sums: tuple[torch.Tensor, torch.Tensor] | None) -> None:
+    def _lend_shard(
+        self, place: ListedWeight, sums: tuple[torch.Tensor, torch.Tensor] | None
+    ) -> None:
         table, state = place.table, state_in_tables(self.optimizer, place)
         place.shards = {name: _own_rows(kept) for name, kept in state.items()}
         rows = _own_rows(place.weight.table)
@@ -214,7 +216,7 @@ class _Loan:
             gradient = torch.zeros_like(rows).index_copy_(0, slots, values)
         place.stand_in.grad = gradient
 
-    def _lend_copy(self, place: Listed) -> None:
+    def _lend_copy(self, place: ListedWeight) -> None:
         """It may change rows that have no gradient, as an average or a random search does."""
         weight, dtype = place.weight, place.table.row.dtype
         weight.trained.check_readable_whole(type(self.optimizer).__name__)
@@ -227,13 +229,13 @@ class _Loan:
             place.table.writable()
         place.writes = place.table.writes
 
-    def _lend_state(self, place: Listed) -> None:
+    def _lend_state(self, place: ListedWeight) -> None:
         if place.moves and (state := self.optimizer.state.get(place.weight)):
             lent = self.optimizer.state[place.stand_in] = {**state, **place.shards}
             if place.group.get("fused") and torch.is_tensor(state.get("step")):
                 lent["step"] = state["step"].to(place.stand_in.device)
 
-    def _keep_state(self, place: Listed, lent: dict[str, Any]) -> None:
+    def _keep_state(self, place: ListedWeight, lent: dict[str, Any]) -> None:
         for name in sorted(lent):
             value = lent[name]
             if isinstance(value, torch.Tensor) and value.dim():
@@ -260,7 +262,7 @@ def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
             _give_memory(optimizer.state.get(place.weight, {}))
     if weights_in(parameters_of(optimizer)):
         watch_optimizer(optimizer)
-        _torch.innermost_step_hooks(optimizer, _lend, _take_back)
+        _torch_patches.innermost_step_hooks(optimizer, _lend, _take_back)
 
 
 @_torch.never_compiled
@@ -317,7 +319,7 @@ def _give_memory(state: dict[str, Any]) -> None:
     state.update({name: v.contiguous() for name, v in state.items() if torch.is_tensor(v)})
 
 
-def _keep_copy(place: Listed) -> None:
+def _keep_copy(place: ListedWeight) -> None:
     """With its gradient, which the step may have zeroed or changed."""
     if place.table.writes != place.writes:
         raise InvalidValueError(
@@ -369,3 +371,34 @@ def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     finally:
         for place in waiting:
             place.group["params"][place.index] = place.weight
+
+
+def take_out(optimizer: torch.optim.Optimizer, owned: Container[object]) -> list[list[int]]:
+    """ListedWeight twice, a table would count twice for whatever clips or saves all the groups."""
+    taken_out = []
+    for group in optimizer.param_groups:
+        places = [place for place, parameter in enumerate(group["params"]) if parameter in owned]
+        for place in reversed(places):
+            optimizer.state.pop(group["params"].pop(place), None)
+            if "param_names" in group:
+                del group["param_names"][place]
+        taken_out.append(places)
+    if any(taken_out):
+        optimizer.register_load_state_dict_pre_hook(functools.partial(without_tables, taken_out))
+    if not getattr(optimizer, "_steps_rows", False) and weights_in(parameters_of(optimizer)):
+        watch_optimizer(optimizer)
+    return taken_out
+
+
+def without_tables(taken_out: list[list[int]], optimizer: torch.optim.Optimizer, saved: Any) -> Any:
+    """For a state that was saved while the groups still listed the tables, or their anchors."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= {*saved}:
+        return saved
+    groups, dropped = [dict(group) for group in saved["param_groups"]], set()
+    for group, own, places in zip(groups, optimizer.param_groups, taken_out, strict=False):
+        if places and len(group["params"]) == len(own["params"]) + len(places):
+            dropped |= {group["params"][place] for place in places}
+            for name in {"params", "param_names"} & group.keys():
+                group[name] = [item for at, item in enumerate(group[name]) if at not in places]
+    state = {index: value for index, value in saved["state"].items() if index not in dropped}
+    return {**saved, "state": state, "param_groups": groups}

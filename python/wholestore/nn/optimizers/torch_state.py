@@ -28,7 +28,7 @@ _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}
 
 
 @dataclass(eq=False)
-class Listed:
+class ListedWeight:
     """Where an optimizer lists a table, and what stands there during a step."""
 
     group: Group
@@ -48,11 +48,11 @@ def parameters_of(optimizer: optim.Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def places_in(optimizer: optim.Optimizer) -> Iterator[Listed]:
+def places_in(optimizer: optim.Optimizer) -> Iterator[ListedWeight]:
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):
             if isinstance(parameter, Weight):
-                yield Listed(group, index, parameter)
+                yield ListedWeight(group, index, parameter)
 
 
 def steps_by_shard(optimizer: optim.Optimizer) -> bool:
@@ -66,7 +66,7 @@ def shard_state(optimizer: optim.Optimizer) -> None:
         state_in_tables(optimizer, place)
 
 
-def state_in_tables(optimizer: optim.Optimizer, place: Listed) -> dict[str, WholeTensor]:
+def state_in_tables(optimizer: optim.Optimizer, place: ListedWeight) -> dict[str, WholeTensor]:
     state, tables = optimizer.state.get(place.weight, {}), {}
     for name in sorted(state):
         if isinstance(state[name], torch.Tensor) and state[name].dim():
@@ -76,7 +76,7 @@ def state_in_tables(optimizer: optim.Optimizer, place: Listed) -> dict[str, Whol
 
 
 def _as_table(
-    optimizer: optim.Optimizer, place: Listed, name: str, value: torch.Tensor
+    optimizer: optim.Optimizer, place: ListedWeight, name: str, value: torch.Tensor
 ) -> WholeTensor:
     """Collective. State that was loaded, or that the optimizer was made with, is whole."""
     if isinstance(value, ShardTensor) and table_of(value.table, name) in place.table.companions:

@@ -14,8 +14,15 @@ from wholestore.errors import InvalidValueError
 from wholestore.nn.weights import function_names as names
 from wholestore.nn.weights.record import whole_records
 from wholestore.nn.weights.table_gradient import TableGradient, at_owners, norms_of, overflows
+from wholestore.nn.weights.torch_functions import (
+    UNHANDLED,
+    Derive,
+    Excerpt,
+    TorchCall,
+    WrapperTensor,
+    plain_copy,
+)
 from wholestore.nn.weights.trainable import Trainable
-from wholestore.nn.weights.virtual import UNHANDLED, Call, Derive, Excerpt, Wrapper, plain_copy
 from wholestore.table.call_gradient import Factor, refuse_captured_tools
 from wholestore.table.front.dtensors import whole
 from wholestore.table.front.operators import Arithmetic
@@ -26,7 +33,7 @@ _CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "nan_to_num")
 _CHECKS = ("isfinite", "isnan", "isinf")
 
 
-class GradientView(Arithmetic, Wrapper):
+class GradientView(Arithmetic, WrapperTensor):
     what = "the gradient of a table"
     way_out = "use a clone of the rows that to_dense() gives, or a hook on the lookup's result"
     trained: Trainable
@@ -67,7 +74,7 @@ class GradientView(Arithmetic, Wrapper):
         # No rank can tell by itself that another's part has changed, so each use reads anew.
         return Excerpt(read, write, object), lambda rows: rows
 
-    def handle_call(self, call: Call) -> Any:
+    def handle_call(self, call: TorchCall) -> Any:
         if call.name == _torch.UNSCALE:
             return _unscale(call)
         if call.name == "_foreach_norm" and (order := _order_of(call)) is not None:
@@ -114,7 +121,7 @@ class GradientView(Arithmetic, Wrapper):
     def _copied(self, dtype: torch.dtype | None = None) -> "GradientView":
         return GradientView(self.trained, self.gradient().copy(), dtype or self.dtype)
 
-    def _change(self, call: Call, name: str, in_place: bool) -> Any:
+    def _change(self, call: TorchCall, name: str, in_place: bool) -> Any:
         """What keeps the rows that were not looked up at zero."""
         operands = [*call.args[1:], *call.kwargs.values()]
         if name == "zero" or (name == "fill" and _is_python_zero(call.argument(1, "value"))):
@@ -142,12 +149,12 @@ class GradientView(Arithmetic, Wrapper):
             gradient.scale(_inverse(factor) if name in _QUOTIENTS else factor)
         return result
 
-    def _keeps_zero(self, call: Call) -> bool:
+    def _keeps_zero(self, call: TorchCall) -> bool:
         refuse_captured_tools(self.trained.table)
         zero = torch.zeros(1, dtype=self.dtype, device=self.device)
         return not call.run(lambda tensor: zero if tensor is self else tensor).any()
 
-    def _copy(self, call: Call) -> Any:
+    def _copy(self, call: TorchCall) -> Any:
         source = call.args[1]
         if isinstance(source, GradientView) and source.trained.table is self.trained.table:
             vars(self.gradient()).update(_all_fields(source.gradient()))
@@ -155,7 +162,7 @@ class GradientView(Arithmetic, Wrapper):
             self.gradient().set_dense(dense_for(self.trained, source, broadcasts=True))
         return self if call.name == "copy_" else None
 
-    def _cast(self, call: Call) -> Any:
+    def _cast(self, call: TorchCall) -> Any:
         like = call.run(lambda t: t.new_empty(0))
         if not isinstance(like, torch.Tensor):  # the name of its type
             return like
@@ -167,7 +174,7 @@ class GradientView(Arithmetic, Wrapper):
         same = like.dtype == self.dtype and not call.kwargs.get("copy")
         return self if same else self._copied(like.dtype)
 
-    def _like(self, call: Call) -> Any:
+    def _like(self, call: TorchCall) -> Any:
         if _torch.is_converting_module():
             return self
         if call.name == "zeros_like" and not call.kwargs:
@@ -175,7 +182,7 @@ class GradientView(Arithmetic, Wrapper):
         self.trained.check_readable_whole(call.name)
         return call.run(lambda tensor: self.blank() if tensor is self else tensor)
 
-    def _all_reduce(self, call: Call) -> Any:
+    def _all_reduce(self, call: TorchCall) -> Any:
         """It already stands for the mean over the ranks, on each of them."""
         job, gradient = self.trained.table.job, self.gradient()
         operation = call.argument(1, "op", default=dist.ReduceOp.SUM)
@@ -191,15 +198,15 @@ class GradientView(Arithmetic, Wrapper):
 _MEAN_OR_SUM = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
 
-class _Check(Wrapper):
+class _Check(WrapperTensor):
     """What `isfinite`, `isnan` or `isinf` gives. Its `any` and `all` need no dense gradient."""
 
     what, way_out = "a check of a table's gradient", "call any() or all() on it"
     checked: GradientView
-    check: Call
+    check: TorchCall
 
     @staticmethod
-    def __new__(cls, checked: GradientView, call: Call) -> "_Check":
+    def __new__(cls, checked: GradientView, call: TorchCall) -> "_Check":
         made = _torch.wrapper_tensor(cls, checked.live_shape(), torch.bool, checked.device)
         made.checked, made.check = checked.clone(), call  # type: ignore[assignment]
         return made
@@ -213,7 +220,7 @@ class _Check(Wrapper):
     def excerpt(self, operation: str) -> tuple[Excerpt, Derive]:
         return Excerpt(lambda: self._of(self.checked.plain(operation)), self._refuse, int), _same
 
-    def handle_call(self, call: Call) -> Any:
+    def handle_call(self, call: TorchCall) -> Any:
         asked = self.check.name, call.name
         if len(call.args) != 1 or call.kwargs or call.first is not self:
             return UNHANDLED
@@ -278,7 +285,7 @@ def _all_fields(gradient: TableGradient) -> dict[str, Any]:
 
 def _is_number(value: object) -> bool:
     if isinstance(value, torch.Tensor):
-        return value.numel() == 1 and not isinstance(value, Wrapper)
+        return value.numel() == 1 and not isinstance(value, WrapperTensor)
     return value is None or isinstance(value, int | float)
 
 
@@ -290,7 +297,7 @@ def _inverse(factor: Factor) -> Factor:
     return torch.inf if isinstance(factor, float) and factor == 0 else 1 / factor
 
 
-def _order_of(call: Call) -> float | None:
+def _order_of(call: TorchCall) -> float | None:
     """Of a norm over all elements, to which zeros add nothing."""
     order = call.argument(1, "ord", "p", default=2)
     order = 2 if order in (None, "fro") else order
@@ -304,7 +311,7 @@ def _norms(views: list[GradientView], order: float) -> list[torch.Tensor]:
     return [norm.to(view.device, view.dtype) for norm, view in zip(norms, views, strict=True)]
 
 
-def _norms_among(call: Call, order: float) -> tuple[torch.Tensor, ...]:
+def _norms_among(call: TorchCall, order: float) -> tuple[torch.Tensor, ...]:
     """All tables' in one exchange."""
     tensors = call.args[0]
     plain = [tensor for tensor in tensors if not isinstance(tensor, GradientView)]
@@ -313,7 +320,7 @@ def _norms_among(call: Call, order: float) -> tuple[torch.Tensor, ...]:
     return tuple(next(of_views if isinstance(t, GradientView) else of_plain) for t in tensors)
 
 
-def _unscale(call: Call) -> None:
+def _unscale(call: TorchCall) -> None:
     """A GradScaler's call, which finds an overflow of one rank on all."""
     tensors, found, inverse = call.args
     views = [tensor for tensor in tensors if isinstance(tensor, GradientView)]

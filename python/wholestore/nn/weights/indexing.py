@@ -6,15 +6,21 @@ import torch
 
 from wholestore.errors import InvalidIdError, InvalidTypeError, InvalidValueError
 from wholestore.nn.lookups.lookup import look_up
-from wholestore.nn.lookups.weight_set import Use
+from wholestore.nn.lookups.weight_set import WeightUse
+from wholestore.nn.weights.torch_functions import (
+    UNHANDLED,
+    Excerpt,
+    LiveView,
+    TorchCall,
+    plain_copy,
+)
 from wholestore.nn.weights.trainable import Trainable
-from wholestore.nn.weights.virtual import UNHANDLED, Call, Excerpt, View, plain_copy
 from wholestore.nn.weights.writes import write_rows
 from wholestore.table.front.arguments import as_ids, as_tensor, signed_keys
 from wholestore.table.front.keyed_tensor import keys_of
 
 
-def get_item(trained: Trainable, call: Call) -> Any:
+def get_item(trained: Trainable, call: TorchCall) -> Any:
     index = call.args[1]
     if trained.table.keyed:
         return _rows(trained, _keys(index))
@@ -30,7 +36,7 @@ def get_item(trained: Trainable, call: Call) -> Any:
     return _rows(trained, ids.reshape(-1))[(_places(ids), *rest)]
 
 
-def set_item(trained: Trainable, call: Call, scatters: bool) -> Any:
+def set_item(trained: Trainable, call: TorchCall, scatters: bool) -> Any:
     """If it `scatters`, whole rows are this rank's scatter. Any other write is collective."""
     index, values = call.args[1], plain_copy(call.args[2], "an assignment to rows")
     if trained.table.keyed:
@@ -49,7 +55,7 @@ def set_item(trained: Trainable, call: Call, scatters: bool) -> Any:
     return None
 
 
-def index_select(trained: Trainable, call: Call) -> Any:
+def index_select(trained: Trainable, call: TorchCall) -> Any:
     if call.argument(1, "dim") not in (0, -1 - len(trained.table.row.shape)):
         return UNHANDLED
     ids = call.argument(2, "index")
@@ -74,16 +80,16 @@ def excerpt_of(trained: Trainable, rows: slice | torch.Tensor) -> Excerpt:
 
 def _rows(trained: Trainable, ids: Any) -> torch.Tensor:
     padding = keys_of(trained.table).padding if trained.table.keyed else None
-    return look_up(Use(trained, padding, None, 2.0, inserts=False), ids)
+    return look_up(WeightUse(trained, padding, None, 2.0, inserts=False), ids)
 
 
-def _view(trained: Trainable, rows: slice | int | torch.Tensor) -> View:
+def _view(trained: Trainable, rows: slice | int | torch.Tensor) -> LiveView:
     if isinstance(rows, int):
         if not -trained.table.count <= rows < trained.table.count:
             raise InvalidIdError(f"id {rows} is out of range for {trained.table.count} rows")
         rows = slice(rows, rows + 1 or None)
     excerpt = excerpt_of(trained, rows)
-    return View.of(excerpt.rows(), excerpt, lambda values: values)
+    return LiveView.of(excerpt.rows(), excerpt, lambda values: values)
 
 
 def _split(index: Any) -> tuple[Any, list[Any]]:

@@ -30,7 +30,7 @@ class HasTrainable(Protocol):
     def trained(self) -> "Trainable": ...
 
 
-class Pending(Protocol):
+class TrackedLookup(Protocol):
     """What a lookup keeps for its `backward`."""
 
     hold: Any  # keeps its keys from eviction
@@ -85,12 +85,12 @@ class Record:
         self.lookup_dtypes = dtypes if any(dtype is not None for dtype in dtypes) else None
 
     def track(
-        self, results: Results, pending: Pending, weights: torch.Tensor | None = None
+        self, results: Results, lookup: TrackedLookup, weights: torch.Tensor | None = None
     ) -> Results:
         """The results with one node, whose `backward` comes to this record and to `weights`."""
         token = self.token if self.trains else None
         refuse_transforms()
-        tracked: Results = _apply_lookup(token, weights, (self, pending, results))
+        tracked: Results = _apply_lookup(token, weights, (self, lookup, results))
         return tracked
 
     def add(self, call: CallGradient) -> None:
@@ -258,10 +258,10 @@ class _Lookup(torch.autograd.Function):
         ctx: Any,
         token: torch.Tensor | None,
         weights: torch.Tensor | None,
-        given: tuple[Record, Pending, Any],
+        given: tuple[Record, TrackedLookup, Any],
     ) -> Any:
         # In a tuple, since autograd would take results that are an input for a view of it.
-        ctx.record, ctx.pending, results = given
+        ctx.record, ctx.lookup, results = given
         ctx.several = isinstance(results, tuple)
         if ctx.several:
             ctx.set_materialize_grads(False)
@@ -272,16 +272,16 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @_torch.never_compiled
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[None, torch.Tensor | None, None]:
-        pending, (trains, weighs, _) = ctx.pending, ctx.needs_input_grad
+        lookup, (trains, weighs, _) = ctx.lookup, ctx.needs_input_grad
         gradient = tuple(map(_strided, given)) if ctx.several else _strided(given[0])
         if trains and (not weighs or _torch.accumulates(ctx.next_functions[0][0])):
-            ctx.record.add(pending.gradient(gradient))
-        if pending.hold is not None and not _torch.keeps_graph():
-            pending.hold = None
+            ctx.record.add(lookup.gradient(gradient))
+        if lookup.hold is not None and not _torch.keeps_graph():
+            lookup.hold = None
         if not weighs:
             return None, None, None
         shape, device, dtype = ctx.like
-        return None, pending.gradient_of_weights(gradient).view(shape).to(device, dtype), None
+        return None, lookup.gradient_of_weights(gradient).view(shape).to(device, dtype), None
 
 
 _apply_lookup = _torch.direct_apply(_Lookup)

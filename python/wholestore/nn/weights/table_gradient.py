@@ -11,8 +11,8 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from wholestore.nn.join.announced import announced
 from wholestore.nn.optimizers.reduction import sums_at_owners
-from wholestore.nn.parallel.following import followed
 from wholestore.table.call_gradient import CallGradient, Factor, Trace
 from wholestore.table.table import Table
 
@@ -172,7 +172,7 @@ def at_owners(
     return [found[place] for place in range(len(gradients))]
 
 
-@followed("norms")
+@announced("norms")
 def norms_of(
     operation: str,
     gradients: Sequence[TableGradient],
@@ -192,7 +192,7 @@ def norms_of(
     return norms
 
 
-@followed("overflows")
+@announced("overflows")
 def overflows(
     operation: str, gradients: Sequence[TableGradient], elsewhere: torch.Tensor | None = None
 ) -> torch.Tensor:

@@ -15,23 +15,22 @@ import torch.nn.functional as F
 from wholestore import _torch
 from wholestore.checks import whole_number
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.nn.compiling.handles import handle_for, refuse_export
-from wholestore.nn.compiling.set_stand_in import stand_ins_for
+from wholestore.nn.compiling.handles import handle_for, refuse_export, stand_ins_for
 from wholestore.nn.lookups import lookup
 from wholestore.nn.weights import function_names as names
 from wholestore.nn.weights import indexing
 from wholestore.nn.weights.gradient_view import GradientView, dense_for
 from wholestore.nn.weights.table_gradient import TableGradient
-from wholestore.nn.weights.trainable import TRAINABLE_DTYPES, Limits, Trainable
-from wholestore.nn.weights.virtual import (
+from wholestore.nn.weights.torch_functions import (
     UNHANDLED,
-    Call,
     Derive,
     Excerpt,
-    Virtual,
-    Wrapper,
+    TorchCall,
+    VirtualTensor,
+    WrapperTensor,
     plain_copy,
 )
+from wholestore.nn.weights.trainable import TRAINABLE_DTYPES, Limits, Trainable
 from wholestore.nn.weights.writes import write_elements, write_random
 from wholestore.table.front.keyed_tensor import KeyedTensor
 from wholestore.table.front.operators import Arithmetic
@@ -49,7 +48,7 @@ _CLONE_HAS_NO_GRADIENT = (
 _aliases: "weakref.WeakSet[Trainable]" = weakref.WeakSet()
 
 
-class Fixed(NamedTuple):
+class WeightFacts(NamedTuple):
     """What a compiled graph takes for granted of a weight, besides its shape."""
 
     dtype: torch.dtype
@@ -73,7 +72,7 @@ def _has_dim(args: Any, kwargs: Any) -> bool:
     return len(args) > 2 or "index" in kwargs
 
 
-class Weight(Wrapper):
+class Weight(WrapperTensor):
     """A Parameter, or a detached alias of one. It is also its table, with all the table's calls."""
 
     what = "a table, which no rank holds whole"
@@ -181,7 +180,7 @@ class Weight(Wrapper):
             return lookup.as_embedding_bag(args[1].trained, args[0], kwargs)
         return super().__torch_function__(func, types, args, kwargs)
 
-    def handle_call(self, call: Call) -> Any:
+    def handle_call(self, call: TorchCall) -> Any:
         if call.function in (torch.autograd.grad, torch.autograd.backward):
             return _differentiate(call)
         if call.first is not self or call.kwargs.get("out") is not None:
@@ -240,14 +239,14 @@ class Weight(Wrapper):
         refuse_export()
         return ["handle"], self.for_graphs()
 
-    def for_graphs(self) -> Fixed:
+    def for_graphs(self) -> WeightFacts:
         table = self.trained.table
         of_lookups = self.trained.lookup_dtype or table.row.dtype
-        return Fixed(self.dtype, table.runtime.device, of_lookups, table.keyed)
+        return WeightFacts(self.dtype, table.runtime.device, of_lookups, table.keyed)
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, shape: Any, stride: object) -> "Weight":
-        from wholestore.nn.compiling.compiled import unflattened  # which imports the compiler
+        from wholestore.nn.compiling.traced_weight import unflattened  # which imports the compiler
 
         return unflattened(inner["handle"], shape, context)
 
@@ -266,7 +265,7 @@ class Weight(Wrapper):
             self.trained.set_lookup_dtype(dtype)
         _torch.set_data(self, Weight(self.table, dtype, self.trained.limits))
 
-    def _get_gradient(self, call: Call) -> torch.Tensor | None:
+    def _get_gradient(self, call: TorchCall) -> torch.Tensor | None:
         trained = self.trained
         # Every rank must join a norm or a check, and a GradScaler needs something to check.
         always = self.requires_grad and (trained.table.job.size > 1 or bool(trained.owners))
@@ -274,7 +273,7 @@ class Weight(Wrapper):
             return GradientView(trained, trained.own_gradient(), self.dtype)
         return None
 
-    def _set_gradient(self, call: Call) -> None:
+    def _set_gradient(self, call: TorchCall) -> None:
         value, trained = call.argument(1), self.trained
         if value is None:
             trained.assign(None)
@@ -285,14 +284,14 @@ class Weight(Wrapper):
             gradient.set_dense(dense_for(trained, value))
             trained.assign(gradient)
 
-    def _set_requires_grad(self, call: Call) -> Any:
+    def _set_requires_grad(self, call: TorchCall) -> Any:
         result = call.run_natively()
         self.trained.set_requires_grad(self.requires_grad)
         if self.requires_grad:
             _torch.once_after_accumulation(self, _take_dense_gradient)
         return result
 
-    def _set_data(self, call: Call) -> None:
+    def _set_data(self, call: TorchCall) -> None:
         value = call.args[1]
         is_own = isinstance(value, Weight) and value.trained.table is self.trained.table
         if isinstance(value, Weight) and not (is_own or value.trained.is_former):
@@ -325,7 +324,7 @@ class Weight(Wrapper):
                 for alias in aliases:
                     alias.keep_former_rows(copy)
 
-    def _share(self, call: Call) -> Any:
+    def _share(self, call: TorchCall) -> Any:
         """A broadcast or an all-reduce by hand, of rows that all ranks have in common."""
         size, adds = self.trained.table.job.size, call.name == "all_reduce"
         operation = call.argument(1, "op", default=dist.ReduceOp.SUM) if adds else None
@@ -341,13 +340,13 @@ class Weight(Wrapper):
         # The caller may wait for the handle that this returns.
         return call.run(lambda tensor: torch.zeros(1, device=self.device))
 
-    def _set_item(self, call: Call) -> Any:
+    def _set_item(self, call: TorchCall) -> Any:
         """One that torch would have allowed has torch's meaning, in a script that is torch's."""
         allowed = not (self.requires_grad and torch.is_grad_enabled())
         scatters = _is_parameter(self) and not (self.trained.was_torchs and allowed)
         return indexing.set_item(self.trained, call, scatters)
 
-    def _cast(self, call: Call) -> Any:
+    def _cast(self, call: TorchCall) -> Any:
         like = call.run(lambda tensor: tensor.new_empty(0))
         if not isinstance(like, torch.Tensor):  # the name of its type
             return like
@@ -357,7 +356,7 @@ class Weight(Wrapper):
             return Weight(self.table, like.dtype, self.trained.limits)
         return self.plain(call.name).to(like)
 
-    def _like(self, call: Call) -> Any:
+    def _like(self, call: TorchCall) -> Any:
         if _torch.is_converting_module():
             return self
         constant = call.name in ("zeros_like", "ones_like", "full_like")
@@ -371,7 +370,7 @@ class Weight(Wrapper):
         table = self.trained.table
         return not table.keyed and table.count * table.row.size <= self.trained.limits.read
 
-    def _write(self, call: Call) -> Any:
+    def _write(self, call: TorchCall) -> Any:
         sources = [tensor for tensor in call.tensors() if tensor is not self]
         tracked = torch.is_grad_enabled() and any(t.requires_grad for t in (self, *sources))
         if tracked and getattr(call.function, "__module__", None) != "torch.nn.init":
@@ -391,7 +390,7 @@ class Weight(Wrapper):
             write_random(self.trained, call)
         return self
 
-    def _refuse_hook(self, call: Call) -> None:
+    def _refuse_hook(self, call: TorchCall) -> None:
         raise InvalidTypeError(
             f"{call.name}: a table's gradient is complete only in the optimizer's step; register "
             "the hook on the lookup's result, or change .grad after backward()"
@@ -420,7 +419,7 @@ class KeyedWeight(Arithmetic, Weight):
 WholeTensor.register(Weight)
 KeyedTensor.register(KeyedWeight)
 
-_HANDLERS: dict[str, Callable[[Weight, Call], Any]] = {
+_HANDLERS: dict[str, Callable[[Weight, TorchCall], Any]] = {
     "detach": lambda weight, _: weight.alias(),
     "data": lambda weight, _: weight.alias(),
     "data=": Weight._set_data,  # noqa: SLF001
@@ -457,7 +456,7 @@ def weights_in(source: torch.nn.Module | Iterable[object]) -> list[Weight]:
     return [parameter for parameter in parameters if isinstance(parameter, Weight)]
 
 
-def _is_parameter(weight: Virtual) -> bool:
+def _is_parameter(weight: VirtualTensor) -> bool:
     return isinstance(weight, torch.nn.Parameter)
 
 
@@ -476,7 +475,7 @@ def _take_dense_gradient(weight: Weight) -> None:
         trained.record.add(call)
 
 
-def _differentiate(call: Call) -> Any:
+def _differentiate(call: TorchCall) -> Any:
     """A table is not in the graph. The tokens of its records are."""
     if call.function is torch.autograd.grad:
         raise InvalidTypeError(

@@ -6,9 +6,9 @@ import torch
 
 from wholestore import _torch
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.nn.initial import reset_rows
+from wholestore.nn.initial_rows import reset_rows
+from wholestore.nn.weights.torch_functions import TorchCall, VirtualTensor
 from wholestore.nn.weights.trainable import Trainable
-from wholestore.nn.weights.virtual import Call, Virtual
 from wholestore.table.copies import rows_per_block
 from wholestore.table.front.create import digest_of
 from wholestore.table.front.keyed_tensor import KeyedTensor, front_of
@@ -34,7 +34,7 @@ def write_rows(trained: Trainable, ids: torch.Tensor, rows: torch.Tensor) -> Non
         job.barrier(_OPERATION)
 
 
-def write_random(trained: Trainable, call: Call) -> None:
+def write_random(trained: Trainable, call: TorchCall) -> None:
     """For a table too large to draw whole on each rank. The rows depend on one seed."""
     if call.kwargs.get("generator") is not None:
         raise InvalidValueError(
@@ -52,7 +52,7 @@ def write_random(trained: Trainable, call: Call) -> None:
 
 
 @_torch.without_grad
-def write_elements(trained: Trainable, call: Call) -> None:
+def write_elements(trained: Trainable, call: TorchCall) -> None:
     """Each owner applies the call to its rows, a block at a time."""
     table, job, target = trained.table, trained.table.job, call.first
     source = call.argument(1, "src", "end")
@@ -78,7 +78,7 @@ def write_elements(trained: Trainable, call: Call) -> None:
     return None
 
 
-def _follow_keys(target: Any, source: Any, call: Call) -> None:
+def _follow_keys(target: Any, source: Any, call: TorchCall) -> None:
     """A copy or an average has its source's keys. One that is new begins with the source's row."""
     table, given = table_of(source, "source"), (call.first, call.argument(1, "src", "end"))
     with table.job.publishing(call.name) as vote:
@@ -114,7 +114,7 @@ def _operand(table: Table, tensor: torch.Tensor, operation: str) -> Table | torc
         alike = other.job is table.job and other.partition == table.partition
         if other.keyed or (alike and not table.keyed and other.row.shape == table.row.shape):
             return other
-    return tensor.plain(operation) if isinstance(tensor, Virtual) else tensor
+    return tensor.plain(operation) if isinstance(tensor, VirtualTensor) else tensor
 
 
 def _check_operand(table: Table, operand: Table | torch.Tensor, operation: str) -> None:

@@ -1,4 +1,4 @@
-"""The calls that `join.py` announces: each as JSON, and as a rank with no batch makes it."""
+"""The calls that `block.py` announces: each as JSON, and as a rank with no batch makes it."""
 
 import functools
 import gc
@@ -11,13 +11,13 @@ import torch
 
 from wholestore._torch import with_grad_mode
 from wholestore.errors import InvalidValueError
+from wholestore.nn.join.announced import CONTINUED
 from wholestore.nn.lookups import lookup
 from wholestore.nn.lookups.bag_arguments import Bags
 from wholestore.nn.lookups.set_lookup import SetLookup
-from wholestore.nn.lookups.weight_set import Use, WeightSet
+from wholestore.nn.lookups.weight_set import WeightSet, WeightUse
 from wholestore.nn.optimizers.clip import agree_on_clipping
 from wholestore.nn.optimizers.torch_state import parameters_of
-from wholestore.nn.parallel.following import CONTINUED
 from wholestore.nn.weights.table_gradient import TableGradient, norms_of, overflows
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.nn.weights.weight import Weight, weights_in
@@ -67,7 +67,9 @@ class Announcements:
         repeat = getattr(self, f"prepare_{name}")(*arguments)
         return functools.partial(with_grad_mode, tracks, repeat)
 
-    def describe_rows(self, use: Use, _: object, dtype: torch.dtype | None = None, *__: Any) -> Any:
+    def describe_rows(
+        self, use: WeightUse, _: object, dtype: torch.dtype | None = None, *__: Any
+    ) -> Any:
         dtype = dtype or use.trained.lookup_dtype or use.trained.table.row.dtype
         return self._described(use), use.trained.requires_grad, str(dtype).removeprefix("torch.")
 
@@ -149,12 +151,12 @@ class Announcements:
         weights = weights_in(parameters_of(thing))
         return all(w.trained in self._places for w in weights) and self._name(thing) == name
 
-    def _described(self, use: Use) -> list[Any]:
+    def _described(self, use: WeightUse) -> list[Any]:
         """An alias of a weight counts as the weight."""
         return [self._places.get(use.trained, self._places[use.trained.table]), *use[1:]]
 
-    def _use(self, described: list[Any]) -> Use:
-        return Use(self._weights[described[0]].trained, *described[1:])
+    def _use(self, described: list[Any]) -> WeightUse:
+        return WeightUse(self._weights[described[0]].trained, *described[1:])
 
     def _no_ids(self) -> torch.Tensor:
         return torch.empty(0, dtype=torch.int64, device=self._weights[0].device)

@@ -1,4 +1,4 @@
-"""What torch.compile traces in place of a collection. Like `compiled`, it is imported late."""
+"""What torch.compile traces in place of a collection. It too is imported late."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from wholestore.nn.compiling import operators
-from wholestore.nn.compiling.compiled import bags_shape, with_gaps
-from wholestore.nn.compiling.operators import Result
-from wholestore.nn.compiling.set_stand_in import Features, SetStandIn
+from wholestore.nn.compiling.handles import CollectionStandIn, FeatureFacts
+from wholestore.nn.compiling.operators import TracedResult
+from wholestore.nn.compiling.traced_weight import bags_shape, with_gaps
 
 Inputs = tuple[torch.Tensor | None, ...]
 
 
 def by_name(
-    tables: SetStandIn, names: Sequence[str], places: Sequence[int], inputs: Sequence[Any]
+    tables: CollectionStandIn, names: Sequence[str], places: Sequence[int], inputs: Sequence[Any]
 ) -> tuple[torch.Tensor, ...]:
     features, results = tables.features(), []
     given = [each if isinstance(each, tuple) else (each,) for each in inputs]
@@ -24,21 +24,21 @@ def by_name(
         shape = its[0].shape if last_offset is None else bags_shape(last_offset, *its)
         tracked = features.trains[place] or _any_tracked(its)
         row = features.rows[place].shape
-        results.append(Result((*shape, *row), _dtype(features, place), tracked))
+        results.append(TracedResult((*shape, *row), _dtype(features, place), tracked))
     forms = [[tensor is not None for tensor in its] for its in given]
     bare = [not isinstance(each, tuple) for each in inputs]
     flat = [tensor for its in given for tensor in its]
     return _trace(tables, places, "by_name", (names, forms, bare), flat, results)
 
 
-def packed(tables: SetStandIn, *inputs: Any) -> torch.Tensor:
+def packed(tables: CollectionStandIn, *inputs: Any) -> torch.Tensor:
     features, (_, offsets, _) = tables.features(), inputs
     places = range(len(features.rows))
     dtypes = {_dtype(features, place) for place in places}
     precise = torch.float64 if torch.float64 in dtypes else torch.float32
     shape = (offsets.numel() - 1) // len(places), sum(math.prod(r.shape) for r in features.rows)
     tracked = any(features.trains) or _any_tracked(inputs)
-    result = Result(shape, dtypes.pop() if len(dtypes) == 1 else precise, tracked)
+    result = TracedResult(shape, dtypes.pop() if len(dtypes) == 1 else precise, tracked)
     form = [tensor is not None for tensor in inputs]
     return _trace(tables, places, "packed", form, inputs, [result])[0]
 
@@ -46,7 +46,7 @@ def packed(tables: SetStandIn, *inputs: Any) -> torch.Tensor:
 torch.compiler.allow_in_graph([by_name, packed])
 
 
-def _dtype(features: Features, place: int) -> torch.dtype:
+def _dtype(features: FeatureFacts, place: int) -> torch.dtype:
     dtype: torch.dtype = features.lookup_dtypes[place] or features.rows[place].dtype
     return dtype
 
@@ -56,12 +56,12 @@ def _any_tracked(inputs: Inputs) -> bool:
 
 
 def _trace(
-    tables: SetStandIn,
+    tables: CollectionStandIn,
     places: Sequence[int],
     kind: str,
     settings: object,
     inputs: Sequence[torch.Tensor | None],
-    results: list[Result],
+    results: list[TracedResult],
 ) -> tuple[torch.Tensor, ...]:
     features, tensors = tables.features(), [tensor for tensor in inputs if tensor is not None]
     leaf = tables if any(features.trains[place] for place in places) else tables.detach()

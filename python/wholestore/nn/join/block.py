@@ -1,4 +1,4 @@
-"""DDP's `join()`. A rank that has run out of batches still owns rows, which the others train.
+"""The block of DDP's `join()`. A rank that has run out of batches must still serve its rows.
 
 Inside that block, the ranks announce each collective call before its first vote, and a rank that
 has left the block makes the same call with no ids. They also announce DDP's own two turns, at which
@@ -14,12 +14,12 @@ from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from wholestore import _torch
+from wholestore import _torch, _torch_patches
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidValueError
-from wholestore.nn.parallel.announcements import Announcements
-from wholestore.nn.parallel.following import announcers
+from wholestore.nn.join.announced import announcers
+from wholestore.nn.join.announcements import Announcements
 from wholestore.nn.weights.weight import Weight, weights_in
 
 _FORWARD, _BACKWARD = ["DDP's forward"], ["DDP's backward"]
@@ -50,7 +50,7 @@ class _NoBackwardError(Exception):
 class _JoinBlock(ExitStack):
     @classmethod
     def of(cls, join: Join) -> "_JoinBlock | None":
-        members = _torch.members_of(join)
+        members = _torch.joinables_of(join)
         ddps = [each for each in members if isinstance(each, DistributedDataParallel)]
         jobs = {weight.trained.table.job for ddp in ddps for weight in weights_in(ddp)}
         if all(job.size == 1 for job in jobs):
@@ -83,7 +83,7 @@ class _JoinBlock(ExitStack):
             hooks.append(register_multi_grad_hook(self._dense, self._backward, mode="any"))
         for hook in hooks:
             self.callback(hook.remove)
-        self.callback(_torch.around_join(join, ddp, self._count, self._hook, self._reduce))
+        self.callback(_torch_patches.around_join(join, ddp, self._count, self._hook, self._reduce))
         vars(job)["vote"] = self._vote
         self.callback(vars(job).pop, "vote")
         announcers.append(self)
@@ -127,7 +127,7 @@ class _JoinBlock(ExitStack):
             self._announce(_BACKWARD)
 
     def _announce(self, call: list[Any] | None) -> list[Any] | None:
-        """Collective. Returns the others' turn to a rank with no call, once it has followed it."""
+        """Collective. Returns the others' turn to a rank with no call, once it has announced it."""
         job = self._job
         with job.section(_OPERATION):
             with Job.vote(job, _OPERATION) as vote:

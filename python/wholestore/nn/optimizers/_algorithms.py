@@ -6,8 +6,9 @@ registers these classes under their bare names, finds two called Adam, and fails
 
 import torch
 
+from wholestore.bindings.constants import Rule
 from wholestore.nn.optimizers.row_optimizer import Embeddings, Group, RowOptimizer, StateTable
-from wholestore.nn.optimizers.rule import Kind, UpdateRule
+from wholestore.nn.optimizers.rule import UpdateRule
 
 
 class SGD(RowOptimizer):
@@ -40,10 +41,10 @@ class SGD(RowOptimizer):
 
     @classmethod
     def _rule(cls, group: Group) -> UpdateRule:
-        rule = UpdateRule(Kind.SGD, group["lr"], weight_decay=group["weight_decay"])
+        rule = UpdateRule(Rule.SGD, group["lr"], weight_decay=group["weight_decay"])
         if not group["momentum"]:
             return rule
-        return rule._replace(kind=Kind.MOMENTUM, beta1=group["momentum"], mean="momentum_buffer")
+        return rule._replace(kind=Rule.MOMENTUM, beta1=group["momentum"], mean="momentum_buffer")
 
 
 class Adagrad(RowOptimizer):
@@ -62,7 +63,7 @@ class Adagrad(RowOptimizer):
         InvalidValueError: A setting is out of range, or there is no embedding to train.
     """
 
-    _kind = Kind.ADAGRAD
+    _kind = Rule.ADAGRAD
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class Adagrad(RowOptimizer):
         )
 
     def _state_tables(self, group: Group) -> dict[str, StateTable]:
-        per_element = self._kind == Kind.ADAGRAD
+        per_element = self._kind == Rule.ADAGRAD
         return {"sum": StateTable(per_element, initial=group["initial_accumulator_value"])}
 
     @classmethod
@@ -107,7 +108,7 @@ class RowwiseAdagrad(Adagrad):
         reduce: As for `Adagrad`.
     """
 
-    _kind = Kind.ROWWISE_ADAGRAD
+    _kind = Rule.ROWWISE_ADAGRAD
 
 
 class RMSprop(RowOptimizer):
@@ -145,7 +146,7 @@ class RMSprop(RowOptimizer):
     @classmethod
     def _rule(cls, group: Group) -> UpdateRule:
         return UpdateRule(
-            Kind.RMSPROP,
+            Rule.RMSPROP,
             group["lr"],
             weight_decay=group["weight_decay"],
             epsilon=group["eps"],
@@ -208,7 +209,7 @@ class Adam(RowOptimizer):
     def _rule(cls, group: Group) -> UpdateRule:
         beta1, beta2 = group["betas"]
         return UpdateRule(
-            Kind.ADAM,
+            Rule.ADAM,
             group["lr"],
             weight_decay=group["weight_decay"],
             epsilon=group["eps"],

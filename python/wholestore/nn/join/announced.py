@@ -1,4 +1,4 @@
-"""Marks the collective calls that a rank repeats once it has run out of batches; see `join.py`."""
+"""Marks the collective calls that a rank repeats once it has run out of batches."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ CONTINUED = ""  # in place of a name, for the rest of a call that has been annou
 announcers: list[Announcer] = []  # one inside DDP's join(), and otherwise none
 
 
-def followed(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def announced(name: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

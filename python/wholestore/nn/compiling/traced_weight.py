@@ -12,17 +12,17 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
-from wholestore import _torch
+from wholestore import _torch, _torch_patches
 from wholestore.errors import InvalidTypeError, WholeStoreError
 from wholestore.nn.compiling import operators
 from wholestore.nn.compiling.handles import held_by
-from wholestore.nn.compiling.operators import Result
+from wholestore.nn.compiling.operators import TracedResult
 from wholestore.nn.lookups import lookup
 from wholestore.nn.weights import function_names as names
-from wholestore.nn.weights.virtual import Call, plain_copy
-from wholestore.nn.weights.weight import Fixed, KeyedWeight, Weight
+from wholestore.nn.weights.torch_functions import TorchCall, plain_copy
+from wholestore.nn.weights.weight import KeyedWeight, Weight, WeightFacts
 
-Settings = Sequence[Any]  # the fields of a `Use`, without the first
+Settings = Sequence[Any]  # the fields of a `WeightUse`, without the first
 
 _VIEW_LEAVES_GRAPH = "a view of a table cannot leave a graph, where it is a copy; clone() it"
 _KEYS_ARE_NO_CONSTANT = (
@@ -55,7 +55,7 @@ def bags(
 
 
 torch.compiler.allow_in_graph([rows, bags])
-_torch.trace_sizes_of(KeyedWeight)
+_torch_patches.trace_sizes_of(KeyedWeight)
 
 
 def bags_shape(include_last_offset: bool, ids: Any, offsets: Any = None, *_: object) -> Any:
@@ -68,18 +68,18 @@ def with_gaps(given: Sequence[bool], tensors: Any) -> tuple[torch.Tensor | None,
     return tuple(next(tensors) if is_given else None for is_given in given)
 
 
-def unflattened(handle: torch.Tensor, shape: Any, fixed: Fixed) -> Weight:
+def unflattened(handle: torch.Tensor, shape: Any, facts: WeightFacts) -> Weight:
     """With a real handle it is an alias that a graph returns."""
     if type(handle) is torch.Tensor and not handle.is_meta:
         alias: Weight = held_by(handle).alias()
         return alias
     _check_lent()
-    traced = _torch.wrapper_tensor(KeyedWeight if fixed.keyed else Weight, shape, *fixed[:2])
+    traced = _torch.wrapper_tensor(KeyedWeight if facts.keyed else Weight, shape, *facts[:2])
     vars(traced).update(
         handle=handle,
         trained=SimpleNamespace(front=_Absent()),
-        for_graphs=lambda: fixed,
-        alias=functools.partial(unflattened, handle, shape, fixed),
+        for_graphs=lambda: facts,
+        alias=functools.partial(unflattened, handle, shape, facts),
         __torch_function__=_traced_function,
     )
     return traced
@@ -97,7 +97,7 @@ def _refuse(operation: str) -> NoReturn:
 
 
 def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    call = Call(function, names.name_of(function), args, kwargs or {})
+    call = TorchCall(function, names.name_of(function), args, kwargs or {})
     if call.name == "grad" and _torch.is_tracing_users_code():
         _refuse("the gradient")
     if _counts_keys(call):
@@ -114,7 +114,7 @@ def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = No
         _refuse(call.name)
 
 
-def _counts_keys(call: Call) -> bool:
+def _counts_keys(call: TorchCall) -> bool:
     if not isinstance(call.first, KeyedWeight):
         return False
     if call.name == "size":
@@ -122,7 +122,7 @@ def _counts_keys(call: Call) -> bool:
     return call.name in ("numel", "nbytes")
 
 
-def _lookup(call: Call) -> torch.Tensor | None:
+def _lookup(call: TorchCall) -> torch.Tensor | None:
     if call.function in (F.embedding, F.embedding_bag) and isinstance(call.args[1], Weight):
         (ids, weight), options = call.args, call.kwargs
         if ids.is_nested:
@@ -169,7 +169,7 @@ def _indexed(weight: Weight, index: Any) -> torch.Tensor | None:
     return None
 
 
-def _read(call: Call) -> Any:
+def _read(call: TorchCall) -> Any:
     name, first = call.name, call.first
     if name in names.LIKE and isinstance(first, KeyedWeight):
         _refuse(name)
@@ -210,7 +210,7 @@ def _trace(
 ) -> torch.Tensor:
     _, device, of_lookups, _ = weight.for_graphs()
     tracked = any(tensor.requires_grad for tensor in (weight, *inputs))
-    result = Result((*shape, *weight.shape[1:]), dtype or of_lookups, tracked)
+    result = TracedResult((*shape, *weight.shape[1:]), dtype or of_lookups, tracked)
     return operators.look_up(weight, weight.handle, kind, settings, inputs, [result], device)[0]
 
 
@@ -245,14 +245,14 @@ def _eagerly(name: str) -> Callable[[Callable[..., torch.Tensor]], None]:
 def _(weight: Weight, settings: Any, ids: torch.Tensor) -> torch.Tensor:
     use, by_frequency, dtype = settings
     dtype = dtype and getattr(torch, dtype)
-    return lookup.look_up(lookup.Use(weight.trained, *use), ids, dtype, by_frequency)
+    return lookup.look_up(lookup.WeightUse(weight.trained, *use), ids, dtype, by_frequency)
 
 
 @_eagerly("bags")
 def _(weight: Weight, settings: Any, *tensors: torch.Tensor) -> torch.Tensor:
     use, mode, include_last_offset, given = settings
     inputs = with_gaps(given, iter(tensors))
-    return lookup.pool(lookup.Use(weight.trained, *use), mode, include_last_offset, *inputs)
+    return lookup.pool(lookup.WeightUse(weight.trained, *use), mode, include_last_offset, *inputs)
 
 
 @_eagerly("embedding")

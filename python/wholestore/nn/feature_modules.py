@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from wholestore._torch import parameters_of
+from wholestore._torch import parameter_dict_of
 from wholestore.bindings.snapshot import Snapshot
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.nn.embedding import Embedding, TableModule, use_of
@@ -18,7 +18,7 @@ _SETTINGS = "padding_idx", "max_norm", "norm_type", "training", "mode", "scale_g
 Places = tuple[int, ...] | None
 
 
-class ModuleSet:
+class FeatureModules:
     """Users may change or replace a module between two calls. Noticing runs no Python for each.
 
     `holder` is the dict in which their owner keeps them, and `names` has each feature's key there.
@@ -61,7 +61,7 @@ class ModuleSet:
         weights = [use_of(module).trained for module in self.modules]
         if weights != self._weights:
             self._weights, self._sets = weights, {}
-        parameters = list(map(parameters_of, modules.values()))
+        parameters = list(map(parameter_dict_of, modules.values()))
         entries = [(vars(module), name) for module in modules.values() for name in _SETTINGS]
         entries += [(self._holder, name) for name in modules]
         entries += [(each, "weight") for each in parameters]

@@ -20,7 +20,7 @@ Derive = Callable[[torch.Tensor], torch.Tensor]
 UNHANDLED: Any = object()
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     function: Callable[..., Any]
     name: str
     args: tuple[Any, ...]
@@ -76,14 +76,14 @@ class Excerpt:
         self.latest = None
 
 
-class Virtual(InPlace):
+class VirtualTensor(InPlace):
     what = "a tensor"  # for messages
     way_out = ""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def handle_call(self, call: Call) -> Any:
+    def handle_call(self, call: TorchCall) -> Any:
         """The result of a call that has it among the arguments, or else `UNHANDLED`."""
         return UNHANDLED
 
@@ -94,7 +94,7 @@ class Virtual(InPlace):
     def live_shape(self) -> torch.Size:
         raise NotImplementedError
 
-    def takes(self, call: Call) -> bool:
+    def takes(self, call: TorchCall) -> bool:
         """Whether the call may be made on a copy."""
         name = call.name
         if name in names.ELEMENTWISE_WRITES or name in names.RANDOM_WRITES:
@@ -119,13 +119,13 @@ class Virtual(InPlace):
         name = names.name_of(func)
         if name in names.METADATA:
             return _torch.without_torch_function(func, args, kwargs or {})
-        return route(Call(func, name, args, kwargs or {}))
+        return route(TorchCall(func, name, args, kwargs or {}))
 
     def __format__(self, specification: str) -> str:
         return repr(self)
 
 
-class Wrapper(Virtual):
+class WrapperTensor(VirtualTensor):
     """Has no memory at all."""
 
     def alias(self) -> torch.Tensor:
@@ -136,7 +136,7 @@ class Wrapper(Virtual):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only what torch calls from C++ gets here."""
         name, leaves = _torch.operator_name(func), _torch.tree_leaves((args, kwargs))
-        own = next(leaf for leaf in leaves if isinstance(leaf, Wrapper))
+        own = next(leaf for leaf in leaves if isinstance(leaf, WrapperTensor))
         if name in ("detach", "alias") or (name == "view" and own.shape == tuple(args[1])):
             return own.alias()
         raise own.refusal(str(func))
@@ -154,14 +154,14 @@ class _Remembering:
         return self._values
 
 
-class View(Virtual):
+class LiveView(VirtualTensor):
     """What torch would give as a view of the rows. It shows their changes, and writes to them."""
 
     what, way_out = "a view of a table", "clone() it"
     source: tuple[Excerpt, Derive]
 
     @classmethod
-    def of(cls, values: torch.Tensor, excerpt: Excerpt, derive: Derive) -> "View":
+    def of(cls, values: torch.Tensor, excerpt: Excerpt, derive: Derive) -> "LiveView":
         view = values.as_subclass(cls)
         view.source = excerpt, _Remembering(derive, excerpt.latest, values)
         return view
@@ -173,11 +173,11 @@ class View(Virtual):
         shape: torch.Size = _torch.without_torch_function(torch.Tensor.size, (self,), {})
         return shape
 
-    def takes(self, call: Call) -> bool:
+    def takes(self, call: TorchCall) -> bool:
         """It has memory, so any function can run, and a write to that memory shows."""
         return call.name not in _LEAVES_VIEW
 
-    def handle_call(self, call: Call) -> Any:
+    def handle_call(self, call: TorchCall) -> Any:
         if call.name == "data":  # whose changes would not be counted
             return self.detach()
         if call.name in ("requires_grad_", "requires_grad="):
@@ -207,14 +207,14 @@ _LEAVES_VIEW = {
 }
 
 
-def route(call: Call) -> Any:
+def route(call: TorchCall) -> Any:
     first, name = call.first, call.name
-    if isinstance(first, Virtual):
+    if isinstance(first, VirtualTensor):
         if name in names.OF_SHAPE:
             return call.run(_blank)
         if (result := first.handle_call(call)) is not UNHANDLED:
             return result
-    virtuals = [tensor for tensor in call.tensors() if isinstance(tensor, Virtual)]
+    virtuals = [tensor for tensor in call.tensors() if isinstance(tensor, VirtualTensor)]
     if not virtuals:  # such as in a slice's bounds
         return call.run_natively()
     for kind in dict.fromkeys(type(virtual) for virtual in virtuals if virtual is not first):
@@ -223,7 +223,9 @@ def route(call: Call) -> Any:
             return result
     if name.startswith("_foreach_"):
         return one_by_one(call)
-    if name in names.OF_SHAPE or (name in names.LIKE_SECOND and not isinstance(first, Virtual)):
+    if name in names.OF_SHAPE or (
+        name in names.LIKE_SECOND and not isinstance(first, VirtualTensor)
+    ):
         return call.run(_blank)
     out = call.kwargs.get("out")
     for virtual in virtuals:
@@ -232,7 +234,7 @@ def route(call: Call) -> Any:
     return on_copies(call, virtuals)
 
 
-def on_copies(call: Call, virtuals: list[Virtual]) -> Any:
+def on_copies(call: TorchCall, virtuals: list[VirtualTensor]) -> Any:
     """Runs the call on plain rows, writes back those that it changed, and returns views as such."""
     sources = {id(virtual): virtual.excerpt(call.name) for virtual in virtuals}
     copies = {excerpt: excerpt.rows() for excerpt, _ in sources.values()}
@@ -262,7 +264,7 @@ def on_copies(call: Call, virtuals: list[Virtual]) -> Any:
     return result
 
 
-def one_by_one(call: Call) -> Any:
+def one_by_one(call: TorchCall) -> Any:
     """A `_foreach_` function, whose plain tensors still go together."""
     lists = [isinstance(argument, list | tuple) for argument in call.args]
     rows = list(zip(*(a for a, is_list in zip(call.args, lists, strict=True) if is_list)))  # noqa: B905
@@ -278,10 +280,12 @@ def one_by_one(call: Call) -> Any:
 
     results, plain = {}, []
     for place, row in enumerate(rows):
-        if any(isinstance(item, Virtual) for item in row):
+        if any(isinstance(item, VirtualTensor) for item in row):
             pairs = zip(at([place]), lists, strict=True)
             args = tuple(a[0] if is_list else a for a, is_list in pairs)
-            results[place] = route(Call(on_one, call.name[len("_foreach_") :], args, call.kwargs))
+            results[place] = route(
+                TorchCall(on_one, call.name[len("_foreach_") :], args, call.kwargs)
+            )
         else:
             plain.append(place)
     if plain:
@@ -291,7 +295,7 @@ def one_by_one(call: Call) -> Any:
 
 
 def plain_copy(value: Any, operation: str) -> Any:
-    return value.plain(operation) if isinstance(value, Virtual) else value
+    return value.plain(operation) if isinstance(value, VirtualTensor) else value
 
 
 def _replaced(value: Any, replace: Callable[[torch.Tensor], object]) -> Any:
@@ -304,10 +308,12 @@ def _replaced(value: Any, replace: Callable[[torch.Tensor], object]) -> Any:
 
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.blank() if isinstance(tensor, Virtual) else tensor
+    return tensor.blank() if isinstance(tensor, VirtualTensor) else tensor
 
 
-def _again(call: Call, viewed: Virtual, derive: Derive, tracked: bool, rows: torch.Tensor) -> Any:
+def _again(
+    call: TorchCall, viewed: VirtualTensor, derive: Derive, tracked: bool, rows: torch.Tensor
+) -> Any:
     values = derive(rows)
     return _torch.with_grad_mode(tracked, call.run, lambda t: values if t is viewed else _blank(t))
 
@@ -319,7 +325,7 @@ def _as_views(result: Any, rows: torch.Tensor, excerpt: Excerpt, derive: Callabl
             for place, item in enumerate(result)
         )
     if type(result) is torch.Tensor and _torch.shares_storage(result, rows):
-        return View.of(result, excerpt, derive)
+        return LiveView.of(result, excerpt, derive)
     return result
 
 

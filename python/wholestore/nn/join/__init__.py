@@ -1,0 +1,1 @@
+"""Tables under DDP's `join()`, where a rank that has run out of batches still owns rows."""

@@ -1,1 +1,0 @@
-"""Tables beside DDP's join, FSDP and torch.distributed.checkpoint."""
