@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from wholestore.comm.launchers import launchers_meeting
+from wholestore.comm.rendezvous import launchers_meeting
 
 LINK = "eth0"
 

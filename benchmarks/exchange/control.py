@@ -14,9 +14,9 @@ from benchmarks.hosts import Host
 from benchmarks.measure import Scale
 from wholestore.comm.communicator import job_of
 from wholestore.comm.control import Ballot
+from wholestore.comm.hosts import Hosts
 from wholestore.comm.many_hosts import ManyHosts
 from wholestore.comm.speakers import Speakers
-from wholestore.comm.topology import Hosts
 
 
 class VoteCost(NamedTuple):

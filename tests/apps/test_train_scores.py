@@ -12,7 +12,7 @@ from wholestore.apps.training import ranking
 from wholestore.apps.training.activity import Activity
 from wholestore.apps.training.metrics import Scores
 from wholestore.apps.training.scaling import measure_columns
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 
 pytestmark = pytest.mark.backends("cpu", "simulated")
 

@@ -9,7 +9,7 @@ import torch
 
 import wholestore as ws
 from wholestore.comm.communicator import job_of
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 
 LAYOUTS = ["a", "aaaa", "aabb", "abab", "abcb", "abcd"]
 

@@ -17,7 +17,7 @@ import wholestore as ws
 from support.forked import ForkedRanks
 from support.process import left_in_dev_shm, open_descriptors, segment_bytes, table_descriptors
 from support.ranks import gathered, on_hosts
-from wholestore.comm.mailbox import Mailbox
+from wholestore.comm.mailbox import HostMailbox
 from wholestore.memory import descriptors
 
 
@@ -55,8 +55,8 @@ def killed_in(operation, rounds, path, hosts):
         return call
 
     began = time.monotonic()
-    dying = {name: or_die(getattr(Mailbox, name)) for name in ("all_gather", "start")}
-    with mock.patch.multiple(Mailbox, **dying):
+    dying = {name: or_die(getattr(HostMailbox, name)) for name in ("all_gather", "start")}
+    with mock.patch.multiple(HostMailbox, **dying):
         with pytest.raises(ws.CommunicationError, match="lost the connection") as raised:
             OPERATIONS[operation](comm, embedding, optimizer, path)
         seconds, message = time.monotonic() - began, str(raised.value)

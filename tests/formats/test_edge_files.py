@@ -13,8 +13,8 @@ from support.values import shared_file
 from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.edges.read import open_edges
 from wholestore.formats.text import lines
+from wholestore.graph.from_file import GrowingColumn
 from wholestore.graph.graph import csc_of
-from wholestore.graph.growing_column import GrowingColumn
 
 EDGES = [(3, 1), (0, 12), (12, 3), (7, 7), (3, 1), (1000, 0)]
 ARRAY = np.array(EDGES)

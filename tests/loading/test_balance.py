@@ -22,9 +22,9 @@ from wholestore.apps.training.settings import Settings
 from wholestore.loading.balance import Split
 from wholestore.loading.cores import core_counts
 from wholestore.loading.speeds import Speeds
-from wholestore.sampling.plan import RandomState
+from wholestore.sampling.engine_types import RandomState
 from wholestore.sampling.sampler import maker_of
-from wholestore.sampling.work import estimate_work
+from wholestore.sampling.work_estimate import estimate_work
 
 EDGES = torch.stack(skewed_edges(60, 900))
 SPLITS = ("none", [5, 1], [0, 1], "dynamic")

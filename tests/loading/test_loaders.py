@@ -12,7 +12,7 @@ from support.graphs import skewed_edges
 from support.process import MemoryPeak, in_small_file_system
 from support.ranks import gathered
 from support.values import random_rows
-from wholestore.loading.schedule import Schedule
+from wholestore.loading.epochs import Schedule
 
 EDGES = torch.stack(skewed_edges(50, 400))
 

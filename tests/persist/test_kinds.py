@@ -8,8 +8,7 @@ import torch
 import wholestore as ws
 from support.typed_graphs import BUYS, NODE_TIME, WEIGHT, shop
 from support.values import everything, random_ids, random_rows
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import csc_of
+from wholestore.graph.graph import csc_of, topology_of
 from wholestore.persist.objects import kinds
 from wholestore.persist.objects.kinds import KINDS, kind_of
 

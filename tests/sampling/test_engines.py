@@ -13,8 +13,8 @@ from support.graphs import skewed_edges
 from support.ranks import gathered
 from support.typed_graphs import BOUGHT, BUYS, EDGES, FOLLOWS, SELLS, check_search, lists, shop
 from wholestore.device.select import cpu_runtime
-from wholestore.sampling import growth
-from wholestore.sampling.picks import append_new
+from wholestore.sampling import buffers
+from wholestore.sampling.native_steps import append_new
 
 FANOUTS = {BUYS: [3, 2, 1], BOUGHT: [-1, 0, 2], FOLLOWS: [2, 2, 0], SELLS: [1, -1, 1]}
 BY_SOURCE = {k: shops.NODE_TIME[k[0]][EDGES[k][0]] for k in EDGES if k[0] in shops.NODE_TIME}
@@ -204,7 +204,7 @@ def test_a_batch_that_outgrows_its_buffers_is_drawn_again(comm, memory_type):
         expanded = batch.n_id[: sum(batch.num_sampled_nodes[:2])]
         assert batch.e_id.sort().values.equal(torch.isin(dst, expanded).nonzero()[:, 0])
         assert batch.n_id[batch.edge_index].equal(torch.stack([src, dst])[:, batch.e_id])
-    assert batch.num_edges > 8 * growth._FIRST_GUESS
+    assert batch.num_edges > 8 * buffers._FIRST_GUESS
 
 
 @both_engines

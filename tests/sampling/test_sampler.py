@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 import wholestore as ws
 from support.graphs import check_batch, skewed_edges, stars
 from support.values import random_ids
-from wholestore.sampling.picks import Choice, pick_in
-from wholestore.sampling.plan import RandomState
+from wholestore.sampling.engine_types import RandomState
+from wholestore.sampling.native_steps import Choice, pick_in
 
 
 @pytest.mark.ranks(1, 2, 3)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from wholestore.device.cpu import Prefetcher
 from wholestore.device.cuda import CudaRuntime
-from wholestore.device.prefetch import Prefetcher
 
 _BUILT = Path(__file__).parents[2] / "build/emulator/cpp/tests/libwholestore_emulated.so"
 LIBRARY = Path(os.environ.get("WHOLESTORE_EMULATOR", _BUILT))

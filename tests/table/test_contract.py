@@ -14,8 +14,8 @@ from support.dict_shards import InDicts
 from support.quantized import round_trip
 from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_ids, random_rows
+from wholestore.comm.hosts import Peer
 from wholestore.comm.job import Job
-from wholestore.comm.topology import Peer
 from wholestore.sharing.server import Server
 
 ROWS = 60

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 import wholestore as ws
 from support.values import assert_same, random_bits
-from wholestore.loading.schedule import Schedule
+from wholestore.loading.epochs import Schedule
 from wholestore.memory.layout import plan_layout
 from wholestore.memory.partition import Partition
 

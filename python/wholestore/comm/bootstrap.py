@@ -9,11 +9,16 @@ import torch.distributed as dist
 from wholestore.checks import MAX_RANKS, whole_number
 from wholestore.comm.channel import Channel
 from wholestore.comm.groups import Groups, order_nccl_launches
-from wholestore.comm.handshake import fresh_store, share_through_store
+from wholestore.comm.hosts import Hosts, Peer, host_identity
 from wholestore.comm.job import Job
-from wholestore.comm.launchers import Meeting, find_launcher, launchers_meeting
 from wholestore.comm.lifecycle import forget_closed_splits
-from wholestore.comm.topology import Hosts, Peer, host_identity
+from wholestore.comm.rendezvous import (
+    Meeting,
+    find_launcher,
+    fresh_store,
+    launchers_meeting,
+    share_through_store,
+)
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime

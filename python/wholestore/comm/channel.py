@@ -10,21 +10,19 @@ import torch.distributed as dist
 from wholestore.bindings.mailbox import create as create_mailbox
 from wholestore.bindings.section import Section
 from wholestore.comm.control import Control, OneHost, OneRank
-from wholestore.comm.descriptors import DescriptorListener, send_descriptor
-from wholestore.comm.handshake import share_through_store
+from wholestore.comm.deadlines import Waits
+from wholestore.comm.descriptor_sockets import DescriptorListener, send_descriptor
+from wholestore.comm.hosts import Hosts
 from wholestore.comm.listener import Address, Listener
-from wholestore.comm.mailbox import Mailbox
+from wholestore.comm.mailbox import HostMailbox
 from wholestore.comm.many_hosts import ManyHosts
-from wholestore.comm.payload import Transport
-from wholestore.comm.remote_attendance import RemoteAttendance
-from wholestore.comm.roll_call import RollCall
+from wholestore.comm.rendezvous import share_through_store
+from wholestore.comm.roll_call import RemoteAttendance, RollCall
 from wholestore.comm.speakers import Speakers
-from wholestore.comm.topology import Hosts
-from wholestore.comm.transport import BetweenHosts, OwnCopy
-from wholestore.comm.waits import Waits
+from wholestore.comm.transport import BetweenHosts, OwnCopy, Transport
 from wholestore.errors import CommunicationError
 
-Part = TypeVar("Part", Listener, Mailbox, Speakers, BetweenHosts)
+Closable = TypeVar("Closable", Listener, HostMailbox, Speakers, BetweenHosts)
 
 _SPIN_SECONDS = 300e-6  # about what ranks that do like work differ by
 
@@ -99,7 +97,7 @@ class Channel:
             descriptor = self._mailbox_descriptor(store, listener, listeners)
         # A rank that spins on a shared core only keeps the awaited one from running.
         spins &= len(hosts.neighbours) <= len({c for r in hosts.neighbours for c in cores[r]})
-        mailbox = self._closed_with(Mailbox(waits, descriptor, hosts, _SPIN_SECONDS * spins))
+        mailbox = self._closed_with(HostMailbox(waits, descriptor, hosts, _SPIN_SECONDS * spins))
         if not ports:
             waits.roll = RollCall([mailbox])
             self.control, self.transport = OneHost(mailbox, self.rank), mailbox
@@ -115,7 +113,7 @@ class Channel:
         self.control = ManyHosts(mailbox, hosts, speakers)
         self.transport = self._closed_with(BetweenHosts(waits, store, self.rank, self.size))
 
-    def _closed_with(self, part: Part) -> Part:
+    def _closed_with(self, part: Closable) -> Closable:
         return self._teardown.enter_context(closing(part))
 
     def _mailbox_descriptor(

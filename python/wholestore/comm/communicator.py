@@ -1,9 +1,11 @@
 """`init`, `finalize` and the communicator that lives between them."""
 
 import atexit
+import functools
 import os
 import sys
-from typing import Any, Self, overload
+from collections.abc import Callable
+from typing import Any, Self, cast, overload
 
 import torch
 import torch.distributed as dist
@@ -13,10 +15,10 @@ from wholestore.checks import seconds
 from wholestore.comm import lifecycle
 from wholestore.comm.bootstrap import split_job, start_job
 from wholestore.comm.job import Job
-from wholestore.comm.launchers import Meeting
+from wholestore.comm.rendezvous import Meeting
 from wholestore.device.select import Device, select_runtime
 from wholestore.errors import ClosedError, Explaining, InvalidTypeError, InvalidValueError
-from wholestore.tracing import traced
+from wholestore.tracing import Arguments, Result, traced
 
 
 class Communicator:
@@ -260,3 +262,19 @@ def _forget_in_child() -> None:
 
 _inherited: list[Communicator | None] = []
 os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def collective(
+    operation: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Traces a function whose first argument is `comm`, and runs it in that job's section."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def call(comm: Any, *arguments: Any, **options: Any) -> Result:
+            with job_of(comm, operation).section(operation):
+                return function(comm, *arguments, **options)
+
+        return traced(operation)(cast("Callable[Arguments, Result]", call))
+
+    return decorate

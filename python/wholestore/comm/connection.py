@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from wholestore.comm.channel import Channel
-from wholestore.comm.payload import Payload, Transport
-from wholestore.comm.transport import DeviceGroup, OwnCopy, ThroughHost
+from wholestore.comm.transport import DeviceGroup, OwnCopy, Payload, ThroughHost, Transport
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime

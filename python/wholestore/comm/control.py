@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from wholestore.bindings.ballots import encode_ballot, tally_ballots
-from wholestore.comm.mailbox import Mailbox
+from wholestore.comm.mailbox import HostMailbox
 
 
 class Ballot(NamedTuple):
@@ -39,7 +39,7 @@ class OneRank:
 
 
 class OneHost:
-    def __init__(self, mailbox: Mailbox, rank: int) -> None:
+    def __init__(self, mailbox: HostMailbox, rank: int) -> None:
         self._mailbox, self._rank = mailbox, rank
 
     def vote(self, operation: str, ballot: Ballot, timeout: float | None) -> Tally | None:

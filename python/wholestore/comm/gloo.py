@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from wholestore.comm.waits import Waits
+from wholestore.comm.deadlines import Waits
 from wholestore.errors import CommunicationError
 
 _UNUSED_TAG = 2**20 + 7

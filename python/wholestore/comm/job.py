@@ -15,22 +15,22 @@ from wholestore.comm.background import Background
 from wholestore.comm.channel import Channel
 from wholestore.comm.connection import Connection
 from wholestore.comm.groups import Groups
-from wholestore.comm.payload import Transport
+from wholestore.comm.hosts import Hosts, Peer
 from wholestore.comm.saver import Saver
-from wholestore.comm.topology import Hosts, Peer
+from wholestore.comm.transport import Transport
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.select import cpu_runtime
 from wholestore.errors import Explaining
 
 
-class Held(Protocol):
+class OpenTable(Protocol):
     def close(self) -> None: ...
     def leave_to_parent(self) -> None: ...
     def memory_in_use(self) -> list[Callable[[], object]]: ...
 
 
-class Pending(Protocol):
+class UnusedGradients(Protocol):
     def forget(self) -> None: ...
 
 
@@ -52,8 +52,8 @@ class Job:
         self.background = Background(channel, runtime, groups, store)
         self.key_lock = Section()  # held from finding a key's slot to using it
         self.saver, self._callers = Saver(channel), channel
-        self.tables: weakref.WeakSet[Held] = weakref.WeakSet()
-        self.gradients: weakref.WeakSet[Pending] = weakref.WeakSet()
+        self.tables: weakref.WeakSet[OpenTable] = weakref.WeakSet()
+        self.gradients: weakref.WeakSet[UnusedGradients] = weakref.WeakSet()
         self.splits: dict[str, tuple[Job, list[int]]] = {}  # each with its ranks here
         # The same on every rank, so they name things.
         self.tables_made = self.splits_made = self.last_reconnection = self.users_barriers = 0

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 from wholestore.bindings import mailbox as native
 from wholestore.bindings.mailbox import State
-from wholestore.comm.payload import Payload
-from wholestore.comm.topology import Hosts
-from wholestore.comm.waits import Waits
+from wholestore.comm.deadlines import Waits
+from wholestore.comm.hosts import Hosts
+from wholestore.comm.transport import Payload
 
 
-class Mailbox:
+class HostMailbox:
     """It takes over the descriptor. A wait spins for `spin` seconds, and then sleeps."""
 
     def __init__(self, waits: Waits, descriptor: int, hosts: Hosts, spin: float) -> None:

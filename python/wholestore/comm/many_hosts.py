@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from wholestore.comm.control import Ballot, Tally
-from wholestore.comm.mailbox import Mailbox
+from wholestore.comm.hosts import Hosts
+from wholestore.comm.mailbox import HostMailbox
 from wholestore.comm.speakers import Speakers
-from wholestore.comm.topology import Hosts
 
 _DISSENT = b""  # in place of a message or a result, once any two ballots have differed
 
@@ -16,7 +16,7 @@ _DISSENT = b""  # in place of a message or a result, once any two ballots have d
 class ManyHosts:
     """`speakers` is given to the ranks that speak."""
 
-    def __init__(self, mailbox: Mailbox, hosts: Hosts, speakers: Speakers | None) -> None:
+    def __init__(self, mailbox: HostMailbox, hosts: Hosts, speakers: Speakers | None) -> None:
         self._mailbox, self._hosts, self._speakers = mailbox, hosts, speakers
         self._bruck = None if speakers is None else _Bruck(speakers, hosts)
 

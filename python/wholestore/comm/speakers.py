@@ -10,8 +10,8 @@ import struct
 import time
 from collections.abc import Sequence
 
+from wholestore.comm.deadlines import Waits
 from wholestore.comm.listener import Address, Listener
-from wholestore.comm.waits import Waits
 from wholestore.errors import CommunicationError
 
 _LENGTH = struct.Struct("q")

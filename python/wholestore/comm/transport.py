@@ -1,21 +1,47 @@
-"""The transports besides the mailbox: between GPUs, between hosts, and from a GPU by its host."""
+"""How payload moves once the ranks have voted on its size. The mailbox is a transport too."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 
 from wholestore._torch import in_one_launch
+from wholestore.comm.deadlines import Waits
 from wholestore.comm.gloo import GlooGroup
-from wholestore.comm.payload import Payload, Transport
-from wholestore.comm.waits import Waits
 from wholestore.device.cuda import CudaRuntime
+from wholestore.device.host import as_bytes
 
 _ALIGNMENT = 16
+
+
+class Payload(NamedTuple):
+    """An all-to-all between the leading rows of two contiguous tensors, of any dtype."""
+
+    sent: torch.Tensor
+    sent_rows: Sequence[int]  # for each rank
+    received: torch.Tensor
+    received_rows: Sequence[int]
+    row_bytes: int
+
+    def in_bytes(self) -> "Payload":
+        sent = [rows * self.row_bytes for rows in self.sent_rows]
+        received = [rows * self.row_bytes for rows in self.received_rows]
+        return Payload(
+            as_bytes(self.sent)[: sum(sent)],
+            sent,
+            as_bytes(self.received)[: sum(received)],
+            received,
+            1,
+        )
+
+
+class Transport(Protocol):
+    def start(self, operation: str, payloads: Sequence[Payload]) -> Callable[[], object]:
+        """Every rank calls. Returns what waits until this rank's part has arrived."""
 
 
 class OwnCopy:

@@ -1,15 +1,27 @@
 """A rank that works on the CPU."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from wholestore.bindings.backend import Backend
 from wholestore.device.host import CPU, copy_into, host_empty
-from wholestore.device.prefetch import Prefetcher
+
+Result = TypeVar("Result")
+
+
+class Prefetcher:
+    """Runs work ahead of the caller, from any thread. It sees the caller's writes up to now."""
+
+    def __call__(
+        self, work: Callable[[], Result], parts: Callable[[Result], Iterable[object]]
+    ) -> Callable[[], Result]:
+        """Returns what hands the result, with the tensors among its `parts`, to the caller."""
+        result = work()
+        return lambda: result
 
 
 class Runtime:

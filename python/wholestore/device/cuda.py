@@ -2,7 +2,9 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,9 @@ import torch
 from wholestore import _torch, bindings
 from wholestore.bindings.backend import Gpu
 from wholestore.bindings.memory import Borrowed, Memory
-from wholestore.device.cpu import Runtime
-from wholestore.device.graphs import follow_captures
+from wholestore.device.cpu import Prefetcher, Result, Runtime
+from wholestore.device.cuda_graphs import follow_captures
 from wholestore.device.host import copy_into, export, typed
-from wholestore.device.prefetch import Prefetcher, StreamPrefetcher, in_order_with
-from wholestore.device.retained import RetainedMemory
 from wholestore.device.rmm import rmm_buffer, torch_uses_rmm
 from wholestore.errors import BackendError, InvalidValueError
 
@@ -158,3 +158,68 @@ class CudaRuntime(Runtime):
     def release_dropped(self) -> None:
         if not self.capturing():
             self._retained.release_dropped(self.backend.synchronize)
+
+
+class RetainedMemory:
+    """Memory that a GPU may still be using after its last tensor has died.
+
+    Freeing it then could pull it from under a running kernel, or wait for the GPU in the middle of
+    a graph capture. So it is held here until a call that may wait.
+    """
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Sequence[Memory], object]] = []
+        self._lock = threading.Lock()
+
+    def add(self, memories: Sequence[Memory], companions: object) -> None:
+        """`companions` lives as long as the memory does."""
+        with self._lock:
+            self._entries.append((memories, companions))
+
+    def release_dropped(self, wait_for_gpu: Callable[[], None]) -> None:
+        with self._lock:
+            used = [entry for entry in self._entries if any(m.exported for m in entry[0])]
+            if len(used) < len(self._entries):
+                wait_for_gpu()
+                self._entries = used
+
+
+class StreamPrefetcher(Prefetcher):
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+
+    def __call__(
+        self, work: Callable[[], Result], parts: Callable[[Result], Iterable[object]]
+    ) -> Callable[[], Result]:
+        with torch.cuda.stream(self._stream):
+            result = work()
+        done = self._stream.record_event()
+
+        def hand_over() -> Result:
+            user = torch.cuda.current_stream(self._stream.device)
+            user.wait_event(done)
+            for part in parts(result):
+                if isinstance(part, torch.Tensor) and part.is_cuda:
+                    part.record_stream(user)
+            return result
+
+        return hand_over
+
+
+@contextmanager
+def in_order_with(stream: torch.cuda.Stream) -> Iterator[None]:
+    """Gives the block's work a place in the order of both `stream` and the current one.
+
+    Waits alone would not do, since another thread may add to `stream` between two of them.
+    """
+    current = torch.cuda.current_stream(stream.device)
+    if current == stream or torch.cuda.is_current_stream_capturing():
+        yield
+        return
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)

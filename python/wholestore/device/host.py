@@ -1,8 +1,11 @@
-"""Host temporaries, from recycled buffers."""
+"""Host temporaries from recycled buffers, and copies into them."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
+import numpy as np
 import torch
 
 from wholestore.bindings import memory
@@ -16,6 +19,8 @@ _SMALLEST_CHECKED = 32 * 2**20
 _MOST_IDLE = 4 * 2**30  # for one rank
 _IDLE_SHARE = 1 / 8  # of a host's memory, for all its ranks
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
+_PINNED_BYTES = 16 * 2**20
+_PINNED_BUFFERS = 6  # one thread's memcpy is several times slower than the link
 
 
 def host_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -75,4 +80,30 @@ def copy_into(
     if plain is None:
         return target.copy_(source, non_blocking)
     target.view(plain).copy_(source.view(plain), non_blocking)
+    return target
+
+
+def to_host(tensor: torch.Tensor, target: torch.Tensor | None = None) -> torch.Tensor:
+    """A contiguous copy, in `target` if that is given.
+
+    A GPU fills a few pinned buffers in turn, and threads empty them meanwhile. Pinning the whole
+    copy would take longer than making it, and torch would keep that memory for good.
+    """
+    target = host_empty(tensor.shape, tensor.dtype) if target is None else target
+    if not (tensor.is_cuda and tensor.is_contiguous() and tensor.numel()):
+        return copy_into(target, tensor)
+    stream, size = torch.cuda.current_stream(tensor.device), min(tensor.nbytes, _PINNED_BYTES)
+    emptying: deque[tuple[torch.Tensor, Future[None]]] = deque()
+    with ThreadPoolExecutor(_PINNED_BUFFERS, "wholestore") as threads:
+        for source, part in zip(*(as_bytes(t).split(size) for t in (tensor, target)), strict=True):
+            if len(emptying) < _PINNED_BUFFERS:
+                buffer = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=True)
+            else:
+                buffer, emptied = emptying.popleft()
+                emptied.result()
+            filled = buffer[: len(source)].copy_(source, non_blocking=True)
+            stream.synchronize()
+            emptying.append((buffer, threads.submit(np.copyto, part.numpy(), filled.numpy())))
+    for _, emptied in emptying:
+        emptied.result()
     return target

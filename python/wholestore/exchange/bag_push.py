@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.bags import BagOwners, BagRoute, BagTransfer
 from wholestore.exchange.push import EVERY_ID_WINS, BagRows, Gradients, Grouped, Push

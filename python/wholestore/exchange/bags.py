@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.inbox import Inbox
 from wholestore.exchange.meter import StackMeter

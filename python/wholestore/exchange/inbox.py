@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.route import Route
 from wholestore.memory.row_format import RowFormat

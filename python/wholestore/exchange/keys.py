@@ -8,7 +8,7 @@ import torch
 
 from wholestore.bindings.keys import Numbering
 from wholestore.comm.job import Job
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from wholestore.bindings.optimizer import GradientGroups
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.exchange.inbox import Inbox, open_inboxes
 from wholestore.exchange.owners import Owners

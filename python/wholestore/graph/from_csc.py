@@ -21,7 +21,7 @@ from wholestore.table.front.whole_tensor import WholeTensor
 OPERATION = "Graph.from_csc"
 
 # A slice of a table is a gather, and may be collective.
-Column = torch.Tensor | WholeTensor
+ArrayOrTable = torch.Tensor | WholeTensor
 
 
 def copy_csc(
@@ -89,7 +89,7 @@ def copy_csc(
     return csc
 
 
-def _ids(name: str, given: ArrayLike) -> Column:
+def _ids(name: str, given: ArrayLike) -> ArrayOrTable:
     column = given if isinstance(given, WholeTensor) else check_ids(given, name)
     if column.dtype not in (torch.int32, torch.int64):
         raise InvalidTypeError(f"{name} must be int32 or int64, not {column.dtype}")
@@ -113,7 +113,7 @@ def _check_offsets(bounds: torch.Tensor, first: int, nodes: int, edges: int) -> 
 def _copy_edges(
     job: Job,
     edge_rows: Partition,
-    column: Column,
+    column: ArrayOrTable,
     table: WholeTensor,
     checked: Callable[[torch.Tensor, int], torch.Tensor],
 ) -> None:

@@ -10,9 +10,8 @@ import torch
 from wholestore.checks import MAX_EDGE_TYPES
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.graph.assemble import Given, Options, assemble
-from wholestore.graph.front import GraphFront
-from wholestore.graph.graph import Graph
+from wholestore.graph.from_edges import BuildOptions, GraphArrays, assemble
+from wholestore.graph.graph import Graph, GraphFront
 from wholestore.graph.topology import EdgeType, is_edge_type, reverse_names
 from wholestore.table.front.arguments import ArrayLike
 from wholestore.table.front.whole_tensor import WholeTensor
@@ -64,7 +63,10 @@ class HeteroGraph(GraphFront):
             InvalidValueError: A dict names an unknown type, an array has the wrong length, or a
                 type has `edge_time` and its reverse has none.
         """
-        operation, options = "HeteroGraph.from_edges", Options(True, memory_type, memory_location)
+        operation, options = (
+            "HeteroGraph.from_edges",
+            BuildOptions(True, memory_type, memory_location),
+        )
         read = functools.partial(_read, edges, num_nodes, weight, edge_time, node_time)
         return cls(assemble(job_of(comm, operation), operation, read, options))
 
@@ -92,7 +94,7 @@ class HeteroGraph(GraphFront):
             comm, num_nodes, memory_type, memory_location: As for `from_edges`.
         """
         operation = "HeteroGraph.from_local_edges"
-        options = Options(False, memory_type, memory_location)
+        options = BuildOptions(False, memory_type, memory_location)
         read = functools.partial(_read, edges, num_nodes, weight, edge_time, node_time)
         return cls(assemble(job_of(comm, operation), operation, read, options))
 
@@ -202,8 +204,8 @@ class HeteroGraph(GraphFront):
 AnyGraph = Graph | HeteroGraph
 
 
-def _read(edges: Any, *others: Any) -> Given:
-    given = Given(edges, *({} if value is None else value for value in others))
+def _read(edges: Any, *others: Any) -> GraphArrays:
+    given = GraphArrays(edges, *({} if value is None else value for value in others))
     for name, value in given._asdict().items():
         if not isinstance(value, Mapping):
             raise InvalidTypeError(f"{name} must be a dict by type, not {type(value).__name__}")

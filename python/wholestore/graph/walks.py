@@ -6,12 +6,11 @@ import torch
 
 from wholestore.bindings.sampling import WALKER_WORDS, Walks
 from wholestore.checks import MAX_IDS, seed_bits, whole_number
-from wholestore.comm.rounds import Parcel, Rounds
+from wholestore.comm.transfer_chain import Parcel, TransferChain
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.graph.csc import Csc, check_nodes
+from wholestore.graph.csc import Csc, EdgeTables, check_nodes
 from wholestore.graph.edge_list import check_vector
-from wholestore.graph.edge_tables import EdgeTables
 from wholestore.table.front.arguments import ArrayLike, as_ids
 from wholestore.tracing import traced
 
@@ -29,7 +28,9 @@ def random_walks(
         with Explaining(_OPERATION):
             tables = EdgeTables(csc)
         runtime, exchanges = tables.offsets.runtime, tables.offsets.exchanges
-        with Rounds(csc.job, _OPERATION, {}) if exchanges else Explaining(_OPERATION) as rounds:
+        with (
+            TransferChain(csc.job, _OPERATION, {}) if exchanges else Explaining(_OPERATION) as chain
+        ):
             ids = runtime.upload(as_ids(starts, runtime, "starts"), torch.int64)
             check_vector("starts", ids.shape)
             check_nodes("starts", ids, csc.nodes)
@@ -40,10 +41,10 @@ def random_walks(
             )
             walks = Walks(tables.own() if exchanges else tables.whole(), *law, bits)
             out = runtime.empty((len(ids), length + 1), torch.int64)
-            if rounds is None:
+            if chain is None:
                 walks.run(runtime.backend, ids, out)
             else:
-                _walk_at_owners(csc, rounds, f"{tables.offsets.name}, {law}", walks, ids, out)
+                _walk_at_owners(csc, chain, f"{tables.offsets.name}, {law}", walks, ids, out)
     runtime.hand_back(starts)
     return out
 
@@ -59,7 +60,12 @@ def _bias(name: str, value: float) -> float:
 
 
 def _walk_at_owners(
-    csc: Csc, rounds: Rounds, signature: str, walks: Walks, starts: torch.Tensor, out: torch.Tensor
+    csc: Csc,
+    chain: TransferChain,
+    signature: str,
+    walks: Walks,
+    starts: torch.Tensor,
+    out: torch.Tensor,
 ) -> None:
     """In each round, a walker goes to the owner of the node that it needs, and comes back."""
     runtime, ranks, length = csc.runtime, csc.job.size, out.shape[1] - 1
@@ -75,8 +81,8 @@ def _walk_at_owners(
         counts = torch.bincount(owners, minlength=ranks + 1).tolist()[:ranks]
         order = owners.argsort(stable=True)[: sum(counts)]
         rows, sent = rows[order], Parcel(walkers[order], counts)
-        ((guests, hosted),), most = rounds.transfer(signature, sent, number=len(rows))
+        ((guests, hosted),), most = chain.transfer(signature, sent, number=len(rows))
         if most == 0:
             return
         walks.advance(runtime.backend, guests)
-        ((walkers, _),), _ = rounds.transfer("walkers", Parcel(guests, hosted, len(rows)))
+        ((walkers, _),), _ = chain.transfer("walkers", Parcel(guests, hosted, len(rows)))

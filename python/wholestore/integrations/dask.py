@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from wholestore.checks import seconds
 from wholestore.comm.communicator import init_at
-from wholestore.comm.launchers import LOOPBACK, Meeting, serve_store
-from wholestore.comm.topology import host_identity
+from wholestore.comm.hosts import host_identity
+from wholestore.comm.rendezvous import LOOPBACK, Meeting, serve_store
 from wholestore.device.select import Device, why_no_cuda
 from wholestore.errors import CommunicationError, Explaining, InvalidValueError
 from wholestore.launching.launch import check_function

@@ -21,7 +21,7 @@ from typing import Any, Self
 import cloudpickle
 import torch.distributed as dist
 
-from wholestore.comm.launchers import LOOPBACK, serve_store
+from wholestore.comm.rendezvous import LOOPBACK, serve_store
 from wholestore.comm.stop_request import hold_signals, take_held_signals
 from wholestore.errors import CommunicationError, DeadlineError, Explaining, explained
 from wholestore.launching.output import Output

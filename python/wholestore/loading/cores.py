@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 
 _GPU_RANK_CORES = 2  # one launches kernels, and one prefetches
 

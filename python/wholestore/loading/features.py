@@ -14,7 +14,7 @@ from wholestore.nn.feature_modules import FeatureModules
 from wholestore.nn.lookups.bag_arguments import single_ids
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
 from wholestore.sampling.batch import Batch
-from wholestore.sampling.batches import BatchMaker
+from wholestore.sampling.batch_maker import BatchMaker
 from wholestore.table.front.prefetch import prefetch_rows
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
 from wholestore.table.gather import gather_together

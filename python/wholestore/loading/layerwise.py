@@ -1,8 +1,9 @@
 """Exact outputs for every node, one layer at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,10 +11,9 @@ import torch
 from wholestore._torch import without_grad
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import Topology
-from wholestore.loading.eval_mode import evaluating
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.memory.partition import Partition
 from wholestore.memory.row_format import RowFormat
@@ -26,6 +26,7 @@ from wholestore.table.front.whole_tensor import WholeTensor
 OPERATION = "infer_layerwise"
 
 Layer = Callable[..., Any]
+_DEPTH = 4  # as in a partial of a function that uses a list of modules
 
 
 @without_grad
@@ -93,7 +94,7 @@ def infer_layerwise(
                 activation(out) if activation and out is not None and depth < len(layers) else out
             )
 
-        with ExitStack() as spent, evaluating([*layers, activation]):
+        with ExitStack() as spent, _evaluating([*layers, activation]):
             for table in tables.values() if depth > 1 else ():
                 spent.callback(table.close)
             tables = _outputs(topology, sampler, tables, compute, batch_size)
@@ -155,3 +156,45 @@ def _arguments(batch: Batch) -> tuple[Any, Any]:
         return (x, x[: block.num_targets]), block.edge_index
     edges = {kind: e for kind, e in block.edge_index.items() if kind[0] in x and kind[2] in x}
     return {(s, r, t): (x[s], x[t][: block.num_targets[t]]) for s, r, t in edges}, edges
+
+
+@contextmanager
+def _evaluating(callables: Iterable[object]) -> Iterator[None]:
+    """Puts the modules behind the callables in `eval()` mode, and then each in its own again."""
+    roots = list(dict.fromkeys(_modules_behind(callables, _DEPTH)))
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    try:
+        for root in roots:
+            root.eval()
+        yield
+    finally:
+        # Parents come before their children, whose modes they overwrite.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+def _modules_behind(values: Iterable[object], depth: int) -> Iterator[torch.nn.Module]:
+    for value in values:
+        if isinstance(value, torch.nn.Module):
+            yield value
+        elif depth:
+            yield from _modules_behind(_used_by(value), depth - 1)
+
+
+def _used_by(value: object) -> Iterable[object]:
+    if isinstance(value, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if inspect.ismethod(value):
+        return value.__self__, value.__func__
+    if inspect.isfunction(value):
+        used = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # the variable has no value yet
+                used.append(cell.cell_contents)
+        return *used, *map(value.__globals__.get, value.__code__.co_names)
+    if isinstance(value, list | tuple | dict):
+        return filter(callable, value.values() if isinstance(value, dict) else value)
+    if inspect.ismodule(value) or inspect.isclass(value):
+        return ()
+    return filter(callable, getattr(value, "__dict__", {}).values())

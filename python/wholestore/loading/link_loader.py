@@ -4,21 +4,23 @@ from typing import Any
 
 import torch
 
-from wholestore.checks import MAX_NEGATIVES, whole_number
+from wholestore.checks import MAX_NEGATIVES, one_of, whole_number
 from wholestore.device.select import cpu_runtime
-from wholestore.errors import InvalidValueError
+from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.graph.csc import check_nodes
+from wholestore.graph.topology import Topology, is_edge_type
 from wholestore.loading.balance import Balance
 from wholestore.loading.features import Features
-from wholestore.loading.link_inputs import check_edges, check_exclude, check_labels
-from wholestore.loading.loader import Loader, Options, Part, Rows
+from wholestore.loading.loader import BatchInputs, InputColumn, Loader, LoaderOptions
 from wholestore.loading.negatives import NegativeDraws, Negatives
 from wholestore.sampling.arguments import check_seed_times
-from wholestore.sampling.batches import Seeds
+from wholestore.sampling.batch_maker import Seeds
 from wholestore.sampling.engine import Engine
 from wholestore.sampling.exclusion import Hidden
-from wholestore.sampling.picks import append_new
+from wholestore.sampling.native_steps import append_new
 from wholestore.sampling.sampler import Sampler
-from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.arguments import ArrayLike, as_tensor, check_ids
+from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 _PAIR_FIELDS = ("edge_label_index", "edge_label")
 _TRIPLET_FIELDS = ("src_index", "dst_pos_index", "dst_neg_index")
@@ -82,14 +84,14 @@ class LinkLoader(Loader):
         self._counted = not isinstance(negatives, Negatives)
         self._triplets = isinstance(negatives, Negatives) and negatives.mode == "triplet"
 
-        def check_inputs() -> tuple[dict[str, Rows], str]:
+        def check_inputs() -> tuple[dict[str, InputColumn], str]:
             topology, plan = self._maker.topology, self._maker.plan
-            self._edge_type, rows = check_edges(topology, edges)
+            self._edge_type, rows = _check_edges(topology, edges)
             columns = {"edges": rows}
             if labels is not None and self._triplets:
                 raise InvalidValueError("triplets have no labels; use mode='binary'")
             if labels is not None:
-                columns["labels"] = check_labels(labels, len(rows))
+                columns["labels"] = _check_labels(labels, len(rows))
             if seed_time is not None:
                 columns["seed_time"] = check_seed_times(plan, seed_time, len(rows)).cpu()
             elif plan.temporal:
@@ -99,20 +101,20 @@ class LinkLoader(Loader):
                 given = Negatives(whole_number("negatives", given, 0, MAX_NEGATIVES))
             timed, self._amount = seed_time is not None, given.amount
             self._negatives = NegativeDraws(topology, self._edge_type, given, timed, self._counted)
-            self._hidden_types = check_exclude(topology, self._edge_type, exclude)
+            self._hidden_types = _check_exclude(topology, self._edge_type, exclude)
             self._hides, self._replaces = bool(exclude), exclude == "auto"
             kinds = self._edge_type, given.mode, bool(given.filtered), self._counted
             return columns, f", negatives={given.amount}, exclude={exclude}, {kinds}"
 
         order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch, balance
-        options = Options(*order, features, seed_features, edge_features)
+        options = LoaderOptions(*order, features, seed_features, edge_features)
         fields = _TRIPLET_FIELDS if self._triplets else _PAIR_FIELDS
         super().__init__("LinkLoader", sampler, options, check_inputs, fields)
 
     def _read_times(self) -> None:
         self._negatives.read_times()
 
-    def _hidden(self, whole: Part) -> dict[int, Hidden]:
+    def _hidden(self, whole: BatchInputs) -> dict[int, Hidden]:
         """The whole global batch's, so that a sample does not depend on how that is split."""
         hidden: dict[int, torch.Tensor] = {}
         timed = self._replaces and "seed_time" in whole.rows
@@ -125,7 +127,9 @@ class LinkLoader(Loader):
             hidden[kind] = torch.cat([hidden[kind], rows], 1) if kind in hidden else rows
         return {kind: Hidden(rows, self._replaces) for kind, rows in hidden.items()}
 
-    def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+    def _ends(
+        self, engine: Engine, part: BatchInputs
+    ) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         _, source, target, _ = self._maker.topology.edges[self._edge_type]
         sources, targets = part.rows["edges"].T.long()
         times = part.rows["seed_time"].long() if "seed_time" in part.rows else None
@@ -140,7 +144,7 @@ class LinkLoader(Loader):
             return [(source, sources.contiguous(), own), target_ends]
         return [(source, torch.cat([sources, more_sources]), inputs), target_ends]
 
-    def _seeds(self, engine: Engine, part: Part) -> tuple[dict[int, Seeds], dict[str, Any]]:
+    def _seeds(self, engine: Engine, part: BatchInputs) -> tuple[dict[int, Seeds], dict[str, Any]]:
         ends, count = self._ends(engine, part), len(part.positions)
         times = part.rows["seed_time"].long() if "seed_time" in part.rows else None
         seeds: dict[int, Seeds] = {}
@@ -183,3 +187,54 @@ class LinkLoader(Loader):
         else:  # sorted, as in PyG
             ids, places = ids.unique(return_inverse=True)
         return Seeds(ids), places
+
+
+def _check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, InputColumn]:
+    """Their type, and a row for each."""
+    kind = 0
+    if isinstance(edges, tuple) and len(edges) == 2 and is_edge_type(edges[0]):
+        kind, edges = topology.edge_type(edges[0]), edges[1]
+    elif topology.typed:
+        raise InvalidTypeError(f"edges needs an edge type, as in ({topology.edges[0].name}, edges)")
+    if isinstance(edges, WholeTensor):
+        if edges.dtype not in (torch.int32, torch.int64) or edges.shape[1:] != (2,):
+            raise InvalidTypeError(
+                f"a table of edges has rows of two int32 or int64, unlike {edges}"
+            )
+        rows: InputColumn = edges
+        ids = read_local(edges).T
+    else:
+        if isinstance(edges, list | tuple) and len(edges) == 2 and hasattr(edges[0], "shape"):
+            edges = torch.stack([check_ids(ends, "edges").cpu() for ends in edges])
+        ids = check_ids(edges, "edges").cpu()
+        if ids.dim() != 2 or len(ids) != 2:
+            raise InvalidValueError(f"edges must have the shape (2, edges), not {tuple(ids.shape)}")
+        rows = ids.T
+    for ends, node_type in zip(ids, topology.edges[kind][1:3], strict=True):
+        check_nodes("edges", ends, topology.nodes[node_type].size)
+    return kind, rows
+
+
+def _check_exclude(
+    topology: Topology, edge_type: int, exclude: str | None
+) -> list[tuple[int, bool]]:
+    """The types to hide the edges from, and whether turned round."""
+    if not exclude or one_of("exclude", exclude, ("auto", "self", "reverse")) == "self":
+        return [(edge_type, False)] if exclude else []
+    if exclude == "auto":
+        return topology.with_reverses(edge_type)
+    if (reverse := topology.reverse_of(edge_type)) is None:
+        raise InvalidValueError(
+            f"{topology.edges[edge_type].name} has no reverse type; name one rev_..., or pass "
+            "exclude='auto'"
+        )
+    return [(edge_type, False), (reverse, True)]
+
+
+def _check_labels(labels: ArrayLike, edges: int) -> InputColumn:
+    rows = labels if isinstance(labels, WholeTensor) else as_tensor("labels", labels).cpu()
+    if rows.shape[:1] != (edges,):
+        raise InvalidValueError(
+            f"labels must have a row for each of {edges} edges, not the shape {tuple(rows.shape)}"
+        )
+    return rows

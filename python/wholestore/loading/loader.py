@@ -19,27 +19,26 @@ from wholestore.errors import Explaining, InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.edge_list import check_vector
 from wholestore.loading.balance import Balance, Balancer, Split, check_balance
-from wholestore.loading.epoch_check import EpochCheck
+from wholestore.loading.epochs import EpochCheck, Schedule
 from wholestore.loading.features import Features, FeatureSet, Versions
 from wholestore.loading.prefetch import can_prefetch, prefetched
-from wholestore.loading.schedule import Schedule
 from wholestore.loading.stopwatch import WatchedWeight
 from wholestore.sampling.arguments import choose_seed
 from wholestore.sampling.batch import Batch, tensors_of
-from wholestore.sampling.batches import Seeds
+from wholestore.sampling.batch_maker import Seeds
 from wholestore.sampling.engine import Engine
+from wholestore.sampling.engine_types import RandomState
 from wholestore.sampling.exclusion import Hidden
-from wholestore.sampling.plan import RandomState
 from wholestore.sampling.sampler import Sampler, maker_of
-from wholestore.sampling.work import estimate_work
+from wholestore.sampling.work_estimate import estimate_work
 from wholestore.table.front.arguments import ArrayLike, check_ids
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.tracing import traced
 
-Rows = torch.Tensor | WholeTensor
+InputColumn = torch.Tensor | WholeTensor
 
 
-class Part(NamedTuple):
+class BatchInputs(NamedTuple):
     """Consecutive inputs of a global batch. They stay on the host, which spares a GPU waits."""
 
     epoch: int
@@ -47,19 +46,19 @@ class Part(NamedTuple):
     positions: torch.Tensor  # in the input
     rows: dict[str, torch.Tensor]  # of each column
 
-    def narrowed(self, first: int, count: int) -> "Part":
+    def narrowed(self, first: int, count: int) -> "BatchInputs":
         span = slice(first - self.first, first - self.first + count)
         rows = {name: column[span] for name, column in self.rows.items()}
-        return Part(self.epoch, first, self.positions[span], rows)
+        return BatchInputs(self.epoch, first, self.positions[span], rows)
 
 
 class _Loaded(NamedTuple):
     batch: Batch
-    inputs: Part  # all that it depends on
+    inputs: BatchInputs  # all that it depends on
 
 
 @dataclass(frozen=True)
-class Options:
+class LoaderOptions:
     batch_size: int
     global_batch_size: int | None
     shuffle: bool
@@ -85,8 +84,8 @@ class Loader:
         self,
         operation: str,
         sampler: Sampler,
-        options: Options,
-        check_inputs: Callable[[], tuple[dict[str, Rows], str]],
+        options: LoaderOptions,
+        check_inputs: Callable[[], tuple[dict[str, InputColumn], str]],
         fields: tuple[str, ...] = (),
     ) -> None:
         """Collective. `check_inputs` gives columns with a row for each input, and a signature.
@@ -103,8 +102,8 @@ class Loader:
 
     def _set_up(
         self,
-        options: Options,
-        check_inputs: Callable[[], tuple[dict[str, Rows], str]],
+        options: LoaderOptions,
+        check_inputs: Callable[[], tuple[dict[str, InputColumn], str]],
         fields: tuple[str, ...],
     ) -> None:
         operation = self._operation
@@ -209,15 +208,17 @@ class Loader:
         """Collective if the graph is. Reads the node times that every batch will need."""
         raise NotImplementedError
 
-    def _seeds(self, engine: Engine, part: Part) -> tuple[dict[int, Seeds], dict[str, Any]]:
+    def _seeds(self, engine: Engine, part: BatchInputs) -> tuple[dict[int, Seeds], dict[str, Any]]:
         """By node type, and further fields for the batch."""
         raise NotImplementedError
 
-    def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+    def _ends(
+        self, engine: Engine, part: BatchInputs
+    ) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         """The nodes that the inputs start from: their type, their ids, and the input of each."""
         raise NotImplementedError
 
-    def _hidden(self, whole: Part) -> dict[int, Hidden]:
+    def _hidden(self, whole: BatchInputs) -> dict[int, Hidden]:
         """The edges to keep out of that global batch, by edge type."""
         return {}
 
@@ -262,7 +263,7 @@ class Loader:
     def _input_versions(self) -> list[int]:
         return [table.version for table in self._input_tables]
 
-    def _outdated(self, read: Part, versions: list[int]) -> bool:
+    def _outdated(self, read: BatchInputs, versions: list[int]) -> bool:
         """Whether inputs that were read ahead from tables of these versions have changed since."""
         changed = False
         if versions != self._input_versions():
@@ -320,7 +321,7 @@ class Loader:
 
     def _sample(
         self,
-        part: Part,
+        part: BatchInputs,
         state: RandomState,
         hidden: dict[int, Hidden],
         everyones: dict[int, Seeds] | None = None,
@@ -335,12 +336,12 @@ class Loader:
                 batch[name] = upload(value)
         return batch
 
-    def _part(self, epoch: int, first: int, positions: torch.Tensor) -> Part:
+    def _part(self, epoch: int, first: int, positions: torch.Tensor) -> BatchInputs:
         rows = {name: column[positions].cpu() for name, column in self._columns.items()}
-        return Part(epoch, first, positions, rows)
+        return BatchInputs(epoch, first, positions, rows)
 
     def _own_share(
-        self, whole: Part, split: Split, state: RandomState
+        self, whole: BatchInputs, split: Split, state: RandomState
     ) -> tuple[slice, dict[int, Seeds]]:
         """With `balance`: this rank's part of a global batch, and the seeds of all of it."""
         job, maker, count = self._job, self._maker, len(whole.positions)

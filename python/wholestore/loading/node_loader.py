@@ -10,9 +10,9 @@ from wholestore.graph.csc import check_nodes
 from wholestore.graph.edge_list import check_vector
 from wholestore.loading.balance import Balance
 from wholestore.loading.features import Features
-from wholestore.loading.loader import Loader, Options, Part, Rows
+from wholestore.loading.loader import BatchInputs, InputColumn, Loader, LoaderOptions
 from wholestore.sampling.arguments import by_type, check_seed_times, own_times
-from wholestore.sampling.batches import Seeds
+from wholestore.sampling.batch_maker import Seeds
 from wholestore.sampling.engine import Engine
 from wholestore.sampling.sampler import Sampler
 from wholestore.table.front.arguments import ArrayLike, check_ids
@@ -76,7 +76,7 @@ class NodeLoader(Loader):
         seed_features: Features | None = None,
         edge_features: Features | None = None,
     ) -> None:
-        def check_inputs() -> tuple[dict[str, Rows], str]:
+        def check_inputs() -> tuple[dict[str, InputColumn], str]:
             topology, plan = self._maker.topology, self._maker.plan
             if len(typed := by_type(topology, "seeds", seeds)) != 1:
                 raise InvalidValueError(f"a loader takes seeds of one type, not of {len(typed)}")
@@ -84,7 +84,7 @@ class NodeLoader(Loader):
             ids = cpu_runtime().upload(check_ids(given, "seeds"))
             check_vector("seeds", ids.shape)
             check_nodes("seeds", ids, topology.nodes[self._node_type].size)
-            columns: dict[str, Rows] = {"seeds": ids}
+            columns: dict[str, InputColumn] = {"seeds": ids}
             if seed_time is not None:
                 columns["seed_time"] = check_seed_times(plan, seed_time, len(ids)).cpu()
             elif plan.temporal:
@@ -92,7 +92,7 @@ class NodeLoader(Loader):
             return columns, f", type {self._node_type}"
 
         order = batch_size, global_batch_size, shuffle, seed, drop_last, prefetch, balance
-        options = Options(*order, features, seed_features, edge_features)
+        options = LoaderOptions(*order, features, seed_features, edge_features)
         super().__init__("NodeLoader", sampler, options, check_inputs)
 
     def _read_times(self) -> None:
@@ -100,11 +100,13 @@ class NodeLoader(Loader):
             times = own_times(self._maker.topology, self._node_type)
             self._columns["seed_time"] = times.gather(self._columns["seeds"]).cpu()
 
-    def _seeds(self, engine: Engine, part: Part) -> tuple[dict[int, Seeds], dict[str, Any]]:
+    def _seeds(self, engine: Engine, part: BatchInputs) -> tuple[dict[int, Seeds], dict[str, Any]]:
         seeds = Seeds(part.rows["seeds"], part.rows.get("seed_time"))
         fields = {} if seeds.times is None else {"seed_time": seeds.times.long()}
         return {self._node_type: seeds}, fields
 
-    def _ends(self, engine: Engine, part: Part) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
+    def _ends(
+        self, engine: Engine, part: BatchInputs
+    ) -> list[tuple[int, torch.Tensor, torch.Tensor]]:
         ids = part.rows["seeds"].long()
         return [(self._node_type, ids, torch.arange(len(ids), device=ids.device))]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from wholestore.comm.descriptors import DescriptorListener, send_descriptor
+from wholestore.comm.descriptor_sockets import DescriptorListener, send_descriptor
 from wholestore.comm.job import Job
 from wholestore.errors import BackendError
 

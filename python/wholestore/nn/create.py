@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from wholestore.checks import seed_bits
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.memory.placement import Place, choose_placement
 from wholestore.nn.embedding import Embedding
 from wholestore.nn.initial_rows import fill_with_normal, zero_row

@@ -8,8 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from wholestore import _torch
 from wholestore.checks import whole_number
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.embedding import Embedding, TableModule, guard_padding
 from wholestore.nn.embedding_bag import EmbeddingBag

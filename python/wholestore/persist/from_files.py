@@ -11,8 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from tqdm import tqdm
 
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError

@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any
 
 from wholestore._torch import tree_leaves
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of, live_job
+from wholestore.comm.communicator import Communicator, collective, job_of, live_job
 from wholestore.comm.job import Job
 from wholestore.errors import Explaining, InvalidValueError
 from wholestore.formats.open import PathLike

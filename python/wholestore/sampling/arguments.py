@@ -13,7 +13,7 @@ from wholestore.device.host import CPU
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.edge_list import check_vector
 from wholestore.graph.topology import Topology
-from wholestore.sampling.plan import Plan
+from wholestore.sampling.engine_types import SamplePlan
 from wholestore.table.front.arguments import ArrayLike, check_ids
 
 Fanouts = Iterable[int] | Mapping[tuple[str, str, str], Iterable[int]]
@@ -49,7 +49,7 @@ def check_temporal(topology: Topology, temporal: str | EllipsisType | None) -> s
     return None
 
 
-def check_plan(topology: Topology, plan: Plan) -> Plan:
+def check_plan(topology: Topology, plan: SamplePlan) -> SamplePlan:
     one_of("subgraph_type", plan.subgraph_type, ("directional", "bidirectional", "induced"))
     if plan.weighted and all(edges.csc.weights is None for edges in topology.edges):
         raise InvalidValueError("weighted=True needs a graph that was made with weight=")
@@ -99,7 +99,7 @@ def by_type(topology: Topology, name: str, given: Any) -> dict[int, Any]:
     return {0: given}
 
 
-def check_seed_times(plan: Plan, times: ArrayLike, count: int) -> torch.Tensor:
+def check_seed_times(plan: SamplePlan, times: ArrayLike, count: int) -> torch.Tensor:
     """Wherever they lie."""
     if plan.temporal is None:
         raise InvalidValueError("seed_time needs a sampler that was made with temporal=")

@@ -10,12 +10,21 @@ import torch
 
 from wholestore.bindings import sampling as native
 from wholestore.checks import MAX_IDS
-from wholestore.graph.edge_tables import EdgeTables
+from wholestore.graph.csc import EdgeTables
 from wholestore.graph.topology import Topology
+from wholestore.sampling.buffers import BatchBuffers, check_seeds
+from wholestore.sampling.engine_types import (
+    Ask,
+    Induced,
+    RandomState,
+    SampleCall,
+    SampledEdges,
+    SampledNodes,
+    Sets,
+    Subgraph,
+)
 from wholestore.sampling.exclusion import split_ask, visible_picks
-from wholestore.sampling.growth import Growth, check_seeds
-from wholestore.sampling.picks import draw
-from wholestore.sampling.plan import Ask, Call, Columns, Edges, Induced, Nodes, RandomState, Sets
+from wholestore.sampling.native_steps import draw
 
 
 class Engine(ABC):
@@ -26,10 +35,14 @@ class Engine(ABC):
     """
 
     def __init__(
-        self, topology: Topology, tables: Sequence[EdgeTables], growth: Growth, operation: str
+        self,
+        topology: Topology,
+        tables: Sequence[EdgeTables],
+        buffers: BatchBuffers,
+        operation: str,
     ) -> None:
         self.topology, self.runtime = topology, tables[0].offsets.runtime
-        self._tables, self._growth, self._operation = tables, growth, operation
+        self._tables, self._buffers, self._operation = tables, buffers, operation
 
     def __enter__(self) -> Self:
         return self
@@ -39,7 +52,7 @@ class Engine(ABC):
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None: ...
 
-    def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
+    def sample(self, seeds: Sequence[SampledNodes], call: SampleCall) -> Subgraph:
         """All hops of the plan. A seed that is out of range raises."""
         check_seeds(self.topology, seeds)
         fanouts = call.plan.fanouts
@@ -57,15 +70,18 @@ class Engine(ABC):
 
     @abstractmethod
     def _frontiers(
-        self, nodes: Sequence[Nodes], asks: Sequence[Ask], call: Call
+        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
     ) -> list[tuple[native.Frontier, int]]:
         """For each ask, what this rank draws from, and the most edges that it can give."""
 
     def sample_by_hop(
-        self, seeds: Sequence[Nodes], call: Call, asks: Callable[[int, list[Nodes]], list[Ask]]
-    ) -> Columns:
+        self,
+        seeds: Sequence[SampledNodes],
+        call: SampleCall,
+        asks: Callable[[int, list[SampledNodes]], list[Ask]],
+    ) -> Subgraph:
         """As `sample`, with the draws that `asks(hop, nodes so far)` gives. The seeds are valid."""
-        nodes, hops, growth = list(seeds), [], self._growth
+        nodes, hops, buffers = list(seeds), [], self._buffers
         for hop in range(len(call.plan.fanouts)):
             wanted = [
                 part
@@ -74,23 +90,23 @@ class Engine(ABC):
                 for part in split_ask(ask, self._targets(nodes, ask), call)
                 if self._count(nodes, part)
             ]
-            job = growth.job(nodes, call)
+            job = buffers.job(nodes, call)
             for ask, found in zip(wanted, self._frontiers(nodes, wanted, call), strict=True):
                 job.add_step(0, ask.edge_type, *found)
-            nodes, edges, _ = growth.extend(self.runtime, job, nodes, 1, call.plan)
+            nodes, edges, _ = buffers.extend(self.runtime, job, nodes, 1, call.plan)
             hops.append(edges)
         if not hops:
-            return growth.extend(self.runtime, growth.job(nodes, call), nodes, 0, call.plan)
-        return Columns(
+            return buffers.extend(self.runtime, buffers.job(nodes, call), nodes, 0, call.plan)
+        return Subgraph(
             nodes, [_join(parts) for parts in zip(*hops, strict=True)], not call.replaced
         )
 
     def one_hop(
-        self, edge_type: int, nodes: torch.Tensor, fanout: int, call: Call
+        self, edge_type: int, nodes: torch.Tensor, fanout: int, call: SampleCall
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Offsets, neighbours, centres and edge ids for valid nodes, without relabelling."""
         groups = None if call.times is None else torch.arange(len(nodes), device=nodes.device)
-        lists = [Nodes(nodes, groups, [len(nodes)])] * len(self.topology.nodes)
+        lists = [SampledNodes(nodes, groups, [len(nodes)])] * len(self.topology.nodes)
         ((frontier, _),) = self._frontiers(lists, [Ask(edge_type, fanout)], call)
         offsets, rows, centres = draw(self.runtime, frontier, fanout, 1 + call.plan.edge_ids)
         ids = rows[:, 1].contiguous() if call.plan.edge_ids else None
@@ -113,9 +129,9 @@ class Engine(ABC):
 
     def _replacing(
         self,
-        nodes: Sequence[Nodes],
+        nodes: Sequence[SampledNodes],
         ask: Ask,
-        call: Call,
+        call: SampleCall,
         rows: torch.Tensor,
         centres: torch.Tensor,
     ) -> tuple[native.Frontier, int]:
@@ -141,22 +157,24 @@ class Engine(ABC):
         state = RandomState(call.state.seed ^ 1, call.state.subsequence)
         return frontier.choosing(ask.edge_type, fanout, state), len(left)
 
-    def _targets(self, nodes: Sequence[Nodes], ask: Ask) -> Nodes:
+    def _targets(self, nodes: Sequence[SampledNodes], ask: Ask) -> SampledNodes:
         return nodes[self.topology.edges[ask.edge_type].target]
 
-    def _count(self, nodes: Sequence[Nodes], ask: Ask) -> int:
+    def _count(self, nodes: Sequence[SampledNodes], ask: Ask) -> int:
         if ask.positions is not None:
             return len(ask.positions)
         return self._targets(nodes, ask).counts[-1]
 
     def _frontier(
-        self, relation: native.Relation | None, nodes: Sequence[Nodes], ask: Ask
+        self, relation: native.Relation | None, nodes: Sequence[SampledNodes], ask: Ask
     ) -> native.Frontier:
         ids, groups, counts = self._targets(nodes, ask)
         return native.Frontier(relation).over(ids, groups, sum(counts) - counts[-1], ask.positions)
 
 
-def choosing(frontier: native.Frontier, edge_type: int, fanout: int, call: Call) -> native.Frontier:
+def choosing(
+    frontier: native.Frontier, edge_type: int, fanout: int, call: SampleCall
+) -> native.Frontier:
     plan = call.plan
     latest = plan.temporal == "last"
     return frontier.choosing(
@@ -168,9 +186,9 @@ def most_edges(nodes: int, fanout: int) -> int:
     return nodes * fanout if fanout >= 0 else MAX_IDS
 
 
-def _join(hops: Sequence[Edges]) -> Edges:
+def _join(hops: Sequence[SampledEdges]) -> SampledEdges:
     if len(hops) == 1:
         return hops[0]
     ids = [hop.ids for hop in hops if hop.ids is not None]
     ends = torch.cat([hop.ends for hop in hops], 1)
-    return Edges(ends, torch.cat(ids) if ids else None, [hop.counts[0] for hop in hops])
+    return SampledEdges(ends, torch.cat(ids) if ids else None, [hop.counts[0] for hop in hops])

@@ -20,7 +20,14 @@ import torch
 
 from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
-from wholestore.sampling.plan import Ask, Call, Edges, Nodes, Plan, Replaced
+from wholestore.sampling.engine_types import (
+    Ask,
+    Replaced,
+    SampleCall,
+    SampledEdges,
+    SampledNodes,
+    SamplePlan,
+)
 
 _SPREAD = 0x2545F4914F6CDD1D  # odd, with well mixed bits
 _SPARE = 8  # more hidden edges than that hardly ever lie in one random draw
@@ -33,7 +40,7 @@ class Hidden(NamedTuple):
     replaced: bool
 
 
-def hiding(call: Call, runtime: Runtime, hidden: Mapping[int, Hidden]) -> Call:
+def hiding(call: SampleCall, runtime: Runtime, hidden: Mapping[int, Hidden]) -> SampleCall:
     """The call with these edges hidden, by their type."""
     dropped, replaced = {}, {}
     prepare = functools.cache(functools.partial(_replaced, runtime))  # types may share their rows
@@ -47,7 +54,7 @@ def hiding(call: Call, runtime: Runtime, hidden: Mapping[int, Hidden]) -> Call:
     return call._replace(hidden=dropped, replaced=replaced)
 
 
-def split_ask(ask: Ask, targets: Nodes, call: Call) -> list[Ask]:
+def split_ask(ask: Ask, targets: SampledNodes, call: SampleCall) -> list[Ask]:
     """Some for the nodes that may meet a replaced edge, and one for the others."""
     if (replaced := call.replaced.get(ask.edge_type)) is None:
         return [ask]
@@ -75,7 +82,11 @@ def split_ask(ask: Ask, targets: Nodes, call: Call) -> list[Ask]:
 
 
 def visible_picks(
-    rows: torch.Tensor, centres: torch.Tensor, targets: Nodes, call: Call, replaced: Replaced
+    rows: torch.Tensor,
+    centres: torch.Tensor,
+    targets: SampledNodes,
+    call: SampleCall,
+    replaced: Replaced,
 ) -> torch.Tensor:
     """Their places. A pick's row begins with its source, and ends with its time if that counts."""
     times = _times(targets, centres, call, replaced)
@@ -87,8 +98,8 @@ def visible_picks(
 
 
 def drop_hidden(
-    edges: Edges, sources: torch.Tensor, targets: torch.Tensor, hidden: torch.Tensor | None
-) -> Edges:
+    edges: SampledEdges, sources: torch.Tensor, targets: torch.Tensor, hidden: torch.Tensor | None
+) -> SampledEdges:
     """For edges that no hop drew. `sources` and `targets` are the batch's nodes of their types."""
     if hidden is None or hidden.shape[1] == 0:
         return edges
@@ -98,7 +109,9 @@ def drop_hidden(
         keys = keys * (len(known) + 1) + _places(nodes, known)[ends]
         hidden_keys = hidden_keys * (len(known) + 1) + places
     kept = torch.isin(keys, hidden_keys, invert=True).nonzero()[:, 0]
-    return Edges(edges.ends[:, kept], None if edges.ids is None else edges.ids[kept], [len(kept)])
+    return SampledEdges(
+        edges.ends[:, kept], None if edges.ids is None else edges.ids[kept], [len(kept)]
+    )
 
 
 def _replaced(runtime: Runtime, rows: torch.Tensor) -> Replaced:
@@ -111,7 +124,7 @@ def _replaced(runtime: Runtime, rows: torch.Tensor) -> Replaced:
     return Replaced(runtime.upload(keys), runtime.upload(marks), int(most), timed)
 
 
-def _spares(plan: Plan, fanout: int, replaced: Replaced) -> list[int]:
+def _spares(plan: SamplePlan, fanout: int, replaced: Replaced) -> list[int]:
     """For each try. The graph may repeat a hidden edge, so the batch's own count is no bound."""
     if fanout <= 0:
         return [0]
@@ -124,7 +137,7 @@ def _spares(plan: Plan, fanout: int, replaced: Replaced) -> list[int]:
 
 
 def _times(
-    nodes: Nodes, positions: torch.Tensor, call: Call, replaced: Replaced
+    nodes: SampledNodes, positions: torch.Tensor, call: SampleCall, replaced: Replaced
 ) -> torch.Tensor | None:
     if not replaced.timed or nodes.groups is None or call.times is None:
         return None

@@ -9,14 +9,14 @@ import torch
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.edge_list import check_vector
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import EdgeType
 from wholestore.sampling import arguments
 from wholestore.sampling.arguments import Fanouts
 from wholestore.sampling.batch import Batch
-from wholestore.sampling.batches import BatchMaker, Seeds
-from wholestore.sampling.plan import Call, Plan, RandomState
+from wholestore.sampling.batch_maker import BatchMaker, Seeds
+from wholestore.sampling.engine_types import RandomState, SampleCall, SamplePlan
 from wholestore.table.front.arguments import ArrayLike, as_ids
 from wholestore.tracing import traced
 
@@ -46,7 +46,7 @@ class Sampler:
         fanouts: Fanouts,
         seed: int | None,
         temporal: str | EllipsisType | None,
-        plan: Plan,
+        plan: SamplePlan,
     ) -> None:
         with Explaining(type(self).__name__):
             topology = topology_of(graph)
@@ -163,7 +163,7 @@ class NeighborSampler(Sampler):
         subgraph_type: str = "directional",
     ) -> None:
         flags = bool(replace), bool(weighted), bool(edge_ids), bool(disjoint)
-        plan = Plan((), *flags, None, subgraph_type, window)
+        plan = SamplePlan((), *flags, None, subgraph_type, window)
         super().__init__(graph, fanouts, seed, temporal, plan)
 
     @traced("one_hop")
@@ -202,7 +202,9 @@ class NeighborSampler(Sampler):
             fanout = plan.fanouts[0][kind] if fanout is None else arguments.check_fanout(fanout)
             ids, times, _ = self._as_seeds(nodes, seed_time, "nodes")
             check_nodes("nodes", ids, topology.nodes[topology.edges[kind].target].size)
-            hop = OneHop(*engine.one_hop(kind, ids, fanout, Call(plan, self._state(), times=times)))
+            hop = OneHop(
+                *engine.one_hop(kind, ids, fanout, SampleCall(plan, self._state(), times=times))
+            )
             self._calls += 1
         return hop
 
@@ -237,7 +239,9 @@ class ShadowSampler(Sampler):
         temporal: EllipsisType | None = ...,
     ) -> None:
         flags = bool(replace), bool(weighted), bool(edge_ids)
-        super().__init__(graph, fanouts, seed, temporal, Plan((), *flags, True, None, "induced"))
+        super().__init__(
+            graph, fanouts, seed, temporal, SamplePlan((), *flags, True, None, "induced")
+        )
 
 
 def maker_of(sampler: object, operation: str) -> BatchMaker:

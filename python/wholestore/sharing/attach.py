@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidValueError

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from wholestore.comm.descriptors import is_own_user
+from wholestore.comm.descriptor_sockets import is_own_user
 from wholestore.errors import BackendError, DeadlineError, InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.sharing.address import address_of, taken_names

@@ -17,7 +17,7 @@ from typing import Any
 
 from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.communicator import Communicator
-from wholestore.comm.descriptors import is_own_user
+from wholestore.comm.descriptor_sockets import is_own_user
 from wholestore.device.host import as_bytes
 from wholestore.errors import InvalidValueError
 from wholestore.memory.segment_file import SegmentFile

@@ -10,10 +10,10 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import torch
 
 from wholestore.bindings.gate import Gate
+from wholestore.comm.hosts import Peer
 from wholestore.comm.job import Job
-from wholestore.comm.topology import Peer
 from wholestore.device.cuda import CudaRuntime
-from wholestore.device.graphs import keep_for_graph, retire_graphs
+from wholestore.device.cuda_graphs import keep_for_graph, retire_graphs
 from wholestore.device.host import export, typed
 from wholestore.errors import BackendError, ClosedError, InvalidTypeError, InvalidValueError
 from wholestore.exchange.ways import Exchange

@@ -9,7 +9,7 @@ import torch
 
 from wholestore.checks import MAX_LAUNCHED_RANKS, whole_number
 from wholestore.comm.communicator import Communicator, init
-from wholestore.comm.launchers import find_launcher
+from wholestore.comm.rendezvous import find_launcher
 from wholestore.device.select import launchers_local_rank, why_no_cuda
 from wholestore.errors import BackendError, InvalidValueError
 from wholestore.launching.launch import launch

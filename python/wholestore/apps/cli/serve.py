@@ -5,7 +5,7 @@ import os
 
 from wholestore.checks import size_text
 from wholestore.comm.communicator import init
-from wholestore.comm.launchers import find_launcher
+from wholestore.comm.rendezvous import find_launcher
 from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.sharing.address import taken_names
 from wholestore.sharing.catalog import Catalog

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from wholestore.comm.communicator import Communicator, job_of
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph
+from wholestore.graph.graph import Graph, topology_of
 from wholestore.graph.original_ids import ids_of_nodes, search
 from wholestore.persist import load as checkpoint
 from wholestore.persist.save import save

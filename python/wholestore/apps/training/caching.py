@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 
 from wholestore.comm.communicator import Communicator
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.table.front.cache_policy import CachePolicy
 from wholestore.table.front.whole_tensor import WholeTensor, read_local

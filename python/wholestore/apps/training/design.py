@@ -6,7 +6,7 @@ from typing import Any
 from wholestore.apps.training.objectives import OBJECTIVES, Objective
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 
 
 @dataclass(frozen=True)

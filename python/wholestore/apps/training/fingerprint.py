@@ -14,8 +14,7 @@ from wholestore.bindings.row_hashes import hash_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.device.host import CPU
 from wholestore.formats.source import naming
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph
+from wholestore.graph.graph import Graph, topology_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of

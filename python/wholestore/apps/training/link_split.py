@@ -10,8 +10,7 @@ from wholestore.apps.training.stored import Stored
 from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.graph import Graph, csc_of, topology_of
 from wholestore.graph.hetero import AnyGraph, HeteroGraph
 from wholestore.graph.topology import EdgeType
 from wholestore.table.front.create import from_local

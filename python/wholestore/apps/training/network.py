@@ -14,8 +14,7 @@ from wholestore.apps.training.stored import Stored
 from wholestore.apps.training.typed_model import DirectLinkGnn, TypedGnn, TypedLinkGnn
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.graph import Graph, csc_of, topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.nn.embedding import Embedding

@@ -13,8 +13,7 @@ from wholestore.apps.training.settings import Settings
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.source import naming
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph
+from wholestore.graph.graph import Graph, topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.persist import load as checkpoint
 from wholestore.persist.from_files import from_files

@@ -16,7 +16,7 @@ from wholestore.apps.training.scaling import evenly_spaced, measure_columns
 from wholestore.apps.training.settings import Settings
 from wholestore.apps.training.stored import Stored
 from wholestore.comm.communicator import Communicator
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.loading.loader import Loader
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.nn.create import create_embedding

@@ -30,7 +30,7 @@ from wholestore.bindings.backend import instruction_set
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.comm.stop_request import StopRequest
 from wholestore.errors import InvalidValueError
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.nn.optimizers._algorithms import Adam
 from wholestore.sampling.batch import Batch
 

@@ -17,8 +17,8 @@ from wholestore.compat.wholegraph._files import (
     read_files,
     write_files,
 )
-from wholestore.compat.wholegraph._round_robin import RoundRobin
-from wholestore.compat.wholegraph._rules import Rule, check_number
+from wholestore.compat.wholegraph._rules import OptimizerRule, check_number
+from wholestore.compat.wholegraph._window import RoundRobin
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
 from wholestore.formats.open import PathLike
 from wholestore.nn.optimizers.reduction import Reduction, Stacks
@@ -46,7 +46,7 @@ class WholeMemoryEmbedding:
         self.wmb_embedding: ws.WholeTensor | None = tensor.table
         self.wmb_cache_policy = cache_policy
         self.adjust_cache = cache_policy is not None
-        self.wmb_optimizer: Rule | None = None
+        self.wmb_optimizer: OptimizerRule | None = None
         self.optimizer_states: dict[str, WholeMemoryTensor] = {}
         self.dummy_input = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
         self.need_apply = False

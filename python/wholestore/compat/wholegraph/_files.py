@@ -15,8 +15,7 @@ from wholestore.apps.conversion.part_files import (
 from wholestore.checks import MAX_ROWS, whole_number
 from wholestore.comm.job import Job
 from wholestore.compat.wholegraph._checks import checking
-from wholestore.compat.wholegraph._round_robin import RoundRobin
-from wholestore.compat.wholegraph._window import Window
+from wholestore.compat.wholegraph._window import RoundRobin, Window
 from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike

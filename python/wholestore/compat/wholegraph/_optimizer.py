@@ -8,7 +8,7 @@ import torch
 import wholestore as ws
 from wholestore.compat.wholegraph._checks import check_kind, checking
 from wholestore.compat.wholegraph._embedding import WholeMemoryEmbedding
-from wholestore.compat.wholegraph._rules import Rule
+from wholestore.compat.wholegraph._rules import OptimizerRule
 from wholestore.compat.wholegraph._window import Window
 from wholestore.compat.wholegraph.comm import (
     WholeMemoryCommunicator,
@@ -28,10 +28,10 @@ class WholeMemoryOptimizer:
         rule: The update and its settings.
     """
 
-    def __init__(self, global_comm: WholeMemoryCommunicator, rule: Rule) -> None:
+    def __init__(self, global_comm: WholeMemoryCommunicator, rule: OptimizerRule) -> None:
         self.global_comm = global_comm
         self.embeddings: list[WholeMemoryEmbedding] = []
-        self.wmb_opt: Rule | None = rule
+        self.wmb_opt: OptimizerRule | None = rule
 
     def add_embedding(self, wm_embedding: WholeMemoryEmbedding) -> None:
         """Collective over the embedding's ranks. Makes its states, and trains it from then on.
@@ -69,7 +69,7 @@ class WholeMemoryOptimizer:
                 embedding.apply_gradients(lr)
         self.global_comm.barrier()
 
-    def _rule(self) -> Rule:
+    def _rule(self) -> OptimizerRule:
         if self.wmb_opt is None:
             raise ws.ClosedError("the optimizer was destroyed; create it again")
         return self.wmb_opt
@@ -98,7 +98,7 @@ def create_wholememory_optimizer(
         given = param_dict if optimizer_type is None else optimizer_type
         embeddings, optimizer_type, param_dict = (), embeddings, given  # type: ignore[assignment]
     check_kind("param_dict", {} if param_dict is None else param_dict, Mapping)
-    rule = Rule(optimizer_type, param_dict or {})  # type: ignore[arg-type]
+    rule = OptimizerRule(optimizer_type, param_dict or {})  # type: ignore[arg-type]
     optimizer = WholeMemoryOptimizer(get_global_communicator(), rule)
     for embedding in embeddings if isinstance(embeddings, Iterable) else [embeddings]:
         optimizer.add_embedding(embedding)

@@ -28,7 +28,7 @@ _STATES: dict[str, dict[str, str]] = {
 }
 
 
-class Rule:
+class OptimizerRule:
     def __init__(self, kind: str, given: Mapping[str, float]) -> None:
         self._kind = one_of("optimizer_type", kind, _DEFAULTS)
         defaults = {"weight_decay": 0, **_DEFAULTS[kind]}

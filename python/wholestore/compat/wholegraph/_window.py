@@ -3,15 +3,41 @@
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 from wholestore import InvalidValueError, WholeTensor
 from wholestore.compat.wholegraph._checks import check_below, checking
-from wholestore.compat.wholegraph._round_robin import RoundRobin
 from wholestore.table.front.whole_tensor import table_of
 from wholestore.table.table import Table
+
+
+class RoundRobin(NamedTuple):
+    """Deals blocks of rows to the ranks in turn."""
+
+    rows: int  # without the padding
+    ranks: int
+    block: int
+
+    @property
+    def share(self) -> int:
+        """The rows of each shard, which are as many as rank 0 is dealt."""
+        return self.dealt_to(0)
+
+    def dealt_to(self, rank: int) -> int:
+        rounds, rest = divmod(self.rows, self.ranks * self.block)
+        return rounds * self.block + min(max(rest - rank * self.block, 0), self.block)
+
+    def table_ids(self, ids: torch.Tensor) -> torch.Tensor:
+        check_below(ids, self.rows)
+        blocks, within = ids.long() // self.block, ids.long() % self.block
+        rows = blocks % self.ranks * self.share + blocks // self.ranks * self.block + within
+        return torch.where(ids < 0, -1, rows)
+
+    def ids_of(self, rank: int, shard_rows: torch.Tensor) -> torch.Tensor:
+        blocks = shard_rows // self.block * self.ranks + rank
+        return blocks * self.block + shard_rows % self.block
 
 
 @dataclass(frozen=True)

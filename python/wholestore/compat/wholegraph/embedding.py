@@ -26,8 +26,7 @@ from wholestore.compat.wholegraph._optimizer import (
     create_wholememory_optimizer,
     destroy_wholememory_optimizer,
 )
-from wholestore.compat.wholegraph._round_robin import RoundRobin
-from wholestore.compat.wholegraph._window import Window
+from wholestore.compat.wholegraph._window import RoundRobin, Window
 from wholestore.compat.wholegraph.comm import WholeMemoryCommunicator
 from wholestore.compat.wholegraph.tensor import Files, WholeMemoryTensor, window_of
 

@@ -6,7 +6,7 @@ from wholestore.compat.wholegraph._checks import ArgumentError, id_vector
 from wholestore.device.select import select_runtime
 from wholestore.errors import Explaining
 from wholestore.graph.csc import check_nodes
-from wholestore.sampling.picks import append_new
+from wholestore.sampling.native_steps import append_new
 
 _ID_BOUND = 2**60
 

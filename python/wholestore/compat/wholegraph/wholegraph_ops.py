@@ -11,8 +11,8 @@ from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.memory.rows import Rows
-from wholestore.sampling.picks import Choice, pick_in, ranges_of
-from wholestore.sampling.plan import RandomState
+from wholestore.sampling.engine_types import RandomState
+from wholestore.sampling.native_steps import Choice, pick_in, ranges_of
 
 
 def unweighted_sample_without_replacement(

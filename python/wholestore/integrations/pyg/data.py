@@ -7,8 +7,7 @@ import numpy as np
 import torch
 import torch_geometric.data as pyg
 
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, init
+from wholestore.comm.communicator import Communicator, collective, init
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology
 from wholestore.integrations.pyg.feature_store import (

@@ -11,8 +11,7 @@ from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import Csc
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.graph import Graph, csc_of, topology_of
 from wholestore.graph.hetero import AnyGraph
 from wholestore.graph.topology import Topology
 from wholestore.table.front.whole_tensor import WholeTensor

@@ -11,7 +11,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.topology import Topology, is_edge_type
 from wholestore.integrations.pyg.data import as_data, as_stores, loader_tables
 from wholestore.integrations.pyg.graph_store import all_edges, sampled_edges
-from wholestore.integrations.pyg.sampling import SamplerOptions, edge_type_named, make_sampler
+from wholestore.integrations.pyg.sampler_setup import SamplerOptions, edge_type_named, make_sampler
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.loader import Loader
 from wholestore.loading.negatives import Negatives

@@ -9,10 +9,10 @@ from torch_geometric.sampler.neighbor_sampler import neg_sample
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.integrations.pyg.feature_store import FeatureStore
 from wholestore.integrations.pyg.graph_store import GraphStore
-from wholestore.integrations.pyg.sampling import SamplerOptions, edge_type_named, make_sampler
+from wholestore.integrations.pyg.sampler_setup import SamplerOptions, edge_type_named, make_sampler
 from wholestore.sampling.arguments import check_seed_times, own_times
-from wholestore.sampling.batches import Seeds
-from wholestore.sampling.plan import RandomState
+from wholestore.sampling.batch_maker import Seeds
+from wholestore.sampling.engine_types import RandomState
 from wholestore.sampling.sampler import maker_of
 
 _OPERATION = "NeighborSampler"

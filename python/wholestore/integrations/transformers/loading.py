@@ -11,8 +11,7 @@ import transformers
 from safetensors import safe_open
 
 from wholestore.checks import whole_number
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.errors import FileError, InvalidTypeError
 from wholestore.formats.open import PathLike, as_path, shards_of_model
 from wholestore.formats.torch_files import SafetensorsFile

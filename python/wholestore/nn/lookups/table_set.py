@@ -11,7 +11,7 @@ import torch
 from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
-from wholestore.device.graphs import keep_for_graph
+from wholestore.device.cuda_graphs import keep_for_graph
 from wholestore.errors import Explaining, explained
 from wholestore.nn.lookups.bag_arguments import Given
 from wholestore.nn.lookups.readers import Feature

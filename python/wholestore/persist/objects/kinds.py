@@ -7,8 +7,7 @@ import torch
 
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EDGE_TABLES, Csc
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph
+from wholestore.graph.graph import Graph, topology_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import NodeSet, Topology
 from wholestore.memory.partition import Partition

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wholestore.comm.job import Job
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError, OutOfMemoryError
 from wholestore.exchange.keys import numbered, owners_of

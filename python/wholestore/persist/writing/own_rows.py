@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from wholestore.device.host import CPU, as_bytes, host_empty, typed
-from wholestore.device.to_host import to_host
+from wholestore.device.host import CPU, as_bytes, host_empty, to_host, typed
 from wholestore.persist.stored.values import Array
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from wholestore.bindings.row_hashes import hash_rows, hash_rows_on_gpu
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
-from wholestore.device.host import CPU, as_bytes, make_room
-from wholestore.device.to_host import to_host
+from wholestore.device.host import CPU, as_bytes, make_room, to_host
 from wholestore.persist.writing.own_rows import Shard
 from wholestore.table.front.create import rows_per_chunk
 

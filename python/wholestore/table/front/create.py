@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from wholestore.checks import MAX_ROW_BYTES, MAX_ROWS, whole_number
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome, Vote
 from wholestore.device.host import CPU, as_bytes, copy_into

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from wholestore.checks import one_of, seed_bits, whole_number
-from wholestore.comm.collective import collective
-from wholestore.comm.communicator import Communicator, job_of
+from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.comm.job import Job
 from wholestore.errors import Explaining, InvalidTypeError
 from wholestore.exchange.meter import TableStats

@@ -3,7 +3,7 @@
 import torch
 
 from wholestore.checks import MAX_IDS, one_of, whole_number
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.memory.row_format import check_cast

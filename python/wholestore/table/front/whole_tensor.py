@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from wholestore.device.graphs import keep_for_graph
+from wholestore.device.cuda_graphs import keep_for_graph
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, explained
 from wholestore.exchange.meter import TableStats
 from wholestore.memory.row_format import BYTES, check_cast, check_dtype, element_of

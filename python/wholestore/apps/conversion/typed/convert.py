@@ -20,7 +20,7 @@ from wholestore.apps.conversion.typed.schema import Schema, Target, check_known
 from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
-from wholestore.graph.front import topology_of
+from wholestore.graph.graph import topology_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.table.front.create import create_tensor, from_local
 from wholestore.table.front.whole_tensor import WholeTensor

@@ -15,7 +15,7 @@ import torch
 
 import wholestore as ws
 from support.forked import ForkedRanks
-from wholestore.comm.launchers import find_launcher, first_host
+from wholestore.comm.rendezvous import find_launcher, first_host
 from wholestore.integrations import dask
 
 

@@ -8,8 +8,8 @@ import torch
 from wholestore.bindings import sampling as native
 from wholestore.errors import Explaining
 from wholestore.sampling.engine import Engine, choosing, most_edges
-from wholestore.sampling.picks import edges_within
-from wholestore.sampling.plan import Ask, Call, Columns, Induced, Nodes, Sets
+from wholestore.sampling.engine_types import Ask, Induced, SampleCall, SampledNodes, Sets, Subgraph
+from wholestore.sampling.native_steps import edges_within
 
 
 class MappedEngine(Engine):
@@ -21,15 +21,15 @@ class MappedEngine(Engine):
         if error is not None:
             Explaining(self._operation).__exit__(kind, error, traceback)
 
-    def sample(self, seeds: Sequence[Nodes], call: Call) -> Columns:
+    def sample(self, seeds: Sequence[SampledNodes], call: SampleCall) -> Subgraph:
         if call.replaced:
             return super().sample(seeds, call)
         relations, fanouts = [tables.whole() for tables in self._tables], call.plan.fanouts
-        job = self._growth.job(seeds, call)
+        job = self._buffers.job(seeds, call)
         job.add_hops(
             fanouts, lambda kind, n: choosing(native.Frontier(relations[kind]), kind, n, call)
         )
-        return self._growth.extend(self.runtime, job, seeds, len(fanouts), call.plan)
+        return self._buffers.extend(self.runtime, job, seeds, len(fanouts), call.plan)
 
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         csc = self.topology.edges[edge_type].csc
@@ -44,11 +44,13 @@ class MappedEngine(Engine):
         return wants
 
     def _frontiers(
-        self, nodes: Sequence[Nodes], asks: Sequence[Ask], call: Call
+        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
     ) -> list[tuple[native.Frontier, int]]:
         return [self._of_ask(nodes, ask, call) for ask in asks]
 
-    def _of_ask(self, nodes: Sequence[Nodes], ask: Ask, call: Call) -> tuple[native.Frontier, int]:
+    def _of_ask(
+        self, nodes: Sequence[SampledNodes], ask: Ask, call: SampleCall
+    ) -> tuple[native.Frontier, int]:
         def frontier(times_as_ids: bool) -> native.Frontier:
             relation = self._tables[ask.edge_type].whole(times_as_ids)
             return choosing(self._frontier(relation, nodes, ask), *ask[:2], call)

@@ -10,7 +10,7 @@ from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
 from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import InvalidValueError
-from wholestore.sampling.plan import RandomState, Sets
+from wholestore.sampling.engine_types import RandomState, Sets
 
 MOST_UNCOUNTED = 2**22  # picks that get room without being counted first
 _THREADS_PER_CENTRE = 32  # on a GPU, so that a hub does not hold up the rest

@@ -12,8 +12,7 @@ from wholestore.graph.build import build_csc
 from wholestore.graph.csc import Csc
 from wholestore.graph.edge_list import EdgeList
 from wholestore.graph.edge_values import with_times, with_weights
-from wholestore.graph.front import topology_of
-from wholestore.graph.graph import Graph, csc_of
+from wholestore.graph.graph import Graph, csc_of, topology_of
 from wholestore.graph.hetero import HeteroGraph
 from wholestore.graph.topology import EdgeSet, EdgeType, NodeSet, Topology
 from wholestore.integrations.pyg.feature_store import EDGES, FeatureStore, node_counts, rows_of

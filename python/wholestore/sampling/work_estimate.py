@@ -3,8 +3,8 @@
 import torch
 
 from wholestore.graph.topology import Topology
-from wholestore.sampling.picks import Choice, pick_in
-from wholestore.sampling.plan import Plan, RandomState
+from wholestore.sampling.engine_types import RandomState, SamplePlan
+from wholestore.sampling.native_steps import Choice, pick_in
 
 _FIRST_PROBES, _LATER_PROBES = 4, 1
 _MOST = 2**28  # keeps products and sums within 64 bits
@@ -12,7 +12,7 @@ _MOST = 2**28  # keeps products and sums within 64 bits
 
 def estimate_work(
     topology: Topology,
-    plan: Plan,
+    plan: SamplePlan,
     node_type: int,
     nodes: torch.Tensor,
     state: RandomState,

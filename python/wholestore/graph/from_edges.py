@@ -20,7 +20,7 @@ from wholestore.table.front.arguments import ArrayLike
 from wholestore.table.front.whole_tensor import WholeTensor
 
 
-class Given(NamedTuple):
+class GraphArrays(NamedTuple):
     """Each is a dict by type. A plain graph's one type is None."""
 
     edges: Mapping[Any, tuple[ArrayLike, ArrayLike]]
@@ -34,7 +34,7 @@ class Given(NamedTuple):
         return list(dict.fromkeys([*ends, *self.num_nodes]))
 
 
-class Options(NamedTuple):
+class BuildOptions(NamedTuple):
     in_full: bool  # whether every rank passes all edges, or its own
     memory_type: str
     memory_location: str
@@ -42,13 +42,17 @@ class Options(NamedTuple):
     reverse_loops: bool = False
 
 
-def assemble(job: Job, operation: str, read: Callable[[], Given], options: Options) -> Topology:
-    """Collective. `read()` gives the arguments as a `Given`, and may raise."""
+def assemble(
+    job: Job, operation: str, read: Callable[[], GraphArrays], options: BuildOptions
+) -> Topology:
+    """Collective. `read()` gives the arguments as a `GraphArrays`, and may raise."""
     with job.section(operation):
         return _assemble(job, operation, read, options)
 
 
-def _assemble(job: Job, operation: str, read: Callable[[], Given], options: Options) -> Topology:
+def _assemble(
+    job: Job, operation: str, read: Callable[[], GraphArrays], options: BuildOptions
+) -> Topology:
     with job.vote(operation) as vote:
         given = read()
         if given.edge_time and given.node_time:
@@ -100,7 +104,7 @@ def _assemble(job: Job, operation: str, read: Callable[[], Given], options: Opti
 
 
 def _own_edges(
-    job: Job, given: Given, kind: Any, in_full: bool
+    job: Job, given: GraphArrays, kind: Any, in_full: bool
 ) -> tuple[EdgeList, torch.Tensor | None, str]:
     """This rank's edges and their times, and what must be the same on every rank."""
     with _naming(kind):
@@ -120,7 +124,9 @@ def _own_edges(
 
 
 def _least_counts(
-    given: Given, parts: Mapping[Any, tuple[EdgeList, Any, str]], times: Mapping[Any, torch.Tensor]
+    given: GraphArrays,
+    parts: Mapping[Any, tuple[EdgeList, Any, str]],
+    times: Mapping[Any, torch.Tensor],
 ) -> list[int]:
     """The nodes of each type, as far as this rank can tell."""
     counts = {kind: len(times.get(kind, ())) for kind in given.node_types()}

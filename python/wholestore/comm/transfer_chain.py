@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from wholestore.comm.job import Job
-from wholestore.comm.payload import Payload
+from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
 
 _SPARE_ROWS = 2**11
@@ -22,7 +22,7 @@ class Parcel(NamedTuple):
     most_arrivals: int | None = None  # where this rank can tell
 
 
-class Rounds:
+class TransferChain:
     """A vote is always open. A transfer closes it and opens the next, and the block ends the last.
 
     Room for what arrives is set aside before the vote, so that all ranks know when one might have

@@ -9,12 +9,12 @@ from typing import Self
 import torch
 
 from wholestore.bindings import sampling as native
-from wholestore.comm.rounds import Parcel, Rounds
+from wholestore.comm.transfer_chain import Parcel, TransferChain
 from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
 from wholestore.sampling.engine import Engine, choosing, most_edges
-from wholestore.sampling.picks import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
-from wholestore.sampling.plan import Ask, Call, Induced, Nodes, Sets
+from wholestore.sampling.engine_types import Ask, Induced, SampleCall, SampledNodes, Sets
+from wholestore.sampling.native_steps import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
 
 
 class OwnerEngine(Engine):
@@ -23,36 +23,38 @@ class OwnerEngine(Engine):
     def __enter__(self) -> Self:
         self._job = self._tables[0].offsets.job
         self._uploaded: dict[bool, tuple[torch.Tensor, list[native.Relation]]] = {}
-        self._rounds = Rounds(self._job, self._operation, self._growth.inbox_rooms).__enter__()
+        self._chain = TransferChain(
+            self._job, self._operation, self._buffers.inbox_rooms
+        ).__enter__()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._rounds.__exit__(kind, error, traceback)
+        self._chain.__exit__(kind, error, traceback)
 
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         """Every owner gets the members, and its own centres. Only edges within a set come back."""
         csc, job = self.topology.edges[edge_type].csc, self._job
         owners = centres.ids // csc.nodes_each
         centre_rows = self._tagged(centres)[owners.argsort(stable=True)]
-        ((theirs, _), (asked, asking)), _ = self._rounds.transfer(
+        ((theirs, _), (asked, asking)), _ = self._chain.transfer(
             f"induce in {self._signature}, type {edge_type}",
             Parcel(self._tagged(members).repeat(job.size, 1), [len(members.ids)] * job.size),
             Parcel(centre_rows, torch.bincount(owners, minlength=job.size).tolist()),
         )
         found, items = self._induce_here(csc, theirs, asked)
         counts = torch.searchsorted(items, self._bounds(asking)).diff().tolist()
-        ((rows, _),), _ = self._rounds.transfer("induced", Parcel(found, counts))
+        ((rows, _),), _ = self._chain.transfer("induced", Parcel(found, counts))
         return Induced(*rows[rows[:, 1].argsort(stable=True)].T.contiguous())
 
     def anyone(self, wants: bool) -> bool:
-        return self._rounds.transfer("anyone", number=wants)[1] > 0
+        return self._chain.transfer("anyone", number=wants)[1] > 0
 
     def _frontiers(
-        self, nodes: Sequence[Nodes], asks: Sequence[Ask], call: Call
+        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
     ) -> list[tuple[native.Frontier, int]]:
-        runtime, transfer, with_ids = self.runtime, self._rounds.transfer, call.plan.edge_ids
+        runtime, transfer, with_ids = self.runtime, self._chain.transfer, call.plan.edge_ids
         requests, sent, slots = self._address(nodes, asks, call)
         most = max([most_edges(1, ask.fanout) for ask in asks], default=0)
         with_times = any(replaced.timed for replaced in call.replaced.values())
@@ -91,7 +93,7 @@ class OwnerEngine(Engine):
         return found
 
     def _address(
-        self, nodes: Sequence[Nodes], asks: Sequence[Ask], call: Call
+        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
     ) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """The requests by owner, their counts, and which is that of each ask's nodes."""
         parts = [

@@ -13,7 +13,7 @@ class RandomState(NamedTuple):
     subsequence: int
 
 
-class Plan(NamedTuple):
+class SamplePlan(NamedTuple):
     fanouts: tuple[tuple[int, ...], ...]  # by hop, and then by edge type
     replace: bool = False
     weighted: bool = False
@@ -33,10 +33,10 @@ class Replaced(NamedTuple):
     timed: bool
 
 
-class Call(NamedTuple):
+class SampleCall(NamedTuple):
     """All that one sample depends on, but for its seeds."""
 
-    plan: Plan
+    plan: SamplePlan
     state: RandomState
     groups: int = 1  # each of which has a subgraph of its own
     times: torch.Tensor | None = None  # of each group
@@ -44,7 +44,7 @@ class Call(NamedTuple):
     replaced: Mapping[int, Replaced] = {}  # likewise
 
 
-class Nodes(NamedTuple):
+class SampledNodes(NamedTuple):
     """A batch's nodes of one type: the seeds, and then those of each hop."""
 
     ids: torch.Tensor
@@ -52,7 +52,7 @@ class Nodes(NamedTuple):
     counts: list[int]
 
 
-class Edges(NamedTuple):
+class SampledEdges(NamedTuple):
     """A batch's edges of one type."""
 
     ends: torch.Tensor  # 2 x E positions: the neighbours, then the nodes that drew them
@@ -60,9 +60,9 @@ class Edges(NamedTuple):
     counts: list[int]
 
 
-class Columns(NamedTuple):
-    nodes: list[Nodes]
-    edges: list[Edges]
+class Subgraph(NamedTuple):
+    nodes: list[SampledNodes]
+    edges: list[SampledEdges]
     by_target: bool = True  # whether the edges lie in order of their targets' positions
 
 

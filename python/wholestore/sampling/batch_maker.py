@@ -9,17 +9,23 @@ import torch
 
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError
-from wholestore.graph.edge_tables import EdgeTables
+from wholestore.graph.csc import EdgeTables
 from wholestore.graph.topology import Topology
-from wholestore.sampling import subgraphs
+from wholestore.sampling import subgraph_types as subgraphs
 from wholestore.sampling.batch import Batch
+from wholestore.sampling.buffers import BatchBuffers
 from wholestore.sampling.engine import Engine
+from wholestore.sampling.engine_types import (
+    RandomState,
+    SampleCall,
+    SampledNodes,
+    SamplePlan,
+    Subgraph,
+)
 from wholestore.sampling.exclusion import Hidden, hiding
-from wholestore.sampling.growth import Growth
-from wholestore.sampling.mapped import MappedEngine
-from wholestore.sampling.owners import OwnerEngine
-from wholestore.sampling.parts import sample_part
-from wholestore.sampling.plan import Call, Columns, Nodes, Plan, RandomState
+from wholestore.sampling.mapped_engine import MappedEngine
+from wholestore.sampling.owner_engine import OwnerEngine
+from wholestore.sampling.split_batch import sample_part
 
 
 class Seeds(NamedTuple):
@@ -35,10 +41,10 @@ class Seeds(NamedTuple):
 
 
 class BatchMaker:
-    def __init__(self, topology: Topology, plan: Plan, seed: int) -> None:
+    def __init__(self, topology: Topology, plan: SamplePlan, seed: int) -> None:
         self.topology, self.plan, self.seed = topology, plan, seed
         self._tables = [EdgeTables(edges.csc, plan.window) for edges in topology.edges]
-        self._growth, self._collective = Growth(topology), topology.collective
+        self._buffers, self._collective = BatchBuffers(topology), topology.collective
         exchanged = any(tables.offsets.exchanges for tables in self._tables)
         self._engine: type[Engine] = OwnerEngine if exchanged else MappedEngine
 
@@ -48,7 +54,7 @@ class BatchMaker:
 
     def engine(self, operation: str = "sample") -> Engine:
         """For one `with` block, which is collective if the graph is, and lies in a `section`."""
-        return self._engine(self.topology, self._tables, self._growth, operation)
+        return self._engine(self.topology, self._tables, self._buffers, operation)
 
     def has_edge_ids(self, edge_type: int) -> bool:
         """Not if a batch's edges of that type include reverses from another."""
@@ -68,30 +74,30 @@ class BatchMaker:
     ) -> Batch:
         """`everyones` are the seeds of a global batch, of which this is to be a part."""
         plan = self.plan
-        start, call = self._start(engine, seeds), Call(plan, state)
+        start, call = self._start(engine, seeds), SampleCall(plan, state)
         if hidden:
             call = hiding(call, engine.runtime, hidden)
         if plan.disjoint:
             start, call = self._apart(start, seeds, call)
         if everyones is None or plan.disjoint or len(set(plan.fanouts)) < 2:
-            columns = engine.sample(start, call)
+            subgraph = engine.sample(start, call)
         else:
-            columns = sample_part(engine, start, self._start(engine, everyones), call)
+            subgraph = sample_part(engine, start, self._start(engine, everyones), call)
         if plan.subgraph_type == "induced":
-            columns = subgraphs.induced(engine, columns, call)
+            subgraph = subgraphs.induced(engine, subgraph, call)
         elif plan.subgraph_type == "bidirectional":
-            columns = subgraphs.bidirectional(self.topology, columns, call)
-        return self._as_batch(columns, seeds)
+            subgraph = subgraphs.bidirectional(self.topology, subgraph, call)
+        return self._as_batch(subgraph, seeds)
 
-    def _start(self, engine: Engine, seeds: Mapping[int, Seeds]) -> list[Nodes]:
+    def _start(self, engine: Engine, seeds: Mapping[int, Seeds]) -> list[SampledNodes]:
         types = range(len(self.topology.nodes))
         none = engine.runtime.empty((0,), torch.int64) if len(seeds) < len(types) else None
         lists = [seeds[kind].ids if kind in seeds else none for kind in types]
-        return [Nodes(ids, None, [ids.shape[0]]) for ids in lists if ids is not None]
+        return [SampledNodes(ids, None, [ids.shape[0]]) for ids in lists if ids is not None]
 
     def _apart(
-        self, start: list[Nodes], seeds: Mapping[int, Seeds], call: Call
-    ) -> tuple[list[Nodes], Call]:
+        self, start: list[SampledNodes], seeds: Mapping[int, Seeds], call: SampleCall
+    ) -> tuple[list[SampledNodes], SampleCall]:
         """Gives each seed a group. They are numbered in the order of `seeds`."""
         counts = [len(given.ids) for given in seeds.values()]
         groups, span = sum(counts), max(node_set.size for node_set in self.topology.nodes)
@@ -103,10 +109,10 @@ class BatchMaker:
         times = [given.times for given in seeds.values() if given.times is not None]
         return start, call._replace(groups=groups, times=torch.cat(times) if times else None)
 
-    def _as_batch(self, columns: Columns, seeds: Mapping[int, Seeds]) -> Batch:
+    def _as_batch(self, subgraph: Subgraph, seeds: Mapping[int, Seeds]) -> Batch:
         by_node, by_edge = self.topology.by_node_type, self.topology.by_edge_type
-        ids, groups, node_counts = zip(*columns.nodes, strict=True)
-        ends, edge_ids, edge_counts = zip(*columns.edges, strict=True)
+        ids, groups, node_counts = zip(*subgraph.nodes, strict=True)
+        ends, edge_ids, edge_counts = zip(*subgraph.edges, strict=True)
         batch = Batch(
             by_node(ids),
             by_edge(ends),
@@ -114,7 +120,7 @@ class BatchMaker:
             by_node(node_counts),
             by_edge(edge_counts),
             by_hop=self.plan.subgraph_type == "directional",
-            by_target=columns.by_target,
+            by_target=subgraph.by_target,
         )
         if self.plan.disjoint:
             if named := [given.inputs for given in seeds.values() if given.inputs is not None]:

@@ -10,13 +10,16 @@ from collections.abc import Sequence
 import torch
 
 from wholestore.sampling.engine import Engine
-from wholestore.sampling.picks import append_new
-from wholestore.sampling.plan import Ask, Call, Columns, Nodes
+from wholestore.sampling.engine_types import Ask, SampleCall, SampledNodes, Subgraph
+from wholestore.sampling.native_steps import append_new
 
 
 def sample_part(
-    engine: Engine, seeds: Sequence[Nodes], everyones: Sequence[Nodes], call: Call
-) -> Columns:
+    engine: Engine,
+    seeds: Sequence[SampledNodes],
+    everyones: Sequence[SampledNodes],
+    call: SampleCall,
+) -> Subgraph:
     """The subgraph of `seeds`, which are among `everyones`. The hops' fanouts are not all equal."""
     fanouts, (node_sets, edge_sets) = call.plan.fanouts, engine.topology
     # The last hop with other fanouts than the final one bounds how far the whole batch matters.
@@ -24,7 +27,9 @@ def sample_part(
     inner_plan = call.plan._replace(fanouts=fanouts[:depth], edge_ids=False)
     inner = engine.sample(everyones, call._replace(plan=inner_plan)).nodes
 
-    def by_depth(hop: int, own: Nodes, whole: Nodes, bound: int) -> list[torch.Tensor]:
+    def by_depth(
+        hop: int, own: SampledNodes, whole: SampledNodes, bound: int
+    ) -> list[torch.Tensor]:
         """The positions of the frontier's nodes, for each hop that may reach them first."""
         first = len(own.ids) - own.counts[-1]
         _, places = append_new(engine.runtime, whole.ids, own.ids[first:], bound)
@@ -32,7 +37,7 @@ def sample_part(
         depths = torch.bucketize(places, ends, right=True)
         return [(depths == d).nonzero()[:, 0] + first for d in range(min(hop, depth + 1) + 1)]
 
-    def asks(hop: int, nodes: list[Nodes]) -> list[Ask]:
+    def asks(hop: int, nodes: list[SampledNodes]) -> list[Ask]:
         chosen = [
             by_depth(hop, own, whole, node_set.size)
             for own, whole, node_set in zip(nodes, inner, node_sets, strict=True)

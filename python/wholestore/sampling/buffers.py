@@ -11,8 +11,14 @@ from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import check_nodes
 from wholestore.graph.topology import Topology
-from wholestore.sampling.picks import check_batch_size
-from wholestore.sampling.plan import Call, Columns, Edges, Nodes, Plan
+from wholestore.sampling.engine_types import (
+    SampleCall,
+    SampledEdges,
+    SampledNodes,
+    SamplePlan,
+    Subgraph,
+)
+from wholestore.sampling.native_steps import check_batch_size
 
 # Up to so many edges, a batch gets room for all that its fanouts allow. A second try costs a GPU
 # another wait, and a CPU less than large buffers would.
@@ -21,7 +27,7 @@ _FIRST_GUESS = 2**12
 _SMALL_WORDS = 2**15
 
 
-class Growth:
+class BatchBuffers:
     """Remembers how many edges of each type its batches have had, where fanouts say too little.
 
     A batch that outgrows its buffers is drawn again, which gives the same edges and then more.
@@ -32,13 +38,18 @@ class Growth:
         self._guesses = [_FIRST_GUESS] * len(topology.edges)
         self.inbox_rooms: dict[int, int] = {}  # likewise, of the owners' engine
 
-    def job(self, nodes: Sequence[Nodes], call: Call) -> native.SampleJob:
+    def job(self, nodes: Sequence[SampledNodes], call: SampleCall) -> native.SampleJob:
         """One without draws, for the caller to add."""
         return native.SampleJob(self._topology, nodes, call.groups, call.plan.edge_ids, call.hidden)
 
     def extend(
-        self, runtime: Runtime, job: native.SampleJob, nodes: Sequence[Nodes], hops: int, plan: Plan
-    ) -> Columns:
+        self,
+        runtime: Runtime,
+        job: native.SampleJob,
+        nodes: Sequence[SampledNodes],
+        hops: int,
+        plan: SamplePlan,
+    ) -> Subgraph:
         """The job's nodes with `hops` more hops, and the edges of those."""
         most, guesses, empty = job.most, self._guesses, runtime.empty
         sure = sum(most) <= (_MOST_ON_GPU if isinstance(runtime, CudaRuntime) else _MOST_ON_CPU)
@@ -54,38 +65,38 @@ class Growth:
                 if count + count // 8 > guesses[kind]:
                     guesses[kind] = min(count + count // 2, MAX_IDS)
             if all(map(int.__le__, wanted, room)):
-                return _columns(job, nodes, hops, plan, *words)
+                return _subgraph(job, nodes, hops, plan, *words)
             check_batch_size(max(wanted))
             room = list(map(max, room, wanted, map(min, most, guesses)))
 
 
-def check_seeds(topology: Topology, seeds: Sequence[Nodes]) -> None:
+def check_seeds(topology: Topology, seeds: Sequence[SampledNodes]) -> None:
     for node_set, given in zip(topology.nodes, seeds, strict=True):
         name = "seeds" if node_set.name is None else f"seeds[{node_set.name!r}]"
         check_nodes(name, given.ids, node_set.size)
 
 
-def _columns(
+def _subgraph(
     job: native.SampleJob,
-    nodes: Sequence[Nodes],
+    nodes: Sequence[SampledNodes],
     hops: int,
-    plan: Plan,
+    plan: SamplePlan,
     node_words: torch.Tensor,
     edge_words: torch.Tensor,
-) -> Columns:
+) -> Subgraph:
     new_nodes, node_sizes, new_edges, edge_sizes = job.results(hops)
     grouped, with_ids = plan.disjoint, plan.edge_ids
     parts = iter(_used_parts(node_words, node_sizes))
     grown = [
-        Nodes(next(parts), next(parts) if grouped else None, known.counts + new)
+        SampledNodes(next(parts), next(parts) if grouped else None, known.counts + new)
         for known, new in zip(nodes, new_nodes, strict=True)
     ]
     parts = iter(_used_parts(edge_words, edge_sizes))
     edges = [
-        Edges(next(parts).view(2, sum(new)), next(parts) if with_ids else None, new)
+        SampledEdges(next(parts).view(2, sum(new)), next(parts) if with_ids else None, new)
         for new in new_edges
     ]
-    return Columns(grown, edges)
+    return Subgraph(grown, edges)
 
 
 def _used_parts(words: torch.Tensor, sizes: list[int]) -> Sequence[torch.Tensor]:
