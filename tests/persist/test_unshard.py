@@ -160,6 +160,19 @@ def test_a_collection_takes_dicts_and_packed_ids(comm):
     assert plain is None or plain.inner.tables(KEYS[:0], torch.tensor([0])).shape == (0, 31)
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_weights_are_refused_where_the_model_refuses_them(comm, format):
+    rows, packed, ends = table(comm, False, format), torch.tensor([1, 2]), torch.tensor([0, 2])
+    for module in ws.Embedding(rows), ws.EmbeddingBag(rows), ws.EmbeddingBag(rows, mode="max"):
+        tables = ws.EmbeddingCollection({"seen": module})
+        for model in tables, ws.unshard(tables):
+            with pytest.raises(ValueError, match="per_sample_weights need mode='sum'"):
+                model(packed, ends, torch.ones(2))
+            with pytest.raises(TypeError, match="a dict of features by itself"):
+                model({"seen": packed[None]}, None, torch.ones(2))
+
+
 ELSEWHERE = """
 import sys, torch
 from torch._inductor import aoti_load_package

@@ -144,6 +144,8 @@ class PlainCollection(torch.nn.Module):
         per_sample_weights: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor] | torch.Tensor:
         if isinstance(features, Mapping):
+            if offsets is not None or per_sample_weights is not None:
+                raise TypeError("it takes a dict of features by itself, or packed ids with offsets")
             return {
                 name: self[name](*inputs if isinstance(inputs, tuple) else (inputs,))
                 for name, inputs in features.items()
@@ -206,7 +208,7 @@ def _pool_as(
         offsets=offsets,
         max_norm=module.max_norm,
         norm_type=module.norm_type,
-        mode=getattr(module, "mode", "sum"),
+        mode=getattr(module, "mode", "none"),
         per_sample_weights=weights,
         include_last_offset=include_last_offset,
         padding_idx=module.padding_idx,
@@ -227,6 +229,9 @@ def _pool(
     **for_training: Any,
 ) -> torch.Tensor:
     """`F.embedding_bag` for rows of any shape, and for `StoredRows`."""
+    if per_sample_weights is not None and mode != "sum":
+        raise ValueError(f"per_sample_weights need mode='sum', not {mode!r}")
+    mode = "sum" if mode == "none" else mode  # as a packed lookup pools an Embedding
     ids, stored = _signed(input), isinstance(weight, StoredRows)
     if ids.dim() == 2:
         starts = torch.arange(ids.shape[0], device=ids.device) * ids.shape[1]
