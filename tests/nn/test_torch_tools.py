@@ -215,6 +215,14 @@ def test_lookups_follow_a_cast_of_the_model(comm):
     assert not run.weights()[0][:4].equal(FULL[:4])
 
 
+@pytest.mark.ranks(1)
+def test_a_cast_leaves_the_rows_and_a_copy_rounds_them(comm):
+    embedding, ids = ws.Embedding(ws.from_tensor(comm, FULL)), torch.arange(len(FULL))
+    assert_same(embedding.half().float().gather(ids), FULL)
+    embedding.weight.data.copy_(embedding.weight.data.half())
+    assert_same(embedding.gather(ids), FULL.half().float())
+
+
 @pytest.mark.parametrize("wrap", ["compile", "checkpoint", "reentrant"])
 def test_compiled_and_recomputed_models(comm, wrap):
     def loop(run):
