@@ -85,9 +85,8 @@ class EmbeddingBagCollection(torch.nn.Module):
             bag = EmbeddingBag(rows, mode=_MODES[config.pooling.name], include_last_offset=True)
             bag.reset_parameters(init=config.init_fn)
             self.embedding_bags[config.name] = bag
-            config.feature_names = config.feature_names or [
-                config.name
-            ]  # as TorchRec's models expect
+            if not config.feature_names:  # as TorchRec's models expect
+                config.feature_names = [config.name]
             features += [(feature, config.name, bag) for feature in config.feature_names]
         self._features = [feature for feature, _, _ in features]
         uses = Counter(self._features)

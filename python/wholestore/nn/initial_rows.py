@@ -20,13 +20,16 @@ _BLOCK_BYTES = 4 * 2**20  # seeded results depend on it
 
 
 def reset_rows(
-    weight: WholeTensor, init: Init | None, padding: int | None, deviation: float = 1
+    weight: WholeTensor,
+    init: Init | None = None,
+    padding: int | None = None,
+    deviation: float | None = None,
 ) -> None:
-    """Collective. Without `init`, numbered rows are normal with that deviation."""
+    """Collective. Without `init`, numbered rows are normal with that deviation, by default 1."""
     table = table_of(weight, "weight")
     with table.job.publishing("reset_parameters") as vote:  # so that all reads are over
         shards = table.writable()
-        if table.keyed and init is not None:
+        if table.keyed and (init, deviation) != (None, None):
             raise InvalidTypeError(
                 "the rows of a keyed table's later keys could not follow `init`; leave it out"
             )
@@ -38,9 +41,9 @@ def reset_rows(
             keys.reseed(seeds.value[0], shards)
         else:
             if init is None:
-                fill_with_normal(weight, seeds.value[0], deviation**-2)
+                fill_with_normal(weight, seeds.value[0], (deviation or 1) ** -2)
             else:
-                fill_with(weight, seeds.value[0], init)
+                _fill_with(weight, seeds.value[0], init)
             zero_row(weight, padding)
         if (cache := table.caching.cache) is not None:
             cache.expire()
@@ -53,7 +56,7 @@ def fill_with_normal(weight: WholeTensor, seed: int, precision: float) -> None:
         table.shards.fill_normal(seed, (precision * (2 if weight.dtype.is_complex else 1)) ** -0.5)
 
 
-def fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
+def _fill_with(weight: WholeTensor, seed: int, init: Init) -> None:
     """This rank's rows, from blocks that begin at the same ids on any number of ranks."""
     table, (first, end) = table_of(weight, "weight"), weight.row_range
     dtype = torch.promote_types(weight.dtype, torch.float32) if weight.dtype.itemsize > 1 else None

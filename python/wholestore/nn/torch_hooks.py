@@ -13,8 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from wholestore import _torch, _torch_patches
+from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.nn.optimizers.torch_optimizers import before_step, take_out
-from wholestore.nn.optimizers.torch_state import parameters_of, shard_state
+from wholestore.nn.optimizers.torch_state import shard_state
 from wholestore.nn.weights.weight import Weight, weights_in
 from wholestore.table.front.shard_tensor import ShardTensor, load_rows
 

@@ -16,6 +16,7 @@ from wholestore.integrations.transformers.saving import (
     tables_left_out,
 )
 from wholestore.nn.optimizers.combined import Combined, row_optimizers
+from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.persist.load import load
 from wholestore.persist.objects.arguments import unwrapped
 from wholestore.persist.save import save
@@ -84,7 +85,7 @@ class Trainer(transformers.Trainer):
         if self._row_optimizer is not None and not row_optimizers(self._bare_optimizer()):
             self.optimizer = optimizer = Combined(optimizer, self._row_optimizer)
         rows = row_optimizers(self._bare_optimizer())
-        owned = {id(p) for each in rows for group in each.param_groups for p in group["params"]}
+        owned = {id(p) for each in rows for p in parameters_of(each)}
         for name, weight in tables_by_name(self._model()).items():
             if id(weight) in owned and not weight.requires_grad:
                 raise InvalidValueError(

@@ -17,7 +17,7 @@ from wholestore.nn.lookups.bag_arguments import Bags
 from wholestore.nn.lookups.set_lookup import SetLookup
 from wholestore.nn.lookups.weight_set import WeightSet, WeightUse
 from wholestore.nn.optimizers.clip import agree_on_clipping
-from wholestore.nn.optimizers.torch_state import parameters_of
+from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.nn.weights.table_gradient import TableGradient, norms_of, overflows
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.nn.weights.weight import Weight, weights_in

@@ -157,7 +157,7 @@ class WeightSet:
 
 
 def lone_set(use: WeightUse, mode: str) -> WeightSet:
-    prepared, key = use.trained.prepared, (*use[1:], mode)
+    prepared, key = use.trained.lone_sets, (*use[1:], mode)
     if (found := prepared.get(key)) is None:
         found = prepared[key] = WeightSet([use], [mode])
     return found

@@ -1,14 +1,11 @@
-"""Checks of what an optimizer is given."""
+"""Finding the tables among what an optimizer is given."""
 
-import math
-import numbers
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from wholestore.checks import one_of
 from wholestore.comm.communicator import live_jobs
 from wholestore.comm.job import Job, sections_of
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
@@ -17,8 +14,6 @@ from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
 from wholestore.nn.weights.weight import Weight, weights_in
 from wholestore.table.front.whole_tensor import WholeTensor
 from wholestore.table.table import Table
-
-Group = dict[str, Any]
 
 
 def listed(params: Any) -> list[Any]:
@@ -75,31 +70,3 @@ def check_trainable(table: Table, of_other_groups: set[Table]) -> None:
     if table in of_other_groups:
         raise InvalidValueError("a table appears twice; put all its modules in one parameter group")
     table.writable()
-
-
-def check_settings(group: Group) -> None:
-    one_of("reduce", group["reduce"], ("mean", "sum"))
-    sizes = ("lr", "eps", "weight_decay", "momentum", "lr_decay", "initial_accumulator_value")
-    limits = [(name, group[name], math.inf) for name in sizes if name in group]
-    if "alpha" in group:
-        limits.append(("alpha", group["alpha"], 1))
-    if "betas" in group:
-        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2:
-            raise InvalidValueError(f"betas must be two numbers, not {group['betas']!r}")
-        limits += [("each of betas", beta, 1) for beta in group["betas"]]
-    for name, value, end in limits:
-        if not isinstance(value, numbers.Real | torch.Tensor) or not 0 <= float(value) < end:
-            raise InvalidValueError(f"{name} must be at least 0 and below {end}, not {value!r}")
-
-
-def describe_settings(group: Group, names: Iterable[str]) -> str:
-    """For a vote's signature, since ranks whose settings differ would update their rows unalike."""
-    return ", ".join([f"{name}={_plain(group[name])}" for name in names])
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, float | str | bool):
-        return value
-    if isinstance(value, tuple | list):
-        return list(map(_plain, value))
-    return float(value) if isinstance(value, numbers.Real | torch.Tensor) else value

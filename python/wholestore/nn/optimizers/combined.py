@@ -9,7 +9,7 @@ import torch
 from wholestore._torch import with_grad_mode
 from wholestore.comm.job import sections_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.nn.optimizers.arguments import Group
+from wholestore.nn.optimizers.groups import Group, parameters_of
 from wholestore.nn.optimizers.row_optimizer import RowOptimizer, jobs_of, step_after
 from wholestore.nn.optimizers.saved_state import saved_groups, vote_on_loading
 from wholestore.nn.optimizers.torch_optimizers import take_out, without_tables
@@ -42,15 +42,14 @@ class Combined(torch.optim.Optimizer):
             for optimizer in optimizers
             for inner in (optimizer.optimizers if isinstance(optimizer, Combined) else [optimizer])
         ]
-        owned = {p for rows in row_optimizers(self) for g in rows.param_groups for p in g["params"]}
+        owned = {p for rows in row_optimizers(self) for p in parameters_of(rows)}
         # For each group, the places at which it listed such tables.
         self.taken_out = [
             places
             for optimizer in self.optimizers
             for places in take_out(optimizer, () if isinstance(optimizer, RowOptimizer) else owned)
         ]
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        if len(set(parameters)) < len(parameters):
+        if len(parameters := parameters_of(self)) > len(set(parameters)):
             raise InvalidValueError("Combined: two of the optimizers hold the same parameter")
         first = optimizers[0].defaults
         shared = {

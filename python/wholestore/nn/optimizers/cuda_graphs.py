@@ -8,7 +8,7 @@ import torch
 
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError
-from wholestore.nn.optimizers.arguments import Group, check_settings
+from wholestore.nn.optimizers.groups import Group, check_settings
 from wholestore.nn.optimizers.rule import Number, UpdateRule
 from wholestore.table.table import Table
 

@@ -8,8 +8,8 @@ from wholestore.bindings.optimizer import UpdatePlan
 from wholestore.bindings.snapshot import Snapshot
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidValueError
-from wholestore.nn.optimizers.arguments import Group
 from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
+from wholestore.nn.optimizers.groups import Group
 from wholestore.nn.optimizers.reduction import Stacks
 from wholestore.nn.optimizers.rule import TrainedTable, UpdateRule
 from wholestore.nn.optimizers.step import Plan

@@ -12,16 +12,14 @@ from wholestore.comm.job import Job, sections_of
 from wholestore.memory.row_format import RowFormat
 from wholestore.nn.join.announced import announced
 from wholestore.nn.optimizers.arguments import (
-    Group,
-    check_settings,
     check_trainable,
-    describe_settings,
     find_weights,
     listed,
     section_among,
     vote_among,
 )
 from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
+from wholestore.nn.optimizers.groups import Group, check_settings, describe_settings
 from wholestore.nn.optimizers.prepared import PreparedTables
 from wholestore.nn.optimizers.rule import UpdateRule
 from wholestore.nn.optimizers.saved_state import saved_groups, saved_row_states, vote_on_loading
@@ -124,7 +122,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _claim(self, job: Job) -> Claim:
         pairs = [(m, weight) for m in self._members if m.table.job is job for weight in m.weights]
-        claim = Claim([weight for _, weight in pairs])
+        claim = Claim([weight.trained for _, weight in pairs])
         reductions = [self.param_groups[member.group]["reduce"] for member, _ in pairs]
         claim.summed = {place for place, reduce in enumerate(reductions) if reduce == "sum"}
         return claim

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
-from wholestore.nn.optimizers.arguments import Group, vote_among
+from wholestore.nn.optimizers.arguments import vote_among
+from wholestore.nn.optimizers.groups import Group, parameters_of
 from wholestore.table.front.shard_tensor import check_rows
 
 _inside_vote = ContextVar("_inside_vote", default=False)
@@ -33,8 +34,8 @@ def saved_row_states(optimizer: torch.optim.Optimizer, state_dict: Any) -> list[
     by_index: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for index, state in state_dict["state"].items():
         by_index[str(index)].update(state)
-    states = [by_index[str(index)] for index in _parameters(state_dict["param_groups"])]
-    for handle, saved in zip(_parameters(optimizer.param_groups), states, strict=True):
+    states = [by_index[str(n)] for group in state_dict["param_groups"] for n in group["params"]]
+    for handle, saved in zip(parameters_of(optimizer), states, strict=True):
         state = optimizer.state.get(handle, {})
         if state.keys() != saved.keys():
             raise InvalidValueError(
@@ -46,7 +47,7 @@ def saved_row_states(optimizer: torch.optim.Optimizer, state_dict: Any) -> list[
 
 
 def vote_on_loading(optimizer: torch.optim.Optimizer) -> AbstractContextManager[Any]:
-    operation, handles = "load_state_dict", _parameters(optimizer.param_groups)
+    operation, handles = "load_state_dict", parameters_of(optimizer)
     return Explaining(operation) if _inside_vote.get() else vote_among(operation, handles)
 
 
@@ -58,7 +59,3 @@ def loading_inside_vote() -> Iterator[None]:
         yield
     finally:
         _inside_vote.reset(token)
-
-
-def _parameters(groups: list[Group]) -> list[Any]:
-    return [parameter for group in groups for parameter in group["params"]]

@@ -18,12 +18,11 @@ from torch import optim
 from wholestore import _torch, _torch_patches
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.join.announced import CONTINUED, announced
+from wholestore.nn.optimizers.groups import Group, parameters_of
 from wholestore.nn.optimizers.torch_state import (
-    Group,
     ListedWeight,
     add_saving_hooks,
     new_state,
-    parameters_of,
     places_in,
     state_in_tables,
     steps_by_shard,
@@ -171,8 +170,8 @@ class _Loan:
                 f"a table {table.why_frozen}, so {name} cannot train it; call "
                 "requires_grad_(False) on its weight"
             )
-        if (table.keyed and not self.sparse) or not table.shards.in_memory or table.shards.paged:
-            kind = "is keyed" if table.keyed else "lies on disk"
+        if not table.shards.in_memory or (table.keyed and not self.sparse):
+            kind = "is keyed" if table.shards.in_memory else "lies on disk"
             raise InvalidTypeError(f"{name} cannot train a table that {kind}; use {rows_only}")
         if weight.dtype.itemsize > table.row.dtype.itemsize:
             raise InvalidTypeError(

@@ -10,13 +10,12 @@ import torch
 from torch import optim
 
 from wholestore.errors import InvalidValueError
+from wholestore.nn.optimizers.groups import Group, parameters_of
 from wholestore.nn.weights.weight import Weight, weights_in
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.shard_tensor import ShardTensor, load_rows
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.table import Table
-
-Group = dict[str, Any]
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
@@ -42,10 +41,6 @@ class ListedWeight:
     @property
     def table(self) -> Table:
         return self.weight.trained.table
-
-
-def parameters_of(optimizer: optim.Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def places_in(optimizer: optim.Optimizer) -> Iterator[ListedWeight]:

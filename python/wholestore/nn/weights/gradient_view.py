@@ -157,7 +157,7 @@ class GradientView(Arithmetic, WrapperTensor):
     def _copy(self, call: TorchCall) -> Any:
         source = call.args[1]
         if isinstance(source, GradientView) and source.trained.table is self.trained.table:
-            vars(self.gradient()).update(_all_fields(source.gradient()))
+            self.gradient().assign(source.gradient())
         else:
             self.gradient().set_dense(dense_for(self.trained, source, broadcasts=True))
         return self if call.name == "copy_" else None
@@ -218,7 +218,8 @@ class _Check(WrapperTensor):
         return self.checked.live_shape()
 
     def excerpt(self, operation: str) -> tuple[Excerpt, Derive]:
-        return Excerpt(lambda: self._of(self.checked.plain(operation)), self._refuse, int), _same
+        excerpt = Excerpt(lambda: self._of(self.checked.plain(operation)), self._refuse, int)
+        return excerpt, lambda rows: rows
 
     def handle_call(self, call: TorchCall) -> Any:
         asked = self.check.name, call.name
@@ -266,21 +267,6 @@ def dense_for(trained: Trainable, value: torch.Tensor, broadcasts: bool = False)
     if trained.table.keyed and rows.any():
         trained.check_readable_whole("a dense gradient")
     return rows
-
-
-def _same(rows: torch.Tensor) -> torch.Tensor:
-    return rows
-
-
-def _all_fields(gradient: TableGradient) -> dict[str, Any]:
-    defaults = {
-        "factor": 1.0,
-        "unscale": 1.0,
-        "overflowed": None,
-        "used_overflow": None,
-        "is_zeros": False,
-    }
-    return defaults | vars(gradient.copy())
 
 
 def _is_number(value: object) -> bool:

@@ -21,10 +21,7 @@ from wholestore.table.front.keyed_tensor import keys_of
 
 
 def get_item(trained: Trainable, call: TorchCall) -> Any:
-    index = call.args[1]
-    if trained.table.keyed:
-        return _rows(trained, _keys(index))
-    head, rest = _split(index)
+    head, rest = _split(call.args[1])
     if head is UNHANDLED:
         return UNHANDLED
     if isinstance(head, slice | int):
@@ -36,12 +33,18 @@ def get_item(trained: Trainable, call: TorchCall) -> Any:
     return _rows(trained, ids.reshape(-1))[(_places(ids), *rest)]
 
 
+def get_keys(trained: Trainable, call: TorchCall) -> torch.Tensor:
+    if isinstance(index := call.args[1], slice | tuple):
+        raise InvalidTypeError(
+            "a keyed table is indexed by keys alone; pass keys, such as local_keys(), and write "
+            "weight[keys][:, columns]"
+        )
+    return _rows(trained, signed_keys(index))
+
+
 def set_item(trained: Trainable, call: TorchCall, scatters: bool) -> Any:
     """If it `scatters`, whole rows are this rank's scatter. Any other write is collective."""
     index, values = call.args[1], plain_copy(call.args[2], "an assignment to rows")
-    if trained.table.keyed:
-        trained.front[index] = values
-        return None
     head, rest = _split(index)
     if head is UNHANDLED:
         return UNHANDLED
@@ -103,15 +106,6 @@ def _split(index: Any) -> tuple[Any, list[Any]]:
     if isinstance(head, torch.Tensor) and head.is_cpu and head.dim() == 0:
         return head.__index__(), rest  # of which torch gives a view too
     return head, rest
-
-
-def _keys(index: Any) -> Any:
-    if isinstance(index, slice | tuple):
-        raise InvalidTypeError(
-            "a keyed table is indexed by keys alone; pass keys, such as local_keys(), and write "
-            "weight[keys][:, columns]"
-        )
-    return signed_keys(index)
 
 
 def _ids(trained: Trainable, head: Any) -> torch.Tensor:

@@ -25,11 +25,6 @@ Results = TypeVar("Results", torch.Tensor, tuple[torch.Tensor, ...])
 _running: dict[int, list[CallGradient]] = {}  # the latest `backward`, and its calls so far
 
 
-class HasTrainable(Protocol):
-    @property
-    def trained(self) -> "Trainable": ...
-
-
 class TrackedLookup(Protocol):
     """What a lookup keeps for its `backward`."""
 
@@ -53,8 +48,7 @@ class Record:
 
     scaled_by: TableGradient | None = None
 
-    def __init__(self, weights: Sequence[HasTrainable]) -> None:
-        members = [weight.trained for weight in weights]
+    def __init__(self, members: "Sequence[Trainable]") -> None:
         self._members = list(map(weakref.ref, members))  # each keeps a record of its own
         self.calls: list[CallGradient] = []
         self.touched: dict[weakref.ref[Trainable], None] = {}
@@ -165,8 +159,8 @@ class Claim:
         shared: Those of them that have another owner too.
     """
 
-    def __init__(self, weights: Sequence[HasTrainable]) -> None:
-        self.members = {weight.trained: place for place, weight in enumerate(weights)}
+    def __init__(self, members: "Sequence[Trainable]") -> None:
+        self.members = {member: place for place, member in enumerate(members)}
         self.summed: set[int] = set()
         self.touched: dict[Trainable, None] = {}
         self.shared: set[Trainable] = set()

@@ -29,7 +29,8 @@ class TableGradient:
     overflowed: torch.Tensor | None = None  # as a GradScaler found it
     used_overflow: torch.Tensor | None = None  # that of the gradient before, which a step has used
     is_zeros = False  # as opposed to no gradient, with which a torch optimizer skips the step
-    _bytes = _summed_bytes = 0
+    summed_bytes = 0  # what the distinct rows took when the calls were last summed
+    _bytes = 0
 
     def __init__(self, table: Table, averaged: bool) -> None:
         self.table, self.averaged = table, averaged
@@ -39,15 +40,14 @@ class TableGradient:
     def exists(self) -> bool:
         return self.is_zeros or bool(self.calls)
 
-    @property
-    def summed_bytes(self) -> int:
-        """What the distinct rows took when the calls were last summed."""
-        return self._summed_bytes
-
     def copy(self) -> Self:
         other = copy.copy(self)
         other.calls = list(self.calls)
         return other
+
+    def assign(self, other: "TableGradient") -> None:
+        """It becomes a copy of the other."""
+        self.__dict__ = vars(other.copy())
 
     def scaled(self, unscale: Factor | None = None) -> list[CallGradient]:
         """The calls with all factors. `unscale` replaces what a GradScaler has passed."""
@@ -64,10 +64,10 @@ class TableGradient:
         self.factor = 1.0
         self._bytes += bytes_of(calls)
         dense_bytes = self.table.count * 4 * self._width
-        enough = max(min(MANY_BYTES, 2 * dense_bytes), 2 * self._summed_bytes)
+        enough = max(min(MANY_BYTES, 2 * dense_bytes), 2 * self.summed_bytes)
         if len(self.calls) >= MANY_CALLS and self._bytes > enough:
             self.calls = [self._of_rows(*_summed(self.calls))]
-            self._bytes = self._summed_bytes = bytes_of(self.calls)
+            self._bytes = self.summed_bytes = bytes_of(self.calls)
 
     def reopen(self) -> None:
         """Before a `backward` adds to it, whose gradient a GradScaler has yet to see."""
@@ -145,7 +145,7 @@ class TableGradient:
         """They have all factors, that of a GradScaler too."""
         self.is_zeros, self.overflowed = self.exists, self.overflowed if calls else None
         self.calls, self.factor = calls, 1 / self.unscale
-        self._bytes = self._summed_bytes = bytes_of(calls)
+        self._bytes = self.summed_bytes = bytes_of(calls)
 
 
 def at_owners(

@@ -47,13 +47,8 @@ class Trainable:
         self.front, self.table, self.limits = front, table_of(front, "weight"), limits
         self.owners: weakref.WeakSet[Claim] = weakref.WeakSet()
         self._sparse_optimizers: list[weakref.ref[object]] = []
-        self.prepared: dict[object, Any] = {}  # for its lone lookups
+        self.lone_sets: dict[object, Any] = {}  # by the settings of a lookup in it alone
         self._records: list[weakref.ref[Record]] = []
-
-    @property
-    def trained(self) -> "Trainable":
-        """So that it can be given where its Parameter can."""
-        return self
 
     @functools.cached_property
     def record(self) -> Record:
@@ -76,18 +71,24 @@ class Trainable:
         self._refresh()
 
     def check_readable_whole(self, operation: str) -> None:
+        if (error := self.why_not_whole(operation)) is not None:
+            raise error
+
+    def why_not_whole(self, operation: str) -> Exception | None:
+        """Why no rank may have a copy of all rows, if that is so."""
         table = self.table
         if table.keyed:
-            raise InvalidTypeError(
+            return InvalidTypeError(
                 f"{operation} needs all rows in order, which a keyed table lacks; look up keys, "
                 "or use local() with local_keys()"
             )
         if (size := table.count * table.row.size) > self.limits.read:
-            raise InvalidValueError(
+            return InvalidValueError(
                 f"{operation} would put all {size:,} bytes of a table on each rank; index the "
                 "rows that you need, initialize it with reset_parameters(init=...), or raise "
                 f"weight.read_limit from {self.limits.read:,}"
             )
+        return None
 
     # Its records and owners.
 

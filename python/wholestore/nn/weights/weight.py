@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from multiprocessing.context import get_spawning_popen
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ from wholestore.nn.weights.torch_functions import (
     plain_copy,
 )
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES, Limits, Trainable
-from wholestore.nn.weights.writes import write_elements, write_random
+from wholestore.nn.weights.writes import follow_keys, write_elements, write_random
 from wholestore.table.front.keyed_tensor import KeyedTensor
 from wholestore.table.front.operators import Arithmetic
 from wholestore.table.front.shard_tensor import ShardTensor, load_rows
@@ -136,7 +136,7 @@ class Weight(WrapperTensor):
 
     def clone(self, **options: Any) -> torch.Tensor:
         """A Parameter's is collective, and is a table. That of an alias is a plain tensor."""
-        if options or not isinstance(self, torch.nn.Parameter):
+        if options or not _is_parameter(self):
             return torch.clone(self, **options)
         copy = Weight(self.table.clone(), self.dtype, replace(self.trained.limits))
         if self.requires_grad and torch.is_grad_enabled():
@@ -186,7 +186,7 @@ class Weight(WrapperTensor):
         if call.first is not self or call.kwargs.get("out") is not None:
             return UNHANDLED
         name = call.name
-        if (handler := _HANDLERS.get(name)) is not None:
+        if (handler := self._handlers.get(name)) is not None:
             return handler(self, call)
         if name in names.CASTS:
             return self._cast(call)
@@ -221,7 +221,7 @@ class Weight(WrapperTensor):
         if name == "__dict__" and _is_parameter(self):
             other = value.get("trained")
             if other is not None and other.table is self.trained.table:
-                if other.lookup_dtype != Weight._dtype_for_lookups(self):
+                if other.lookup_dtype != (None if self.dtype == self.table.dtype else self.dtype):
                     self.trained.set_lookup_dtype(other.lookup_dtype)
                 return
         if name == "_is_param" and isinstance(self.trained, Trainable):  # an alias no longer
@@ -255,9 +255,6 @@ class Weight(WrapperTensor):
         return f"{self.shape}, {self.requires_grad}, {self.for_graphs()}"
 
     # What arrives by name.
-
-    def _dtype_for_lookups(self) -> torch.dtype | None:
-        return None if self.dtype == self.table.dtype else self.dtype
 
     def _refit(self, dtype: torch.dtype) -> None:
         """Gives the wrapper the table's shape, by which autograd checks dense gradients."""
@@ -360,15 +357,11 @@ class Weight(WrapperTensor):
         if _torch.is_converting_module():
             return self
         constant = call.name in ("zeros_like", "ones_like", "full_like")
-        if constant and (_torch.is_called_by_optimizer() or not self._fits_whole()):
+        if constant and (_torch.is_called_by_optimizer() or self.trained.why_not_whole(call.name)):
             one = call.run(lambda tensor: tensor.new_empty(()) if tensor is self else tensor)
             return one.expand(self.shape)
         self.trained.check_readable_whole(call.name)
         return call.run(lambda tensor: self.blank() if tensor is self else tensor)
-
-    def _fits_whole(self) -> bool:
-        table = self.trained.table
-        return not table.keyed and table.count * table.row.size <= self.trained.limits.read
 
     def _write(self, call: TorchCall) -> Any:
         sources = [tensor for tensor in call.tensors() if tensor is not self]
@@ -383,12 +376,15 @@ class Weight(WrapperTensor):
         if call.name == "copy_" and isinstance(call.args[1], ShardTensor):
             load_rows(self.table, call.args[1], "the source of copy_")
         elif call.name in names.ELEMENTWISE_WRITES:
-            write_elements(self.trained, call)
-        elif self._fits_whole() and not self.trained.table.shards.paged:
+            self._write_elements(call)
+        elif not (self.trained.why_not_whole(call.name) or self.trained.table.shards.paged):
             return UNHANDLED  # and so it gets the very numbers that a tensor would
         else:
             write_random(self.trained, call)
         return self
+
+    def _write_elements(self, call: TorchCall) -> None:
+        write_elements(self.trained, call)
 
     def _refuse_hook(self, call: TorchCall) -> None:
         raise InvalidTypeError(
@@ -396,8 +392,30 @@ class Weight(WrapperTensor):
             "the hook on the lookup's result, or change .grad after backward()"
         )
 
+    _handlers: ClassVar[dict[str, Callable[[Any, TorchCall], Any]]] = {
+        "detach": lambda weight, _: weight.alias(),
+        "data": lambda weight, _: weight.alias(),
+        "data=": _set_data,
+        "grad": _get_gradient,
+        "grad=": _set_gradient,
+        "requires_grad_": _set_requires_grad,
+        "requires_grad=": _set_requires_grad,
+        "register_hook": _refuse_hook,
+        "register_post_accumulate_grad_hook": _refuse_hook,
+        "share_memory_": lambda weight, _: weight,
+        "retain_grad": lambda *_: None,
+        "stride": lambda _, call: call.run_natively(),
+        "__getitem__": lambda weight, call: indexing.get_item(weight.trained, call),
+        "__setitem__": _set_item,
+        "broadcast": _share,
+        "all_reduce": _share,
+        "index_select": lambda weight, call: indexing.index_select(weight.trained, call),
+    }
+
 
 class KeyedWeight(Arithmetic, Weight):
+    """A class of its own, since `isinstance`, `in` and the compiler's guards all go by the type."""
+
     @classmethod
     @_torch.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -415,29 +433,25 @@ class KeyedWeight(Arithmetic, Weight):
     def __contains__(self, key: object) -> bool:
         return key in self.table  # type: ignore[operator]
 
+    def _write_elements(self, call: TorchCall) -> None:
+        source = call.argument(1, "src", "end")
+        if call.name in ("copy_", "lerp_") and isinstance(source, KeyedTensor):
+            follow_keys(self.table, source, call)
+        else:
+            super()._write_elements(call)
+
+    def _set_keys(self, call: TorchCall) -> None:
+        self.table[call.args[1]] = plain_copy(call.args[2], "an assignment to rows")
+
+    _handlers: ClassVar[dict[str, Callable[[Any, TorchCall], Any]]] = {
+        **Weight._handlers,  # noqa: SLF001
+        "__getitem__": lambda weight, call: indexing.get_keys(weight.trained, call),
+        "__setitem__": _set_keys,
+    }
+
 
 WholeTensor.register(Weight)
 KeyedTensor.register(KeyedWeight)
-
-_HANDLERS: dict[str, Callable[[Weight, TorchCall], Any]] = {
-    "detach": lambda weight, _: weight.alias(),
-    "data": lambda weight, _: weight.alias(),
-    "data=": Weight._set_data,  # noqa: SLF001
-    "grad": Weight._get_gradient,  # noqa: SLF001
-    "grad=": Weight._set_gradient,  # noqa: SLF001
-    "requires_grad_": Weight._set_requires_grad,  # noqa: SLF001
-    "requires_grad=": Weight._set_requires_grad,  # noqa: SLF001
-    "register_hook": Weight._refuse_hook,  # noqa: SLF001
-    "register_post_accumulate_grad_hook": Weight._refuse_hook,  # noqa: SLF001
-    "share_memory_": lambda weight, _: weight,
-    "retain_grad": lambda *_: None,
-    "stride": lambda _, call: call.run_natively(),
-    "__getitem__": lambda weight, call: indexing.get_item(weight.trained, call),
-    "__setitem__": Weight._set_item,  # noqa: SLF001
-    "broadcast": Weight._share,  # noqa: SLF001
-    "all_reduce": Weight._share,  # noqa: SLF001
-    "index_select": lambda weight, call: indexing.index_select(weight.trained, call),
-}
 
 
 def _refuse_optimizer_in_backward(weight: Weight, optimizers: object) -> None:

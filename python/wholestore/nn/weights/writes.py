@@ -7,11 +7,11 @@ import torch
 from wholestore import _torch
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.initial_rows import reset_rows
-from wholestore.nn.weights.torch_functions import TorchCall, VirtualTensor
+from wholestore.nn.weights.torch_functions import TorchCall, plain_copy
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.table.copies import rows_per_block
 from wholestore.table.front.create import digest_of
-from wholestore.table.front.keyed_tensor import KeyedTensor, front_of
+from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.table import RowBlock, Table
 
@@ -44,28 +44,25 @@ def write_random(trained: Trainable, call: TorchCall) -> None:
     with trained.table.job.section(call.name):
         first, mean = call.first, call.argument(1, "mean", default=0)
         deviation = call.argument(2, "std", default=1)
-        if call.name == "normal_" and mean == 0 and deviation > 0 and not trained.table.keyed:
-            return reset_rows(trained.front, None, None, deviation)  # which writes no row to a disk
-        reset_rows(
-            trained.front, lambda block: call.run(lambda t: block if t is first else t), None
-        )
+        if call.name == "normal_" and mean == 0 and deviation > 0:
+            reset_rows(trained.front, deviation=deviation)  # which writes no row to a disk
+        else:
+            reset_rows(trained.front, lambda block: call.run(lambda t: block if t is first else t))
 
 
 @_torch.without_grad
 def write_elements(trained: Trainable, call: TorchCall) -> None:
     """Each owner applies the call to its rows, a block at a time."""
     table, job, target = trained.table, trained.table.job, call.first
-    source = call.argument(1, "src", "end")
     with job.section(call.name):
-        if table.keyed and call.name in ("copy_", "lerp_") and isinstance(source, KeyedTensor):
-            return _follow_keys(trained.front, front_of(table_of(source, "source")), call)
         # Reading an operand may be collective, and so comes before the vote.
         operands = {id(t): _operand(table, t, call.name) for t in call.tensors() if t is not target}
         with job.publishing(call.name) as vote:  # so that all reads are over
             table.writable()
             vote.signature = table.name
             for operand in operands.values():
-                _check_operand(table, operand, call.name)
+                if not isinstance(operand, Table):
+                    _check_fits(table, operand, call.name)
         with table.shards.rewriting(call.name):
             done = 0
             for ids, stored in table.blocks(rows_per_block(table)):
@@ -75,11 +72,16 @@ def write_elements(trained: Trainable, call: TorchCall) -> None:
                 table.put(RowBlock(ids, rows.to(stored.dtype)))
                 done += len(ids)
             expire_cache(table)
-    return None
+
+
+@_torch.without_grad
+def follow_keys(target: WholeTensor, source: WholeTensor, call: TorchCall) -> None:
+    """A copy or an average has its source's keys. One that is new begins with the source's row."""
+    with table_of(target, "target").job.section(call.name):
+        _follow_keys(target, front_of(table_of(source, "source")), call)
 
 
 def _follow_keys(target: Any, source: Any, call: TorchCall) -> None:
-    """A copy or an average has its source's keys. One that is new begins with the source's row."""
     table, given = table_of(source, "source"), (call.first, call.argument(1, "src", "end"))
     with table.job.publishing(call.name) as vote:
         vote.signature = f"{table_of(target, 'target').name}, {table.name}"
@@ -109,28 +111,31 @@ def _widens(trained: Trainable) -> bool:
 
 def _operand(table: Table, tensor: torch.Tensor, operation: str) -> Table | torch.Tensor:
     """A table whose shards lie as those of the target do, or else a plain tensor."""
-    if isinstance(tensor, WholeTensor):
-        other = table_of(tensor, "the operand")
-        alike = other.job is table.job and other.partition == table.partition
-        if other.keyed or (alike and not table.keyed and other.row.shape == table.row.shape):
-            return other
-    return tensor.plain(operation) if isinstance(tensor, VirtualTensor) else tensor
+    if isinstance(tensor, WholeTensor) and _lie_alike(table, other := table_of(tensor, "operand")):
+        return other
+    plain: torch.Tensor = plain_copy(tensor, operation)
+    return plain
 
 
-def _check_operand(table: Table, operand: Table | torch.Tensor, operation: str) -> None:
-    if isinstance(operand, Table):
-        fits = not operand.keyed or operand.ids is table.ids
-    else:
-        shape = (1 if table.keyed else table.count, *table.row.shape)
+def _lie_alike(table: Table, other: Table) -> bool:
+    if table.keyed or other.keyed:
+        return other.ids is table.ids
+    same_ranks = other.job is table.job and other.partition == table.partition
+    return same_ranks and other.row.shape == table.row.shape
+
+
+def _check_fits(table: Table, operand: torch.Tensor, operation: str) -> None:
+    def broadcasts(*shape: int) -> bool:
         pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
-        fits = operand.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
-        if not fits and not table.keyed:
-            raise InvalidValueError(f"{tuple(operand.shape)} does not fit a table of {shape}")
-    if not fits:
+        return operand.dim() <= len(shape) and all(have in (1, want) for have, want in pairs)
+
+    if table.keyed and not broadcasts(1, *table.row.shape):
         raise InvalidTypeError(
             f"{operation} pairs rows by their place, which a keyed table's do not have; use "
             "local_keys(), gather() and scatter()"
         )
+    if not broadcasts(*(shape := (table.count, *table.row.shape))):
+        raise InvalidValueError(f"{tuple(operand.shape)} does not fit a table of {shape}")
 
 
 def _part(

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from wholestore.nn.optimizers.combined import Combined
+from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.nn.optimizers.torch_optimizers import watch_optimizer, without_tables
-from wholestore.nn.optimizers.torch_state import new_state, parameters_of
+from wholestore.nn.optimizers.torch_state import new_state
 from wholestore.nn.weights.weight import Weight, weights_in
 from wholestore.persist.stored.values import decode
 
