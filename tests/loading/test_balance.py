@@ -170,6 +170,19 @@ def test_shares_come_near_the_best_and_leave_out_ranks_that_only_slow_the_job(se
         assert [rank for rank in range(ranks) if seeds[rank] == 0] == idle
 
 
+@pytest.mark.parametrize("every", [3, 4, 6])
+@pytest.mark.parametrize("slowdown", [3, 10])
+def test_pauses_of_the_whole_job_do_not_starve_a_slow_rank(every, slowdown):
+    """Such as those for an evaluation or a checkpoint."""
+
+    def seconds(step, n):
+        pause = 5000 * (step % every == every - 1)
+        return [pause + n[0], pause + slowdown * n[1]]
+
+    taken = [seeds[1] for seeds, _ in simulate(seconds, 2)[100:]]
+    assert np.median(taken) == pytest.approx(1000 / (1 + slowdown), rel=0.2)
+
+
 def test_a_rank_that_recovers_gets_seeds_again():
     history = simulate(lambda step, n: [n[0], n[1] * (2000 if step < 40 else 1)], 2, steps=150)
     assert history[39][0] == [1000, 0]

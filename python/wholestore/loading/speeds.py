@@ -43,9 +43,13 @@ class Speeds:
 
     def record(self, idle: Idle, work: Sequence[int], busy: Sequence[int], elapsed: int) -> None:
         """One step that was split under `idle`: each rank's work and time, and the job's time."""
-        for speeds, done, time in zip(self._speeds, work, busy, strict=True):
-            if done > 0:
-                speeds.append(done / max(time, 1))
+        measured = [done / max(time, 1) for done, time in zip(work, busy, strict=True)]
+        # Relative to the step's fastest. A pause of all ranks, as for an evaluation, would else
+        # count only against the slow ones, whose lower quantile finds it, and starve them.
+        fastest = max(measured)
+        for speeds, speed in zip(self._speeds, measured, strict=True):
+            if speed > 0:
+                speeds.append(speed / fastest)
         if idle != self.idle:  # it was prefetched before the last change
             return
         self._costs.append(elapsed / sum(work))
