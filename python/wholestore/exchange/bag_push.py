@@ -20,7 +20,7 @@ class BagPush(Push):
         self._width, self._scale = gradients.width, gradients.scale
         parts = [part for part in gradients.rows if isinstance(part, BagRows)]
         self._part = part = _as_one(parts, self._width, gradients.ids)
-        self.counted = known is not None
+        self._laid_out = known is not None
         if known is None:
             assert part.cell_of is not None
             bag_of, bags = part.cell_of, len(part.rows) // part.unit
@@ -33,7 +33,7 @@ class BagPush(Push):
 
     def prepare(self, vote: Vote) -> None:
         route, factors = self._bags, self._part.factors
-        if not self.counted:
+        if not self._laid_out:
             route.lay_out()
         self._rows, self._weighted = self._row_of_each_bag(), vote.greatest(factors is not None)
         if factors is None:  # which are sent only if another rank has some

@@ -14,6 +14,15 @@ from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.row_format import RowFormat, is_fused
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
 
+_SLOT = RowFormat(torch.int64, ())
+
+
+class Locator(Protocol):
+    """The stage in front of an owner's rows, where the ids that arrive are keys."""
+
+    def find(self, keys: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """Fills `slots`, with -1 for a key that has no row, and returns it."""
+
 
 class Served(NamedTuple):
     """This rank's side of a table."""
@@ -21,6 +30,7 @@ class Served(NamedTuple):
     read_shard: Callable[[torch.Tensor, torch.Tensor], None]  # allocates only for a cast
     mapped: Rows  # by global id: at least this host's, where the exchange is relayed
     wire: RowFormat  # as the rows travel
+    locator: Locator | None = None  # with which `wire` must need no cast
 
 
 class Fetching(Protocol):
@@ -43,19 +53,24 @@ class Fetching(Protocol):
 class Fetch:
     """One table's distinct ids on their way to the owners. `rows` gets the row of each.
 
-    With `own_last`, this rank reads its own ids as late as the others', whose arrival may add rows.
+    With a locator this rank reads its own keys as late as the others', whose arrival may add rows.
     """
 
-    def __init__(self, route: Route, served: Served, skips: int, own_last: bool = False) -> None:
+    locator: Locator | None = None
+
+    def __init__(self, route: Route, served: Served, skips: int = 0) -> None:
         self.route, self._served, self._skips = route, served, NEGATIVE | skips
-        self._own_last, self.routes = own_last, [route]
+        self.locator, self.routes = served.locator, [route]
 
     def prepare(self, vote: Vote) -> None:
         """With the route's counts read, it does all that might fail."""
-        stored, wire = self._served.mapped.row, self._served.wire
-        self._set_aside(vote, *[wire] if is_fused(stored.dtype, wire.dtype) else [wire, stored])
-        if not self._own_last:
-            self._read_own()
+        route, stored, wire = self.route, self._served.mapped.row, self._served.wire
+        if self.locator is None:
+            self._set_aside(vote, *[wire] if is_fused(stored.dtype, wire.dtype) else [wire, stored])
+            self._served.read_shard(route.own_rows, self.rows[route.remote :])
+        else:
+            self._set_aside(vote, wire, _SLOT)
+            self._slots = route.owners.runtime.empty((route.distinct - route.remote,), torch.int64)
 
     def route_to(self, owners: Owners) -> Route:
         """Its route, for another table with the same partition."""
@@ -75,13 +90,16 @@ class Fetch:
 
     def answer(self) -> None:
         """Fills the inbox's rows. The other ranks count on them, so it allocates nothing."""
-        inbox = self.inbox
-        if self._own_last:
-            self._read_own()
-        self._served.read_shard(inbox.ids, inbox.arrays[-1])
-        if len(inbox.arrays) > 1:
-            inbox.rows.copy_(inbox.arrays[-1])
-        self.route.owners.meter.count(self.route, self._served.wire.size, to_relays=False)
+        route, inbox, read = self.route, self.inbox, self._served.read_shard
+        if (locator := self.locator) is None:
+            read(inbox.ids, inbox.arrays[-1])
+            if len(inbox.arrays) > 1:
+                inbox.rows.copy_(inbox.arrays[-1])
+        else:
+            with route.owners.job.key_lock("gather"):
+                read(locator.find(route.own_rows, self._slots), self.rows[route.remote :])
+                read(locator.find(inbox.ids, inbox.arrays[1]), inbox.rows)
+        route.owners.meter.count(route, self._served.wire.size, to_relays=False)
 
     def expand(self, out: torch.Tensor, slots: torch.Tensor | None = None) -> None:
         """Once the rows have arrived, gives each id its own."""
@@ -90,9 +108,6 @@ class Fetch:
             route.owners.runtime, self._served.wire, route.distinct, rows.data_ptr(), rows
         )
         held.gather(route.slots if slots is None else slots, out, self._skips)
-
-    def _read_own(self) -> None:
-        self._served.read_shard(self.route.own_rows, self.rows[self.route.remote :])
 
     def _set_aside(self, vote: Vote, wire: RowFormat, *others: RowFormat) -> None:
         runtime = self.route.owners.runtime
@@ -109,13 +124,11 @@ class RelayedFetch(Fetch):
         owners: Owners,
         to_relays: Route,
         served: Served,
-        ids: torch.Tensor,
         near: torch.Tensor,
         out: torch.Tensor,
         skips: int,
     ) -> None:
-        """It keeps `ids`, by whose identity the call's other fetches may find its route."""
-        self._owners, self._ids, self.near, self._out = owners, ids, near, out
+        self._owners, self.near, self._out = owners, near, out
         super().__init__(to_relays, served, skips | ABSENT)
 
     def prepare(self, vote: Vote) -> None:
@@ -125,7 +138,7 @@ class RelayedFetch(Fetch):
         """Inside the second vote, so that it reads what the owners would have sent."""
         self._served.mapped.gather(self.near, self._out, ABSENT)
         asked = torch.cat([self.inbox.ids, self.route.own_rows]).add_(self.route.owners.own[0])
-        self._onward = Fetch(Route(self._owners, asked), self._served, 0)
+        self._onward = Fetch(Route(self._owners, asked), self._served)
         return self._onward
 
     def answer(self) -> None:

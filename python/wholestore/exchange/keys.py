@@ -1,4 +1,4 @@
-"""Exchanges by key. Keys travel as they are, and only their owners know where the rows lie."""
+"""The stage that routes keys. They travel as they are, and only their owners know their slots."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,14 +13,13 @@ from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.errors import InvalidValueError
-from wholestore.exchange.fetch import Fetch, Served
+from wholestore.exchange.fetch import Fetch
 from wholestore.exchange.inbox import Inbox
 from wholestore.exchange.meter import Meter
 from wholestore.exchange.owners import Owners, RouteMeter
-from wholestore.exchange.push import Gradients, Push
 from wholestore.exchange.route import Route
 from wholestore.memory.partition import Partition
-from wholestore.memory.row_format import RowFormat, is_fused
+from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
 
 _NO_ROW = RowFormat(torch.uint8, (0,))
@@ -37,7 +36,7 @@ class KeyBatch(NamedTuple):
 
     @classmethod
     def arrived(cls, keys: torch.Tensor) -> "KeyBatch":
-        """As a `KeyExchange` sends them."""
+        """As a `KeyRouter` sends them."""
         return cls(keys, None, None, False, keys.dim() > 1)
 
     @property
@@ -96,7 +95,7 @@ def arrived_keys(fetch: Fetch) -> KeyBatch:
     return KeyBatch.arrived(torch.cat(fetch.arrived()))
 
 
-class KeyExchange:
+class KeyRouter:
     """For so many tables. A key's hash says who owns it, so the owners' partition is of no rows."""
 
     def __init__(self, job: Job, meter: RouteMeter | None = None, tables: int = 1) -> None:
@@ -107,24 +106,16 @@ class KeyExchange:
     @classmethod
     def counting(cls, job: Job, meters: Sequence[Meter | None], row_bytes: int) -> Self:
         """Its routes count each table's keys, on the device until that one's stats are read."""
-        exchange = cls(job, None, len(meters))
+        router = cls(job, None, len(meters))
         with torch.inference_mode(False):
-            exchange._counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
+            router._counts = job.runtime.empty((job.size, len(meters)), torch.int64).zero_()
         size = row_bytes + 8 * (len(meters) > 1)
         for meter in filter(None, meters):
-            meter.pending.append(functools.partial(_flush, exchange._counts, meters, size))
-        return exchange
+            meter.pending.append(functools.partial(_flush, router._counts, meters, size))
+        return router
 
-    def push(self, gradients: Gradients) -> Push:
-        raise AssertionError("a step stacks keyed tables in a way of their own")
-
-    def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
+    def route(self, ids: torch.Tensor, skips: int = 0) -> Route:
         refuse_skips(skips)
-        if not is_fused(served.mapped.row.dtype, served.wire.dtype):  # a late cast would allocate
-            served = served._replace(wire=served.mapped.row)
-        return Fetch(self.route(ids), served, 0, own_last=True)
-
-    def route(self, ids: torch.Tensor) -> Route:
         return self.route_batch(KeyBatch(ids))
 
     def route_batch(self, batch: KeyBatch) -> Route:

@@ -176,6 +176,12 @@ class StackMeter:
                 else:
                     meter.count_by_owner(rows, 0, size)
 
+    def retire(self) -> None:
+        """Once nothing counts here any more."""
+        self.flush()
+        for meter in self._meters:
+            meter.pending.remove(self.flush)
+
     def _count_held(self) -> None:
         """A route's ids ascend among the other ranks', and among its own. So all can be made to."""
         for key, held in list(self._held.items()):

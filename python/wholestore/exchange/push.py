@@ -44,7 +44,7 @@ class Gradients(NamedTuple):
     rows: Sequence[GradientRows]  # float32, and in all one for each id
     width: int  # the greatest, on a lone rank
     scale: float  # which the rows still lack
-    route: Route | None = None  # of `ids`, if their lookup has left one
+    route: Route | None = None  # of `ids`, if there is one already
     reserves_for: int = 0  # so many stacked tables, if the owners are to allocate before the vote
 
 
@@ -97,13 +97,13 @@ def _from_shard_rows(owners: Owners, parts: list[torch.Tensor]) -> tuple[Owners,
 class Push:
     """A rank's gradients on their way to `owners`."""
 
-    to_relays, counted, _reserves_for = False, False, 0
+    to_relays, _reserves_for = False, 0
 
     def __init__(
         self, owners: Owners, gradients: Gradients, locate: Locate = _from_shard_rows
     ) -> None:
         self._own, self._reserves_for = Grouped(owners, gradients), gradients.reserves_for
-        self.route, self.counted = self._own.route, gradients.route is not None
+        self.route = self._own.route
         self.routes, self._locate = [self.route], locate
 
     def prepare(self, vote: Vote) -> None:
@@ -160,7 +160,7 @@ class RelayedPush(Push):
 def prepare_pushes(vote: Vote, pushes: Sequence[Push]) -> None:
     """Inside the call's vote. A lone rank sends nothing, and so never waits for its counts."""
     if pushes[0].route.owners.job.size > 1:
-        read_counts([route for push in pushes if not push.counted for route in push.routes])
+        read_counts([route for push in pushes for route in push.routes if not route.counted])
         for push in pushes:
             push.prepare(vote)
 

@@ -21,6 +21,7 @@ class Route:
     distinct: int
     sent: list[int]  # to each rank
     remote: int  # their sum
+    counted = False  # until those three are known
 
     def __init__(
         self, owners: Owners, ids: torch.Tensor, skips: int = 0, keeps_own: bool = True
@@ -64,4 +65,4 @@ def read_counts(routes: Sequence[Route]) -> None:
             native.raise_bad_id(bad_id, route.owners.partition.rows)
         if route.keeps_own:
             sent[route.owners.job.rank] = 0
-        route.distinct, route.sent, route.remote = distinct, sent, sum(sent)
+        route.distinct, route.sent, route.remote, route.counted = distinct, sent, sum(sent), True

@@ -1,6 +1,7 @@
 """The ways from a rank to the owners: straight, or through one rank of its host for each row."""
 
-from typing import Protocol
+import functools
+from collections.abc import Callable
 
 import torch
 
@@ -12,26 +13,16 @@ from wholestore.exchange.route import Route
 from wholestore.memory.rows import ABSENT
 
 
-class Exchange(Protocol):
-    """Plans one table's part of a call. fetch.py and push.py carry out any number together."""
+class Exchange:
+    """Plans one table's part of a call. fetch.py and push.py carry out any number together.
 
-    owners: Owners
+    `route` is a stage in front, for ids whose owners no partition tells. It takes ids and skips.
+    """
 
-    def route(self, ids: torch.Tensor) -> Route:
-        """Straight to the owners."""
-
-    def fetch(self, served: Served, ids: torch.Tensor, out: torch.Tensor, skips: int) -> Fetch:
-        """`Fetch.expand(out)` completes `out`."""
-
-    def push(self, gradients: Gradients) -> Push: ...
-
-
-class FlatExchange:
-    def __init__(self, owners: Owners) -> None:
-        self.owners = owners
-
-    def route(self, ids: torch.Tensor) -> Route:
-        return Route(self.owners, ids)
+    def __init__(self, owners: Owners, route: Callable[..., Route] | None = None) -> None:
+        self.owners, self.route = owners, route or functools.partial(Route, owners)
+        # Equal for the exchanges that give the same ids the same route.
+        self.routing = type(self), None if route else owners.partition
 
     def fetch(
         self,
@@ -41,17 +32,18 @@ class FlatExchange:
         skips: int,
         like: Fetch | None = None,
     ) -> Fetch:
-        """It takes the route of `like`, a fetch of the same ids over the same partition."""
-        route = Route(self.owners, ids, skips) if like is None else like.route_to(self.owners)
+        """`Fetch.expand(out)` completes `out`. `like` has the same ids and `routing`."""
+        route = self.route(ids, skips) if like is None else like.route_to(self.owners)
         return Fetch(route, served, skips)
 
     def push(self, gradients: Gradients) -> Push:
         return Push(self.owners, gradients)
 
 
-class RelayedExchange(FlatExchange):
+class RelayedExchange(Exchange):
     def __init__(self, owners: Owners) -> None:
-        self.owners, self._relays = owners, Relays(owners)
+        super().__init__(owners)
+        self._relays = Relays(owners)
 
     def fetch(
         self,
@@ -66,7 +58,7 @@ class RelayedExchange(FlatExchange):
         else:
             near, far = self._relays.split(ids, skips)
             route = Route(self._relays, far, skips | ABSENT)
-        return RelayedFetch(self.owners, route, served, ids, near, out, skips)
+        return RelayedFetch(self.owners, route, served, near, out, skips)
 
     def push(self, gradients: Gradients) -> Push:
         return RelayedPush(self.owners, self._relays, gradients)

@@ -1,9 +1,10 @@
 """Rows that this rank's processor reads and writes directly."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
+import numpy as np
 import torch
 
 from wholestore.bindings import constants
@@ -30,6 +31,25 @@ class Rows:
     def of(cls, runtime: Runtime, tensor: torch.Tensor) -> Self:
         row = RowFormat(tensor.dtype, tuple(tensor.shape[1:]))
         return cls.at(runtime, row, len(tensor), tensor.data_ptr(), tensor)
+
+    @classmethod
+    def in_pieces(
+        cls,
+        runtime: Runtime,
+        row: RowFormat,
+        addresses: Sequence[int],
+        starts: Sequence[int],
+        keep: object,
+        on_host: bool,
+    ) -> Self:
+        """The rows from each of the `starts` on lie at its address."""
+        origins = [a - start * row.size for a, start in zip(addresses, starts[:-1], strict=True)]
+        arrays = runtime.constant(np.array([*origins, *starts], np.int64).tobytes())
+        on_device, bounds = arrays.view(torch.int64).split([len(origins), len(starts)])
+        layout = starts[-1], row.size, element_of(row.dtype), keep, 0
+        view = native.TableView(*layout, on_device, native.PartitionView(bounds, 0))
+        view.on_host = on_host
+        return cls(runtime, row, view)
 
     def gather(self, ids: torch.Tensor, out: torch.Tensor, skips: int = 0) -> None:
         dtype = out.dtype

@@ -22,11 +22,11 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Block
 from wholestore.table.codecs import Codec, Plain
-from wholestore.table.ids.ranges import Ids, Listing, RangeIds
+from wholestore.table.ids.ranges import Dependent, Ids, Listing, RangeIds
 from wholestore.table.origins import Origins
 from wholestore.table.shards.in_memory import Shards
 from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import CachedSource
+from wholestore.table.sources.cached import CachedSource, Warmable
 from wholestore.table.sources.decoded import decoding
 from wholestore.table.sources.exchanged import ExchangedSource
 from wholestore.table.sources.source import Plan, RowSource, Write
@@ -72,7 +72,7 @@ class Table:
     exchange = _WhileUsable[Exchange]()
     source = _WhileUsable[RowSource]()  # of numbers by id
     at_owners = _WhileUsable[ExchangedSource]()  # of stored rows, for a collective call
-    cached = _WhileUsable[CachedSource | None]()  # the one among the sources that has the cache
+    cached = _WhileUsable[Warmable | None]()  # the one among the sources that has the cache
 
     def __init__(self, job: Job, ids: Ids, shards: Shards, codec: Codec) -> None:
         """Every rank makes it, so that they number their tables alike."""
@@ -96,7 +96,7 @@ class Table:
         self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
         # By whoever has a say, what raises if the table cannot be cut to so many rows.
         self.cut_checks = weakref.WeakKeyDictionary[object, Callable[[int], None]]()
-        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # which keep its parts
+        self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self.is_companion = self.closed = False
         self._put_away: dict[str, Any] = {}
         self._when_used: Callable[[Table], None] | None = None
@@ -312,7 +312,7 @@ class Table:
 
     def _stack(self, ids: Ids, shards: Shards, exchange: Exchange, caching: Caching) -> None:
         rows, at_owner, cache = caching
-        cached: CachedSource | None = None
+        cached: Warmable | None = None
         own = shards.own_source()
         if cache is not None and at_owner:
             own = cached = CachedSource(own, cache)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -18,18 +18,11 @@ from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
 from wholestore.table.codecs import Plain
-from wholestore.table.ids.finder import (
-    Finder,
-    KeyFetch,
-    OwnRows,
-    exchange_for,
-    members_on,
-)
-from wholestore.table.ids.keys import keys_of
+from wholestore.table.ids.finder import KeyStage, key_stage
 from wholestore.table.sources.distinct import distinct_ids
 from wholestore.table.sources.mapped import MappedSource
 from wholestore.table.sources.source import Plan, afterwards
-from wholestore.table.stack import Stack
+from wholestore.table.stack import Stack, stacking
 from wholestore.table.table import Table
 
 if TYPE_CHECKING:
@@ -62,43 +55,34 @@ class Reader:
         self.features, self.table = own, tables[features[own[0]].table]
         self.element = element_of(self.table.row.dtype)
         self.codec = self.table.codec  # of the rows that it finds
+        self._numbers = sorted({features[place].table for place in own})
+        self.stage = self._stage(tables)  # through which keys become slots
 
     def mapped(self, table: Table) -> TableView | None:
         return table.shards.mapped.view
 
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         """Inside the vote, if there is one. The result is called once the plan is complete."""
-        return Located
-
-    def again(self, lookup: "SetLookup", found: Located) -> AbstractContextManager[Located]:
-        """For reading the same rows once more, during `backward`."""
-        return nullcontext(found)
-
-
-class SlotReader(Reader):
-    """The same for keyed tables, once their keys have become slots."""
-
-    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
-        super().__init__(tables, features, own)
-        numbers = sorted({features[place].table for place in own})
-        self._keys = [keys_of(tables[number]) for number in numbers]
-        self._finder = Finder(self.table.job, len(tables), numbers)
-
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
-        self._keys[0].check_outside_graphs()
-        return functools.partial(self._find, lookup.keys())
+        if self.stage is None:
+            return Located
+        return functools.partial(_slots_of, self.stage, lookup.keys())
 
     @contextmanager
     def again(self, lookup: "SetLookup", found: Located) -> Iterator[Located]:
-        assert found.slots is not None
+        """For reading the same rows once more, during `backward`. Those of keys may have moved."""
+        if self.stage is None or found.buffer is not None or found.slots is None:
+            yield found
+            return
         with self.table.job.key_lock("backward"):
-            slots = self._find(lookup.keys()).slots
-            assert slots is not None
+            slots = self.stage.slots_of(lookup.keys())
             yield found._replace(slots=slots.masked_fill_(found.slots < 0, -1))
 
-    def _find(self, batch: KeyBatch) -> Located:
-        self._finder.follow(self._keys)
-        return Located(None, self._finder.find(batch), 0, False, batch.places)
+    def _stage(self, tables: Sequence[Table]) -> KeyStage | None:
+        return key_stage(tables, self._numbers)
+
+
+def _slots_of(stage: KeyStage, batch: KeyBatch) -> Located:
+    return Located(None, stage.slots_of(batch), 0, False, batch.places)
 
 
 class _Buffered(Reader):
@@ -126,30 +110,8 @@ class SourceReader(_Buffered):
             afterwards(plan, lambda: source.read(distinct, buffer, skips, None))
         return lambda: Located(Rows.of(runtime, buffer), slots, first)
 
-
-class KeyStackReader(_Buffered):
-    """One route and one fetch for keyed tables that store the same rows at their owners."""
-
-    def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
-        super().__init__(tables, features, own)
-        numbers, job = sorted({features[place].table for place in own}), self.table.job
-        members = [tables[number] for number in numbers]
-        stored = self.table.codec.stored
-        row = RowFormat(stored.dtype, (math.prod(stored.shape),))
-        finder = Finder(job, len(tables), numbers, own=True, stacked=True)
-        self._own = OwnRows(finder, members, row)
-        self._exchange = exchange_for(tables, job, (tuple(numbers), row.size))
-        self._members = members_on(
-            job.runtime, [n if n in numbers else -1 for n in range(len(tables))]
-        )
-        self._name = f"keyed tables {[table.number for table in members]}"
-
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
-        assert plan is not None
-        plan.vote.signature += f"{self._name}; "
-        route = self._exchange.route_batch(lookup.keys()._replace(members=self._members))
-        plan.fetches.append(fetch := KeyFetch(route, self._own))
-        return lambda: Located(Rows.of(self.table.runtime, fetch.rows), route.slots)
+    def _stage(self, tables: Sequence[Table]) -> None:
+        """A source takes keys as they are."""
 
 
 class StackReader(_Buffered):
@@ -157,7 +119,10 @@ class StackReader(_Buffered):
 
     def __init__(self, tables: Sequence[Table], features: Sequence[Feature], own: list[int]):
         super().__init__(tables, features, own)
-        numbers, stored = {features[place].table for place in own}, self.table.codec.stored
+        numbers, stored = self._numbers, self.table.codec.stored
+        self._name = f"tables {[tables[number].number for number in numbers]}"
+        if self.stage is not None:
+            return
         self._stack = stack = Stack.of(tables[number] for number in numbers)
         self._map = stack.map_of(tables, [number in numbers for number in range(len(tables))])
         self._with_padding = any(
@@ -167,13 +132,15 @@ class StackReader(_Buffered):
         self._relayed, self._own = isinstance(stack.exchange, RelayedExchange), stack.own_rows(row)
         near = stack.host_rows(row) if self._relayed else self._own
         self._served = Served(self._own.gather, near, row)
-        self._name = f"tables {[table.number for table in stack.tables]}"
 
     def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
         assert plan is not None
         plan.vote.signature += f"{self._name}; "
-        stack, served, runtime = self._stack, self._served, self.table.runtime
-        ids = self._stacked(lookup)
+        runtime = self.table.runtime
+        if self.stage is not None:
+            plan.fetches.append(by_key := self.stage.fetch(lookup.keys()))
+            return lambda: Located(Rows.of(runtime, by_key.rows), by_key.route.slots)
+        stack, served, ids = self._stack, self._served, self._stacked(lookup)
         if self._relayed:  # which gives each id that it gets a row
             distinct, slots = distinct_ids(stack.exchange.owners, ids, NEGATIVE, plan)
             buffer = runtime.empty((len(distinct), *served.wire.shape), served.wire.dtype)
@@ -181,7 +148,7 @@ class StackReader(_Buffered):
             plan.last_steps.append(lambda: relayed.expand(buffer))
             return lambda: Located(Rows.of(runtime, buffer), slots)
         route = Route(stack.exchange.owners, ids, NEGATIVE)
-        plan.fetches.append(fetch := Fetch(route, served, 0))
+        plan.fetches.append(fetch := Fetch(route, served))
         if not self._with_padding:
             lookup.routes[stack] = route
         return lambda: Located(Rows.of(runtime, fetch.rows), route.slots)
@@ -250,15 +217,14 @@ def _reader_of(table: Table, modes: set[str], place: int) -> tuple[type[Reader],
     is_cached = rows > 0 if table.exchanges else cache is not None and not at_owner
     if is_cached or not (table.codec.in_kernels and isinstance(table.shards.source, MappedSource)):
         return SourceReader, place
-    stacked = table.job, type(table.exchange), math.prod(table.row.shape), form
-    if table.keyed:
-        return (KeyStackReader, stacked) if table.exchanges else (SlotReader, (table.job, form))
     if not table.exchanges:
-        return Reader, form
+        return Reader, (table.keyed and table.job, form)  # since one job's keys are found together
+    stacked = table.job, stacking(table), math.prod(table.row.shape), form
     return OwnerReader if _sums_at_owner(table, modes) else StackReader, stacked
 
 
 def _sums_at_owner(table: Table, modes: set[str]) -> bool:
     """A sum of 16 bits would be rounded, or overflow, before a mean divided it."""
     summed = {"sum", "mean"} if table.row.dtype.itemsize > 2 else {"sum"}
-    return table.count in table.partition.counts and table.row.size > 0 and modes <= summed
+    is_whole = table.ids.bound in table.ids.slot_ranges.counts
+    return is_whole and table.row.size > 0 and modes <= summed

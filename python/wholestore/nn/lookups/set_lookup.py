@@ -14,7 +14,7 @@ from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import element_of
 from wholestore.memory.rows import NEGATIVE
 from wholestore.nn.lookups.bag_arguments import Bags, Given, PackedBags, feature_parts
-from wholestore.nn.lookups.readers import Feature, Located, SlotReader, readers_of
+from wholestore.nn.lookups.readers import Feature, Located, readers_of
 from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.codecs import Codec
 from wholestore.table.front.create import rows_per_chunk
@@ -120,7 +120,7 @@ class SetLookup:
 
     def follow(self, plan: SetPlan) -> None:
         """Tables that have grown for its keys lie elsewhere."""
-        if plan is not self.plan and any(isinstance(each, SlotReader) for each in plan.readers):
+        if plan is not self.plan and any(each.stage for each in plan.readers):
             self._call = PackedCall(plan.native, *self._form, self.weights, self._layout)
 
     def pool(self, found: Sequence[Callable[[], Located]]) -> list[torch.Tensor]:

@@ -1,7 +1,6 @@
 """Tables that are looked up together, in one exchange and one native call."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
@@ -18,7 +17,6 @@ from wholestore.nn.lookups.readers import Feature
 from wholestore.nn.lookups.set_lookup import SetLookup, SetPlan
 from wholestore.table.front.arguments import refuse_tracers
 from wholestore.table.gather import read_rows, read_together
-from wholestore.table.ids.keys import keys_of
 from wholestore.table.ids.training import Training
 from wholestore.table.sources.source import Plan
 from wholestore.table.table import Table
@@ -56,8 +54,8 @@ class TableSet:
     def plan(self) -> SetPlan:
         """It raises if a table cannot be used."""
         if (plan := self._plan) is None:
-            for table in filter(operator.attrgetter("keyed"), self.tables):
-                keys_of(table).dependents.add(self)
+            for table in self.tables:
+                table.ids.add_dependent(self)
             changes, plan = self._changes, SetPlan(self.tables, self.features)
             if changes == self._changes:
                 self._plan = plan

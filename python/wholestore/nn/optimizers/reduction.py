@@ -28,15 +28,14 @@ from wholestore.exchange.push import (
 from wholestore.exchange.route import read_counts
 from wholestore.nn.weights.merged_calls import FEW_LOOKUPS, joined
 from wholestore.table.call_gradient import CallGradient, refuse_captured_tools
-from wholestore.table.key_stack import KeyStack
-from wholestore.table.stack import Stack
+from wholestore.table.stack import Stack, stacking
 from wholestore.table.table import Table
 
 _LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner", "exchange.owners.takes_bags")
 
 
 class _Stacked(NamedTuple):
-    stack: Stack | KeyStack
+    stack: Stack
     places: list[int]  # of its tables
     members: dict[Table, int]  # their places in it
     width: int  # the greatest
@@ -109,11 +108,10 @@ class Stacks:
             if cache is not None and (at_owner or job.size == 1)
         }
         # Otherwise an owner needs memory that it cannot know before the first vote.
-        self.reserves = not (self._for_sums or self.paged) and not any(
-            (table.caching.at_owner and table.caching.rows > 0)
-            or _takes_bags(table)
-            or (table.keyed and table.exchanges)
-            for table in tables
+        self.reserves = (
+            not self._for_sums
+            and all(each.stack.reserves and not each.by_bags for each in self.all)
+            and not any(table.caching.at_owner and table.caching.rows > 0 for table in tables)
         )
 
     def _stack(self) -> list[_Stacked]:
@@ -126,26 +124,17 @@ class Stacks:
             key=lambda n: (widths[n], str(tables[n].row.dtype), tables[n].number),
         ):
             table, width = tables[place], widths[place]
-            way: object = (
-                table
-                if table.shards.paged
-                else (type(table.exchange), table.keyed and table.exchanges)
-            )
-            way = BagPush if _takes_bags(table) else way
+            way = BagPush if table.exchange.owners.takes_bags else stacking(table)
             kind = width if self._by_width else min(width, 1), alone or self._averaged[place], way
             alike.setdefault(kind, []).append(place)
         stacks = []
         for (_, average, way), places in alike.items():
             members = [tables[place] for place in places]
-            stack = KeyStack(members) if members[0].keyed else Stack.of(members)
+            stack = Stack.of(members)
             numbered, scale = dict(zip(members, itertools.count())), 1 / self.job.size
             width, scale = widths[places[-1]], scale if average else 1
             stacks.append(_Stacked(stack, places, numbered, width, scale, way is BagPush))
         return stacks
-
-
-def _takes_bags(table: Table) -> bool:
-    return table.exchange.owners.takes_bags
 
 
 class Reduction:
@@ -170,21 +159,17 @@ class Reduction:
         return self._used_here if self._used is None else self._used.value
 
     def _push(self, stacked: _Stacked, calls: list[CallGradient]) -> Push:
-        stack = stacked.stack
-        known, route = calls[0].trace.routes if len(calls) == 1 else {}, None
-        owners = stack.bag_owners if isinstance(stack, Stack) and stacked.by_bags else None
+        stack, traces = stacked.stack, [call.trace for call in calls]
+        rows, factor = _rows_of(self._stacks.job.runtime, calls)
+        if not stacked.by_bags:
+            reserves = len(stacked.places) if self._stacks.reserves else 0
+            return stack.push(traces, rows, stacked.width, factor, reserves)
+        known, owners = traces[0].routes if len(traces) == 1 else {}, stack.bag_owners
         if (bags := known.get(owners)) is not None:
             ids = bags.bags.ids
-        elif (route := known.get(stack)) is not None:
-            ids = route.ids
         else:
-            ids = stack.join([call.trace for call in calls])
-        rows, factor = _rows_of(self._stacks.job.runtime, calls)
-        reserves = len(stacked.places) if self._stacks.reserves else 0
-        gradients = Gradients(ids, rows, stacked.width, factor, route, reserves)
-        if owners is not None:
-            return BagPush(owners, gradients, bags)
-        return stack.exchange.push(gradients)
+            ids = known[stack].ids if stack in known else stack.join(traces)
+        return BagPush(owners, Gradients(ids, rows, stacked.width, factor), bags)
 
     def deliver(self) -> None:
         self._pushes = deliver_pushes(self._operation, self._pushes)
@@ -265,7 +250,6 @@ def update_alone(
             slots, count = groups.memory, ids.numel()
             if stacks.cached or stacks.paged:  # since a view costs microseconds
                 slots = slots[:count]
-            assert stack.meter is not None
             stack.meter.count_alone(job, slots, count)
             updates.append(_prepare(stacks, stacked, groups, slots, tables, used, held))
         once_certain()

@@ -16,7 +16,7 @@ from wholestore.nn.optimizers.rule import UpdateRule
 from wholestore.nn.weights.gradient_view import as_factor
 from wholestore.nn.weights.record import Claim
 from wholestore.table.call_gradient import CallGradient, captured_without_step
-from wholestore.table.key_stack import end_steps
+from wholestore.table.stack import end_steps
 
 _NO_CAPTURE = "it cannot be captured in a CUDA graph, since"
 

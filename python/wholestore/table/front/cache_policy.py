@@ -8,7 +8,7 @@ from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.budget import require_memory
 from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached_by_key import HASHES, with_key
+from wholestore.table.sources.hashed import HASHES, with_key
 from wholestore.table.table import Caching, Table
 
 _BOOKKEEPING_BYTES = 24  # for each row

@@ -15,11 +15,11 @@ from wholestore.comm.vote import Outcome, Vote
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import as_bytes
 from wholestore.errors import BackendError, InvalidTypeError, InvalidValueError
+from wholestore.exchange.fetch import Locator
 from wholestore.memory.neighbours import SharedRows, share_growth
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, Placement, choose_placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.rows import NEGATIVE
 from wholestore.table.ids import usage
 from wholestore.table.ids.directory import Directory, Index
 from wholestore.table.ids.holds import Holds
@@ -132,9 +132,9 @@ class KeySet(Keys):
     def watch(self, cache: Cache) -> None:
         self.slots.watch(cache)
 
-    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
-        with self.job.key_lock("gather"):
-            read(self.slots.find(ids, ids), NEGATIVE)
+    def locator(self) -> Locator:
+        self.slots.check_intact()
+        return self.slots
 
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
         from wholestore.table.ids.admission import writer  # which works on this class

@@ -6,17 +6,18 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import torch
 
 from wholestore.bindings.key_ledger import KeyLedger
 from wholestore.bindings.keys import SLOTS_OF_RANK
-from wholestore.checks import MAX_IDS
+from wholestore.checks import MAX_IDS, whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.exchange.keys import KeyExchange, numbered, owners_of, refuse_skips
+from wholestore.exchange.fetch import Locator
+from wholestore.exchange.keys import KeyRouter, numbered, owners_of, refuse_skips
 from wholestore.exchange.owners import Owners
 from wholestore.exchange.ways import Exchange
 from wholestore.memory.growing import GrowingRows
@@ -26,14 +27,14 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
 from wholestore.table.ids.directory import BUCKET, Directory, Index, buckets_for
-from wholestore.table.ids.ranges import Arrived, Ids, Listing, PrepareWrite
+from wholestore.table.ids.ranges import Arrived, Dependent, Ids, Listing, PrepareWrite
 from wholestore.table.ids.slots import Column, Follower, KeySlots
 from wholestore.table.shards.in_memory import Shards
 from wholestore.table.shards.paged.base import Base
 from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import CachedSource
-from wholestore.table.sources.cached_by_key import CachedByKey
+from wholestore.table.sources.cached import Warmable
 from wholestore.table.sources.distinct import Distinct
+from wholestore.table.sources.hashed import HashedSource
 from wholestore.table.sources.source import Plan, ReadOnly, RowSource
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class _InLedger(Generic[Value]):
 class Keys:
     """What all keys have in common, as `Ids`."""
 
-    keyed, lowest = True, -(2**63)
+    keyed, lowest, bound = True, -(2**63), None
     frozen = False  # whether the table whose keys they are is
     repeated_by = -1  # the last `backward` that repeated a lookup
     changes = _InLedger[int]()
@@ -82,7 +83,7 @@ class Keys:
     def __init__(self, job: Job, rules: KeyRules, seed: int, ledger: KeyLedger) -> None:
         self.job, self.rules, self.ledger, self.seed = job, rules, ledger, seed
         self.layout = next(_layouts)
-        self.dependents: weakref.WeakSet[Any] = weakref.WeakSet()  # as a table's
+        self._dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
         self._ascending: dict[bool, tuple[int, Listing]] = {}  # with the `changes` until then
 
     @property
@@ -114,6 +115,17 @@ class Keys:
     def capacity(self) -> int | None:
         return self.rules.capacity
 
+    def pad(self, padding_idx: int) -> int:
+        key = whole_number("padding_idx", padding_idx, -(2**63), 2**64 - 1)
+        key -= (key >= 2**63) * 2**64
+        if (known := self.padding) not in (None, key):
+            raise InvalidValueError(f"a keyed table has one padding_idx, and this one's is {known}")
+        self.padding = key
+        return key
+
+    def add_dependent(self, dependent: Dependent) -> None:
+        self._dependents.add(dependent)
+
     def takes_all(self, count: int) -> bool:
         return count <= (self.capacity or count)
 
@@ -140,7 +152,7 @@ class Keys:
     def tell_dependents(self) -> None:
         """After a change to anything that a call prepares: memory, rules or the padding key."""
         self.layout = next(_layouts)
-        for dependent in list(self.dependents):
+        for dependent in list(self._dependents):
             dependent.forget()
 
     def directory(self) -> Directory:
@@ -180,10 +192,11 @@ class Keys:
         return LocatedSource(self, by_slot)
 
     def exchange(self, shards: Shards) -> Exchange:
-        return KeyExchange(self.job, shards.meter)
+        router = KeyRouter(self.job, shards.meter)
+        return Exchange(router.owners, router.route)
 
-    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
-        return CachedByKey(exchanged, cache, row)
+    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> Warmable:
+        return HashedSource(exchanged, cache, row)
 
     def watch(self, cache: Cache) -> None:
         pass
@@ -281,7 +294,7 @@ class FixedKeys(Keys):
     def directory(self) -> Directory:
         return self._directory
 
-    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
+    def locator(self) -> Locator:
         raise AssertionError("no call goes to the owners")
 
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:

@@ -43,14 +43,13 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
 def _ask_owners(table: Table, operation: str, check: Callable[[], torch.Tensor]) -> torch.Tensor:
     job = table.job
     with job.vote(operation) as vote:
-        vote.signature, keys, key_set = table.name, check(), key_set_of(table)
-        key_set.slots.check_intact()
+        vote.signature, keys, locator = table.name, check(), table.ids.locator()
 
-        def read_own(own: torch.Tensor, flags: torch.Tensor) -> None:
-            torch.ge(key_set.slots.find(own, own), 0, out=flags)
+        def read_own(slots: torch.Tensor, flags: torch.Tensor) -> None:
+            torch.ge(slots, 0, out=flags)
 
         held = job.runtime.empty(keys.shape, torch.bool)
-        served = Served(read_own, Rows.at(job.runtime, _FLAG, 0, 0, None), _FLAG)
+        served = Served(read_own, Rows.at(job.runtime, _FLAG, 0, 0, None), _FLAG, locator)
         prepare_fetches(vote, [fetch := table.exchange.fetch(served, keys, held, 0)])
     start_fetches(operation, [fetch])()
     fetch.expand(held)

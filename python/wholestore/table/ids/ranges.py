@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import torch
 
 from wholestore.bindings.rows import raise_bad_id
+from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import Explaining
+from wholestore.exchange.fetch import Locator
 from wholestore.exchange.owners import Owners
-from wholestore.exchange.ways import Exchange, FlatExchange, RelayedExchange
+from wholestore.exchange.ways import Exchange, RelayedExchange
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
@@ -23,7 +25,7 @@ from wholestore.memory.storage import allocate
 from wholestore.table.shards.in_memory import MemoryShards, Shards
 from wholestore.table.shards.paged.base import Base
 from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import CachedSource
+from wholestore.table.sources.cached import CachedSource, Warmable
 from wholestore.table.sources.distinct import Distinct, distinct_ids
 from wholestore.table.sources.source import Plan, RowSource
 
@@ -62,6 +64,12 @@ class Listing(NamedTuple):
         return places.masked_fill_(self.keys[places] != ids, -1)
 
 
+class Dependent(Protocol):
+    """Keeps something that it has prepared from a table's parts."""
+
+    def forget(self) -> None: ...
+
+
 class Ids(Protocol):
     keyed: bool  # whether any int64 is an id, and a write may add one
     lowest: int  # of the ids that are more than padding
@@ -82,6 +90,20 @@ class Ids(Protocol):
     @property
     def capacity(self) -> int | None:
         """The most that it may have, where ids come and go and are limited."""
+
+    @property
+    def bound(self) -> int | None:
+        """The limit that kernels check, unless every int64 is an id."""
+
+    @property
+    def padding(self) -> int | None:
+        """An id that all training leaves alone. Among numbered rows each lookup has its own."""
+
+    def pad(self, padding_idx: int) -> int:
+        """The id that a module's `padding_idx` stands for. It may become the `padding`."""
+
+    def add_dependent(self, dependent: Dependent) -> None:
+        """It is told to forget what it has prepared when rows or their index move in memory."""
 
     def takes_all(self, count: int) -> bool:
         """Whether a load of so many rows leaves it with just those."""
@@ -111,14 +133,14 @@ class Ids(Protocol):
 
     def exchange(self, shards: Shards) -> Exchange: ...
 
-    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
+    def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> Warmable:
         """Puts a cache in front of a source by id."""
 
     def watch(self, cache: Cache) -> None:
         """Expires it whenever rows change their slots."""
 
-    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
-        """Passes `read` the slots in this rank's shard, in the memory of `ids`, and its skips."""
+    def locator(self) -> Locator | None:
+        """Inside a vote. What finds the slots of the ids that reach this rank, unless they are."""
 
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
         """Inside a write's first vote. What it returns writes at all owners, or at none."""
@@ -142,11 +164,18 @@ class RangeIds:
     """The numbers from 0 on, each of which is its own slot."""
 
     keyed, lowest, changes, clock = False, 0, 0, 0
-    capacity = None
+    capacity = padding = None
 
     def __init__(self, job: Job, partition: Partition) -> None:
         self._job, self.partition, self.count = job, partition, partition.rows
-        self.slot_ranges = partition
+        self.slot_ranges, self.bound = partition, partition.rows
+
+    def pad(self, padding_idx: int) -> int:
+        """A negative one counts from the end, as in torch.nn.Embedding."""
+        return whole_number("padding_idx", padding_idx, -self.count, self.count - 1) % self.count
+
+    def add_dependent(self, dependent: Dependent) -> None:
+        pass
 
     def takes_all(self, count: int) -> bool:
         return count == self.count
@@ -182,7 +211,7 @@ class RangeIds:
         job = self._job
         relayed = not shards.direct and shards.placement.shared and job.hosts.most_ranks > 1
         owners = Owners(job, self.partition, shards.meter, shards.starts)
-        return (RelayedExchange if relayed else FlatExchange)(owners)
+        return (RelayedExchange if relayed else Exchange)(owners)
 
     def caching(self, exchanged: RowSource, cache: Cache, row: RowFormat) -> CachedSource:
         return CachedSource(exchanged, cache)
@@ -190,8 +219,8 @@ class RangeIds:
     def watch(self, cache: Cache) -> None:
         pass
 
-    def serve(self, ids: torch.Tensor, read: Callable[[torch.Tensor, int], None]) -> None:
-        read(ids, 0)
+    def locator(self) -> None:
+        pass
 
     def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
         job, operation = self._job, vote.operation

@@ -12,7 +12,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.exchange.fetch import Fetch
 from wholestore.exchange.keys import Announcement, KeyBatch, Verdicts, arrived_keys
 from wholestore.table.ids.admission import Admission, Arrival
-from wholestore.table.ids.finder import Finder, KeyFetch, exchange_for, members_on
+from wholestore.table.ids.finder import Finder, KeyStage, members_on, router_for
 from wholestore.table.ids.holds import Hold
 from wholestore.table.ids.key_set import KeySet
 from wholestore.table.ids.keys import Keys, keys_of
@@ -79,7 +79,7 @@ class Training:
             assert plan is not None
             plan.vote.signature += self._signature
             admission, arrived = Admission.of(self.table.job, plan), lambda: batch
-            if self._exchange is not None:
+            if self._router is not None:
                 fetch = self._carrier(own, plan, admission)
                 arrived = functools.cache(functools.partial(arrived_keys, fetch))
                 if self._may_refuse or self._evaluates:
@@ -110,19 +110,21 @@ class Training:
         self._until_step = [key_set in self._stepped for key_set in self._inserting[0]]
         self._members = self._map({number: number for number in self._tables})
         job, sends = self.table.job, self.involves_owners and self.table.job.size > 1
-        self._exchange = exchange_for(self._all, job) if sends else None
+        self._router = router_for(self._all, job) if sends else None
         self._finder = Finder(job, len(self._all), sorted(self._tables), own=sends)
         self._is_prepared = True
 
     def _carrier(self, batch: KeyBatch, plan: Plan, admission: Admission) -> Fetch:
         """What brings the keys to their owners: a reader's fetch, if one has just these tables."""
-        fetches = [fetch for fetch in plan.fetches if isinstance(fetch, KeyFetch)]
-        admission.preparing += [fetch.follow for fetch in fetches]
-        for fetch in fetches:
-            if fetch.finder.numbers == self._finder.numbers:
-                return fetch
-        assert self._exchange is not None
-        plan.fetches.append(announcement := Announcement(self._exchange.route_batch(batch)))
+        carrier = None
+        for fetch in plan.fetches:
+            if isinstance(fetch, Fetch) and isinstance(stage := fetch.locator, KeyStage):
+                admission.preparing.append(stage.follow)
+                carrier = fetch if stage.numbers == list(self._tables) else carrier
+        if carrier is not None:
+            return carrier
+        assert self._router is not None
+        plan.fetches.append(announcement := Announcement(self._router.route_batch(batch)))
         return announcement
 
     def _ask_for_verdicts(

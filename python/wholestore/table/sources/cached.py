@@ -1,10 +1,17 @@
 """Any source, behind a cache."""
 
+from typing import Protocol
+
 import torch
 
 from wholestore.memory.rows import ABSENT, ABSENT_ID
 from wholestore.table.sources.cache import Cache
 from wholestore.table.sources.source import Plan, RowSource, Write, afterwards
+
+
+class Warmable(RowSource, Protocol):
+    def warm(self, ids: torch.Tensor, uses: int, plan: Plan | None) -> None:
+        """Reads past the cache, and offers it the rows as if each had been used so often."""
 
 
 class CachedSource:
@@ -24,7 +31,6 @@ class CachedSource:
         afterwards(plan, lambda: cache.admit(misses, rows, out))
 
     def warm(self, ids: torch.Tensor, uses: int, plan: Plan | None) -> None:
-        """Reads past the cache, and offers it the rows as if each had been used so often."""
         cache, row = self._cache, self._cache.rows.row
         rows = cache.rows.runtime.empty((len(ids), *row.shape), row.dtype)
         self._source.read(ids, rows, 0, plan)

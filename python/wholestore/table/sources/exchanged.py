@@ -5,10 +5,11 @@ import functools
 import torch
 
 from wholestore.errors import OutOfMemoryError, class_for
-from wholestore.exchange.fetch import Fetch, Served
-from wholestore.exchange.ways import Exchange, FlatExchange
+from wholestore.exchange.fetch import Served
+from wholestore.exchange.ways import Exchange
 from wholestore.exchange.write import WriteExchange
-from wholestore.memory.row_format import RowFormat, narrower
+from wholestore.memory.row_format import RowFormat, is_fused, narrower
+from wholestore.memory.rows import NEGATIVE
 from wholestore.table.ids.ranges import Arrived, Ids, PrepareWrite
 from wholestore.table.shards.in_memory import Shards
 from wholestore.table.sources.source import Plan, RowSource, Write
@@ -34,27 +35,24 @@ class ExchangedSource:
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
         assert plan is not None
-        self.fetch(ids, out, skips, plan)
-
-    def fetch(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan) -> Fetch:
         wire = self._shards.row
         if not self._as_stored and narrower(wire.dtype, out.dtype) != wire.dtype:
             wire = RowFormat(out.dtype, wire.shape)
         plan.vote.signature += f"{self._name}, rows as {wire.dtype}; "
-        serve = self._serve
+        if (locator := self._ids.locator()) and not is_fused(self._shards.row.dtype, wire.dtype):
+            wire = self._shards.row  # since a cast after the vote would allocate
+        own_skips, exchange = NEGATIVE if locator else 0, self._exchange
         if self._shards.paged:
             plan.read_errors = [] if plan.read_errors is None else plan.read_errors
-            serve = functools.partial(self._serve_or_note, plan.read_errors)
-        served = Served(serve, self._shards.mapped, wire)
-        if isinstance(exchange := self._exchange, FlatExchange):
-            # As for the features of a batch's nodes.
-            key = type(exchange), exchange.owners.partition, skips, id(ids)
-            fetch = plan.routed[key] = exchange.fetch(served, ids, out, skips, plan.routed.get(key))
+            serve = functools.partial(self._serve_or_note, plan.read_errors, own_skips)
         else:
-            fetch = exchange.fetch(served, ids, out, skips)
-        plan.fetches.append(fetch)
+            serve = functools.partial(self._serve, own_skips)
+        # The features of a batch's nodes have the same ids, and so take one route.
+        like, _ = plan.routed.get(key := (exchange.routing, skips, id(ids)), (None, None))
+        served = Served(serve, self._shards.mapped, wire, locator)
+        plan.fetches.append(fetch := exchange.fetch(served, ids, out, skips, like))
+        plan.routed[key] = fetch, ids
         plan.last_steps.append(lambda: fetch.expand(out))
-        return fetch
 
     def write(self, write: Write, plan: Plan | None) -> None:
         assert plan is not None
@@ -79,17 +77,16 @@ class ExchangedSource:
         exchange = WriteExchange(vote, route, shards.row, write.values, write.adds)
         plan.writes.append(lambda: at_owners(exchange.deliver(vote.operation), prepare))
 
-    def _serve(self, ids: torch.Tensor, out: torch.Tensor) -> None:
-        self._ids.serve(ids, functools.partial(self._read_own, out))
-
-    def _serve_or_note(self, errors: list[Exception], ids: torch.Tensor, out: torch.Tensor) -> None:
+    def _serve_or_note(
+        self, errors: list[Exception], skips: int, slots: torch.Tensor, out: torch.Tensor
+    ) -> None:
         """Others wait for these rows, and so hear of a failure only afterwards."""
         try:
-            self._ids.serve(ids, lambda slots, skips: self._own.read(slots, out, skips, None))
+            self._own.read(slots, out, skips, None)
         except Exception as error:
             errors.append(error)
 
-    def _read_own(self, out: torch.Tensor, slots: torch.Tensor, skips: int) -> None:
+    def _serve(self, skips: int, slots: torch.Tensor, out: torch.Tensor) -> None:
         try:
             self._own.read(slots, out, skips, None)
         except Exception as error:

@@ -40,7 +40,8 @@ class Plan:
     def __init__(self, vote: Vote) -> None:
         self.vote = vote
         self.fetches: list[Fetching] = []
-        self.routed: dict[object, Fetch] = {}  # by their ids and partition, for other tables
+        # For other tables to take the same route. Each keeps the ids whose identity is in its key.
+        self.routed: dict[object, tuple[Fetch, torch.Tensor]] = {}
         self.checked: list[Route] = []
         self.once_ids_arrive: Callable[[], None] = lambda: None  # at their owners; it may vote
         self.writes: list[Callable[[], None]] = []
