@@ -1,9 +1,6 @@
 """A run knows its data: on any other, going on and predicting are right or refused."""
 
-import csv
-import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ from wholestore.apps.training import fingerprint
 
 pytestmark = pytest.mark.backends("cpu")
 
-OLD_RUNS = Path(__file__).parents[1] / "fixtures/runs-0.1"
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(61, 3)).astype(np.float32) * [1, 100, 1]
 Y = (X[:60, 0] > 0) * 1
@@ -125,38 +121,3 @@ def test_tables_are_scored_as_the_run_encoded_them_or_not_at_all(comm, tmp_path)
     later, plans = export(150, "--like", settings.output, count=240, labelled=False, into="later")
     table = columns(predict(comm, settings, "p.parquet", data=later.data))
     assert table["prediction"] == [label for _, label in plans]
-
-
-@pytest.fixture
-def old_runs(tmp_path):
-    return shutil.copytree(OLD_RUNS, tmp_path / "old")
-
-
-@pytest.mark.backends("cpu", "simulated")
-@pytest.mark.parametrize("name", ["plain", "tables", "links"])
-def test_runs_of_the_last_release_predict_what_they_did(comm, old_runs, name):
-    """That release wrote the folders and predicted.csv, so they must never be made again."""
-    from wholestore.apps.prediction.predict import Request, predict
-
-    folder, top = old_runs / name, 2 if name == "links" else None
-    out = folder / "now.csv"
-    predict(comm, Request(folder / "run", out, folder / "data", False, top, None, "auto", "cpu"))
-    now, then = (
-        np.array(list(csv.reader(path.read_text().splitlines())))
-        for path in (out, folder / "predicted.csv")
-    )
-    assert now[:, :2].tolist() == then[:, :2].tolist()
-    np.testing.assert_allclose(now[1:, 2].astype(float), then[1:, 2].astype(float), atol=1e-5)
-
-
-def test_what_the_last_release_stored_is_not_trusted_further(comm, old_runs, tmp_path):
-    new = named(comm, tmp_path, "n")
-    old = replace(new, task="node", train_embedding=False, output=old_runs / "plain/run")
-    with pytest.raises(ValueError, match="earlier release, which cannot tell"):
-        train(comm, old, data=old_runs / "plain/data")
-    with pytest.raises(ValueError, match="convert it again"):
-        train(comm, old, data=old_runs / "tables/data", output=None)
-    other = arrays(comm, tmp_path / "d.npz", x=X[:60, :2], edge_index=EDGES)
-    with pytest.raises(ValueError, match="its sizes"):
-        predict(comm, old, "p.csv", data=other.data)
-    assert train(comm, old, data=old_runs / "plain/data", output=None)[0].best_epoch == 1

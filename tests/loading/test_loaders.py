@@ -1,7 +1,9 @@
 """Loaders across world sizes, and at scale."""
 
 import itertools
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -130,6 +132,22 @@ def test_a_state_from_when_the_default_seed_was_0_resumes(comm):
     loader = make_loader(comm, "node")
     loader.load_state_dict({**state, "seed_checksum": 3665821519})
     assert [batch.input_id.tolist() for batch in loader] == [[23, 5, 12, 14, 21, 15, 8, 22, 1]]
+
+
+@pytest.mark.backends("cpu")
+def test_loaders_that_release_0_1_saved_in_an_epoch_go_on_with_the_seeds_that_it_had_left(comm):
+    """That release wrote the checkpoint after two batches of one rank, and the seeds that came."""
+    folder = Path(__file__).parents[1] / "fixtures/loaders-0.1"
+    edges = torch.stack([torch.arange(120) * 7 % 40, torch.arange(120) // 3])
+    sampler = ws.NeighborSampler(ws.Graph.from_edges(comm, *edges), [2])
+    loaders = {
+        "nodes": ws.NodeLoader(sampler, torch.arange(40), global_batch_size=8),
+        "links": ws.LinkLoader(sampler, edges, global_batch_size=32),
+    }
+    ws.load(folder / "saved", loaders, comm=comm)
+    for name, left in json.loads((folder / "left.json").read_text()).items():
+        own = [batch.input_id.tolist() for _ in range(2) for batch in loaders[name]]
+        assert own == [torch.tensor(b).tensor_split(comm.size)[comm.rank].tolist() for b in left]
 
 
 def test_the_shuffle_takes_no_memory_for_each_seed():

@@ -35,6 +35,7 @@ from wholestore.persist.reading.refresh import (
 from wholestore.persist.reading.saved_rows import holds_saved_rows
 from wholestore.persist.stored.keyed import keys_on_disk, saved_rules
 from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.migration import with_ids_in_graph
 from wholestore.persist.stored.parts import extents_of, log_of
 from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.table.front.keyed_tensor import build_keyed, front_of
@@ -259,7 +260,9 @@ def open(
     job = job_of(comm, "open")
     with reading(job, "open", path) as checkpoint:
         with job.vote("open") as vote:
-            wanted = checkpoint.manifest.objects if names is None else names
+            manifest = checkpoint.manifest
+            manifest.objects = with_ids_in_graph(manifest.objects, manifest.arrays)
+            wanted = manifest.objects if names is None else names
             chosen = [wanted] if isinstance(wanted, str) else list(wanted)
             for name in chosen:
                 checkpoint.entry(name)

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from wholestore.apps.cli import convert_like, convert_options, convert_parts, convert_typed
+from wholestore.apps.cli import (
+    convert_like,
+    convert_old,
+    convert_options,
+    convert_parts,
+    convert_typed,
+)
 from wholestore.apps.cli.ranks import add_ranks_argument, run_on_ranks
 from wholestore.apps.conversion.edge_list import read_edge_list
 from wholestore.apps.conversion.folder import SPLITS
@@ -32,12 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-outcomes", action="store_true", help="with --like: no earlier row has a label")
     add("--quantize", choices=FORMATS, help="store x in fewer bytes")
     convert_options.add_arguments(parser)
+    convert_old.add_arguments(parser)
     convert_parts.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     given = {name: value for name, value in vars(options).items() if name != "run"}
     others = (*convert_options.OF_EDGE_LISTS, "undirected", "quantize", "like", "no_outcomes")
+    others += convert_old.OPTIONS
     if convert_parts.is_wanted(given, others):
         return convert_parts.run(given)
     check_output(given["output"], _CONVERTED)
@@ -48,7 +56,19 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _convert(comm: Communicator, given: dict[str, Any]) -> Report:
-    report, path = Report(), given["input"]
+    report = Report()
+    read = convert_old.read if convert_old.is_wanted(given) else _read
+    objects = read(comm, given, report)
+    if given["quantize"] is not None:
+        objects["x"] = _quantized(objects.get("x"), given["quantize"])
+        report.lines.append(f"x is quantized to {given['quantize']}.")
+    save(given["output"], objects)
+    report.lines.append(f"Wrote {given['output']}: {', '.join(_sizes(objects))}")
+    return report
+
+
+def _read(comm: Communicator, given: dict[str, Any], report: Report) -> dict[str, Any]:
+    path = given["input"]
     like = given["like"] and convert_like.open_run(comm, given["like"])
     given = convert_like.with_options_of(like, given) if like else given
     if is_ogb(path):
@@ -61,12 +81,7 @@ def _convert(comm: Communicator, given: dict[str, Any]) -> Report:
         objects = read_edge_list(comm, convert_options.as_request(given, like), report, like)
     convert_like.check_outcomes(objects, given, like)
     convert_like.complete(objects, given, like)
-    if given["quantize"] is not None:
-        objects["x"] = _quantized(objects.get("x"), given["quantize"])
-        report.lines.append(f"x is quantized to {given['quantize']}.")
-    save(given["output"], objects)
-    report.lines.append(f"Wrote {given['output']}: {', '.join(_sizes(objects))}")
-    return report
+    return objects
 
 
 def _quantized(x: Any, name: str) -> Any:

@@ -108,15 +108,7 @@ def run(options: argparse.Namespace) -> None:
     require_pyg("train")
     if options.plot is not None:
         plot.check_plot(options.plot)
-    if options.edge_type is not None and options.task != "link":
-        raise InvalidValueError("--edge-type needs --task link")
-    if options.y_kind is not None and options.task != "node":
-        raise InvalidValueError("--y-kind needs --task node")
-    options.epochs = options.epochs or (None if options.task == "link" else 40)
-    options.balance = _balance(options)
-    if options.attach is not None and options.data is not None:
-        raise InvalidValueError("pass either DATA or --attach")
-    settings = Settings(**{f.name: getattr(options, f.name) for f in dataclasses.fields(Settings)})
+    settings = settings_of(options)
     if options.cpu_ranks is None and options.gpu_ranks is None:
         report = run_on_ranks(_train, options.ranks, settings)
     elif options.ranks is None:
@@ -131,6 +123,18 @@ def run(options: argparse.Namespace) -> None:
         plot.draw(report, options.plot)
     if options.json:
         print(json.dumps(report.as_json()))
+
+
+def settings_of(options: argparse.Namespace) -> Settings:
+    if options.edge_type is not None and options.task != "link":
+        raise InvalidValueError("--edge-type needs --task link")
+    if options.y_kind is not None and options.task != "node":
+        raise InvalidValueError("--y-kind needs --task node")
+    epochs = options.epochs or (None if options.task == "link" else 40)
+    given = vars(options) | {"epochs": epochs, "balance": _balance(options)}
+    if options.attach is not None and options.data is not None:
+        raise InvalidValueError("pass either DATA or --attach")
+    return Settings(**{field.name: given[field.name] for field in dataclasses.fields(Settings)})
 
 
 def _print(report: Report, settings: Settings) -> None:

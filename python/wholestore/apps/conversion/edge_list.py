@@ -13,7 +13,13 @@ from wholestore.apps.conversion.by_node import Nodes, add_nodes, refuse_two_spel
 from wholestore.apps.conversion.folder import SPLITS, Conversion
 from wholestore.apps.conversion.node_files import NodeFile, NodeRows, read_rows
 from wholestore.apps.conversion.report import Report, from_all, with_flags
-from wholestore.apps.conversion.splits import DEFAULT_SHARES, USES, Part, random_split, read_split
+from wholestore.apps.conversion.splits import (
+    DEFAULT_SHARES,
+    Part,
+    count_splits,
+    random_split,
+    read_split,
+)
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.formats.edges.options import EdgeOptions
@@ -205,5 +211,5 @@ def _split(
     if request.split is not None and not len(splits[0]) and like is None:
         raise InvalidValueError(f"{request.split[0].path}: it gives no node for training")
     report.lines.append(f"Split: {source}")
-    report.count(", ".join(f"{len(s):,} for {use}" for use, s in zip(USES, splits, strict=True)))
+    count_splits(splits, report)
     return dict(zip(SPLITS, splits, strict=True))

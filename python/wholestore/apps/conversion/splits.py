@@ -53,6 +53,10 @@ def split_at_random(nodes: np.ndarray, shares: Sequence[float], seed: int) -> li
     return [torch.from_numpy(np.sort(part)) for part in parts]
 
 
+def count_splits(splits: Sequence[torch.Tensor], report: Report) -> None:
+    report.count(", ".join(f"{len(s):,} for {use}" for use, s in zip(USES, splits, strict=True)))
+
+
 def read_split(
     comm: Communicator, parts: Sequence[Part], nodes: Nodes, y: WholeTensor | None, report: Report
 ) -> list[torch.Tensor]:

@@ -1,6 +1,5 @@
 """A run's best model on the data that it is to score, which it reads right or refuses."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from wholestore.apps.conversion.folder import (
     kept_conversion,
     trained_nodes,
 )
+from wholestore.apps.migration import runs as old_runs
 from wholestore.apps.training import stored
 from wholestore.apps.training.design import Design, outline
 from wholestore.apps.training.network import Network, name_of_rows
@@ -66,22 +66,17 @@ def open_run(
     comm: Communicator, folder: Path, settings: Settings, saved: dict[str, Any]
 ) -> Trained:
     """Collective."""
-    of_this_release = "design" in saved
-    data = stored.load(comm, settings, labelled=False, digests=of_this_release)
-    now = outline(settings, data)
-    if of_this_release:
-        design, trained = Design(**saved["design"]), kept_conversion(comm, folder)
-        if trained is None:
-            raise InvalidValueError(f"{folder} lacks its conversion; copy the whole folder")
-        same = data.fingerprint.items() <= saved["fingerprint"].items()
-        cause = None if same else _why_misread(design, trained, now, data)
+    is_old = old_runs.is_old(saved)
+    data = stored.load(comm, settings, labelled=False, digests=not is_old)
+    if is_old:
+        design, trained, same = old_runs.design_of(saved, settings, data), data.conversion, True
+        cause = old_runs.why_other_data(saved, settings, data)
     else:
-        design = replace(now, weighted=False, typical=[0.0] * saved["sizes"]["classes"])
-        trained, same = data.conversion, True
-        shapes = {str(kind): [count, now.widths[kind]] for kind, count in data.counts.items()}
-        cause = difference(Conversion(), data.conversion) or first_difference(
-            {"its sizes": saved["sizes"]["rows"]}, {"its sizes": shapes}
-        )
+        design, kept = Design(**saved["design"]), kept_conversion(comm, folder)
+        if kept is None:
+            raise InvalidValueError(f"{folder} lacks its conversion; copy the whole folder")
+        trained, same = kept, data.fingerprint.items() <= saved["fingerprint"].items()
+        cause = None if same else _why_misread(design, trained, outline(settings, data), data)
     if cause:
         raise InvalidValueError(f"{folder} cannot score {settings.source}: {cause}")
 

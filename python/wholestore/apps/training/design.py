@@ -11,7 +11,7 @@ from wholestore.graph.graph import topology_of
 
 @dataclass(frozen=True)
 class Design:
-    """The defaults are what runs of release 0.1 were trained with."""
+    """The defaults leave the data as it is."""
 
     widths: dict[Any, int]  # of the rows of each node type
     learned: list[Any]  # the node types whose rows are trained
@@ -24,6 +24,7 @@ class Design:
     kind: str = "classes"  # and the objective's numbers; a model of links has none
     typical: list[float] = field(default_factory=list)
     spread: float = 1.0
+    preferred: list[str] = field(default_factory=list)  # scores, in place of the task's own
 
     @property
     def objective(self) -> Objective:

@@ -76,7 +76,7 @@ class LinkTask(Task):
         (sources, targets), links = model.ends(*inputs), len(labels) // 2
         pairs = model.score(sources, targets)
         loss = functional.binary_cross_entropy_with_logits(pairs, labels)
-        if self._kind is None:
+        if not self.network.design.ends:
             return loss
         # One random rival teaches little about the order of the best few.
         rivals = sources[:links] @ targets[links:][:_RIVALS].T + model.bias

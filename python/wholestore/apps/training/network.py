@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from wholestore.apps.migration.runs import hide_own_outcomes
 from wholestore.apps.training.activity import Activity
 from wholestore.apps.training.design import Design
 from wholestore.apps.training.models import Gnn, LinkGnn
@@ -107,11 +108,7 @@ class Network:
             degrees, weights = self.degrees_and_weights(batch, blocks[0])
             return x, blocks, degrees, nodes, weights
         by_type = {k: rows(batch.n_id[k], dtype=torch.float32) for k, rows in self.rows.items()}
-        # In a folder of release 0.1, a row's features include its outcome.
-        known = self.data.conversion.target.get("known") if self.topology.timed else None
-        if known is not None and self.data.target in self.data.features:
-            own = by_type[self.data.target][: batch.batch_size]
-            own *= own.new_tensor(known)
+        hide_own_outcomes(self.data, by_type, batch.batch_size)
         ages = {}
         for kind, _, times, _ in self.topology.nodes:
             if times is not None:

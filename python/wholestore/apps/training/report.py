@@ -52,6 +52,7 @@ class Report:
     memory_type: str
     memory_location: str
     instruction_set: str
+    caveat: str | None  # about the scores
 
     @property
     def test_accuracy(self) -> float:
@@ -78,4 +79,5 @@ class Report:
             if name in self.test
         ]
         chosen = f"The model is epoch {self.best_epoch}'s, by validation {SCORES[self.chosen_by]}."
-        return [*lines, *([f"The test ranks {self.ranked}."] if self.ranked else []), chosen]
+        ranked = self.ranked and f"The test ranks {self.ranked}."
+        return [*lines, *filter(None, [ranked, chosen, self.caveat])]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from wholestore.apps.conversion.folder import keep_conversion
+from wholestore.apps.migration import runs as old_runs
 from wholestore.apps.training.design import Design
 from wholestore.apps.training.network import Network
 from wholestore.apps.training.settings import Settings
@@ -53,24 +54,34 @@ def describe(network: Network) -> dict[str, Any]:
     }
 
 
-def open_folder(comm: Communicator, path: Path, settings: Settings, data: Stored) -> Design | None:
-    """Collective. Starts a run there, or gives the design of the one that is to go on."""
+def open_folder(comm: Communicator, path: Path) -> list[dict[str, Any]]:
+    """Collective. Makes it, or gives what its checkpoints say of their run, the latest last."""
     with job_of(comm, "train").vote("train"), naming(path):
         if (path / NAME).exists():
             raise InvalidValueError("it holds a checkpoint that is no run; choose another")
         path.mkdir(parents=True, exist_ok=True)
-    design = None
-    for name, values in _saved_values(comm, path).items():
-        if "run" not in values:
-            raise InvalidValueError(
-                f"{path / name} is no checkpoint of train; choose another --output"
-            )
-        _check_same_run(path, values["run"], settings, data)
-        design = Design(**values["run"]["design"])
-    if design is None:
-        kept = data.conversion.without_features() if settings.train_embedding else data.conversion
-        keep_conversion(comm, kept, path)
-    return design
+    saved = _saved_values(comm, path)
+    for name in (name for name, values in saved.items() if "run" not in values):
+        raise InvalidValueError(f"{path / name} is no checkpoint of train; choose another --output")
+    return [values["run"] for values in saved.values()]
+
+
+def saved_design(
+    comm: Communicator, path: Path, saved: list[dict[str, Any]], settings: Settings, data: Stored
+) -> Design | None:
+    """Collective. That of the run that is to go on, if `open_folder` has found one."""
+    for about in saved:
+        _check_same_settings(path, about, settings)
+        if not old_runs.is_old(about):
+            _check_same_data(path, about, data)
+    if saved and not old_runs.is_old(saved[-1]):
+        return Design(**saved[-1]["design"])
+    if saved:
+        with job_of(comm, "train").vote("train"):
+            _check_old_data(path, saved[-1], settings, data)
+    kept = data.conversion.without_features() if settings.train_embedding else data.conversion
+    keep_conversion(comm, kept, path)
+    return old_runs.design_of(saved[-1], settings, data) if saved else None
 
 
 def _saved_values(comm: Communicator, path: Path) -> dict[str, dict[str, Any]]:
@@ -79,25 +90,32 @@ def _saved_values(comm: Communicator, path: Path) -> dict[str, dict[str, Any]]:
     return {name: load(path / name, comm=comm) for name in held.value[0]}
 
 
-def _check_same_run(path: Path, saved: dict[str, Any], settings: Settings, data: Stored) -> None:
-    if "fingerprint" not in saved:
-        raise InvalidValueError(
-            f"{path} holds a run of an earlier release, which cannot tell whether this is its "
-            "data. It still predicts; to train, choose another --output"
-        )
+def _check_same_settings(path: Path, about: dict[str, Any], settings: Settings) -> None:
     for name, value in settings.of_the_model.items():
-        if saved["settings"][name] != value:
+        if (saved := about["settings"].get(name)) != value:
             raise InvalidValueError(
-                f"{path} holds a run whose --{name.replace('_', '-')} is "
-                f"{saved['settings'][name]}, not {value}; pass that, or another --output"
+                f"{path} holds a run whose --{name.replace('_', '-')} is {saved}, not {value}; "
+                "pass that, or another --output"
             )
-    old, new = saved["fingerprint"], data.fingerprint
+
+
+def _check_same_data(path: Path, about: dict[str, Any], data: Stored) -> None:
+    old, new = about["fingerprint"], data.fingerprint
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-        source = saved["data"] or saved["attach"] or "the generated graph"
-        how = f" as it was then, and this differs in {', '.join(changed)}" * (
-            old.keys() == new.keys()
-        )
-        raise InvalidValueError(f"{path} holds a run on {source}{how}; choose another --output")
+        how = f" as it was then, and this differs in {', '.join(changed)}"
+        raise other_data(path, about, how if old.keys() == new.keys() else "")
+
+
+def _check_old_data(path: Path, about: dict[str, Any], settings: Settings, data: Stored) -> None:
+    if old_runs.is_elsewhere(about, settings):
+        raise other_data(path, about, "")
+    if cause := old_runs.why_other_data(about, settings, data):
+        raise other_data(path, about, f" as it was then: {cause}")
+
+
+def other_data(path: Path, about: dict[str, Any], how: str) -> InvalidValueError:
+    source = about["data"] or about["attach"] or "the generated graph"
+    return InvalidValueError(f"{path} holds a run on {source}{how}; choose another --output")
 
 
 class Unsaved:
@@ -139,7 +157,7 @@ class Unsaved:
 
 
 class RunFolder:
-    """One that `open_folder` has checked."""
+    """One that `saved_design` has checked."""
 
     def __init__(
         self,

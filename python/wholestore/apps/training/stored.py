@@ -97,11 +97,6 @@ def _supervision(
         stated = "labels" if width > 1 else data.conversion.target.get("kind")
         if stated and settings.y_kind not in (None, stated):
             raise InvalidValueError(f"its y holds {stated}; drop --y-kind")
-        if "known" in data.conversion.target and topology_of(data.graph).timed:
-            raise InvalidValueError(
-                "an earlier release converted it, and a prediction could see its outcome through "
-                "its own links or through earlier rows; convert it again"
-            )
     kind, classes = stated or settings.y_kind or "classes", len(data.conversion.classes or ())
     step = rows_per_chunk(8 * width)
     for name, split in zip(SPLITS, splits, strict=True):

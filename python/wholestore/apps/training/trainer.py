@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from wholestore._torch import without_grad
+from wholestore.apps.migration import runs as old_runs
 from wholestore.apps.training import stored
 from wholestore.apps.training.caching import cache_by_degree, hit_rate
 from wholestore.apps.training.display import Display
@@ -18,7 +19,14 @@ from wholestore.apps.training.link_task import LinkTask
 from wholestore.apps.training.metrics import Scores
 from wholestore.apps.training.network import Inputs
 from wholestore.apps.training.report import SCORES, Report, as_text, merits
-from wholestore.apps.training.saving import Progress, RunFolder, Unsaved, open_folder
+from wholestore.apps.training.saving import (
+    Progress,
+    RunFolder,
+    Unsaved,
+    open_folder,
+    other_data,
+    saved_design,
+)
 from wholestore.apps.training.settings import (
     FANOUTS,
     FANOUTS_OF_TIMED_LINKS,
@@ -64,11 +72,15 @@ class Trainer:
         data = stored.load(
             comm, settings, labelled=settings.task == "node", digests=settings.output is not None
         )
-        timed_links = settings.task == "link" and topology_of(data.graph).timed
-        fanouts = settings.fanouts or list(FANOUTS_OF_TIMED_LINKS if timed_links else FANOUTS)
-        self.settings = settings = replace(settings, fanouts=fanouts)
         output, task = settings.output, LinkTask if settings.task == "link" else NodeTask
-        design = None if output is None else open_folder(comm, output, settings, data)
+        saved = self._saved = [] if output is None else open_folder(comm, output)
+        timed_links = settings.task == "link" and topology_of(data.graph).timed
+        usual = FANOUTS_OF_TIMED_LINKS if timed_links else FANOUTS
+        fanouts = settings.fanouts or list(saved[-1]["settings"]["fanouts"] if saved else usual)
+        self.settings = settings = replace(settings, fanouts=fanouts)
+        if not saved:
+            old_runs.refuse_leak(settings, data)
+        design = None if output is None else saved_design(comm, output, saved, settings, data)
         self.task = task(comm, settings, data, design)
         self.train, network = self.task.loaders[TRAINING], self.task.network
         torch.manual_seed(settings.seed)
@@ -98,12 +110,18 @@ class Trainer:
         if output is None:
             return self._run(Unsaved(comm, network, self.model))
         with StopRequest(comm) as self._stop:
-            return self._run(RunFolder(comm, output, network, self.model, self.optimizers))
+            try:
+                return self._run(RunFolder(comm, output, network, self.model, self.optimizers))
+            except StoppedError:
+                comm.barrier()  # a launcher ends all ranks once the first has left
+                raise
 
     def _run(self, kept: RunFolder | Unsaved) -> Report:
         if self.comm.size > 2:
             self._settle_buckets()
         progress = self.progress = kept.resume()
+        if progress.losses and old_runs.is_old(self._saved[0]):
+            self._judge_old_best(kept)
         baseline = self._judge_baseline(VALIDATION)
         with self._display() as display:
             while not self._is_done():
@@ -113,7 +131,6 @@ class Trainer:
                         scores = self._judge(VALIDATION, len(progress.losses))
                 except StoppedError:
                     kept.keep_latest(progress)
-                    self.comm.barrier()  # a launcher ends all ranks once the first has left
                     raise
                 display.end_epoch(self._end_epoch(scores, baseline))
                 if progress.best_epoch == len(progress.scores):
@@ -123,6 +140,21 @@ class Trainer:
         cache_hit_rate = hit_rate(self.task.x.table)
         kept.restore_best()
         return self._report(baseline, cache_hit_rate)
+
+    def _judge_old_best(self, kept: RunFolder | Unsaved) -> None:
+        """Release 0.1 kept fewer scores and another MRR, and only its accuracy tells its data."""
+        progress, about = self.progress, self._saved[-1]
+        kept.restore_best()
+        scores = self._judge(VALIDATION, progress.best_epoch - 1)
+        kept.resume()
+        seeds, examples = (loader.state_dict()["seed_count"] for loader in self.task.loaders[:2])
+        cause = old_runs.why_other_seeds(sum(progress.seeds), seeds) or old_runs.why_other_accuracy(
+            progress.best["accuracy"], scores["accuracy"], examples
+        )
+        if cause and old_runs.is_old(about):  # a later checkpoint has a fingerprint
+            assert self.settings.output is not None
+            raise other_data(self.settings.output, about, f" as it was then: {cause}")
+        progress.best = scores
 
     def _settle_buckets(self) -> None:
         """DDP reorders its buckets after one step, which among three ranks reorders its sums.
@@ -162,9 +194,13 @@ class Trainer:
         wait = max(PATIENT_EPOCHS, math.ceil(PATIENT_STEPS / len(self.train)))
         return len(scores) > wait and max(scores[-wait:]) < max(scores[:-wait]) + LEAST_RISE
 
-    def _chosen_by(self, baseline: dict[str, float]) -> str:
-        """The data decides which scores are defined: there is no AUC of one class, for instance."""
-        return next(name for name in self.task.preferred if name in baseline)
+    def _criteria(self, baseline: dict[str, float]) -> list[str]:
+        """The score that tells the best epoch, and then those that settle ties.
+
+        The data decides which are defined: there is no AUC of one class, for instance.
+        """
+        preferred = self.task.network.design.preferred or self.task.preferred
+        return [name for name in preferred if name in baseline]
 
     def _train_epoch(self, display: Display) -> None:
         """What is left of it."""
@@ -212,16 +248,14 @@ class Trainer:
 
     def _end_epoch(self, scores: dict[str, float], baseline: dict[str, float]) -> str:
         """Returns a line about it."""
-        progress, name = self.progress, self._chosen_by(baseline)
+        progress, criteria = self.progress, self._criteria(baseline)
+        name = criteria[0]
         progress.seeds = [count for count, _ in progress.running]
         loss = sum(its for _, its in progress.running) / sum(progress.seeds)
         progress.running = []
         progress.losses.append(loss)
         progress.scores.append(scores[name])
-        ranking = [
-            name for name in self.task.preferred if name in baseline
-        ]  # the next settles ties
-        if not progress.best or merits(ranking, scores) > merits(ranking, progress.best):
+        if not progress.best or merits(criteria, scores) > merits(criteria, progress.best):
             progress.best_epoch, progress.best = len(progress.scores), scores
         return (
             f"epoch {len(progress.scores)}: loss {loss:.4f}, validation {SCORES[name]} "
@@ -254,7 +288,7 @@ class Trainer:
             baseline=self.task.baseline,
             ranked=self.task.ranked,
             best_epoch=progress.best_epoch,
-            chosen_by=self._chosen_by(baseline),
+            chosen_by=self._criteria(baseline)[0],
             losses=progress.losses,
             validation_scores=progress.scores,
             cache_hit_rate=cache_hit_rate,
@@ -265,6 +299,7 @@ class Trainer:
             memory_type=x.memory_type,
             memory_location=x.memory_location,
             instruction_set=instruction_set(),
+            caveat=old_runs.caveat(self.settings, self.task.network.data),
             **times,
         )
 

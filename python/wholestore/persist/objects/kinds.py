@@ -146,6 +146,13 @@ class HeteroGraphKind(Kind):
             "edges": {s.name: s.csc.tables() for s in edges},
         } | ({"original_ids": ids} if ids else {})
 
+    def prepare(self, thing: HeteroGraph, node: Any) -> Any:
+        """Release 0.1 saved no ids with a graph, which then keeps its own."""
+        saved = with_names(node)
+        if not isinstance(saved, dict) or "original_ids" in saved:
+            return None
+        return {name: part for name, part in self.state(thing).items() if name != "original_ids"}
+
     def make(self, state: Any) -> HeteroGraph:
         counts, times = state["num_nodes"], state["node_times"]
         nodes = [NodeSet(name, count, times.get(name)) for name, count in counts.items()]

@@ -12,11 +12,11 @@ from wholestore.apps.conversion.labels import LabelOptions, Labels, describe, ma
 from wholestore.apps.conversion.report import Report, from_all
 from wholestore.apps.conversion.splits import USES
 from wholestore.apps.conversion.typed import timeline
-from wholestore.apps.conversion.typed.edges import Edges, make_edges
+from wholestore.apps.conversion.typed.edges import EdgesByType, make_edges
 from wholestore.apps.conversion.typed.encoding import encode
-from wholestore.apps.conversion.typed.numbering import Numbering, number_nodes
-from wholestore.apps.conversion.typed.reading import Part, read_part
-from wholestore.apps.conversion.typed.schema import Schema, Target, check_known
+from wholestore.apps.conversion.typed.numbering import NodeNumbering, number_nodes
+from wholestore.apps.conversion.typed.reading import TableShare, read_share
+from wholestore.apps.conversion.typed.schema import Schema, TargetSpec, check_known
 from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
@@ -36,9 +36,9 @@ class TypedConversion:
     shares: Sequence[float]
     seed: int
     report: Report
-    _parts: list[Part] = field(default_factory=list)
+    _parts: list[TableShare] = field(default_factory=list)
     _spans: dict[str, timeline.Span] = field(default_factory=dict)
-    _numbering: Numbering = field(default_factory=Numbering)
+    _numbering: NodeNumbering = field(default_factory=NodeNumbering)
     _form: dict[str, Any] = field(default_factory=dict)
 
     def run(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class TypedConversion:
                 trained = self._trained(its_target.outcomes) or trained
             columns = None if trained is None else [encoding["column"] for encoding in trained]
             with job_of(comm, "convert").vote("convert"):
-                part = read_part(spec, its_target, columns, comm.rank, comm.size)
+                part = read_share(spec, its_target, columns, comm.rank, comm.size)
             self._parts.append(part)
             report.describe("Edges" if spec.edges else spec.name, spec.file, part.summary)
             report.count(f"{(rows := sum(from_all(comm, part.rows))):,} rows")
@@ -119,7 +119,7 @@ class TypedConversion:
         for name in moved:
             report.lines.append(f"Rows of {name} with only a date count as known at its end.")
 
-    def _labels(self, part: Part, target: Target) -> Labels:
+    def _labels(self, part: TableShare, target: TargetSpec) -> Labels:
         marks = part.spec.missing if self.schema.no_label is None else self.schema.no_label
         options = LabelOptions(target.kind, marks, target.yes).like(self.like)
         columns = {part.table.title(index): part.columns[index] for index in part.labels}
@@ -129,7 +129,7 @@ class TypedConversion:
         return labels
 
     def _labelled(
-        self, part: Part, target: Target, labels: Labels, times: np.ndarray | None
+        self, part: TableShare, target: TargetSpec, labels: Labels, times: np.ndarray | None
     ) -> dict[str, Any]:
         """The folder's objects that come from the labels."""
         y, kind = self._by_node(part, labels.rows), self._form.get("its kind of times", "")
@@ -142,12 +142,12 @@ class TypedConversion:
         classes = {"classes": labels.classes} if labels.classes else {}
         return found | dict(zip(SPLITS, splits, strict=True)) | classes
 
-    def _add_outcomes(self, part: Part, target: Target, labelled: np.ndarray) -> None:
+    def _add_outcomes(self, part: TableShare, target: TargetSpec, labelled: np.ndarray) -> None:
         delay = self._form["its delay"] = delay_of(target, self._spans[target.table].kind)
         whole = next(spec for spec in self.schema.tables if spec.name == target.table)
         self._parts.append(outcomes_of(part, whole, target, labelled, delay))
 
-    def _edges(self, labelled: np.ndarray) -> Edges:
+    def _edges(self, labelled: np.ndarray) -> EdgesByType:
         edges = make_edges(self.comm, self._parts, self._numbering, self.like is None, self.report)
         target, tables, rows = self.schema.target, self.schema.tables, self._numbering.of_rows
         linked = target is not None and any(target.table in t.links.values() for t in tables)
@@ -160,7 +160,7 @@ class TypedConversion:
 
     def _training_rows(
         self,
-        target: Target,
+        target: TargetSpec,
         splits: list[torch.Tensor],
         times: np.ndarray | None,
         labelled: np.ndarray,
@@ -187,7 +187,7 @@ class TypedConversion:
                 x[name] = self._by_node(part, np.zeros((part.rows, 1), np.float32))
         return x
 
-    def _held_out(self, edges: Edges) -> dict[str, Any]:
+    def _held_out(self, edges: EdgesByType) -> dict[str, Any]:
         found = {}
         for name, by_type in edges.held_out.items():
             known = {kind[1]: ends for kind, ends in by_type.items() if kind in edges.ends}
@@ -196,7 +196,7 @@ class TypedConversion:
                 self.report.warn(f"{name}: the relations {strange} are not in the graph")
         return found
 
-    def _by_node(self, part: Part, rows: np.ndarray) -> WholeTensor:
+    def _by_node(self, part: TableShare, rows: np.ndarray) -> WholeTensor:
         nodes = self._numbering.nodes[part.spec.name]
         if nodes.original_ids is None:
             return from_local(self.comm, rows)

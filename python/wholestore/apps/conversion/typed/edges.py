@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.numbering import Ids, Numbering
-from wholestore.apps.conversion.typed.reading import Part
+from wholestore.apps.conversion.typed.numbering import IdColumn, NodeNumbering
+from wholestore.apps.conversion.typed.reading import TableShare
 from wholestore.checks import MAX_EDGE_TYPES
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
@@ -18,7 +18,7 @@ from wholestore.graph.topology import EdgeType
 
 
 @dataclass
-class Edges:
+class EdgesByType:
     """This rank's, by type."""
 
     ends: dict[EdgeType, np.ndarray] = field(default_factory=dict)  # 2 x E
@@ -44,10 +44,14 @@ class Edges:
 
 
 def make_edges(
-    comm: Communicator, parts: Sequence[Part], numbering: Numbering, strict: bool, report: Report
-) -> Edges:
+    comm: Communicator,
+    parts: Sequence[TableShare],
+    numbering: NodeNumbering,
+    strict: bool,
+    report: Report,
+) -> EdgesByType:
     """Collective. With `strict`, a column of links must give some edge."""
-    edges = Edges()
+    edges = EdgesByType()
     for place, part in enumerate(parts):
         spec, found = part.spec, []
         for column, kind in spec.links.items():
@@ -71,7 +75,7 @@ def make_edges(
     return edges
 
 
-def _by_relation(comm: Communicator, part: Part) -> dict[str, np.ndarray]:
+def _by_relation(comm: Communicator, part: TableShare) -> dict[str, np.ndarray]:
     if part.spec.relation is None:
         return {part.spec.name: np.arange(part.rows)}
     with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
@@ -87,9 +91,9 @@ def _by_relation(comm: Communicator, part: Part) -> dict[str, np.ndarray]:
 
 def _check_links(
     comm: Communicator,
-    part: Part,
+    part: TableShare,
     column: Column,
-    ids: Ids,
+    ids: IdColumn,
     nodes: np.ndarray,
     strict: bool,
     report: Report,

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.reading import LIKE_A_NUMBER, Part
+from wholestore.apps.conversion.typed.reading import LIKE_A_NUMBER, TableShare
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
@@ -40,7 +40,7 @@ class _Values(NamedTuple):
 
 def encode(
     comm: Communicator,
-    part: Part,
+    part: TableShare,
     training: np.ndarray,
     given: list[Encoding] | None,
     report: Report,
@@ -64,7 +64,7 @@ def encode(
     return rows, encodings
 
 
-def _read(part: Part, column: Column) -> _Values:
+def _read(part: TableShare, column: Column) -> _Values:
     cells = part[column]
     gaps, nothing = cells.missing(part.spec.missing), np.full(len(cells), np.nan)
     numbers = nothing if pa.types.is_temporal(cells.values.type) else cells.measures()
@@ -113,7 +113,7 @@ def _apply(values: _Values, encoding: Encoding) -> list[np.ndarray]:
 
 
 def _check_unit(
-    comm: Communicator, part: Part, numbers: np.ndarray, encoding: Encoding, report: Report
+    comm: Communicator, part: TableShare, numbers: np.ndarray, encoding: Encoding, report: Report
 ) -> None:
     """Of new data. Zeros are left out, since they are the same in every unit."""
     mean, scale, numbers = encoding["mean"], encoding["scale"], numbers[abs(numbers) > 0]
@@ -129,7 +129,7 @@ def _check_unit(
 
 
 def _check(
-    comm: Communicator, part: Part, values: _Values, encoding: Encoding, report: Report
+    comm: Communicator, part: TableShare, values: _Values, encoding: Encoding, report: Report
 ) -> None:
     measure, where = encoding["measure"], f"{part.spec.file}: {encoding['column']!r}"
     pattern = _DAMAGED_NUMBER if measure else LIKE_A_NUMBER

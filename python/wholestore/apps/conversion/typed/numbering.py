@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from wholestore.apps.conversion.by_node import TOTAL, Nodes, refuse_two_spellings, why_no_node
 from wholestore.apps.conversion.report import from_all
-from wholestore.apps.conversion.typed.reading import Part
+from wholestore.apps.conversion.typed.reading import TableShare
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.formats.roles.names import has_column
@@ -25,7 +25,7 @@ _AS_TEXT = "to take every id as a string, pass relabel='text'"
 _WORDS_OF_A_RANK = 256
 
 
-class Ids(NamedTuple):
+class IdColumn(NamedTuple):
     """This rank's rows of a column of keys or links."""
 
     cells: Cells
@@ -40,12 +40,12 @@ class Ids(NamedTuple):
 
 
 @dataclass
-class Numbering:
+class NodeNumbering:
     nodes: dict[str, Nodes] = field(default_factory=dict)  # by type
     of_rows: dict[str, np.ndarray] = field(default_factory=dict)  # this rank's, by table
-    links: dict[tuple[int, Column], Ids] = field(default_factory=dict)  # by part and column
+    links: dict[tuple[int, Column], IdColumn] = field(default_factory=dict)  # by part and column
 
-    def find(self, node_type: str, ids: Ids) -> np.ndarray:
+    def find(self, node_type: str, ids: IdColumn) -> np.ndarray:
         """Collective. The node that each row names, or -1."""
         nodes = self.nodes[node_type]
         wanted = ids.names() if nodes.have_words else ids.integers
@@ -54,12 +54,12 @@ class Numbering:
         return np.where(valid, nodes.find(different)[places], -1)
 
 
-def number_nodes(comm: Communicator, parts: Sequence[Part], text_ids: bool) -> Numbering:
+def number_nodes(comm: Communicator, parts: Sequence[TableShare], text_ids: bool) -> NodeNumbering:
     """Collective. Keys go in rising order, and rows without one in the file's.
 
     A type that has no table has the nodes that its links name.
     """
-    numbering, named = Numbering(), dict[str, list[Ids]]()
+    numbering, named = NodeNumbering(), dict[str, list[IdColumn]]()
     for part in (part for part in parts if not part.spec.edges):
         name, counts = part.spec.name, from_all(comm, part.rows)
         if part.spec.key is None:
@@ -88,8 +88,8 @@ def number_nodes(comm: Communicator, parts: Sequence[Part], text_ids: bool) -> N
 
 
 def _read_ids(
-    comm: Communicator, part: Part, column: Column, text_ids: bool, makes_nodes: bool
-) -> Ids:
+    comm: Communicator, part: TableShare, column: Column, text_ids: bool, makes_nodes: bool
+) -> IdColumn:
     """Collective. They are integers if all are written so, unless Parquet holds strings."""
     spec, table, cells, job = part.spec, part.table, part[column], job_of(comm, "convert")
     with job.vote("convert") as vote, naming(spec.file):
@@ -128,10 +128,10 @@ def _read_ids(
             f"{spec.file}: {mark!r} in {column!r} may be a name, or mark a missing link; add "
             f'missing = [] or missing = ["{mark}"] to [tables.{spec.name}]'
         )
-    return Ids(cells, integers, whole, marked & (not needed), in_words)
+    return IdColumn(cells, integers, whole, marked & (not needed), in_words)
 
 
-def _number(comm: Communicator, columns: list[Ids]) -> tuple[Nodes, list[np.ndarray]]:
+def _number(comm: Communicator, columns: list[IdColumn]) -> tuple[Nodes, list[np.ndarray]]:
     job, renumbering = job_of(comm, "convert"), Renumbering()
     with job.vote("convert"):
         in_words = any(ids.in_words for ids in columns)

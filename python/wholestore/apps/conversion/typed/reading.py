@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from wholestore.apps.conversion.typed.schema import TableSpec, Target
+from wholestore.apps.conversion.typed.schema import TableSpec, TargetSpec
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import find_files
 from wholestore.formats.roles.edges import is_header
@@ -22,7 +22,7 @@ LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W]*( \w{1,3})?")  # 1,400.5, $3, 2 kg, 1/2
 
 
 @dataclass
-class Part:
+class TableShare:
     spec: TableSpec
     table: Table
     columns: dict[int, Cells]  # by position
@@ -63,9 +63,9 @@ def open_spec(spec: TableSpec) -> Table:
     return table
 
 
-def read_part(
-    spec: TableSpec, target: Target | None, trained: list[Column] | None, part: int, parts: int
-) -> Part:
+def read_share(
+    spec: TableSpec, target: TargetSpec | None, trained: list[Column] | None, part: int, parts: int
+) -> TableShare:
     """`target` is None unless it is in this table. `trained` are a run's columns of features."""
     table = open_spec(spec)
     with naming(spec.file):
@@ -87,10 +87,10 @@ def read_part(
 
 
 def _choose_columns(
-    spec: TableSpec, table: Table, target: Target | None, trained: list[Column] | None
-) -> Part:
+    spec: TableSpec, table: Table, target: TargetSpec | None, trained: list[Column] | None
+) -> TableShare:
     """A part without rows. A timed target keeps only the features and links that are known."""
-    part, target = Part(spec, table, {}, [], 0), None if spec.edges else target
+    part, target = TableShare(spec, table, {}, [], 0), None if spec.edges else target
     asked = target.columns if target else []
     if trained is not None and asked and not any(has_column(c, table) for c in asked):
         asked = []
@@ -115,7 +115,7 @@ def _choose_columns(
     return _with_only_known(part, target) if target and timed else part
 
 
-def _with_only_known(part: Part, target: Target) -> Part:
+def _with_only_known(part: TableShare, target: TargetSpec) -> TableShare:
     spec, table = part.spec, part.table
     links = {column: kind for column, kind in spec.links.items() if column in target.known}
     known = [find_column(column, table) for column in target.known if column not in links]
@@ -136,7 +136,7 @@ def _with_only_known(part: Part, target: Target) -> Part:
     return found
 
 
-def _may_be_feature(part: Part, index: int) -> bool:
+def _may_be_feature(part: TableShare, index: int) -> bool:
     """Not row numbers, lists, or words that hardly repeat, such as names."""
     table = part.table
     title, values = table.title(index), [f for f in table.column(index) if not is_missing(f)]

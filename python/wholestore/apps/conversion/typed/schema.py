@@ -35,7 +35,7 @@ class TableSpec:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetSpec:
     table: str
     columns: list[Column] = field(default_factory=list)  # none for a table of edges
     kind: str | None = None
@@ -55,7 +55,7 @@ class Target:
 @dataclass(frozen=True)
 class Schema:
     tables: list[TableSpec]
-    target: Target | None = None
+    target: TargetSpec | None = None
     text_ids: bool = False
     no_label: list[str] | None = None
 
@@ -91,7 +91,7 @@ _OF_TARGET = {
 _OF_TIMED_TARGETS = ("known", "delay", "validation_from", "test_from")
 
 
-def read_schema(path: Path) -> tuple[list[TableSpec], Target | None]:
+def read_schema(path: Path) -> tuple[list[TableSpec], TargetSpec | None]:
     with naming(path):
         try:
             given = tomllib.loads(path.read_text("utf-8-sig"))
@@ -138,13 +138,13 @@ def _table(name: str, given: Any, folder: Path) -> TableSpec:
     return table
 
 
-def _target(given: Any, tables: dict[str, TableSpec]) -> Target:
+def _target(given: Any, tables: dict[str, TableSpec]) -> TargetSpec:
     _check("[target]", given, _OF_TARGET, "table")
     rest = dict(given)
     columns = rest.pop("column", [])
     if "yes" in rest:
         rest["yes"] = [str(v).lower() if isinstance(v, bool) else str(v) for v in rest["yes"]]
-    target = Target(columns=columns if isinstance(columns, list) else [columns], **rest)
+    target = TargetSpec(columns=columns if isinstance(columns, list) else [columns], **rest)
     if target.kind not in ((None, "classes") if target.yes is not None else (None, *KINDS)):
         raise InvalidValueError(f"kind must be one of {KINDS}, and with yes the first")
     if (table := tables.get(target.table)) is None:
@@ -171,7 +171,7 @@ def _target(given: Any, tables: dict[str, TableSpec]) -> Target:
     return replace(target, known=known, known_tables=untimed)
 
 
-def check_known(target: Target, tables: list[TableSpec]) -> None:
+def check_known(target: TargetSpec, tables: list[TableSpec]) -> None:
     """A link that is filled in after the outcome gives that away, and so does a row that links."""
     table = next(table for table in tables if table.name == target.table)
     if table.time is None or table.edges:
@@ -193,7 +193,7 @@ def check_known(target: Target, tables: list[TableSpec]) -> None:
         )
 
 
-def _untimed_linking(target: Target, tables: Iterable[TableSpec]) -> list[str]:
+def _untimed_linking(target: TargetSpec, tables: Iterable[TableSpec]) -> list[str]:
     return [t.name for t in tables if target.table in t.links.values() and t.time is None]
 
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import torch
 
 from wholestore.apps.conversion.report import Report
-from wholestore.apps.conversion.splits import USES, split_at_random
-from wholestore.apps.conversion.typed.reading import Part
-from wholestore.apps.conversion.typed.schema import TableSpec, Target
+from wholestore.apps.conversion.splits import count_splits, split_at_random
+from wholestore.apps.conversion.typed.reading import TableShare
+from wholestore.apps.conversion.typed.schema import TableSpec, TargetSpec
 from wholestore.errors import InvalidValueError
 from wholestore.formats.tables.times import DAY, NUMBERS, TimeOptions, Times, as_times
 from wholestore.formats.tables.values import Cells
@@ -22,7 +22,7 @@ from wholestore.formats.tables.values import Cells
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY}
 
 
-def delay_of(target: Target, kind: str) -> int:
+def delay_of(target: TargetSpec, kind: str) -> int:
     """In the unit of the times, which are of this kind."""
     delay = target.delay or 0
     if isinstance(delay, int) and delay >= 0 and (kind == NUMBERS or delay == 0):
@@ -37,13 +37,15 @@ def delay_of(target: Target, kind: str) -> int:
     )
 
 
-def outcomes_of(part: Part, whole: TableSpec, target: Target, rows: np.ndarray, delay: int) -> Part:
+def outcomes_of(
+    part: TableShare, whole: TableSpec, target: TargetSpec, rows: np.ndarray, delay: int
+) -> TableShare:
     """The labelled `rows` once more, with all their columns, at the time when those are known."""
     assert part.times is not None
     spec = replace(whole, name=target.outcomes, key=None)
     columns = {index: cells.take(rows) for index, cells in part.columns.items()}
     times = Times(known := part.times.ends[rows] + delay, {}, known, part.times.only_dates[rows])
-    return Part(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
+    return TableShare(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
 
 
 def split_by_time(
@@ -82,7 +84,7 @@ def split_rows(
     times: np.ndarray | None,
     kind: str,
     spec: TableSpec,
-    target: Target,
+    target: TargetSpec,
     shares: Sequence[float],
     seed: int,
     report: Report,
@@ -98,7 +100,7 @@ def split_rows(
         if bounds != sorted(bounds):
             raise InvalidValueError("validation_from must not be later than test_from")
         splits = split_by_time(nodes, times[nodes], bounds, shares, delay_of(target, kind), report)
-    report.count(", ".join(f"{len(s):,} for {use}" for use, s in zip(USES, splits, strict=True)))
+    count_splits(splits, report)
     report.count(f"{len(labelled) - len(nodes):,} nodes without a label")
     return splits
 

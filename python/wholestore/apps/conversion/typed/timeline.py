@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from wholestore.apps.conversion.report import from_all
-from wholestore.apps.conversion.typed.reading import Part
+from wholestore.apps.conversion.typed.reading import TableShare
 from wholestore.comm.communicator import Communicator
 from wholestore.errors import InvalidValueError
 from wholestore.formats.tables.times import DATES, DAY, NUMBERS, PLAIN, calendar_forms
@@ -48,7 +48,7 @@ class Span(NamedTuple):
         return "from {} to {}".format(*dates) + " in UTC" * (self.kind != DATES)
 
 
-def span_of(comm: Communicator, part: Part) -> Span:
+def span_of(comm: Communicator, part: TableShare) -> Span:
     """Collective."""
     assert part.times is not None
     times, own_kinds, day_ends, _, rounded = part.times
@@ -116,7 +116,7 @@ def check_alike(spans: Sequence[Span], of_run: Sequence[Span]) -> None:
 
 
 def end_days(
-    comm: Communicator, parts: Sequence[Part], spans: dict[str, Span], target: str
+    comm: Communicator, parts: Sequence[TableShare], spans: dict[str, Span], target: str
 ) -> list[str]:
     """Collective. A row with only a date may be from any hour of it, and so after a prediction.
 
@@ -145,7 +145,7 @@ def end_days(
     return moved
 
 
-def _refuse_unordered_days(comm: Communicator, part: Part) -> None:
+def _refuse_unordered_days(comm: Communicator, part: TableShare) -> None:
     assert part.times is not None
     times, _, ends, only_dates, _ = part.times
     own = np.unique(times[only_dates & (ends > times)]).tolist()
