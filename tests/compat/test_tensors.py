@@ -73,6 +73,35 @@ def test_strides_and_sub_tensors(comm, place):
             tensor.get_sub_tensor(starts, ends)
 
 
+@pytest.mark.ranks(3)
+def test_ranks_write_different_columns_of_the_same_rows(comm, place):
+    expected = numbered(2000, 6)
+    tensor, ids = tensor_of(expected, place), torch.arange(2000).flip(0)
+    starts = [0, 2, 4] if place.mapped else [0, 2, 1]  # a collective call writes in rank order
+    view = tensor.get_sub_tensor([0, starts[comm.rank]], [-1, starts[comm.rank] + 2])
+    for step in range(8):
+        values = [numbered(2000, 2) * (rank - 3) - step for rank in range(3)]
+        own = values[comm.rank]
+        view.scatter(torch.cat([own + 1, own]).double(), ids.repeat(2))  # the last one wins
+        view.scatter(own[:0], ids[:0])
+        comm.barrier()
+        for start, its in zip(starts, values, strict=True):
+            expected[ids, start : start + 2] = its
+        assert torch.equal(rows_of(tensor), expected)
+        comm.barrier()
+    with pytest.raises(IndexError, match="id 2000"):
+        view.scatter(torch.ones(1, 2), torch.tensor([2000]))
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_shows_the_columns_that_its_rank_wrote(comm, place):
+    tensor, own = tensor_of(torch.zeros(4, 3), place), torch.tensor([3 - comm.rank])
+    tensor.table.set_cache_policy(ws.CachePolicy(ratio=1.0))
+    for value in (1.0, 2.0, 3.0):
+        tensor.get_sub_tensor([0, 1], [-1, 2]).scatter(torch.tensor([[value]]), own)
+        assert tensor.gather(own.repeat(3)).tolist() == [[0, value, 0]] * 3
+
+
 @pytest.mark.ranks(1, 3)
 def test_views(comm, place):
     full = numbered(2, 3)

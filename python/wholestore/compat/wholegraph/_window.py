@@ -1,5 +1,6 @@
 """A rectangle of a table, which is how WholeGraph's strides and sub-tensors are held."""
 
+import itertools
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ import torch
 
 from wholestore import InvalidValueError, WholeTensor
 from wholestore.compat.wholegraph._checks import check_below, checking
+from wholestore.errors import Explaining
 from wholestore.table.front.whole_tensor import table_of
 from wholestore.table.table import Table
 
@@ -76,6 +78,15 @@ class Window:
     def columns_of(self, rows: torch.Tensor) -> torch.Tensor:
         return rows if self.has_all_columns else rows[:, self.spans[1].start : self.spans[1].stop]
 
+    def write_columns(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """By the table's ids. It leaves the other columns alone. Collective if the table is."""
+        with self.stored.job.section("scatter"):
+            if self.table.collective:
+                self._write_in_turns(ids, values)
+            else:
+                with Explaining("scatter"):
+                    self._write_in_place(ids, values)
+
     def local(self, host_view: bool) -> tuple[torch.Tensor, int]:
         """This rank's part, and the first row of that."""
         return self._part(self.stored.own_rows(self._on_device(host_view)), self.table.row_range[0])
@@ -95,6 +106,39 @@ class Window:
             )
         starts, on_device = self.stored.partition.starts[:-1], self._on_device(host_view)
         return [self._part(self.stored.rows_of(r, on_device), s)[0] for r, s in enumerate(starts)]
+
+    def _write_in_turns(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """Only whole rows travel. Ranks of one window may change them together, and no others."""
+        job, columns = self.stored.job, self.spans[1]
+        with job.vote("scatter") as vote:
+            vote.signature = "some columns"
+            self._expire_cache()  # which has not seen the owners' writes through views
+            bounds = vote.gather([columns.start, columns.stop])
+        windows = list(zip(*bounds.value, strict=True))
+        for _, ranks in itertools.groupby(range(job.size), windows.__getitem__):
+            turn = slice(None if job.rank in ranks else 0)
+            rows = self.table.gather(ids[turn])
+            self.columns_of(rows).copy_(values[turn])
+            self.table.scatter(rows, ids[turn])
+
+    def _write_in_place(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        table, on_device = self.stored, self.table.memory_location == "cuda"
+        table.writable()
+        check_below(ids, table.count)
+        table.runtime.before_write()
+        shards = [table.rows_of(rank, on_device) for rank in range(table.job.size)]
+        ids, order = ids.to(shards[0].device, torch.int64).sort(stable=True)
+        is_last = ids.diff(append=ids[-1:] + 1) != 0  # among equal ids
+        ids, values = ids[is_last], values.to(shards[0])[order[is_last]]
+        starts = table.partition.starts
+        cuts = torch.searchsorted(ids, ids.new_tensor(starts)).tolist()
+        for shard, start, first, end in zip(shards, starts, cuts, cuts[1:], strict=False):
+            self.columns_of(shard)[ids[first:end] - start] = values[first:end]
+        self._expire_cache()
+
+    def _expire_cache(self) -> None:
+        if (cache := self.stored.caching.cache) is not None:
+            cache.expire()
 
     def _on_device(self, host_view: bool) -> bool:
         if host_view and self.table.memory_location == "cuda":

@@ -120,11 +120,10 @@ class WholeMemoryTensor:
                 ids, values = ids[ids >= 0], values[(ids >= 0).to(values.device)]
         if fenced := _called_by_cugraph_pyg():
             self._comm.barrier()
-        if not self._window.has_all_columns:
-            rows = self.table.gather(ids)
-            self._window.columns_of(rows).copy_(values)
-            values = rows
-        self.table.scatter(values, ids)
+        if self._window.has_all_columns:
+            self.table.scatter(values, ids)
+        else:
+            self._window.write_columns(ids, values)
         if fenced:
             self._comm.barrier()
 
