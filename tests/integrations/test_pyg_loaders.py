@@ -197,6 +197,12 @@ def test_stores_that_are_filled_by_hand(comm):
     assert (
         batch["user"].seed_time.cpu().equal(shops.NODE_TIME["user"][batch["user"].input_id.cpu()])
     )
+    with pytest.raises(ws.InvalidValueError, match="has times; pass time_attr"):
+        pyg.NeighborLoader((features, graphs), [3], "user")
+    with pytest.raises(ws.InvalidValueError, match="has times; pass time_attr"):
+        pyg.NeighborSampler(graphs, [3])
+    (batch,) = pyg.NeighborLoader((features, graphs), [3], "user", time_attr=None, batch_size=30)
+    assert "seed_time" not in batch["user"]
 
 
 @alone

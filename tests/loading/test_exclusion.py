@@ -55,16 +55,22 @@ def test_reverses_go_from_every_type_that_may_hold_them(comm, target, hiding, ot
         assert sampled_pairs(batch, kind) == set(map(tuple, its.T.tolist())) - gone
 
 
-@pytest.mark.ranks(1)
+@pytest.mark.ranks(2)
 @pytest.mark.backends("cpu")
-def test_a_symmetric_type_and_its_named_reverse_lose_both_directions(comm):
-    knows, known = ("user", "knows", "user"), ("user", "rev_knows", "user")
-    ends = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
-    graph = ws.HeteroGraph.from_edges(comm, {knows: ends, known: ends.flip(0)})
-    for kind in (knows, known):
-        sampler = ws.NeighborSampler(graph, [-1, -1])
-        (batch,) = ws.LinkLoader(sampler, (kind, [[0], [1]]), negatives=0)
-        assert sampled_pairs(batch, knows) == sampled_pairs(batch, known) == {(1, 2), (2, 1)}
+@pytest.mark.parametrize("name", ["rev_knows", "known_by"])
+def test_a_symmetric_type_and_its_mirror_lose_both_directions(comm, name):
+    knows, known = ("user", "knows", "user"), ("user", name, "user")
+    both_ways = {(0, 1), (1, 0), (1, 2), (2, 1)}
+    for own, mirrored in [
+        (both_ways, both_ways),
+        (both_ways, both_ways | {(0, 2)}),
+        (both_ways | {(2, 0)}, both_ways | {(0, 2)}),  # nearly symmetric
+    ]:
+        edges = {knows: torch.tensor([*own]).T, known: torch.tensor([*mirrored]).T}
+        sampler = ws.NeighborSampler(ws.HeteroGraph.from_edges(comm, edges), [-1, -1])
+        (batch,) = ws.LinkLoader(sampler, (knows, [[0] * 2, [1] * 2]), negatives=0)
+        assert sampled_pairs(batch, knows) == own - {(0, 1), (1, 0)}
+        assert sampled_pairs(batch, known) == mirrored - {(0, 1), (1, 0)}
 
 
 @pytest.mark.ranks(1)
@@ -165,13 +171,41 @@ def test_edges_are_replaced_in_many_types_and_with_their_repeats(comm, memory_ty
 
 
 @both_engines
-def test_the_edges_that_are_left_are_drawn_by_their_weights(comm, memory_type):
+def test_a_node_whose_edges_are_mostly_predicted_gets_its_whole_fanout(comm, memory_type):
+    # Node 0 has five other edges, and one that is predicted and comes 200 times.
+    sources, times = torch.tensor([2, 3, 4, 5, 6] + [1] * 200), torch.tensor([0] * 5 + [1] * 200)
+    values = {"weight": 1.0 + 9 * times, "edge_time": times, "memory_type": memory_type}
+    graph = ws.Graph.from_edges(comm, sources, sources * 0, **values)
+    for options in (
+        {"temporal": None},
+        {"temporal": None, "replace": True, "edge_ids": True},
+        {"temporal": None, "weighted": True},
+        {"temporal": "uniform", "weighted": True, "edge_ids": True},
+        {"temporal": "uniform", "weighted": True, "replace": True},
+        {"temporal": "last", "edge_ids": True},
+    ):
+        sampler, seed_time = (
+            ws.NeighborSampler(graph, [4, 4], **options),
+            options["temporal"] and [1],
+        )
+        (batch,) = ws.LinkLoader(sampler, [[1], [0]], negatives=0, seed_time=seed_time, seed=0)
+        found = batch.n_id[batch.edge_index[0]].tolist()  # rank 0 has the one input
+        assert len(found) == 4 * (comm.rank == 0), options
+        assert set(found) <= ({3, 4, 5, 6} if options["temporal"] == "last" else {2, 3, 4, 5, 6})
+        assert "replace" in options or len(set(found)) == len(found)
+        assert batch.e_id is None or sources[batch.e_id.cpu()].tolist() == found
+
+
+@both_engines
+@pytest.mark.parametrize("repeats", [0, 3, 30])
+def test_the_edges_that_are_left_are_drawn_by_their_weights(comm, memory_type, repeats):
     count, weights = 1500, torch.tensor([1.0, 2, 3, 6, 9, 4])  # the last two are to be predicted
-    leaves, centres = torch.arange(6).repeat(count), torch.arange(count).repeat_interleave(6) + 6
+    star = torch.tensor([*range(6)] + [4] * repeats)
+    leaves, centres = star.repeat(count), torch.arange(count).repeat_interleave(len(star)) + 6
     graph = ws.Graph.from_edges(
         comm, leaves, centres, weight=weights[leaves], memory_type=memory_type
     )
-    edges = leaves[leaves >= 4], centres[leaves >= 4]
+    edges = torch.stack([leaves, centres])[:, leaves >= 4].unique(dim=1)
     sampler = ws.NeighborSampler(graph, [2], weighted=True)
     (batch,) = ws.LinkLoader(sampler, edges, negatives=0, batch_size=2 * count, seed=0)
     sources, targets = batch.edge_index.cpu()

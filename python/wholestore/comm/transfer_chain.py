@@ -73,6 +73,13 @@ class TransferChain:
         arrived = [(rows[: sum(its)], its) for rows, its in zip(inboxes, arrivals, strict=True)]
         return arrived, greatest.value[0]
 
+    def finish(self, number: int) -> int:
+        """Ends the last vote, in place of the block's end. Gives the greatest of any rank."""
+        assert self._vote is not None
+        greatest = self._vote.greatest(number)
+        self.__exit__(None, None, None)
+        return greatest.value[0]
+
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:

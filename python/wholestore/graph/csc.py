@@ -1,15 +1,18 @@
 """The tables of a graph, and what a rank can read from its own shards of them."""
 
+import functools
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.graph import draw_below
 from wholestore.bindings.sampling import Relation
 from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidIdError
+from wholestore.graph.edge_list import CHUNK_EDGES
 from wholestore.table.front.arguments import ArrayLike, as_ids
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
 from wholestore.table.table import Table
@@ -47,11 +50,6 @@ class Csc(NamedTuple):
     def nodes(self) -> int:
         return len(self.offsets) - 1
 
-    @property
-    def nodes_each(self) -> int:
-        """How many nodes a rank owns, unless they run out."""
-        return -(-len(self.offsets) // self.job.size)
-
     def tables(self) -> dict[str, WholeTensor]:
         return {name: table for name, table in self._asdict().items() if table is not None}
 
@@ -85,6 +83,24 @@ class Csc(NamedTuple):
             )
         return sources, targets, ids
 
+    def _local_digests(self) -> list[int]:
+        ends, sources, sums = self.local_degrees().cumsum(0), read_local(self.sources), [0, 0]
+        for first in range(0, len(sources), CHUNK_EDGES):
+            part = sources[first : first + CHUNK_EDGES].to(CPU, torch.int64)
+            places = torch.arange(first, first + len(part), device=CPU)
+            targets = torch.searchsorted(ends, places, right=True).add_(self.offsets.row_range[0])
+            for turned, (one, other) in enumerate([(part, targets), (targets, part)]):
+                draw_below(2**62, 0, 0, hashes := one.clone())
+                draw_below(2**62, 1, 0, hashes.add_(other))
+                sums[turned] += int(hashes.sum())
+        return sums
+
+    def digests(self, operation: str) -> list[int]:
+        """Collective. Of all edges in whatever order, and of their reverses."""
+        with self.job.vote(operation) as vote:
+            sums = vote.share(self._local_digests())
+        return [sum(of_ranks) % 2**64 for of_ranks in zip(*sums.value, strict=True)]
+
     def local_degrees(self) -> torch.Tensor:
         """The in-degrees of this rank's nodes, on the host."""
         first, end = self.offsets.row_range
@@ -110,24 +126,30 @@ def check_nodes(name: str, ids: torch.Tensor, nodes: int) -> None:
 
 
 class EdgeTables:
-    """A `Csc` as the core reads it. It keeps no view, so a closed graph raises and is freed."""
+    """A `Csc` as the core reads it. It keeps no view, so a closed graph raises and is freed.
+
+    A draw gives each edge's source, and its value in the table `column` where the type has that.
+    """
 
     def __init__(self, csc: Csc, window: int | None = None) -> None:
-        self._window = window or 0
-        names = [name for name in ("offsets", *EDGE_TABLES) if getattr(csc, name) is not None]
-        self._tables = {name: csc.stored(name) for name in names}
-        self.offsets = self._tables["offsets"]
-        times = self._tables.get("times", self._tables["edge_ids"])
-        self._with_times_as_ids = {**self._tables, "edge_ids": times}
+        tables = {name: csc.stored(name) for name in csc.tables()}
+        self.offsets, self._window = tables["offsets"], window or 0
+        self._by_column = {
+            column: tables | {"edge_ids": tables.get(column, tables["edge_ids"])}
+            for column in EDGE_TABLES
+        }
 
-    def whole(self, times_as_ids: bool = False) -> Relation:
-        """With `times_as_ids`, a draw gives each edge's time, if it has one, in place of its id."""
-        tables = self._with_times_as_ids if times_as_ids else self._tables
-        views = {name: table.shards.mapped.view for name, table in tables.items()}
+    @functools.cached_property
+    def nodes_each(self) -> int:
+        """How many nodes a rank owns, unless they run out."""
+        return self.offsets.partition.even_share
+
+    def whole(self, column: str = "edge_ids") -> Relation:
+        views = {name: table.shards.mapped.view for name, table in self._by_column[column].items()}
         return Relation(**views, first_node=0, first_edge=0, window=self._window)
 
-    def own(self, times_as_ids: bool = False) -> Relation:
-        tables = self._with_times_as_ids if times_as_ids else self._tables
+    def own(self, column: str = "edge_ids") -> Relation:
+        tables = self._by_column[column]
         views = {name: table.shards.own.view for name, table in tables.items()}
-        first_node, first_edge = self.offsets.row_range[0], self._tables["sources"].row_range[0]
+        first_node, first_edge = self.offsets.row_range[0], tables["sources"].row_range[0]
         return Relation(**views, first_node=first_node, first_edge=first_edge, window=self._window)

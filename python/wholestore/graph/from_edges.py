@@ -13,7 +13,7 @@ from wholestore.graph.build import SPARSE_IDS, build_csc
 from wholestore.graph.csc import EDGE_TABLES
 from wholestore.graph.edge_list import EdgeList, as_edge_list, check_columns
 from wholestore.graph.edge_values import check_times, time_table, with_times
-from wholestore.graph.topology import NodeSet, Topology
+from wholestore.graph.topology import NodeSet, Topology, end_types
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import choose_placement
 from wholestore.table.front.arguments import ArrayLike
@@ -30,7 +30,7 @@ class GraphArrays(NamedTuple):
     node_time: Mapping[Any, ArrayLike]
 
     def node_types(self) -> list[Any]:
-        ends = [end for kind in self.edges for end in _ends(kind)]
+        ends = [end for kind in self.edges for end in end_types(kind)]
         return list(dict.fromkeys([*ends, *self.num_nodes]))
 
 
@@ -84,7 +84,7 @@ def _assemble(
             )
         by_type = {}
         for kind, (edges, edge_times, _) in parts.items():
-            source, target = _ends(kind)
+            source, target = end_types(kind)
             name = operation if kind is None else f"{operation} of {' '.join(kind)}"
             sizes_and_reverses = counts[target], options.undirected, counts[source]
             csc = build_csc(job, name, placement, edges, *sizes_and_reverses, options.reverse_loops)
@@ -131,7 +131,7 @@ def _least_counts(
     """The nodes of each type, as far as this rank can tell."""
     counts = {kind: len(times.get(kind, ())) for kind in given.node_types()}
     for kind, (edges, _, _) in parts.items():
-        for end, ids in zip(_ends(kind), edges[:2], strict=True):
+        for end, ids in zip(end_types(kind), edges[:2], strict=True):
             if end not in given.num_nodes and len(ids):
                 counts[end] = max(counts[end], int(ids.max()) + 1)
                 if counts[end] >= MAX_ROWS:
@@ -141,10 +141,6 @@ def _least_counts(
     for kind, count in given.num_nodes.items():
         counts[kind] = whole_number("num_nodes", count, 0, MAX_ROWS - 1)
     return list(counts.values())
-
-
-def _ends(kind: Any) -> tuple[Any, Any]:
-    return (None, None) if kind is None else (kind[0], kind[2])
 
 
 def _naming(kind: Any) -> Any:

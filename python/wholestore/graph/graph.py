@@ -59,14 +59,11 @@ class GraphFront:
         topology = self._topology
         with topology.job.vote_if(operation, topology.collective):
             table = topology.nodes[topology.node_type(node_type)].original_ids
-            if table is None and topology.typed:
-                raise InvalidValueError(
-                    f"the graph keeps no ids for {node_type!r}; only a table with a key has them, "
-                    "and a folder of release 0.1 holds them apart from its graph, under 'ids'"
-                )
             if table is None:
                 raise InvalidValueError(
-                    "the graph was made without relabel, so its nodes are its ids"
+                    f"the graph keeps no ids for {node_type!r}; only a table with a key has them"
+                    if topology.typed
+                    else "the graph was made without relabel, so its nodes are its ids"
                 )
         return table
 

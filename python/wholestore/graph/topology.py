@@ -1,4 +1,8 @@
-"""A plain or a typed graph in one form, so that sampling has one path for both."""
+"""A plain or a typed graph in one form, so that sampling has one path for both.
+
+A plain graph has one type of nodes and one of edges, whose name is None. Users pass and get its
+values bare, and a typed graph's in dicts by type.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -57,8 +61,9 @@ class Topology(NamedTuple):
         nodes = tuple(nodes)
         places = {node_set.name: place for place, node_set in enumerate(nodes)}
         edge_sets = (
-            EdgeSet(name, places[name and name[0]], places[name and name[2]], csc)
+            EdgeSet(name, places[source], places[target], csc)
             for name, csc in edges.items()
+            for source, target in [end_types(name)]
         )
         return cls(nodes, tuple(edge_sets))
 
@@ -114,12 +119,15 @@ class Topology(NamedTuple):
             return [named, edge_type] if edge_type in self._opposites(edge_type) else [named]
         return [kind for kind in self._opposites(edge_type) if self._named_reverse(kind) is None]
 
-    def with_reverses(self, edge_type: int) -> list[tuple[int, bool]]:
-        """Each type that may hold an edge of this one, and whether it holds it turned round."""
+    def with_reverses(self, operation: str, edge_type: int) -> list[tuple[int, bool]]:
+        """Collective. Each type that may hold an edge of this one, and whether turned round."""
         reverses = self.possible_reverses(edge_type)
         holders = [(edge_type, False), *((kind, True) for kind in reverses)]
-        if edge_type in reverses and (named := self._named_reverse(edge_type)) is not None:
-            holders.append((named, False))  # the reverse of a symmetric type's edge back
+        if edge_type in reverses:  # it may be symmetric, and each edge back has reverses too
+            others = [kind for kind in reverses if kind != edge_type]
+            if others and self._named_reverse(edge_type) is None:
+                others = self._mirrors(operation, edge_type, others)
+            holders += [(kind, False) for kind in others]
         return holders
 
     def has_edge_times(self, edge_type: int) -> bool:
@@ -129,10 +137,19 @@ class Topology(NamedTuple):
 
     def by_node_type(self, values: Sequence[Value | None]) -> Any:
         """As users get them: a dict without the types that have none, or a plain graph's value."""
-        return _by_type(self.nodes, values)
+        return _for_users(self.nodes, values)
 
     def by_edge_type(self, values: Sequence[Value | None]) -> Any:
-        return _by_type(self.edges, values)
+        return _for_users(self.edges, values)
+
+    def _mirrors(self, operation: str, edge_type: int, others: list[int]) -> list[int]:
+        """Those that hold just the type's reverses, or all of them if the type is symmetric."""
+        csc = self.edges[edge_type].csc
+        own, turned = csc.digests(operation)
+        if own == turned:
+            return others
+        alike = (kind for kind in others if len(self.edges[kind].csc.sources) == len(csc.sources))
+        return [kind for kind in alike if self.edges[kind].csc.digests(operation)[0] == turned]
 
     def _opposites(self, edge_type: int) -> list[int]:
         _, source, target, _ = self.edges[edge_type]
@@ -143,6 +160,21 @@ class Topology(NamedTuple):
             return None
         names = [edges.name for edges in self.edges]
         return next((names.index(name) for name in reverse_names(own) if name in names), None)
+
+
+def wrapped(given: Any) -> Mapping[Any, Any]:
+    """By type, from what users have."""
+    return given if isinstance(given, Mapping) else {None: given}
+
+
+def unwrapped(by_type: Mapping[Any, Any]) -> Any:
+    """As users get it."""
+    return by_type.get(None, by_type)
+
+
+def end_types(name: EdgeType | None) -> tuple[Any, Any]:
+    """The names of an edge type's source and target."""
+    return (None, None) if name is None else name[::2]
 
 
 def reverse_names(name: EdgeType) -> list[EdgeType]:
@@ -165,7 +197,7 @@ def _position(kind: str, names: list[Any], name: object) -> int:
     return names.index(name)
 
 
-def _by_type(sets: Sequence[NodeSet | EdgeSet], values: Sequence[object]) -> Any:
+def _for_users(sets: Sequence[NodeSet | EdgeSet], values: Sequence[object]) -> Any:
     if sets[0].name is None:
         return values[0]
     return {s.name: value for s, value in zip(sets, values, strict=True) if value is not None}

@@ -36,17 +36,20 @@ def random_walks(
             check_nodes("starts", ids, csc.nodes)
             length = whole_number("length", length, 0, MAX_IDS)
             law = 1 / _bias("p", p), 1 / _bias("q", q), weighted and csc.weights is not None
-            bits = (
-                int(torch.randint(2**63 - 1, (), device=CPU)) if seed is None else seed_bits(seed)
-            )
+            bits = draw_seed() if seed is None else seed_bits(seed)
             walks = Walks(tables.own() if exchanges else tables.whole(), *law, bits)
             out = runtime.empty((len(ids), length + 1), torch.int64)
             if chain is None:
                 walks.run(runtime.backend, ids, out)
             else:
-                _walk_at_owners(csc, chain, f"{tables.offsets.name}, {law}", walks, ids, out)
+                _walk_at_owners(tables, chain, f"{tables.offsets.name}, {law}", walks, ids, out)
     runtime.hand_back(starts)
     return out
+
+
+def draw_seed() -> int:
+    """From this rank's torch generator."""
+    return int(torch.randint(2**63 - 1, (), device=CPU))
 
 
 def _bias(name: str, value: float) -> float:
@@ -60,7 +63,7 @@ def _bias(name: str, value: float) -> float:
 
 
 def _walk_at_owners(
-    csc: Csc,
+    tables: EdgeTables,
     chain: TransferChain,
     signature: str,
     walks: Walks,
@@ -68,7 +71,7 @@ def _walk_at_owners(
     out: torch.Tensor,
 ) -> None:
     """In each round, a walker goes to the owner of the node that it needs, and comes back."""
-    runtime, ranks, length = csc.runtime, csc.job.size, out.shape[1] - 1
+    runtime, ranks, length = tables.offsets.runtime, tables.offsets.job.size, out.shape[1] - 1
     walkers = runtime.empty((len(starts), WALKER_WORDS), torch.int64)
     walks.set_up(runtime.backend, starts, walkers)
     rows = torch.arange(len(starts), device=runtime.device)
@@ -77,7 +80,7 @@ def _walk_at_owners(
         out[rows, walkers[:, _STEPS]] = walkers[:, _CURRENT]
         needed = walkers[:, _CURRENT].where(walkers[:, _CANDIDATE] < 0, walkers[:, _PREVIOUS])
         ended = (walkers[:, _STEPS] == length) | (needed < 0)
-        owners = (needed // csc.nodes_each).masked_fill_(ended, ranks)
+        owners = (needed // tables.nodes_each).masked_fill_(ended, ranks)
         counts = torch.bincount(owners, minlength=ranks + 1).tolist()[:ranks]
         order = owners.argsort(stable=True)[: sum(counts)]
         rows, sent = rows[order], Parcel(walkers[order], counts)

@@ -13,8 +13,7 @@ from wholestore.nn.embedding import Embedding, outside_graphs
 from wholestore.nn.feature_modules import FeatureModules
 from wholestore.nn.lookups.bag_arguments import single_ids
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES
-from wholestore.sampling.batch import Batch
-from wholestore.sampling.batch_maker import BatchMaker
+from wholestore.sampling.batch_maker import BatchMaker, Sample
 from wholestore.table.front.prefetch import prefetch_rows
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
 from wholestore.table.gather import gather_together
@@ -33,23 +32,18 @@ _BATCH_FIELDS = (
 class _Feature(NamedTuple):
     argument: str
     kind: Any  # the name of its node or edge type
+    position: int  # of that type in the graph
     name: str
     source: Source
 
-    def ids(self, batch: Batch) -> torch.Tensor:
-        def of_type(field: Any) -> Any:
-            return field if self.kind is None else field[self.kind]
+    def ids(self, sample: Sample) -> Any:
+        if self.argument == "edge_features":
+            return sample.subgraph.edges[self.position].ids
+        ids, _, counts = sample.subgraph.nodes[self.position]
+        return ids[: counts[0]] if self.argument == "seed_features" else ids
 
-        ids: torch.Tensor = of_type(batch.e_id if self.argument == "edge_features" else batch.n_id)
-        if self.argument == "seed_features":
-            return ids[: of_type(batch.num_sampled_nodes)[0]]
-        return ids
-
-    def put(self, batch: Batch, rows: torch.Tensor) -> None:
-        if self.kind is None:
-            batch[self.name] = rows
-        else:
-            vars(batch).setdefault(self.name, {})[self.kind] = rows
+    def put(self, sample: Sample, rows: torch.Tensor) -> None:
+        sample.features.setdefault(self.name, {})[self.kind] = rows
 
 
 class FeatureSet:
@@ -62,7 +56,7 @@ class FeatureSet:
         reserved.update(("seed_time", "edge_label_time") if plan.temporal else ())
         taken: set[tuple[Any, str]] = set()
         for argument, group in groups.items():
-            for feature in _listed(maker.topology, argument, group):
+            for feature in () if group is None else _listed(maker.topology, argument, group):
                 if feature.name in reserved or (feature.kind, feature.name) in taken:
                     raise InvalidValueError(
                         f"a batch already has {feature.name!r}; choose another name"
@@ -85,7 +79,7 @@ class FeatureSet:
         self._may_go_ahead = [p for p, table in self._tables.items() if can_prefetch(job, table)]
         self._paged = {
             place: table
-            for place, (_, _, name, source) in enumerate(self._features)
+            for place, (*_, name, source) in enumerate(self._features)
             for table in [table_of(getattr(source, "weight", source), name)]
             if table.shards.paged and can_prefetch(job, table)
         }
@@ -110,15 +104,15 @@ class FeatureSet:
             yield {p: now[p] for p in self._may_go_ahead if now[p] == earlier[p]}
             earlier = now
 
-    def read_ahead(self, batch: Batch, versions: Versions) -> None:
+    def read_ahead(self, sample: Sample, versions: Versions) -> None:
         """Adds the rows of those tables, in one exchange. A `Disk` starts to read the others'."""
         if later := [place for place in self._paged if place not in versions]:
-            ids = [self._features[place].ids(batch) for place in later]
+            ids = [self._features[place].ids(sample) for place in later]
             prefetch_rows([self._paged[place] for place in later], ids.__getitem__)
         if versions:
-            self._put(batch, versions, gather_together("gather", self._gathers(batch, versions)))
+            self._put(sample, versions, gather_together("gather", self._gathers(sample, versions)))
 
-    def complete(self, batch: Batch, versions: Versions) -> None:
+    def complete(self, sample: Sample, versions: Versions) -> None:
         """When the batch is handed out. Adds all other rows, in one exchange.
 
         Those of a table that has changed since `versions` may be old or torn, and are replaced.
@@ -128,32 +122,29 @@ class FeatureSet:
             if _shares_exchange(embedding):
                 shared.append((number, place))
             else:
-                self._features[place].put(batch, embedding(self._features[place].ids(batch)))
+                self._features[place].put(sample, embedding(self._features[place].ids(sample)))
         changed = [place for place, now in self.versions().items() if now != versions.get(place)]
         if shared:
             numbers, places = zip(*shared, strict=True)
-            rows = outside_graphs(self._look_up)(batch, numbers, places, changed)
-            self._put(batch, [*places, *changed], rows)
+            rows = outside_graphs(self._look_up)(sample, numbers, places, changed)
+            self._put(sample, [*places, *changed], rows)
         elif changed:
-            rows = outside_graphs(gather_together)("gather", self._gathers(batch, changed))
-            self._put(batch, changed, rows)
+            rows = outside_graphs(gather_together)("gather", self._gathers(sample, changed))
+            self._put(sample, changed, rows)
 
     def _look_up(
-        self, batch: Batch, numbers: tuple[int, ...], places: Iterable[int], changed: list[int]
+        self, sample: Sample, numbers: tuple[int, ...], places: Iterable[int], changed: list[int]
     ) -> list[torch.Tensor]:
-        prepared, ids = (
-            self._modules.prepared(numbers),
-            [self._features[p].ids(batch) for p in places],
-        )
-        parts = [single_ids(each, prepared.tables.runtime) for each in ids]
-        return prepared.look_up("gather", lambda: parts, self._gathers(batch, changed))
+        prepared = self._modules.prepared(numbers)
+        parts = [single_ids(self._features[p].ids(sample), prepared.tables.runtime) for p in places]
+        return prepared.look_up("gather", lambda: parts, self._gathers(sample, changed))
 
-    def _gathers(self, batch: Batch, places: Iterable[int]) -> list[tuple[Table, torch.Tensor]]:
-        return [(self._tables[place], self._features[place].ids(batch)) for place in places]
+    def _gathers(self, sample: Sample, places: Iterable[int]) -> list[tuple[Table, torch.Tensor]]:
+        return [(self._tables[place], self._features[place].ids(sample)) for place in places]
 
-    def _put(self, batch: Batch, places: Iterable[int], found: list[torch.Tensor]) -> None:
+    def _put(self, sample: Sample, places: Iterable[int], found: list[torch.Tensor]) -> None:
         for place, rows in zip(places, found, strict=True):
-            self._features[place].put(batch, rows)
+            self._features[place].put(sample, rows)
 
     def __repr__(self) -> str:
         return (
@@ -173,21 +164,22 @@ def _shares_exchange(embedding: Embedding) -> bool:
 
 
 def _listed(topology: Topology, argument: str, group: Any) -> Iterator[_Feature]:
-    example = "{'x': table}"
-    if topology.typed:
-        sets = topology.edges if argument == "edge_features" else topology.nodes
-        example = f"{{{sets[0].name!r}: {example}}}"
-    by_type = group if topology.typed or group is None else {None: group}
-    if not isinstance(by_type, Mapping | None) or not all(
-        isinstance(tables, Mapping) for tables in (by_type or {}).values()
+    of_edges = argument == "edge_features"
+    is_by_type = topology.typed or (isinstance(group, Mapping) and None in group)
+    by_type = group if is_by_type else {None: group}
+    if not isinstance(by_type, Mapping) or not all(
+        isinstance(t, Mapping) for t in by_type.values()
     ):
+        first = (topology.edges if of_edges else topology.nodes)[0].name
+        example = f"{{{first!r}: {{'x': table}}}}" if topology.typed else "{'x': table}"
         raise InvalidTypeError(f"{argument} must be a dict such as {example}")
-    for kind, tables in (by_type or {}).items():
-        yield from (_Feature(argument, kind, *table) for table in tables.items())
+    position_of = topology.edge_type if of_edges else topology.node_type
+    for kind, tables in by_type.items():
+        yield from (_Feature(argument, kind, position_of(kind), *table) for table in tables.items())
 
 
 def _check_source(maker: BatchMaker, feature: _Feature) -> None:
-    (argument, kind, name, source), topology = feature, maker.topology
+    (argument, kind, position, name, source), topology = feature, maker.topology
     where = f"{argument}[{name!r}]" if kind is None else f"{argument}[{kind!r}][{name!r}]"
     if not isinstance(source, WholeTensor | Embedding):
         raise InvalidTypeError(
@@ -195,14 +187,14 @@ def _check_source(maker: BatchMaker, feature: _Feature) -> None:
             "with from_tensor()"
         )
     if argument != "edge_features":
-        needed = topology.nodes[topology.node_type(kind)].size
+        needed = topology.nodes[position].size
         fact = f"{needed} nodes"
     elif not maker.plan.edge_ids:
         raise InvalidValueError("edge_features needs a sampler that was made with edge_ids=True")
-    elif not maker.has_edge_ids(edge_type := topology.edge_type(kind)):
+    elif not maker.has_edge_ids(position):
         raise InvalidValueError(f"{where}: reverses from another type have no edge ids")
     else:
-        own = read_local(topology.edges[edge_type].csc.edge_ids)
+        own = read_local(topology.edges[position].csc.edge_ids)
         needed = int(own.max()) + 1 if len(own) else 0
         fact = f"an edge with the id {needed - 1}"
     table = table_of(source.table if isinstance(source, Embedding) else source, name)

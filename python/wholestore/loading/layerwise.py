@@ -13,13 +13,13 @@ from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.graph.graph import topology_of
 from wholestore.graph.hetero import AnyGraph
-from wholestore.graph.topology import Topology
+from wholestore.graph.topology import Topology, unwrapped, wrapped
 from wholestore.loading.node_loader import NodeLoader
 from wholestore.memory.partition import Partition
 from wholestore.memory.row_format import RowFormat
 from wholestore.nn.embedding import Embedding
-from wholestore.sampling.batch import Batch
-from wholestore.sampling.sampler import NeighborSampler
+from wholestore.sampling.batch_maker import Sample
+from wholestore.sampling.sampler import NeighborSampler, maker_of
 from wholestore.table.front.create import build
 from wholestore.table.front.whole_tensor import WholeTensor
 
@@ -81,44 +81,49 @@ def infer_layerwise(
         if isinstance(x, Mapping) != topology.typed:
             raise InvalidTypeError("x must be a table, or for a typed graph a dict of them by type")
         vote.signature = f"{len(layers)} layers"
-    given = x if topology.typed else {None: x}
-    tables = {kind: t.table if isinstance(t, Embedding) else t for kind, t in given.items()}
+    tables = {kind: t.table if isinstance(t, Embedding) else t for kind, t in wrapped(x).items()}
     sampler = NeighborSampler(graph, [-1], edge_ids=whole_batch)
+    as_batch = maker_of(sampler, OPERATION).as_batch
 
     for depth, layer in enumerate(layers, 1):
 
-        def compute(batch: Batch, kind: Any, layer: Layer = layer, depth: int = depth) -> Any:
-            out = layer(batch) if whole_batch else layer(*_arguments(batch))
+        def compute(sample: Sample, kind: Any, layer: Layer = layer, depth: int = depth) -> Any:
+            out = layer(as_batch(*sample)) if whole_batch else layer(*_arguments(topology, sample))
             out = out.get(kind) if topology.typed else out
-            return (
-                activation(out) if activation and out is not None and depth < len(layers) else out
-            )
+            is_hidden = out is not None and depth < len(layers)
+            return activation(out) if activation and is_hidden else out
 
         with ExitStack() as spent, _evaluating([*layers, activation]):
             for table in tables.values() if depth > 1 else ():
                 spent.callback(table.close)
             tables = _outputs(topology, sampler, tables, compute, batch_size)
-    return tables if topology.typed else tables[None]
+    return unwrapped(tables)
+
+
+class _SampleLoader(NodeLoader):
+    def _hand_out(self, sample: Sample) -> Sample:
+        return sample
 
 
 def _outputs(
     topology: Topology,
     sampler: NeighborSampler,
     inputs: dict[Any, WholeTensor],
-    compute: Callable[[Batch, Any], torch.Tensor | None],
+    compute: Callable[[Sample, Any], torch.Tensor | None],
     batch_size: int,
 ) -> dict[Any, WholeTensor]:
     """Of one layer, for the node types that it gives any."""
     job, placement = topology.job, topology.edges[0].csc.stored("offsets").placement
     features: Any = {kind: {"x": table} for kind, table in inputs.items()}
-    options: Any = {"batch_size": batch_size, "features": features.get(None, features)}
+    options: Any = {"batch_size": batch_size, "features": features}
     outputs = {}
     with ExitStack() as undo:
         for kind, count, *_ in topology.nodes:
-            nodes = torch.arange(count, device=CPU)
-            seeds = nodes if kind is None else (kind, nodes)
-            for batch in NodeLoader(sampler, seeds, shuffle=False, seed=0, **options):
-                rows = _checked(topology, functools.partial(compute, batch, kind), batch.batch_size)
+            seeds = {kind: torch.arange(count, device=CPU)}
+            samples: Iterable[Any] = _SampleLoader(sampler, seeds, shuffle=False, seed=0, **options)
+            for sample in samples:
+                ids = sample.fields["input_id"]
+                rows = _checked(topology, functools.partial(compute, sample, kind), len(ids))
                 if rows is None:
                     continue
                 if kind not in outputs:
@@ -126,7 +131,7 @@ def _outputs(
                     owners = Partition.even(count, job.size)
                     outputs[kind] = build(job, OPERATION, placement, owners, row)
                     undo.callback(outputs[kind].close)
-                outputs[kind].scatter(rows, batch.input_id, assume_unique=True)
+                outputs[kind].scatter(rows, ids, assume_unique=True)
         job.barrier(OPERATION)  # the next layer reads what other ranks wrote
         undo.pop_all()
     return outputs
@@ -150,12 +155,15 @@ def _checked(
     return rows
 
 
-def _arguments(batch: Batch) -> tuple[Any, Any]:
-    x, (block,) = batch.x, batch.blocks()
-    if not isinstance(x, dict):
-        return (x, x[: block.num_targets]), block.edge_index
-    edges = {kind: e for kind, e in block.edge_index.items() if kind[0] in x and kind[2] in x}
-    return {(s, r, t): (x[s], x[t][: block.num_targets[t]]) for s, r, t in edges}, edges
+def _arguments(topology: Topology, sample: Sample) -> tuple[Any, Any]:
+    """The rows of both ends, and the edges, for the types whose ends have rows."""
+    x, (nodes, edges, _) = sample.features.get("x", {}), sample.subgraph
+    rows, ends = {}, {}
+    for (name, source, target, _), its in zip(topology.edges, edges, strict=True):
+        sources, targets = (x.get(topology.nodes[end].name) for end in (source, target))
+        if sources is not None and targets is not None:
+            rows[name], ends[name] = (sources, targets[: nodes[target].counts[0]]), its.ends
+    return unwrapped(rows), unwrapped(ends)
 
 
 @contextmanager

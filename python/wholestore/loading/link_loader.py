@@ -111,8 +111,10 @@ class LinkLoader(Loader):
         fields = _TRIPLET_FIELDS if self._triplets else _PAIR_FIELDS
         super().__init__("LinkLoader", sampler, options, check_inputs, fields)
 
-    def _read_times(self) -> None:
+    def _read_graph(self) -> None:
         self._negatives.read_times()
+        if self._replaces:
+            self._hidden_types = self._maker.topology.with_reverses("LinkLoader", self._edge_type)
 
     def _hidden(self, whole: BatchInputs) -> dict[int, Hidden]:
         """The whole global batch's, so that a sample does not depend on how that is split."""
@@ -192,7 +194,11 @@ class LinkLoader(Loader):
 def _check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, InputColumn]:
     """Their type, and a row for each."""
     kind = 0
-    if isinstance(edges, tuple) and len(edges) == 2 and is_edge_type(edges[0]):
+    if (
+        isinstance(edges, tuple)
+        and len(edges) == 2
+        and (edges[0] is None or is_edge_type(edges[0]))
+    ):
         kind, edges = topology.edge_type(edges[0]), edges[1]
     elif topology.typed:
         raise InvalidTypeError(f"edges needs an edge type, as in ({topology.edges[0].name}, edges)")
@@ -218,11 +224,9 @@ def _check_edges(topology: Topology, edges: ArrayLike) -> tuple[int, InputColumn
 def _check_exclude(
     topology: Topology, edge_type: int, exclude: str | None
 ) -> list[tuple[int, bool]]:
-    """The types to hide the edges from, and whether turned round."""
-    if not exclude or one_of("exclude", exclude, ("auto", "self", "reverse")) == "self":
+    """The types to hide the edges from, and whether turned round. "auto" finds more later."""
+    if not exclude or one_of("exclude", exclude, ("auto", "self", "reverse")) != "reverse":
         return [(edge_type, False)] if exclude else []
-    if exclude == "auto":
-        return topology.with_reverses(edge_type)
     if (reverse := topology.reverse_of(edge_type)) is None:
         raise InvalidValueError(
             f"{topology.edges[edge_type].name} has no reverse type; name one rev_..., or pass "

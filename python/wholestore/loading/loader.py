@@ -24,8 +24,8 @@ from wholestore.loading.features import Features, FeatureSet, Versions
 from wholestore.loading.prefetch import can_prefetch, prefetched
 from wholestore.loading.stopwatch import WatchedWeight
 from wholestore.sampling.arguments import choose_seed
-from wholestore.sampling.batch import Batch, tensors_of
-from wholestore.sampling.batch_maker import Seeds
+from wholestore.sampling.batch import Batch
+from wholestore.sampling.batch_maker import Sample, Seeds
 from wholestore.sampling.engine import Engine
 from wholestore.sampling.engine_types import RandomState
 from wholestore.sampling.exclusion import Hidden
@@ -53,7 +53,7 @@ class BatchInputs(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    batch: Batch
+    sample: Sample
     inputs: BatchInputs  # all that it depends on
 
 
@@ -98,7 +98,7 @@ class Loader:
         self._extra_batches = 0
         with self._job.section(operation):
             self._set_up(options, check_inputs, fields)
-            self._read_times()
+            self._read_graph()
 
     def _set_up(
         self,
@@ -204,8 +204,11 @@ class Loader:
             self._next.position = position
             self._schedule = replace(self._schedule, seed=seed_bits(state["seed"]))
 
-    def _read_times(self) -> None:
-        """Collective if the graph is. Reads the node times that every batch will need."""
+    def _hand_out(self, sample: Sample) -> Any:
+        return self._maker.as_batch(*sample)
+
+    def _read_graph(self) -> None:
+        """Collective. Reads what every batch will need, such as node times."""
         raise NotImplementedError
 
     def _seeds(self, engine: Engine, part: BatchInputs) -> tuple[dict[int, Seeds], dict[str, Any]]:
@@ -245,14 +248,14 @@ class Loader:
         balancer.stopwatch.start()
         with closing(ahead):
             for loaded, (start, split, versions, of_inputs) in zip(ahead, to_use, strict=True):
-                batch = loaded.batch
+                sample = loaded.sample
                 if self._prefetch and self._input_tables:
                     with self._section():
                         if self._outdated(loaded.inputs, of_inputs):
-                            batch = self._load(progress.epoch, start, split, versions).batch
-                self._features.complete(batch, versions)
+                            sample = self._load(progress.epoch, start, split, versions).sample
+                self._features.complete(sample, versions)
                 progress.position = schedule.whole(start).stop
-                yield batch
+                yield self._hand_out(sample)
                 if start == starts[0]:
                     self._epochs.compare(self._operation, progress.epoch)
                 typical = 2 * len(schedule.whole(start)) >= len(schedule.whole(0))
@@ -281,29 +284,28 @@ class Loader:
 
     @traced("load_batch")
     def _load(self, epoch: int, start: int, split: Split, versions: Versions) -> _Loaded:
-        with self._section():
-            return self._read_batch(epoch, start, split, versions)
-
-    def _read_batch(self, epoch: int, start: int, split: Split, versions: Versions) -> _Loaded:
-        job, schedule, maker = self._job, self._schedule, self._maker
-        state = RandomState(maker.seed, self._key(epoch, start // schedule.global_batch_size))
+        job, schedule = self._job, self._schedule
+        state = RandomState(self._maker.seed, self._key(epoch, start // schedule.global_batch_size))
         whole, places = schedule.whole(start), schedule.share(start, job.rank, job.size)
         balanced, everyones = self._balance is not None and job.size > 1, None
         needed = whole if balanced or self._hides else places
-        inputs = self._part(epoch, needed.start - start, schedule.inputs(epoch, needed))
-        if balanced:
-            own, everyones = self._own_share(inputs, split, state)
-            places = whole[own]
-        part = inputs.narrowed(places.start - start, len(places))
-        batch = self._sample(part, state, self._hidden(inputs), everyones)
-        weight = len(places) * job.size / len(whole)
-        if self._balancer.dynamic:
-            weight = WatchedWeight(weight, self._balancer.stopwatch)
-        batch["loss_weight"] = weight
-        self._features.read_ahead(batch, versions)
-        return _Loaded(batch, inputs)
+        with self._section():
+            inputs = self._part(epoch, needed.start - start, schedule.inputs(epoch, needed))
+            if balanced:
+                own, everyones = self._own_share(inputs, split, state)
+                places = whole[own]
+            part = (
+                inputs if places == needed else inputs.narrowed(places.start - start, len(places))
+            )
+            sample = self._sample(part, state, self._hidden(inputs), everyones)
+            weight = len(places) * job.size / len(whole)
+            if self._balancer.dynamic:
+                weight = WatchedWeight(weight, self._balancer.stopwatch)
+            sample.fields["loss_weight"] = weight
+            self._features.read_ahead(sample, versions)
+        return _Loaded(sample, inputs)
 
-    def _batch_of(self, index: ArrayLike) -> Batch:
+    def _batch_of(self, index: ArrayLike) -> Any:
         """A new sample for these positions in the input, outside the epochs."""
         with self._section():
             with self._job.vote_if(self._operation, self._collective):
@@ -314,10 +316,10 @@ class Loader:
             epoch = 2**64 - self._extra_batches  # which no run reaches
             state = RandomState(self._maker.seed, self._key(epoch, 0))
             part = self._part(epoch, 0, positions)
-            batch = self._sample(part, state, self._hidden(part))
-        batch["loss_weight"] = 1.0
-        self._features.complete(batch, {})
-        return batch
+            sample = self._sample(part, state, self._hidden(part))
+        sample.fields["loss_weight"] = 1.0
+        self._features.complete(sample, {})
+        return self._hand_out(sample)
 
     def _sample(
         self,
@@ -325,16 +327,17 @@ class Loader:
         state: RandomState,
         hidden: dict[int, Hidden],
         everyones: dict[int, Seeds] | None = None,
-    ) -> Batch:
-        maker = self._maker
-        with maker.engine() as engine:
+        thorough: bool = False,
+    ) -> Sample:
+        with self._maker.engine(thorough) as engine:
             seeds, fields = self._seeds(engine, part)
-            upload = engine.runtime.upload
             seeds = {kind: given.on(engine.runtime) for kind, given in seeds.items()}
-            batch = maker.sample(engine, seeds, state, hidden, everyones)
-            for name, value in {**fields, "input_id": part.positions}.items():
-                batch[name] = upload(value)
-        return batch
+            subgraph = self._maker.sample(engine, seeds, state, hidden, everyones)
+            fields["input_id"] = part.positions
+            fields = {name: engine.runtime.upload(value) for name, value in fields.items()}
+        if engine.came_short:
+            return self._sample(part, state, hidden, everyones, thorough=True)
+        return Sample(subgraph, fields, {})
 
     def _part(self, epoch: int, first: int, positions: torch.Tensor) -> BatchInputs:
         rows = {name: column[positions].cpu() for name, column in self._columns.items()}
@@ -365,7 +368,7 @@ class Loader:
 
 
 def _tensors_of(loaded: _Loaded) -> list[object]:
-    return tensors_of(loaded.batch)
+    return loaded.sample.values()
 
 
 def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -78,7 +78,7 @@ class NodeLoader(Loader):
     ) -> None:
         def check_inputs() -> tuple[dict[str, InputColumn], str]:
             topology, plan = self._maker.topology, self._maker.plan
-            if len(typed := by_type(topology, "seeds", seeds)) != 1:
+            if len(typed := by_type(topology, seeds)) != 1:
                 raise InvalidValueError(f"a loader takes seeds of one type, not of {len(typed)}")
             ((self._node_type, given),) = typed.items()
             ids = cpu_runtime().upload(check_ids(given, "seeds"))
@@ -95,7 +95,7 @@ class NodeLoader(Loader):
         options = LoaderOptions(*order, features, seed_features, edge_features)
         super().__init__("NodeLoader", sampler, options, check_inputs)
 
-    def _read_times(self) -> None:
+    def _read_graph(self) -> None:
         if self._maker.plan.temporal and "seed_time" not in self._columns:
             times = own_times(self._maker.topology, self._node_type)
             self._columns["seed_time"] = times.gather(self._columns["seeds"]).cpu()

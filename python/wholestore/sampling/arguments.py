@@ -9,10 +9,10 @@ import torch
 
 from wholestore.checks import MAX_IDS, one_of, seed_bits, whole_number
 from wholestore.comm.job import Job
-from wholestore.device.host import CPU
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.edge_list import check_vector
 from wholestore.graph.topology import Topology
+from wholestore.graph.walks import draw_seed
 from wholestore.sampling.engine_types import SamplePlan
 from wholestore.table.front.arguments import ArrayLike, check_ids
 
@@ -87,16 +87,16 @@ def _check_reverses_have_times(topology: Topology) -> None:
                 )
 
 
-def by_type(topology: Topology, name: str, given: Any) -> dict[int, Any]:
-    """Arrays by node type: a typed graph takes a pair (type, array), or a dict."""
-    is_pair = isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], str)
-    if is_pair or isinstance(given, Mapping):
-        pairs = [given] if is_pair else given.items()
+def by_type(topology: Topology, seeds: Any) -> dict[int, Any]:
+    """Arrays by node type, from a pair (type, array), a dict, or a plain graph's array."""
+    is_pair = isinstance(seeds, tuple) and len(seeds) == 2 and isinstance(seeds[0], str)
+    if is_pair or isinstance(seeds, Mapping):
+        pairs = [seeds] if is_pair else seeds.items()
         return {topology.node_type(kind): array for kind, array in pairs}
     if topology.typed:
         example = topology.nodes[0].name
-        raise InvalidTypeError(f"{name} needs a node type, as in ({example!r}, {name})")
-    return {0: given}
+        raise InvalidTypeError(f"seeds needs a node type, as in ({example!r}, seeds)")
+    return {0: seeds}
 
 
 def check_seed_times(plan: SamplePlan, times: ArrayLike, count: int) -> torch.Tensor:
@@ -125,7 +125,7 @@ def choose_seed(job: Job, operation: str, seed: int | None) -> int:
         return seed_bits(seed)
     with job.vote(operation) as vote:
         vote.signature = "seed=None"
-        drawn = int(torch.randint(2**63 - 1, (), device=CPU))
+        drawn = draw_seed()
         first = vote.greatest(drawn if job.rank == 0 else 0)
     return first.value[0]
 

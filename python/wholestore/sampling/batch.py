@@ -9,7 +9,7 @@ import torch
 from wholestore.errors import InvalidTypeError
 from wholestore.sampling.blocks import Block, blocks_of
 
-Kind = TypeVar("Kind", bound="Batch")
+AnyBatch = TypeVar("AnyBatch", bound="Batch")
 
 
 class Batch:
@@ -156,15 +156,12 @@ class Batch:
         return vars(self).get(name, count)  # type: ignore[no-any-return]
 
 
-def _apply(batch: Kind, change: Callable[[torch.Tensor], object], names: tuple[str, ...]) -> Kind:
+def _apply(
+    batch: AnyBatch, change: Callable[[torch.Tensor], object], names: tuple[str, ...]
+) -> AnyBatch:
     for name in names or list(vars(batch)):
         batch[name] = _map(change, batch[name])
     return batch
-
-
-def tensors_of(batch: Batch) -> list[object]:
-    """Every tensor in it, among other values."""
-    return [value for field in vars(batch).values() for value in _of_each_type(field)]
 
 
 def _of_each_type(field: Any) -> Any:

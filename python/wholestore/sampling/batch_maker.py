@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from wholestore.device.cpu import Runtime
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import EdgeTables
-from wholestore.graph.topology import Topology
-from wholestore.sampling import subgraph_types as subgraphs
+from wholestore.graph.topology import Topology, unwrapped
+from wholestore.sampling import subgraph_types
 from wholestore.sampling.batch import Batch
 from wholestore.sampling.buffers import BatchBuffers
 from wholestore.sampling.engine import Engine
@@ -40,6 +40,20 @@ class Seeds(NamedTuple):
         return Seeds._make(c if c is None else runtime.upload(c, torch.int64) for c in self)
 
 
+class Sample(NamedTuple):
+    """A loader's batch until it is handed out. It has one form for plain and typed graphs."""
+
+    subgraph: Subgraph
+    fields: dict[str, Any]  # of the batch as a whole
+    features: dict[str, dict[Any, torch.Tensor]]  # by name, and then by the name of their type
+
+    def values(self) -> list[object]:
+        """Every tensor in it, among others."""
+        nodes, edges, _ = self.subgraph
+        features = map(dict.values, self.features.values())
+        return list(itertools.chain(*nodes, *edges, self.fields.values(), *features))
+
+
 class BatchMaker:
     def __init__(self, topology: Topology, plan: SamplePlan, seed: int) -> None:
         self.topology, self.plan, self.seed = topology, plan, seed
@@ -48,13 +62,13 @@ class BatchMaker:
         exchanged = any(tables.offsets.exchanges for tables in self._tables)
         self._engine: type[Engine] = OwnerEngine if exchanged else MappedEngine
 
-    def section(self, operation: str = "sample") -> AbstractContextManager[None, None]:
+    def section(self) -> AbstractContextManager[None, None]:
         """Samples of a collective graph take turns with the job's other calls."""
-        return self.topology.job.section(operation) if self._collective else nullcontext()
+        return self.topology.job.section("sample") if self._collective else nullcontext()
 
-    def engine(self, operation: str = "sample") -> Engine:
+    def engine(self, thorough: bool = False) -> Engine:
         """For one `with` block, which is collective if the graph is, and lies in a `section`."""
-        return self._engine(self.topology, self._tables, self._buffers, operation)
+        return self._engine(self.topology, self._tables, self._buffers, thorough)
 
     def has_edge_ids(self, edge_type: int) -> bool:
         """Not if a batch's edges of that type include reverses from another."""
@@ -71,7 +85,7 @@ class BatchMaker:
         state: RandomState,
         hidden: Mapping[int, Hidden] = {},
         everyones: Mapping[int, Seeds] | None = None,
-    ) -> Batch:
+    ) -> Subgraph:
         """`everyones` are the seeds of a global batch, of which this is to be a part."""
         plan = self.plan
         start, call = self._start(engine, seeds), SampleCall(plan, state)
@@ -84,10 +98,41 @@ class BatchMaker:
         else:
             subgraph = sample_part(engine, start, self._start(engine, everyones), call)
         if plan.subgraph_type == "induced":
-            subgraph = subgraphs.induced(engine, subgraph, call)
+            subgraph = subgraph_types.induced(engine, subgraph, call)
         elif plan.subgraph_type == "bidirectional":
-            subgraph = subgraphs.bidirectional(self.topology, subgraph, call)
-        return self._as_batch(subgraph, seeds)
+            subgraph = subgraph_types.bidirectional(self.topology, subgraph, call)
+        if plan.disjoint and (named := [s.inputs for s in seeds.values() if s.inputs is not None]):
+            inputs = torch.cat(named)
+            nodes = [n._replace(groups=inputs.take(n.groups)) for n in subgraph.nodes]  # type: ignore[arg-type]
+            subgraph = subgraph._replace(nodes=nodes)
+        return subgraph
+
+    def as_batch(
+        self,
+        subgraph: Subgraph,
+        fields: Mapping[str, Any] = {},
+        features: Mapping[str, Mapping[Any, torch.Tensor]] = {},
+    ) -> Batch:
+        """From the parts of a `Sample`. Only here does a plain graph's batch lose its one type."""
+        by_node, by_edge, plan = self.topology.by_node_type, self.topology.by_edge_type, self.plan
+        ids, groups, node_counts = zip(*subgraph.nodes, strict=True)
+        ends, edge_ids, edge_counts = zip(*subgraph.edges, strict=True)
+        batch = Batch(
+            by_node(ids),
+            by_edge(ends),
+            by_edge(edge_ids) if plan.edge_ids else None,
+            by_node(node_counts),
+            by_edge(edge_counts),
+            by_hop=plan.subgraph_type == "directional",
+            by_target=subgraph.by_target,
+        )
+        if plan.disjoint:
+            batch["batch"] = by_node(groups)
+        if fields:
+            vars(batch).update(fields)
+        for name, by_type in features.items():
+            batch[name] = unwrapped(by_type)
+        return batch
 
     def _start(self, engine: Engine, seeds: Mapping[int, Seeds]) -> list[SampledNodes]:
         types = range(len(self.topology.nodes))
@@ -108,22 +153,3 @@ class BatchMaker:
         start = [n._replace(groups=parts.get(kind, n.ids)) for kind, n in enumerate(start)]
         times = [given.times for given in seeds.values() if given.times is not None]
         return start, call._replace(groups=groups, times=torch.cat(times) if times else None)
-
-    def _as_batch(self, subgraph: Subgraph, seeds: Mapping[int, Seeds]) -> Batch:
-        by_node, by_edge = self.topology.by_node_type, self.topology.by_edge_type
-        ids, groups, node_counts = zip(*subgraph.nodes, strict=True)
-        ends, edge_ids, edge_counts = zip(*subgraph.edges, strict=True)
-        batch = Batch(
-            by_node(ids),
-            by_edge(ends),
-            by_edge(edge_ids) if self.plan.edge_ids else None,
-            by_node(node_counts),
-            by_edge(edge_counts),
-            by_hop=self.plan.subgraph_type == "directional",
-            by_target=subgraph.by_target,
-        )
-        if self.plan.disjoint:
-            if named := [given.inputs for given in seeds.values() if given.inputs is not None]:
-                groups = tuple(map(torch.take, itertools.repeat(torch.cat(named)), groups))
-            batch["batch"] = by_node(groups)
-        return batch

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from wholestore.graph.topology import end_types, unwrapped, wrapped
 from wholestore.sampling.adjacency import as_csr
 
 
@@ -40,12 +41,12 @@ class Block:
         edges: dict[Any, _Prefix],
         dtype: torch.dtype,
     ) -> None:
-        self.num_targets, self.num_sources = _as_given(targets), _as_given(sources)
+        self.num_targets, self.num_sources = unwrapped(targets), unwrapped(sources)
         self._edges, self._dtype = edges, dtype
         self._adj_t: Any = None
         self.edge_index = self._each(lambda prefix: prefix.edge_index)
         ids = {kind: prefix.e_id for kind, prefix in edges.items() if prefix.e_id is not None}
-        self.e_id = _as_given(ids) if ids else None
+        self.e_id = unwrapped(ids) if ids else None
 
     @property
     def adj_t(self) -> Any:
@@ -63,7 +64,7 @@ class Block:
         return f"Block(sources={self.num_sources}, targets={self.num_targets}, edges={edges})"
 
     def _each(self, value: Callable[[_Prefix], object]) -> Any:
-        return _as_given({kind: value(prefix) for kind, prefix in self._edges.items()})
+        return unwrapped({kind: value(prefix) for kind, prefix in self._edges.items()})
 
     def _as_csr(self, prefix: _Prefix) -> torch.Tensor:
         columns, rows = prefix.edge_index
@@ -81,8 +82,8 @@ def blocks_of(
     dtype: torch.dtype,
 ) -> list[Block]:
     """From a batch's fields. Only edges that are not `by_target` are sorted, and so copied."""
-    edges, ids = dict(_by_type(edge_index)), dict(_by_type(e_id))
-    node_counts, edge_counts = _by_type(node_counts), _by_type(edge_counts)
+    edges, ids = dict(wrapped(edge_index)), dict(wrapped(e_id))
+    node_counts, edge_counts = wrapped(node_counts), wrapped(edge_counts)
     for kind, ends in () if by_target else edges.items():
         order = _order_of(ends[1])
         edges[kind] = torch.stack([row.index_select(0, order) for row in ends])
@@ -94,12 +95,9 @@ def blocks_of(
         prefixes = {}
         for kind, ends in edges.items():
             count, its_ids = sum(edge_counts[kind][:hops]), ids.get(kind)
-            prefixes[kind] = _Prefix(
-                ends[:, :count],
-                None if its_ids is None else its_ids[:count],
-                targets[kind and kind[2]],
-                sources[kind and kind[0]],
-            )
+            its_ids = None if its_ids is None else its_ids[:count]
+            source, target = end_types(kind)
+            prefixes[kind] = _Prefix(ends[:, :count], its_ids, targets[target], sources[source])
         return Block(targets, sources, prefixes, dtype)
 
     layers = len(next(iter(node_counts.values()))) - 1
@@ -113,11 +111,3 @@ def _order_of(targets: torch.Tensor) -> torch.Tensor:
     if targets.is_cpu:
         return torch.from_numpy(targets.numpy().argsort(kind="stable"))
     return targets.argsort(stable=True)
-
-
-def _by_type(field: Any) -> dict[Any, Any]:
-    return field if isinstance(field, dict) else {None: field}
-
-
-def _as_given(by_type: dict[Any, Any]) -> Any:
-    return by_type.get(None, by_type)

@@ -1,6 +1,5 @@
 """The seam between samplers and the memory of a graph."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -16,33 +15,38 @@ from wholestore.sampling.buffers import BatchBuffers, check_seeds
 from wholestore.sampling.engine_types import (
     Ask,
     Induced,
-    RandomState,
     SampleCall,
     SampledEdges,
     SampledNodes,
     Sets,
     Subgraph,
 )
-from wholestore.sampling.exclusion import split_ask, visible_picks
+from wholestore.sampling.exclusion import choose_visible, split_ask
 from wholestore.sampling.native_steps import draw
 
 
 class Engine(ABC):
-    """Seeds and a plan in, named columns out. All tensors are int64, on the rank's device.
+    """Seeds and a plan in, a subgraph out. All tensors are int64, on the rank's device.
 
     An engine serves one `with` block. On a collective graph, every rank makes the same calls in
     it and no other collective, and whatever the block raises on one rank it raises on all.
+
+    Replaced edges seldom leave a node short, so only a `thorough` engine spends a vote in each hop
+    on asking. Another tells by `came_short`, after its block, that a thorough one must repeat it.
     """
+
+    came_short = False
 
     def __init__(
         self,
         topology: Topology,
         tables: Sequence[EdgeTables],
         buffers: BatchBuffers,
-        operation: str,
+        thorough: bool,
     ) -> None:
         self.topology, self.runtime = topology, tables[0].offsets.runtime
-        self._tables, self._buffers, self._operation = tables, buffers, operation
+        self._tables, self._buffers, self._thorough = tables, buffers, thorough
+        self._short: list[Ask] = []
 
     def __enter__(self) -> Self:
         return self
@@ -55,10 +59,12 @@ class Engine(ABC):
     def sample(self, seeds: Sequence[SampledNodes], call: SampleCall) -> Subgraph:
         """All hops of the plan. A seed that is out of range raises."""
         check_seeds(self.topology, seeds)
-        fanouts = call.plan.fanouts
-        return self.sample_by_hop(
-            seeds, call, lambda hop, _: list(itertools.starmap(Ask, enumerate(fanouts[hop])))
-        )
+        fanouts, edge_sets = call.plan.fanouts, self.topology.edges
+
+        def asks(hop: int, nodes: list[SampledNodes]) -> list[Ask]:
+            return [Ask(k, n, nodes[edge_sets[k].target]) for k, n in enumerate(fanouts[hop])]
+
+        return self.sample_by_hop(seeds, call, asks)
 
     @abstractmethod
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
@@ -69,8 +75,12 @@ class Engine(ABC):
         """Whether any rank that takes part wants to go on."""
 
     @abstractmethod
+    def _rereads_now(self) -> bool:
+        """After a hop's draws, whether to serve the nodes that came short on any rank."""
+
+    @abstractmethod
     def _frontiers(
-        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
+        self, asks: Sequence[Ask], call: SampleCall
     ) -> list[tuple[native.Frontier, int]]:
         """For each ask, what this rank draws from, and the most edges that it can give."""
 
@@ -83,16 +93,17 @@ class Engine(ABC):
         """As `sample`, with the draws that `asks(hop, nodes so far)` gives. The seeds are valid."""
         nodes, hops, buffers = list(seeds), [], self._buffers
         for hop in range(len(call.plan.fanouts)):
-            wanted = [
-                part
-                for ask in asks(hop, nodes)
-                if ask.fanout and self._count(nodes, ask)
-                for part in split_ask(ask, self._targets(nodes, ask), call)
-                if self._count(nodes, part)
-            ]
+            wanted = [ask for ask in asks(hop, nodes) if ask.fanout and ask.size]
+            if call.replaced:
+                wanted = [part for ask in wanted for part in split_ask(ask, call) if part.size]
+            found = self._frontiers(wanted, call)
+            if call.replaced and self._rereads_now():
+                short, self._short = self._short, []
+                wanted += short
+                found += self._frontiers(short, call._replace(rereads=True))
             job = buffers.job(nodes, call)
-            for ask, found in zip(wanted, self._frontiers(nodes, wanted, call), strict=True):
-                job.add_step(0, ask.edge_type, *found)
+            for ask, (frontier, most) in zip(wanted, found, strict=True):
+                job.add_step(0, ask.edge_type, frontier, most)
             nodes, edges, _ = buffers.extend(self.runtime, job, nodes, 1, call.plan)
             hops.append(edges)
         if not hops:
@@ -106,80 +117,50 @@ class Engine(ABC):
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Offsets, neighbours, centres and edge ids for valid nodes, without relabelling."""
         groups = None if call.times is None else torch.arange(len(nodes), device=nodes.device)
-        lists = [SampledNodes(nodes, groups, [len(nodes)])] * len(self.topology.nodes)
-        ((frontier, _),) = self._frontiers(lists, [Ask(edge_type, fanout)], call)
+        ask = Ask(edge_type, fanout, SampledNodes(nodes, groups, [len(nodes)]))
+        ((frontier, _),) = self._frontiers([ask], call)
         offsets, rows, centres = draw(self.runtime, frontier, fanout, 1 + call.plan.edge_ids)
         ids = rows[:, 1].contiguous() if call.plan.edge_ids else None
         return offsets, rows[:, 0].contiguous(), centres.long(), ids
 
     def _draw(
-        self, frontier: Callable[[bool], native.Frontier], fanout: int, ids: bool, times: bool
+        self, frontier: Callable[[str], native.Frontier], fanout: int, columns: Sequence[str]
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """As `draw`. A row has the source, then the id and the time if they are wanted.
+        """As `draw`, from `frontier(column)`. A row has the source, and then those columns.
 
-        `frontier(times_as_ids)` is what to draw from. The core gives only two columns, but it picks
-        the same edges each time.
+        The core gives only one of them at a time, but it picks the same edges each time.
         """
-        offsets, rows, items = draw(
-            self.runtime, frontier(times and not ids), fanout, 1 + (ids or times)
-        )
-        if ids and times:
-            rows = torch.cat([rows, draw(self.runtime, frontier(True), fanout, 2)[1][:, 1:]], 1)
+        first, *others = columns or ["edge_ids"]
+        offsets, rows, items = draw(self.runtime, frontier(first), fanout, 1 + bool(columns))
+        for column in others:
+            rows = torch.cat([rows, draw(self.runtime, frontier(column), fanout, 2)[1][:, 1:]], 1)
         return offsets, rows, items
 
     def _replacing(
-        self,
-        nodes: Sequence[SampledNodes],
-        ask: Ask,
-        call: SampleCall,
-        rows: torch.Tensor,
-        centres: torch.Tensor,
+        self, ask: Ask, call: SampleCall, rows: torch.Tensor, centres: torch.Tensor
     ) -> tuple[native.Frontier, int]:
         """One of `_frontiers`, from the ask's picks as `_draw` gives them, and who drew each."""
-        assert ask.positions is not None
-        assert ask.kept is not None
-        replaced, fanout = call.replaced[ask.edge_type], ask.kept
-        left = visible_picks(rows, centres, self._targets(nodes, ask), call, replaced)
-        ends = torch.searchsorted(centres.index_select(0, left), ask.positions, right=True)
-        starts = torch.cat([ends.new_zeros(1), ends[:-1]])
-        if ask.waiting is not None:
-            served = ask.waiting & ((ends - starts >= fanout) | ask.last)
-            ask.waiting.logical_xor_(served)
-            starts = starts.where(served, ends)
-        timed = self.topology.edges[ask.edge_type].csc.times is not None
-        if timed and call.plan.temporal == "last" and fanout >= 0:
-            starts = starts.maximum(ends - fanout)
-        answers = native.Relation.of_answers(
-            rows[:, : 1 + call.plan.edge_ids].index_select(0, left)
-        )
-        frontier = self._frontier(answers, nodes, ask).within(torch.stack([starts, ends], 1))
-        # A uniform choice within a uniform choice is uniform, if its random numbers are others.
-        state = RandomState(call.state.seed ^ 1, call.state.subsequence)
-        return frontier.choosing(ask.edge_type, fanout, state), len(left)
-
-    def _targets(self, nodes: Sequence[SampledNodes], ask: Ask) -> SampledNodes:
-        return nodes[self.topology.edges[ask.edge_type].target]
-
-    def _count(self, nodes: Sequence[SampledNodes], ask: Ask) -> int:
-        if ask.positions is not None:
-            return len(ask.positions)
-        return self._targets(nodes, ask).counts[-1]
-
-    def _frontier(
-        self, relation: native.Relation | None, nodes: Sequence[SampledNodes], ask: Ask
-    ) -> native.Frontier:
-        ids, groups, counts = self._targets(nodes, ask)
-        return native.Frontier(relation).over(ids, groups, sum(counts) - counts[-1], ask.positions)
+        csc = self.topology.edges[ask.edge_type].csc
+        frontier, most, short = choose_visible(csc, ask, call, rows, centres)
+        if short is not None and len(short):
+            self._short.append(Ask(ask.edge_type, -1, ask.targets, short, ask.kept))
+        return frontier, most
 
 
 def choosing(
     frontier: native.Frontier, edge_type: int, fanout: int, call: SampleCall
 ) -> native.Frontier:
     plan = call.plan
-    latest = plan.temporal == "last"
+    weighted, latest = plan.weighted and not call.rereads, plan.temporal == "last"
     return frontier.choosing(
-        edge_type, fanout, call.state, plan.replace, plan.weighted, call.times, latest
+        edge_type, fanout, call.state, plan.replace, weighted, call.times, latest
     )
+
+
+def columns_of(call: SampleCall, timed: bool) -> list[str]:
+    """What a pick's row needs after its source."""
+    ids, weights = call.plan.edge_ids, call.rereads and call.plan.weighted
+    return ["edge_ids"] * ids + ["weights"] * weights + ["times"] * timed
 
 
 def most_edges(nodes: int, fanout: int) -> int:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.sampling import Frontier, Relation
+
 
 class RandomState(NamedTuple):
     """RAFT's RngState. A node's neighbours depend on this, their type and its id alone."""
@@ -42,6 +44,7 @@ class SampleCall(NamedTuple):
     times: torch.Tensor | None = None  # of each group
     hidden: Mapping[int, torch.Tensor] = {}  # by edge type, from `exclusion.hiding`
     replaced: Mapping[int, Replaced] = {}  # likewise
+    rereads: bool = False  # whether the asks are of nodes that replaced edges have left short
 
 
 class SampledNodes(NamedTuple):
@@ -67,16 +70,25 @@ class Subgraph(NamedTuple):
 
 
 class Ask(NamedTuple):
-    """One draw of a hop, for the nodes that the hop before found, or for those at `positions`."""
+    """One draw of a hop, for the `targets` that the hop before found, or those at `positions`."""
 
     edge_type: int
     fanout: int
+    targets: SampledNodes
     positions: torch.Tensor | None = None
     kept: int | None = None  # if set, replaced edges are dropped, and the rest cut to this fanout
     # If set, it is one of several tries for the same positions. They share this mask of the nodes
     # that no try has served, and a try but the last serves only those that it leaves enough edges.
     waiting: torch.Tensor | None = None
     last: bool = True
+
+    @property
+    def size(self) -> int:
+        return self.targets.counts[-1] if self.positions is None else self.positions.shape[0]
+
+    def frontier(self, relation: Relation | None) -> Frontier:
+        ids, groups, counts = self.targets
+        return Frontier(relation).over(ids, groups, sum(counts) - counts[-1], self.positions)
 
 
 class Sets(NamedTuple):

@@ -7,6 +7,9 @@ can count. So edges may be replaced instead: their targets draw spare edges, apa
 Weighted picks come in no order that would tell the spare ones. But a draw of one more edge holds
 the same picks and the next. So those targets try rising fanouts, and take the first that suffices.
 
+A node that meets more hidden edges than it has spares is *short*. It rereads all of its edges, and
+chooses among those that are visible.
+
 A replaced edge may have a time. It is then hidden only at that time, and from the subgraphs of that
 time, since to a later seed it is history.
 """
@@ -18,10 +21,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from wholestore.bindings.sampling import Frontier, Relation
 from wholestore.checks import MAX_IDS
 from wholestore.device.cpu import Runtime
+from wholestore.graph.csc import Csc
+from wholestore.memory.rows import Rows
 from wholestore.sampling.engine_types import (
     Ask,
+    RandomState,
     Replaced,
     SampleCall,
     SampledEdges,
@@ -30,7 +37,7 @@ from wholestore.sampling.engine_types import (
 )
 
 _SPREAD = 0x2545F4914F6CDD1D  # odd, with well mixed bits
-_SPARE = 8  # more hidden edges than that hardly ever lie in one random draw
+_SPARE = 8  # more hidden edges than that seldom lie in one random draw
 
 
 class Hidden(NamedTuple):
@@ -54,11 +61,11 @@ def hiding(call: SampleCall, runtime: Runtime, hidden: Mapping[int, Hidden]) -> 
     return call._replace(hidden=dropped, replaced=replaced)
 
 
-def split_ask(ask: Ask, targets: SampledNodes, call: SampleCall) -> list[Ask]:
+def split_ask(ask: Ask, call: SampleCall) -> list[Ask]:
     """Some for the nodes that may meet a replaced edge, and one for the others."""
     if (replaced := call.replaced.get(ask.edge_type)) is None:
         return [ask]
-    positions, count = ask.positions, len(targets.ids)
+    targets, positions, count = ask.targets, ask.positions, len(ask.targets.ids)
     if positions is None:
         positions = torch.arange(count - targets.counts[-1], count, device=targets.ids.device)
     keys = _target_keys(
@@ -67,34 +74,57 @@ def split_ask(ask: Ask, targets: SampledNodes, call: SampleCall) -> list[Ask]:
     exposed = replaced.marks.index_select(0, _mark_of(keys, len(replaced.marks)))
     chosen, spares = positions.masked_select(exposed), _spares(call.plan, ask.fanout, replaced)
     waiting = torch.ones_like(chosen, dtype=torch.bool) if len(spares) > 1 else None
+    exposed_ask = ask._replace(positions=chosen, kept=ask.fanout, waiting=waiting)
     tries = [
-        Ask(
-            ask.edge_type,
-            min(ask.fanout + n, MAX_IDS),
-            chosen,
-            ask.fanout,
-            waiting,
-            n == spares[-1],
-        )
+        exposed_ask._replace(fanout=min(ask.fanout + n, MAX_IDS), last=n == spares[-1])
         for n in spares
     ]
     return [*tries, ask._replace(positions=positions.masked_select(~exposed))]
 
 
-def visible_picks(
-    rows: torch.Tensor,
-    centres: torch.Tensor,
-    targets: SampledNodes,
-    call: SampleCall,
-    replaced: Replaced,
-) -> torch.Tensor:
-    """Their places. A pick's row begins with its source, and ends with its time if that counts."""
-    times = _times(targets, centres, call, replaced)
-    keys = _edge_keys(_target_keys(targets.ids.index_select(0, centres), times), rows[:, 0])
-    visible = _places(keys, replaced.keys) == len(replaced.keys)
-    if times is not None:
-        visible |= rows[:, -1] != times
-    return visible.nonzero()[:, 0]
+def choose_visible(
+    csc: Csc, ask: Ask, call: SampleCall, rows: torch.Tensor, centres: torch.Tensor
+) -> tuple[Frontier, int, torch.Tensor | None]:
+    """The draw among an ask's visible picks, the most that it gives, and the short nodes, if any.
+
+    `rows` has each pick's source and `columns_of` the call, and `centres` its node's position.
+    """
+    plan, positions, fanout = call.plan, ask.positions, ask.kept
+    assert positions is not None
+    assert fanout is not None
+    visible = _visible(rows, centres, ask.targets, call, call.replaced[ask.edge_type])
+    weighted = plan.weighted and csc.weights is not None
+    # A choice within an earlier choice needs other random numbers. A race must be the same race.
+    anew = RandomState(call.state.seed ^ 1, call.state.subsequence)
+    if call.rereads and weighted:
+        weights = rows[:, 1 + plan.edge_ids].int().view(torch.float32) * visible
+        columns = rows[:, 0].contiguous(), rows[:, int(plan.edge_ids)].contiguous(), weights
+        relation = Relation(None, *(Rows.of(csc.runtime, column).view for column in columns))
+        frontier = ask.frontier(relation).within(torch.stack(_ranges(centres, positions), 1))
+        state = anew if plan.replace else call.state
+        frontier.choosing(ask.edge_type, fanout, state, plan.replace, True)
+        return frontier, ask.size * fanout if plan.replace else len(rows), None
+
+    left, short = visible.nonzero()[:, 0], None
+    starts, ends = _ranges(centres.index_select(0, left), positions)
+    may_be_short = ask.waiting is not None or len(rows) - len(left) > ask.fanout - fanout
+    if ask.last and ask.fanout > 0 and may_be_short:
+        first_drawn, end_drawn = _ranges(centres, positions)
+        is_short = (ends - starts < fanout) & (end_drawn - first_drawn == ask.fanout)
+        if ask.waiting is not None:  # nor can it tell which of too many weighted picks came first
+            is_short = ask.waiting & (is_short | (ends - starts > fanout) & weighted)
+        short, starts = positions.masked_select(is_short), ends.where(is_short, starts)
+    if ask.waiting is not None:
+        served = ask.waiting & ((ends - starts >= fanout) | ask.last)
+        ask.waiting.logical_xor_(served)
+        starts = starts.where(served, ends)
+    if csc.times is not None and plan.temporal == "last" and fanout >= 0:
+        starts = starts.maximum(ends - fanout)
+    answers = Relation.of_answers(rows[:, : 1 + plan.edge_ids].index_select(0, left))
+    frontier = ask.frontier(answers).within(torch.stack([starts, ends], 1))
+    replace = plan.replace and call.rereads
+    most = ask.size * fanout if replace else len(left)
+    return frontier.choosing(ask.edge_type, fanout, anew, replace), most, short
 
 
 def drop_hidden(
@@ -112,6 +142,25 @@ def drop_hidden(
     return SampledEdges(
         edges.ends[:, kept], None if edges.ids is None else edges.ids[kept], [len(kept)]
     )
+
+
+def _visible(
+    rows: torch.Tensor,
+    centres: torch.Tensor,
+    targets: SampledNodes,
+    call: SampleCall,
+    replaced: Replaced,
+) -> torch.Tensor:
+    times = _times(targets, centres, call, replaced)
+    keys = _edge_keys(_target_keys(targets.ids.index_select(0, centres), times), rows[:, 0])
+    visible = _places(keys, replaced.keys) == len(replaced.keys)
+    return visible if times is None else visible | (rows[:, -1] != times)
+
+
+def _ranges(centres: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where the picks of each position begin and end."""
+    ends = torch.searchsorted(centres, positions, right=True)
+    return torch.cat([ends.new_zeros(1), ends[:-1]]), ends
 
 
 def _replaced(runtime: Runtime, rows: torch.Tensor) -> Replaced:

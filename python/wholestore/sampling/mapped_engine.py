@@ -7,7 +7,7 @@ import torch
 
 from wholestore.bindings import sampling as native
 from wholestore.errors import Explaining
-from wholestore.sampling.engine import Engine, choosing, most_edges
+from wholestore.sampling.engine import Engine, choosing, columns_of, most_edges
 from wholestore.sampling.engine_types import Ask, Induced, SampleCall, SampledNodes, Sets, Subgraph
 from wholestore.sampling.native_steps import edges_within
 
@@ -19,7 +19,7 @@ class MappedEngine(Engine):
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is not None:
-            Explaining(self._operation).__exit__(kind, error, traceback)
+            Explaining("sample").__exit__(kind, error, traceback)
 
     def sample(self, seeds: Sequence[SampledNodes], call: SampleCall) -> Subgraph:
         if call.replaced:
@@ -43,21 +43,21 @@ class MappedEngine(Engine):
     def anyone(self, wants: bool) -> bool:
         return wants
 
-    def _frontiers(
-        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
-    ) -> list[tuple[native.Frontier, int]]:
-        return [self._of_ask(nodes, ask, call) for ask in asks]
+    def _rereads_now(self) -> bool:
+        return bool(self._short)
 
-    def _of_ask(
-        self, nodes: Sequence[SampledNodes], ask: Ask, call: SampleCall
-    ) -> tuple[native.Frontier, int]:
-        def frontier(times_as_ids: bool) -> native.Frontier:
-            relation = self._tables[ask.edge_type].whole(times_as_ids)
-            return choosing(self._frontier(relation, nodes, ask), *ask[:2], call)
+    def _frontiers(
+        self, asks: Sequence[Ask], call: SampleCall
+    ) -> list[tuple[native.Frontier, int]]:
+        return [self._of_ask(ask, call) for ask in asks]
+
+    def _of_ask(self, ask: Ask, call: SampleCall) -> tuple[native.Frontier, int]:
+        def frontier(column: str) -> native.Frontier:
+            relation = self._tables[ask.edge_type].whole(column)
+            return choosing(ask.frontier(relation), ask.edge_type, ask.fanout, call)
 
         if ask.kept is None:
-            return frontier(False), most_edges(self._count(nodes, ask), ask.fanout)
-        _, rows, centres = self._draw(
-            frontier, ask.fanout, call.plan.edge_ids, call.replaced[ask.edge_type].timed
-        )
-        return self._replacing(nodes, ask, call, rows, centres.long())
+            return frontier("edge_ids"), most_edges(ask.size, ask.fanout)
+        columns = columns_of(call, call.replaced[ask.edge_type].timed)
+        _, rows, centres = self._draw(frontier, ask.fanout, columns)
+        return self._replacing(ask, call, rows, centres.long())

@@ -12,31 +12,34 @@ from wholestore.bindings import sampling as native
 from wholestore.comm.transfer_chain import Parcel, TransferChain
 from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
-from wholestore.sampling.engine import Engine, choosing, most_edges
-from wholestore.sampling.engine_types import Ask, Induced, SampleCall, SampledNodes, Sets
+from wholestore.sampling.engine import Engine, choosing, columns_of, most_edges
+from wholestore.sampling.engine_types import Ask, Induced, SampleCall, Sets
 from wholestore.sampling.native_steps import MOST_UNCOUNTED, edges_within, pick_in, ranges_of
 
 
 class OwnerEngine(Engine):
     """A hop is two transfers, whatever the number of edge types: requests, and then answers."""
 
+    _may_be_short = False
+
     def __enter__(self) -> Self:
         self._job = self._tables[0].offsets.job
-        self._uploaded: dict[bool, tuple[torch.Tensor, list[native.Relation]]] = {}
-        self._chain = TransferChain(
-            self._job, self._operation, self._buffers.inbox_rooms
-        ).__enter__()
+        self._uploaded: dict[str, tuple[torch.Tensor, list[native.Relation]]] = {}
+        self._chain = TransferChain(self._job, "sample", self._buffers.inbox_rooms).__enter__()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._chain.__exit__(kind, error, traceback)
+        if error is None and self._may_be_short:
+            self.came_short = self._chain.finish(bool(self._short)) > 0
+        else:
+            self._chain.__exit__(kind, error, traceback)
 
     def induce(self, edge_type: int, members: Sets, centres: Sets, set_count: int) -> Induced:
         """Every owner gets the members, and its own centres. Only edges within a set come back."""
         csc, job = self.topology.edges[edge_type].csc, self._job
-        owners = centres.ids // csc.nodes_each
+        owners = centres.ids // self._tables[edge_type].nodes_each
         centre_rows = self._tagged(centres)[owners.argsort(stable=True)]
         ((theirs, _), (asked, asking)), _ = self._chain.transfer(
             f"induce in {self._signature}, type {edge_type}",
@@ -51,23 +54,27 @@ class OwnerEngine(Engine):
     def anyone(self, wants: bool) -> bool:
         return self._chain.transfer("anyone", number=wants)[1] > 0
 
+    def _rereads_now(self) -> bool:
+        self._may_be_short = not self._thorough
+        return self._thorough and self.anyone(bool(self._short))
+
     def _frontiers(
-        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
+        self, asks: Sequence[Ask], call: SampleCall
     ) -> list[tuple[native.Frontier, int]]:
-        runtime, transfer, with_ids = self.runtime, self._chain.transfer, call.plan.edge_ids
-        requests, sent, slots = self._address(nodes, asks, call)
+        runtime, transfer = self.runtime, self._chain.transfer
+        requests, sent, slots = self._address(asks, call)
         most = max([most_edges(1, ask.fanout) for ask in asks], default=0)
         with_times = any(replaced.timed for replaced in call.replaced.values())
-        signature = f"{self._signature}, edge_ids={with_ids}, times={with_times}"
-        signature += f", window={call.plan.window}"
+        columns = columns_of(call, with_times)
+        signature = f"{self._signature}, {columns}, window={call.plan.window}"
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
-        def requested(times_as_ids: bool) -> native.Frontier:
-            return native.Frontier().of_requests(asked, self._relations(times_as_ids))
+        def requested(column: str) -> native.Frontier:
+            return native.Frontier().of_requests(asked, self._relations(column))
 
-        offsets, picks, _ = self._draw(requested, most, with_ids, with_times)
+        offsets, picks, _ = self._draw(requested, most, columns)
         answering = _differences(offsets.index_select(0, self._bounds(asking)).tolist())
-        bounds = [most_edges(self._count(nodes, ask), ask.fanout) for ask in asks]
+        bounds = [most_edges(ask.size, ask.fanout) for ask in asks]
         ((counts, _), (rows, _)), _ = transfer(
             "answers",
             Parcel(offsets.diff(), asking, sum(sent)),
@@ -80,30 +87,25 @@ class OwnerEngine(Engine):
         answers = native.Relation.of_answers(rows[:, :-1].contiguous() if with_times else rows)
         found, first_slot = [], 0
         for ask, bound in zip(asks, bounds, strict=True):
-            count = self._count(nodes, ask)
             if ask.kept is None or ask.positions is None:
-                frontier = self._frontier(answers, nodes, ask).within(ranges, slots, first_slot)
+                frontier = ask.frontier(answers).within(ranges, slots, first_slot)
                 found.append((frontier, min(bound, rows.shape[0])))
             else:
-                own = slots[first_slot : first_slot + count]
+                own = slots[first_slot : first_slot + ask.size]
                 _, places, items = pick_in(runtime, own, ranges_of(ranges, own))
-                centres = ask.positions[items]
-                found.append(self._replacing(nodes, ask, call, rows[places], centres))
-            first_slot += count
+                found.append(self._replacing(ask, call, rows[places], ask.positions[items]))
+            first_slot += ask.size
         return found
 
     def _address(
-        self, nodes: Sequence[SampledNodes], asks: Sequence[Ask], call: SampleCall
+        self, asks: Sequence[Ask], call: SampleCall
     ) -> tuple[torch.Tensor, list[int], torch.Tensor]:
         """The requests by owner, their counts, and which is that of each ask's nodes."""
-        parts = [
-            (
-                choosing(self._frontier(None, nodes, ask), ask.edge_type, ask.fanout, call),
-                self.topology.edges[ask.edge_type].csc.nodes_each,
-            )
-            for ask in asks
-        ]
-        empty, count = self.runtime.empty, sum(len(frontier) for frontier, _ in parts)
+        parts, count, empty = [], 0, self.runtime.empty
+        for ask in asks:
+            frontier = choosing(ask.frontier(None), ask.edge_type, ask.fanout, call)
+            parts.append((frontier, self._tables[ask.edge_type].nodes_each))
+            count += len(frontier)
         requests = empty((count, native.REQUEST_WORDS), torch.int64)
         slots, starts = empty((count,), torch.int64), empty((self._job.size + 1,), torch.int64)
         native.address_requests(self.runtime.backend, parts, requests, slots, starts)
@@ -146,12 +148,12 @@ class OwnerEngine(Engine):
     def _signature(self) -> str:
         return self._tables[0].offsets.name
 
-    def _relations(self, times_as_ids: bool) -> torch.Tensor:
-        if times_as_ids not in self._uploaded:
-            shards = [tables.own(times_as_ids) for tables in self._tables]  # they keep the memory
+    def _relations(self, column: str) -> torch.Tensor:
+        if column not in self._uploaded:
+            shards = [tables.own(column) for tables in self._tables]  # they keep the memory
             raw = torch.frombuffer(bytearray().join(map(bytes, shards)), dtype=torch.int64)
-            self._uploaded[times_as_ids] = self.runtime.upload(raw), shards
-        return self._uploaded[times_as_ids][0]
+            self._uploaded[column] = self.runtime.upload(raw), shards
+        return self._uploaded[column][0]
 
 
 def _differences(bounds: list[int]) -> list[int]:

@@ -78,23 +78,25 @@ class Sampler:
         """
         maker = self._maker
         with maker.section():
-            if maker.plan.temporal and seed_time is None:
-                seed_time = self._node_times(seeds)
+            timed = self._at_node_times(seeds) if maker.plan.temporal and seed_time is None else {}
             with maker.engine() as engine:
-                batch = maker.sample(engine, self._check_seeds(seeds, seed_time), self._state())
+                given = timed or self._check_seeds(seeds, seed_time)
+                batch = maker.as_batch(maker.sample(engine, given, self._state()))
             self._calls += 1
         return batch
 
     def _state(self) -> RandomState:
         return RandomState(self._maker.seed, self._calls)
 
-    def _check_seeds(self, seeds: Any, times: Any, name: str = "seeds") -> dict[int, Seeds]:
+    def _check_seeds(self, seeds: Any, times: Any) -> dict[int, Seeds]:
         topology, found = self._maker.topology, {}
-        for kind, given in arguments.by_type(topology, name, seeds).items():
-            if isinstance(times, Mapping) and topology.nodes[kind].name not in times:
-                raise InvalidValueError(f"seed_time lacks the type {topology.nodes[kind].name!r}")
-            its = times[topology.nodes[kind].name] if isinstance(times, Mapping) else times
-            found[kind] = self._as_seeds(given, its, name)
+        for kind, given in arguments.by_type(topology, seeds).items():
+            its_times, name = times, topology.nodes[kind].name
+            if times is not None and isinstance(times, Mapping):
+                if name not in times:
+                    raise InvalidValueError(f"seed_time lacks the type {name!r}")
+                its_times = times[name]
+            found[kind] = self._as_seeds(given, its_times, "seeds")
         return found
 
     def _as_seeds(self, given: ArrayLike, times: ArrayLike, name: str) -> Seeds:
@@ -106,15 +108,17 @@ class Sampler:
             times = runtime.upload(times, torch.int64)
         return Seeds(ids, times)
 
-    def _node_times(self, seeds: Any) -> Any:
+    def _at_node_times(self, seeds: Any) -> dict[int, Seeds]:
         topology = self._maker.topology
         with topology.job.vote_if("sample", topology.collective):
             given = self._check_seeds(seeds, None)
             tables = {kind: arguments.own_times(topology, kind) for kind in given}
             for kind, its in given.items():
                 check_nodes("seeds", its.ids, topology.nodes[kind].size)
-        times = {kind: tables[kind].gather(its.ids) for kind, its in given.items()}
-        return topology.by_node_type(list(map(times.get, range(len(topology.nodes)))))
+        return {
+            kind: Seeds(its.ids, tables[kind].gather(its.ids, dtype=torch.int64))
+            for kind, its in given.items()
+        }
 
 
 class NeighborSampler(Sampler):

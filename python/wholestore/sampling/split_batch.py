@@ -43,7 +43,7 @@ def sample_part(
             for own, whole, node_set in zip(nodes, inner, node_sets, strict=True)
         ]
         return [
-            Ask(kind, fanouts[reached][kind], positions)
+            Ask(kind, fanouts[reached][kind], nodes[edge_set.target], positions)
             for kind, edge_set in enumerate(edge_sets)
             for reached, positions in enumerate(chosen[edge_set.target])
         ]

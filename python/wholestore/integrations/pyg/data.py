@@ -1,6 +1,5 @@
 """Moving PyG's Data into the stores, and a batch back into a Data."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch_geometric.data as pyg
 
 from wholestore.comm.communicator import Communicator, collective, init
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.graph.topology import Topology
 from wholestore.integrations.pyg.feature_store import (
     EDGES,
     FeatureStore,
@@ -18,7 +16,7 @@ from wholestore.integrations.pyg.feature_store import (
     kept_values,
 )
 from wholestore.integrations.pyg.graph_store import GraphStore
-from wholestore.sampling.batch import Batch
+from wholestore.sampling.batch_maker import BatchMaker, Sample
 
 # Before a table's name in a batch, so that it may have that of a field, as PyG allows.
 _TABLE = "table:"
@@ -112,51 +110,52 @@ def as_stores(operation: str, data: Any) -> tuple[FeatureStore, GraphStore]:
     return features, graphs
 
 
-def loader_tables(
-    features: FeatureStore, topology: Topology, with_ids: list[bool]
-) -> dict[str, Any]:
+def loader_tables(features: FeatureStore, maker: BatchMaker) -> dict[str, Any]:
     """The arguments with which a wholestore loader fetches the store's tables."""
 
     def named(group: Any) -> dict[str, Any]:
         return {_TABLE + name: table for name, table in features.tables(group).items()}
 
-    edges = zip(topology.edges, with_ids, strict=True)
+    nodes, edges = maker.topology
+    with_ids = [s.name for kind, s in enumerate(edges) if maker.has_edge_ids(kind)]
     return {
-        "features": topology.by_node_type([named(s.name) for s in topology.nodes]),
-        "edge_features": topology.by_edge_type(
-            [named(s.name or EDGES) if ids else None for s, ids in edges]
-        ),
+        "features": {s.name: named(s.name) for s in nodes},
+        "edge_features": {name: named(name or EDGES) for name in with_ids},
     }
 
 
-def as_data(batch: Batch, features: FeatureStore, by_hop: bool) -> Any:
-    """On a typed graph, the fields that are not dicts by type are left for the caller to place."""
-    typed = isinstance(batch.n_id, dict)
-    data = pyg.HeteroData() if typed else pyg.Data()
-    fields = batch.to_dict()
-    if not by_hop:
-        del fields["num_sampled_nodes"], fields["num_sampled_edges"]
-    # As in PyG, the data's own n_id and e_id win over the batch's.
-    own_ids = (_TABLE + "n_id", _TABLE + "e_id")
-    for name in sorted(fields, key=lambda name: (name in own_ids, not name.startswith(_TABLE))):
-        if typed and not isinstance(fields[name], dict):
-            continue
-        for kind, value in _by_type(fields[name]):
-            (data[kind] if typed else data)[name.removeprefix(_TABLE)] = value
+def as_data(sample: Sample, maker: BatchMaker, features: FeatureStore) -> Any:
+    """The sample's `fields` are left for the caller to place, but for `loss_weight`."""
+    data, ids = pyg.HeteroData() if maker.topology.typed else pyg.Data(), {}
+    (node_sets, edge_sets), (nodes, edges, _) = maker.topology, sample.subgraph
+    by_hop = maker.plan.subgraph_type == "directional"
 
-    ids = {**dict(_by_type(batch.n_id)), **{k or EDGES: e for k, e in _by_type(batch.e_id)}}
+    def put(kind: Any, **fields: Any) -> None:
+        store = store_of(data, kind)
+        for name, value in fields.items():
+            # As in PyG, the data's own n_id and e_id win over the batch's.
+            if value is not None and not (name in ("n_id", "e_id") and name in store):
+                store[name] = value
+
+    for name, by_type in sample.features.items():
+        for kind, rows in by_type.items():
+            store_of(data, kind)[name.removeprefix(_TABLE)] = rows
+    for node_set, (n_id, groups, counts) in zip(node_sets, nodes, strict=True):
+        put(node_set.name, n_id=n_id, batch=groups, num_sampled_nodes=counts if by_hop else None)
+        store_of(data, node_set.name).num_nodes, ids[node_set.name] = n_id.shape[0], n_id
+    for edge_set, (ends, e_id, counts) in zip(edge_sets, edges, strict=True):
+        put(edge_set.name, edge_index=ends, e_id=e_id, num_sampled_edges=counts if by_hop else None)
+        ids[edge_set.name or EDGES] = e_id
     for (group, name), kept in kept_values(features).items():
         store = data if group in (None, EDGES) else data[group]
-        if name not in store and (kept.dimension is None or group in ids):
+        if name not in store and (kept.dimension is None or ids.get(group) is not None):
             store[name] = kept.value if kept.dimension is None else _select(kept, ids[group])
-    for kind, n_id in _by_type(batch.n_id):
-        (data[kind] if typed else data).num_nodes = len(n_id)
-    data.loss_weight = batch.loss_weight
+    data.loss_weight = sample.fields["loss_weight"]
     return data
 
 
-def _by_type(field: Any) -> Iterator[tuple[Any, Any]]:
-    return iter(field.items() if isinstance(field, dict) else [(None, field)])
+def store_of(data: Any, kind: Any) -> Any:
+    return data if kind is None else data[kind]
 
 
 def _has_numbers(value: object) -> bool:

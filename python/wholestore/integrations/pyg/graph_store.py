@@ -7,7 +7,6 @@ import torch
 import torch_geometric.data as pyg
 from torch_geometric.index import index2ptr, ptr2index
 
-from wholestore.bindings.graph import draw_below
 from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidValueError
 from wholestore.graph.csc import Csc
@@ -41,7 +40,8 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         self, comm: Communicator, *, memory_type: str = "auto", memory_location: str = "cpu"
     ) -> None:
         super().__init__()
-        self._comm, self._job = comm, job_of(comm, "GraphStore")
+        job_of(comm, "GraphStore")
+        self._comm = comm
         self._memory: dict[str, Any] = {
             "memory_type": memory_type,
             "memory_location": memory_location,
@@ -98,7 +98,7 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         )
         earlier = self._sampled.get(kind)
         is_other_layout = earlier is not None and earlier.attr.layout != attr.layout
-        if is_other_layout and self._digest(graph) == self._digest(self.graph(kind)):
+        if is_other_layout and _digests(graph) == _digests(self.graph(kind)):
             self._layouts[kind, layout] = StoredEdges(attr, graph)
             self._conversions.add((kind, layout))
         else:
@@ -130,15 +130,6 @@ class GraphStore(pyg.GraphStore):  # type: ignore[misc]
         self._layouts[key] = self._sampled[kind] = stored
         self._conversions = {other for other in self._conversions if other[0] != kind} | {key}
 
-    def _digest(self, graph: Graph) -> int:
-        """Collective. Of the edges, in whatever order."""
-        with self._job.vote("put_edge_index") as vote:
-            sources, targets, _ = graph.local_edges()
-            draw_below(2**62, 0, 0, sources)
-            draw_below(2**62, 1, 0, sources.add_(targets))
-            sums = vote.share(int(sources.sum()))
-        return sum(sums.value) % 2**64
-
 
 def sampled_edges(store: GraphStore) -> dict[Any, StoredEdges]:
     """By edge type."""
@@ -149,6 +140,10 @@ def all_edges(csc: Csc) -> tuple[torch.Tensor, torch.Tensor]:
     """In order of their ids. Collective if the graph is."""
     order = csc.edge_ids[:].argsort(stable=True)
     return csc.sources[:].long()[order], ptr2index(csc.offsets[:])[order]
+
+
+def _digests(graph: Graph) -> list[int]:
+    return csc_of(graph).digests("put_edge_index")
 
 
 def _nodes_in(column: torch.Tensor, is_pointers: bool) -> int:

@@ -12,7 +12,6 @@ from wholestore.graph.graph import Graph
 from wholestore.integrations.pyg.loaders import NeighborLoader, setup_of
 from wholestore.loading.layerwise import infer_layerwise
 from wholestore.sampling.batch import Batch
-from wholestore.sampling.sampler import maker_of
 
 _pygs_own = BasicGNN.inference
 
@@ -33,7 +32,7 @@ def _infer_on_all_ranks(
 ) -> torch.Tensor:
     """Collective. Every rank gets the outputs of all nodes, in the order of their ids."""
     setup = setup_of(loader)
-    maker, x = maker_of(setup.sampler, "inference"), setup.features.tables().get("x")
+    maker, x = setup.maker, setup.features.tables().get("x")
     exact = maker.plan.fanouts == ((-1,),) and not (maker.plan.temporal or maker.plan.weighted)
     if not exact or x is None or len(loader.dataset) != maker.topology.nodes[0].size:
         raise InvalidValueError(

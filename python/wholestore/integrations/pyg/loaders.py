@@ -8,15 +8,15 @@ import torch
 from torch_geometric.sampler import NegativeSampling
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.graph.topology import Topology, is_edge_type
-from wholestore.integrations.pyg.data import as_data, as_stores, loader_tables
+from wholestore.graph.topology import Topology, end_types, is_edge_type
+from wholestore.integrations.pyg.data import as_data, as_stores, loader_tables, store_of
 from wholestore.integrations.pyg.graph_store import all_edges, sampled_edges
 from wholestore.integrations.pyg.sampler_setup import SamplerOptions, edge_type_named, make_sampler
 from wholestore.loading.link_loader import LinkLoader
 from wholestore.loading.loader import Loader
 from wholestore.loading.negatives import Negatives
 from wholestore.loading.node_loader import NodeLoader
-from wholestore.sampling.batch import Batch
+from wholestore.sampling.batch_maker import Sample
 from wholestore.sampling.sampler import maker_of
 from wholestore.table.front.arguments import ArrayLike, as_tensor
 
@@ -56,30 +56,29 @@ class _Setup:
             options["seed"] = int(torch.randint(2**63 - 1, (), generator=generator))
         data = as_stores(operation, data)
         given = {name: options.pop(name) for name in SamplerOptions._fields if name in options}
-        self.features, self.transform = data[0], options.pop("transform", None)
+        self.features, transform = data[0], options.pop("transform", None)
+        self.transform = (lambda batch: batch) if transform is None else transform
         is_new = is_edge_type(link_type) and link_type not in sampled_edges(data[1])
         self._unsampled = link_type if is_new else None
         self.sampler = make_sampler(
             operation, data, fanouts, SamplerOptions(**given), unsampled=self._unsampled
         )
-        maker = maker_of(self.sampler, operation)
-        self.topology, self.by_hop = maker.topology, maker.plan.subgraph_type == "directional"
-        with_ids = [maker.has_edge_ids(kind) for kind in range(len(self.topology.edges))]
-        self.tables = loader_tables(self.features, self.topology, with_ids)
+        self.maker = maker_of(self.sampler, operation)
+        self.topology, self.tables = self.maker.topology, loader_tables(self.features, self.maker)
 
-    def finish(self, batch: Batch, fields: dict[Any, dict[str, Any]]) -> Any:
-        """`fields` are further ones by type. One that is None is taken away."""
-        data = as_data(batch, self.features, self.by_hop)
+    def finish(self, sample: Sample, fields: list[tuple[Any, str, Any]]) -> Any:
+        """`fields` are further ones, each with its type. One that is None is taken away."""
+        data = as_data(sample, self.maker, self.features)
         for name in ("edge_index", "e_id", "num_sampled_edges") if self._unsampled else ():
             data[self._unsampled].pop(name, None)
-        for kind, values in fields.items():
-            store = data if kind is None else data[kind]
-            for name, value in values.items():
-                setattr(store, name, value)
-        return data if self.transform is None else self.transform(data)
+        for kind, name, value in fields:
+            setattr(store_of(data, kind), name, value)
+        return data
 
 
 class _YieldsData(Loader):
+    _setup: _Setup
+
     @property
     def dataset(self) -> range:
         """As in PyG, the positions of the inputs. They are those of all ranks together."""
@@ -102,7 +101,7 @@ class _YieldsData(Loader):
         return nullcontext()
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._as_data, super().__iter__())
+        return map(self._setup.transform, super().__iter__())
 
     def __call__(self, index: ArrayLike) -> Any:
         """A new batch of chosen inputs, which leaves the epochs as they are.
@@ -115,10 +114,7 @@ class _YieldsData(Loader):
         Raises:
             InvalidIdError: A position is out of range.
         """
-        return self._as_data(self._batch_of(index))
-
-    def _as_data(self, batch: Batch) -> Any:
-        raise NotImplementedError
+        return self._setup.transform(self._batch_of(index))
 
 
 class NeighborLoader(_YieldsData, NodeLoader):
@@ -174,7 +170,7 @@ class NeighborLoader(_YieldsData, NodeLoader):
             self._input_ids = seeds
         super().__init__(
             self._setup.sampler,
-            seeds if self._kind is None else (self._kind, seeds),
+            {self._kind: seeds},
             seed_time=input_time,
             batch_size=batch_size,
             shuffle=shuffle,
@@ -182,14 +178,12 @@ class NeighborLoader(_YieldsData, NodeLoader):
             **options,
         )
 
-    def _as_data(self, batch: Batch) -> Any:
-        fields = {name: vars(batch).get(name) for name in ("input_id", "seed_time", "batch_size")}
+    def _hand_out(self, sample: Sample) -> Any:
+        ids, times = sample.fields["input_id"], sample.fields.get("seed_time")
         if self._input_ids is not None:
-            places = batch.input_id
-            fields["input_id"] = self._input_ids[places.to(self._input_ids.device)].to(
-                places.device
-            )
-        return self._setup.finish(batch, {self._kind: fields})
+            ids = self._input_ids[ids.to(self._input_ids.device)].to(ids.device)
+        fields = {"input_id": ids, "seed_time": times, "batch_size": ids.shape[0]}
+        return self._setup.finish(sample, [(self._kind, *field) for field in fields.items()])
 
 
 def setup_of(loader: NeighborLoader) -> _Setup:
@@ -257,7 +251,7 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
         options.setdefault("exclude", None)
         super().__init__(
             self._setup.sampler,
-            edges if self._kind is None else (self._kind, edges),
+            (self._kind, edges),
             labels=edge_label,
             negatives=negatives,
             seed_time=edge_label_time,
@@ -267,23 +261,16 @@ class LinkNeighborLoader(_YieldsData, LinkLoader):
             **options,
         )
 
-    def _as_data(self, batch: Batch) -> Any:
-        kind, given = self._kind, vars(batch)
-        source, target = (None, None) if kind is None else kind[::2]
-        names = "input_id", "edge_label_index", "edge_label_time"
-        fields: dict[Any, dict[str, Any]] = {kind: {name: given.get(name) for name in names}}
-        if not self._triplets:
-            fields[kind]["edge_label"] = given["edge_label"] if self._labelled else None
-            fields[kind]["is_negative"] = given["is_negative"]
-            given.pop("seed_time", None)
-        for end, names_there in (
-            (source, ["src_index"]),
-            (target, ["dst_pos_index", "dst_neg_index"]),
-        ):
-            for name in [*names_there, "seed_time"] if self._triplets else ():
-                fields.setdefault(end, {})[name] = given.get(name)
-        del given["batch_size"]
-        return self._setup.finish(batch, fields)
+    def _hand_out(self, sample: Sample) -> Any:
+        kind, (source, target) = self._kind, end_types(self._kind)
+        given = sample.fields if self._labelled else sample.fields | {"edge_label": None}
+        places = [(kind, name) for name in ("input_id", "edge_label_index", "edge_label_time")]
+        if self._triplets:
+            places += [(source, name) for name in ("src_index", "seed_time")]
+            places += [(target, name) for name in ("dst_pos_index", "dst_neg_index", "seed_time")]
+        else:
+            places += [(kind, name) for name in ("edge_label", "is_negative")]
+        return self._setup.finish(sample, [(its, name, given.get(name)) for its, name in places])
 
 
 def _input_nodes(topology: Topology, given: Any) -> tuple[str | None, torch.Tensor, bool]:

@@ -1,5 +1,6 @@
 """PyG's BaseSampler over a wholestore sampler."""
 
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -35,7 +36,8 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
 
     Raises:
         InvalidTypeError: `data` has no wholestore `GraphStore`.
-        InvalidValueError: The features lack `time_attr` or `weight_attr`.
+        InvalidValueError: The features lack `time_attr` or `weight_attr`, or a graph from
+            `put_graph` has times and `time_attr` was not given.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         subgraph_type: Any = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
-        time_attr: str | None = None,
+        time_attr: str | EllipsisType | None = ...,
         weight_attr: str | None = None,
         is_sorted: bool = False,
         share_memory: bool = False,
@@ -75,8 +77,9 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
             _OPERATION, (features, graphs), num_neighbors, options, seed, edge_type
         )
         self._maker, self._calls = maker_of(sampler, _OPERATION), 0
+        temporal = self._maker.plan.temporal
         self._node_times = [
-            nodes.times[:].cpu().long() if time_attr and nodes.times is not None else None
+            nodes.times[:].cpu().long() if temporal and nodes.times is not None else None
             for nodes in self._maker.topology.nodes
         ]
 
@@ -149,13 +152,18 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
                 if given.times is not None:
                     check_seed_times(maker.plan, given.times, len(given.ids))
                 seeds[kind] = given.on(engine.runtime)
-            batch = maker.sample(engine, seeds, state)
-        fields = {"node": batch.n_id, "edge": batch.e_id, "batch": vars(batch).get("batch")}
-        if maker.plan.subgraph_type == "directional":
-            fields |= {name: batch[name] for name in ("num_sampled_nodes", "num_sampled_edges")}
-        if not maker.topology.typed:
-            return pyg.SamplerOutput(
-                row=batch.edge_index[0], col=batch.edge_index[1], **fields, metadata=metadata
-            )
-        rows, columns = ({k: e[side] for k, e in batch.edge_index.items()} for side in (0, 1))
-        return pyg.HeteroSamplerOutput(row=rows, col=columns, **fields, metadata=metadata)
+            nodes, edges, _ = maker.sample(engine, seeds, state)
+        by_node, by_edge = maker.topology.by_node_type, maker.topology.by_edge_type
+        ids, groups, node_counts = zip(*nodes, strict=True)
+        ends, edge_ids, edge_counts = zip(*edges, strict=True)
+        by_hop = maker.plan.subgraph_type == "directional"
+        return (pyg.HeteroSamplerOutput if maker.topology.typed else pyg.SamplerOutput)(
+            node=by_node(ids),
+            row=by_edge([its[0] for its in ends]),
+            col=by_edge([its[1] for its in ends]),
+            edge=by_edge(edge_ids),
+            batch=by_node(groups) if maker.plan.disjoint else None,
+            num_sampled_nodes=by_node(node_counts) if by_hop else None,
+            num_sampled_edges=by_edge(edge_counts) if by_hop else None,
+            metadata=metadata,
+        )

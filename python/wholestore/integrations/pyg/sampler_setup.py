@@ -1,6 +1,7 @@
 """From PyG's stores and arguments to a wholestore sampler."""
 
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ class SamplerOptions(NamedTuple):
     subgraph_type: Any = "directional"
     disjoint: bool = False
     temporal_strategy: str = "uniform"
-    time_attr: str | None = None
+    time_attr: str | EllipsisType | None = ...  # which stands for an argument that was left out
     weight_attr: str | None = None
     directed: bool = True
     weighted: bool = False
@@ -64,7 +65,14 @@ def make_sampler(
             weight_attr = weight_attr or "edge_weight"
         if weight_attr is not None:
             topology = _weighted(operation, topology, features, weight_attr)
-        if options.time_attr is not None:
+        if options.time_attr is ... and topology.timed:
+            raise InvalidValueError(
+                f"{operation}: the graph has times; pass time_attr='time' to keep each seed's "
+                "future out of its sample, or time_attr=None to ignore the times"
+            )
+        temporal = None
+        if options.time_attr is not ... and options.time_attr is not None:
+            temporal = options.temporal_strategy
             topology = _timed(operation, topology, features, options.time_attr)
         fanouts = _fanouts(topology, num_neighbors)
         if unsampled is not None:
@@ -80,7 +88,7 @@ def make_sampler(
         weighted=options.weighted or weight_attr is not None,
         edge_ids=True,
         disjoint=options.disjoint,
-        temporal=None if options.time_attr is None else options.temporal_strategy,
+        temporal=temporal,
         subgraph_type=subgraph_type if options.directed else "induced",
     )
 
