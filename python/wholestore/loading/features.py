@@ -136,7 +136,7 @@ class FeatureSet:
         self, sample: Sample, numbers: tuple[int, ...], places: Iterable[int], changed: list[int]
     ) -> list[torch.Tensor]:
         prepared = self._modules.prepared(numbers)
-        parts = [single_ids(self._features[p].ids(sample), prepared.tables.runtime) for p in places]
+        parts = [single_ids(self._features[p].ids(sample), prepared.runtime) for p in places]
         return prepared.look_up("gather", lambda: parts, self._gathers(sample, changed))
 
     def _gathers(self, sample: Sample, places: Iterable[int]) -> list[tuple[Table, torch.Tensor]]:

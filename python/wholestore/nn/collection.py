@@ -29,8 +29,7 @@ from wholestore.nn.lookups.bag_arguments import (
     feature_parts,
     single_ids,
 )
-from wholestore.nn.lookups.set_lookup import SetLookup
-from wholestore.nn.lookups.weight_set import Check, WeightSet
+from wholestore.nn.lookups.table_set import Check, TableSet
 from wholestore.table.front.arguments import ArrayLike, as_ids, signed_keys
 from wholestore.table.front.keyed_tensor import given_ids
 from wholestore.table.front.prefetch import prefetch_rows
@@ -162,8 +161,7 @@ class EmbeddingCollection(torch.nn.Module):
     def _look_up_packed(
         self, ids: ArrayLike, offsets: ArrayLike, weights: ArrayLike
     ) -> torch.Tensor:
-        prepared = self.feature_modules.prepared()
-        tables = prepared.tables
+        tables = self.feature_modules.prepared()
         if offsets is None or (type(ids) is not torch.Tensor and isinstance(ids, Mapping)):
             form = "it takes a dict of features by itself, or packed ids with their offsets"
             refuse(self, InvalidTypeError(form))
@@ -173,9 +171,9 @@ class EmbeddingCollection(torch.nn.Module):
             return check_packed(tables.runtime, tables.modes, given, offsets, weights)
 
         try:
-            (rows,) = prepared.look_up(_OPERATION, check)
+            (rows,) = tables.look_up(_OPERATION, check)
         except InvalidIdError as error:
-            _name_feature(error, self._places, prepared, check)
+            _name_feature(error, self._places, tables, check)
             raise
         tables.runtime.hand_back(ids, offsets, weights)
         return rows
@@ -200,7 +198,7 @@ class EmbeddingCollection(torch.nn.Module):
             self.feature_modules.prepared(places),
             list(map(features.__getitem__, names)),
         )
-        runtime = prepared.tables.runtime
+        runtime = prepared.runtime
         others: list[object] = []  # which may be of another library than torch
 
         def check_one(place: int) -> Bags:
@@ -240,13 +238,13 @@ def _check_feature(name: object, embedding: object) -> None:
     check_member(name, embedding)
 
 
-def _name_feature(error: Exception, names: Iterable[str], of: WeightSet, check: Check) -> None:
+def _name_feature(error: Exception, names: Iterable[str], of: TableSet, check: Check) -> None:
     """The core knows only the id and the table's size."""
     with suppress(WholeStoreError):  # if this rank's input is wrong in another way too
-        lookup = SetLookup(of.tables.plan(), check(), False)
-        for place, (name, feature) in enumerate(zip(names, of.tables.features, strict=True)):
-            table, (_, ids) = of.tables.tables[feature.table], lookup.ids_of(place)
-            if not table.keyed and len(ids) and (ids.min() < 0 or int(ids.max()) >= table.count):
+        lookup = of.inspect(check)
+        for place, (name, feature) in enumerate(zip(names, of.features, strict=True)):
+            bound, (_, ids) = of.tables[feature.table].ids.bound, lookup.ids_of(place)
+            if bound is not None and len(ids) and (ids.min() < 0 or int(ids.max()) >= bound):
                 error.args = (f"{error}. This rank's feature {name!r} has an id out of range",)
                 return
 

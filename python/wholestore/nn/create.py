@@ -11,10 +11,10 @@ from wholestore.memory.placement import Place, choose_placement
 from wholestore.nn.embedding import Embedding
 from wholestore.nn.initial_rows import fill_with_normal, zero_row
 from wholestore.nn.lookups.max_norm import check_max_norm
-from wholestore.nn.padding import padding_row
 from wholestore.table.front.cache_policy import CachePolicy
 from wholestore.table.front.create import build, check_shape, describe, draw_seed
 from wholestore.table.front.whole_tensor import WholeTensor
+from wholestore.table.ids.ranges import RangeIds
 
 
 @collective("create_embedding")
@@ -65,7 +65,7 @@ def create_embedding(
     job = job_of(comm, operation)
     with job.vote(operation) as vote:
         owners, row = check_shape(job, dtype, sizes, partition)
-        padding = padding_row(padding_idx, owners.rows)
+        padding = None if padding_idx is None else RangeIds(job, owners).pad(padding_idx)
         check_max_norm(max_norm, norm_type, dtype)
         random = bool(random_init) and (dtype.is_floating_point or dtype.is_complex)
         seed = seed_bits(seed) if random and seed is not None else None

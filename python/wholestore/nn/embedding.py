@@ -15,8 +15,7 @@ from wholestore.nn.compiling.handles import refuse_export
 from wholestore.nn.initial_rows import Init, reset_rows
 from wholestore.nn.lookups.lookup import gather, look_up
 from wholestore.nn.lookups.max_norm import check_max_norm
-from wholestore.nn.lookups.weight_set import WeightUse
-from wholestore.nn.padding import padding_for
+from wholestore.nn.lookups.table_set import WeightUse
 from wholestore.nn.torch_hooks import watch_torch
 from wholestore.nn.weights.weight import Weight
 from wholestore.table.front.arguments import ArrayLike
@@ -40,7 +39,8 @@ class TableModule(torch.nn.Module):
         torch.nn.Module.__init__(self)
         watch_torch()
         with Explaining(type(self).__name__):
-            self.padding_idx = padding_for(weight.trained.table, padding_idx)
+            table = weight.trained.table
+            self.padding_idx = None if padding_idx is None else table.ids.pad(padding_idx)
             check_max_norm(settings["max_norm"], settings["norm_type"], weight.table.dtype)
         vars(self).update(settings)
         self.weight = weight
@@ -289,9 +289,9 @@ def weight_for(
     dtype = dtype or torch.get_default_dtype()
     weight = Weight.over(create_tensor(comm, dtype=dtype, sizes=[first, width], **options))
     torch.nn.init.normal_(weight)
-    with Explaining(operation):
-        padding = padding_for(weight.trained.table, padding_idx)
-    if padding is not None:
+    if padding_idx is not None:
+        with Explaining(operation):
+            padding = weight.trained.table.ids.pad(padding_idx)
         weight.detach()[padding] = 0
     return weight
 

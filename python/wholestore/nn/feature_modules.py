@@ -8,7 +8,7 @@ from wholestore.bindings.snapshot import Snapshot
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.nn.embedding import Embedding, TableModule, use_of
 from wholestore.nn.embedding_bag import EmbeddingBag
-from wholestore.nn.lookups.weight_set import WeightSet, check_poolable
+from wholestore.nn.lookups.table_set import TableSet, check_poolable
 from wholestore.nn.weights.trainable import Trainable
 
 _OPERATION = "EmbeddingCollection"
@@ -28,8 +28,8 @@ class FeatureModules:
         self._holder, self._names = holder, tuple(names)
         self._snapshot: Snapshot | None = None
         self._weights: list[Trainable] = []  # of the sets
-        self._sets: dict[object, WeightSet] = {}
-        self._current: dict[Places, WeightSet] = {}  # those that the snapshot vouches for
+        self._sets: dict[object, TableSet] = {}
+        self._current: dict[Places, TableSet] = {}  # those that the snapshot vouches for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._holder, self._names)
@@ -43,7 +43,7 @@ class FeatureModules:
         """Each feature's."""
         return list(map(self._holder.get, self._names))  # type: ignore[arg-type]
 
-    def prepared(self, places: Places = None) -> WeightSet:
+    def prepared(self, places: Places = None) -> TableSet:
         """For the modules at these places, or for all."""
         if self._snapshot is None or not self._snapshot.is_current():
             self._follow()
@@ -67,7 +67,7 @@ class FeatureModules:
         entries += [(each, "weight") for each in parameters]
         self._snapshot = Snapshot(entries, [(each["weight"], "trained") for each in parameters])
 
-    def _prepare(self, places: Places) -> WeightSet:
+    def _prepare(self, places: Places) -> TableSet:
         modules = self.modules
         chosen = {place: modules[place] for place in places or range(len(modules))}
         with Explaining(_OPERATION):
@@ -85,7 +85,7 @@ class FeatureModules:
             if len(self._sets) == _MOST_SETS:
                 del self._sets[next(iter(self._sets))]
                 self._current = {}
-            found = self._sets[key] = WeightSet(uses, modes)
+            found = self._sets[key] = TableSet(uses, modes)
         return found
 
 

@@ -21,8 +21,9 @@ from wholestore.compat.wholegraph._rules import OptimizerRule, check_number
 from wholestore.compat.wholegraph._window import RoundRobin
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
 from wholestore.formats.open import PathLike
-from wholestore.nn.optimizers.reduction import Reduction, Stacks
+from wholestore.nn.optimizers.reduction import Reduction
 from wholestore.nn.optimizers.rule import TrainedTable
+from wholestore.nn.optimizers.stacks import Stacks
 from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.front.arguments import as_ids, as_tensor
 

@@ -10,6 +10,7 @@ from wholestore.nn.compiling import operators
 from wholestore.nn.compiling.handles import CollectionStandIn, FeatureFacts
 from wholestore.nn.compiling.operators import TracedResult
 from wholestore.nn.compiling.traced_weight import bags_shape, with_gaps
+from wholestore.nn.lookups.set_lookup import common_dtype
 
 Inputs = tuple[torch.Tensor | None, ...]
 
@@ -34,11 +35,9 @@ def by_name(
 def packed(tables: CollectionStandIn, *inputs: Any) -> torch.Tensor:
     features, (_, offsets, _) = tables.features(), inputs
     places = range(len(features.rows))
-    dtypes = {_dtype(features, place) for place in places}
-    precise = torch.float64 if torch.float64 in dtypes else torch.float32
     shape = (offsets.numel() - 1) // len(places), sum(math.prod(r.shape) for r in features.rows)
     tracked = any(features.trains) or _any_tracked(inputs)
-    result = TracedResult(shape, dtypes.pop() if len(dtypes) == 1 else precise, tracked)
+    result = TracedResult(shape, common_dtype(_dtype(features, place) for place in places), tracked)
     form = [tensor is not None for tensor in inputs]
     return _trace(tables, places, "packed", form, inputs, [result])[0]
 

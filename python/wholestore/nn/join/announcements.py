@@ -14,8 +14,7 @@ from wholestore.errors import InvalidValueError
 from wholestore.nn.join.announced import CONTINUED
 from wholestore.nn.lookups import lookup
 from wholestore.nn.lookups.bag_arguments import Bags
-from wholestore.nn.lookups.set_lookup import SetLookup
-from wholestore.nn.lookups.weight_set import WeightSet, WeightUse
+from wholestore.nn.lookups.table_set import TableSet, WeightUse
 from wholestore.nn.optimizers.clip import agree_on_clipping
 from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.nn.weights.table_gradient import TableGradient, norms_of, overflows
@@ -84,20 +83,20 @@ class Announcements:
     prepare_gather = prepare_rows
 
     def describe_set(
-        self, prepared: WeightSet, operation: str, check: Any, gathers: Any = ()
+        self, prepared: TableSet, operation: str, check: Any, gathers: Any = ()
     ) -> Any:
         if gathers:
             raise LookupError
         uses, weighs = list(map(self._described, prepared.uses())), None
         with suppress(Exception):  # which the call itself raises on all ranks
-            given = SetLookup(prepared.tables.plan(), check(), False)
+            given = prepared.inspect(check)
             weighs = None if given.weights is None else given.weighs  # they decide who pools
-        return operation, uses, prepared.tables.modes, prepared.record.trains, weighs
+        return operation, uses, prepared.modes, prepared.record.trains, weighs
 
     def prepare_set(
         self, operation: str, uses: Any, modes: list[str], trains: bool, weighs: bool | None
     ) -> Repeat:
-        prepared, ids = WeightSet(list(map(self._use, uses)), modes), self._no_ids()
+        prepared, ids = TableSet(list(map(self._use, uses)), modes), self._no_ids()
         weights = None if weighs is None else ids.float().requires_grad_(weighs)
         empty = [Bags(ids, (0,), 1, None, weights if mode == "sum" else None) for mode in modes]
         return lambda: prepared.forward(

@@ -11,8 +11,7 @@ from wholestore.nn.join.announced import announced
 from wholestore.nn.lookups.bag_arguments import Bags, check_bags, single_ids
 from wholestore.nn.lookups.max_norm import check_max_norm, renormed
 from wholestore.nn.lookups.set_lookup import SetLookup
-from wholestore.nn.lookups.weight_set import WeightUse, check_poolable, lone_set
-from wholestore.nn.padding import padding_for
+from wholestore.nn.lookups.table_set import TableSet, WeightUse, check_poolable
 from wholestore.nn.weights.record import TrackedLookup, refuse_transforms
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.table.call_gradient import CallGradient, Trace
@@ -79,7 +78,7 @@ def _look_up_keys(
 
     if reads_alone := table.frozen and use.max_norm is not None:  # and shrinks only what it gives
         use, shrinking = use._replace(max_norm=None), use
-    (rows,), lookup = lone_set(use, "none").forward("gather", check, True)
+    (rows,), lookup = TableSet.of_one(use, "none").forward("gather", check, True)
     table.runtime.hand_back(ids)
     if reads_alone:
         return gather(shrinking, ids, dtype), lookup
@@ -108,7 +107,7 @@ def pool(use: WeightUse, mode: str, include_last_offset: bool, *inputs: ArrayLik
         ids = given_ids(use.trained.front, inputs[0])
         return [check_bags(table.runtime, mode, include_last_offset, ids, *inputs[1:])]
 
-    (rows,) = lone_set(use, mode).look_up("EmbeddingBag", check)
+    (rows,) = TableSet.of_one(use, mode).look_up("EmbeddingBag", check)
     table.runtime.hand_back(*inputs)
     return rows
 
@@ -132,7 +131,7 @@ def _use_for(trained: Trainable, options: dict[str, Any]) -> WeightUse:
     if max_norm is not None:
         check_max_norm(max_norm, norm_type, trained.table.row.dtype)
     if padding is not None:
-        padding = padding_for(trained.table, padding)
+        padding = trained.table.ids.pad(padding)
     return WeightUse(trained, padding, max_norm, norm_type, True)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,14 @@ from wholestore.table.table import Table
 Gradient = torch.Tensor | Sequence[torch.Tensor | None]  # None for a result that went unused
 
 
+def common_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """That of a result with the rows of several tables. It holds every number of each."""
+    distinct = set(dtypes)
+    if len(distinct) == 1:
+        return distinct.pop()
+    return torch.float64 if torch.float64 in distinct else torch.float32
+
+
 class SetPlan:
     """All that the lookups of a set have in common, for as long as its tables keep their parts."""
 
@@ -37,23 +45,21 @@ class SetPlan:
         self.widths = [math.prod(row.shape) for row in self.rows]
         self.unit, self.width = math.gcd(*self.widths) or 1, sum(self.widths)
         self.alike = len(set(self.rows)) == 1
-        # Of the result, which holds every number of each table, and of the weights.
-        dtypes = {row.dtype for row in self.rows}
-        self.precise = torch.float64 if torch.float64 in dtypes else torch.float32
-        self.dtype = dtypes.pop() if len(dtypes) == 1 else self.precise
+        # Of the result, and of the weights.
+        self.dtype = common_dtype(row.dtype for row in self.rows)
+        self.precise = common_dtype([self.dtype, torch.float32])
         self.element = element_of(self.dtype)
         self.modes = {feature.mode for feature in features}
-        # Whether a gather will do, which writes past the processor's cache.
-        self.copies = self.modes == {"none"} and len(features) == 1 and not tables[0].codec.name
-        self.copies &= tables[0].keyed  # whose slots need no check
+        # Whether a gather will do, which writes past the processor's cache, but checks no bound.
+        is_lone = self.modes == {"none"} and len(features) == 1
+        self.copies = is_lone and tables[0].ids.bound is None and not tables[0].codec.name
         self.trained = (True,) * len(tables)
         self.uploads: list[torch.Tensor] = []
         native: dict[int, Any] = {}
         for number, reader in enumerate(self.readers):
             for place in reader.features:
                 index, mode, padding = features[place]
-                rows = reader.mapped(table := tables[index])
-                bound = None if table.keyed else table.count
+                rows, bound = reader.mapped(tables[index]), tables[index].ids.bound
                 native[place] = rows, bound, padding, self.widths[place], index, number, mode
         in_order = [native[place] for place in range(len(features))]
         self.native = FeaturePlan(self.runtime.backend, in_order, self.unit, self._upload)
@@ -75,12 +81,7 @@ class SetLookup:
     _layout: torch.Tensor | None  # its `firsts`, for a dict
     _first_ids: list[int] | None = None  # of each feature, and then their end
 
-    def __init__(
-        self,
-        plan: SetPlan,
-        given: Given,
-        trains: bool,
-    ) -> None:
+    def __init__(self, plan: SetPlan, given: Given, trains: bool) -> None:
         self.plan = plan
         self.routes: dict[object, object] = {}
         if isinstance(given, PackedBags):

@@ -20,10 +20,9 @@ from wholestore.nn.optimizers.arguments import (
 )
 from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
 from wholestore.nn.optimizers.groups import Group, check_settings, describe_settings
-from wholestore.nn.optimizers.prepared import PreparedTables
 from wholestore.nn.optimizers.rule import UpdateRule
 from wholestore.nn.optimizers.saved_state import saved_groups, saved_row_states, vote_on_loading
-from wholestore.nn.optimizers.step import Plan, Scaler, step_tables
+from wholestore.nn.optimizers.step import PreparedTables, Scaler, StepPlan, step_tables
 from wholestore.nn.weights.record import Claim
 from wholestore.nn.weights.weight import Weight
 from wholestore.table.front.cache_policy import prepare_for_training
@@ -230,11 +229,11 @@ class RowOptimizer(torch.optim.Optimizer):
             if len(values) != len(known) or not all(map(operator.is_, values, known)):
                 self._constants = None
                 self._complete_all()
-            step_tables(self._claims, self._plan, scaler)
+            with_grad_mode(False, step_tables, self._claims, self._plan, scaler)
         if self._prepared is not None:
             self._prepared.note_counts()
 
-    def _plan(self, job: Job) -> Plan:
+    def _plan(self, job: Job) -> StepPlan:
         """Inside the step's vote."""
         groups = self.param_groups
         if self._constants is None:

@@ -6,7 +6,7 @@ import torch
 
 from wholestore.errors import InvalidIdError, InvalidTypeError, InvalidValueError
 from wholestore.nn.lookups.lookup import look_up
-from wholestore.nn.lookups.weight_set import WeightUse
+from wholestore.nn.lookups.table_set import WeightUse
 from wholestore.nn.weights.torch_functions import (
     UNHANDLED,
     Excerpt,
@@ -17,7 +17,6 @@ from wholestore.nn.weights.torch_functions import (
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.nn.weights.writes import write_rows
 from wholestore.table.front.arguments import as_ids, as_tensor, signed_keys
-from wholestore.table.front.keyed_tensor import keys_of
 
 
 def get_item(trained: Trainable, call: TorchCall) -> Any:
@@ -82,8 +81,7 @@ def excerpt_of(trained: Trainable, rows: slice | torch.Tensor) -> Excerpt:
 
 
 def _rows(trained: Trainable, ids: Any) -> torch.Tensor:
-    padding = keys_of(trained.table).padding if trained.table.keyed else None
-    return look_up(WeightUse(trained, padding, None, 2.0, inserts=False), ids)
+    return look_up(WeightUse(trained, trained.table.ids.padding, None, 2.0, inserts=False), ids)
 
 
 def _view(trained: Trainable, rows: slice | int | torch.Tensor) -> LiveView:
