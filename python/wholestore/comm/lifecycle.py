@@ -48,11 +48,8 @@ def reconnect(job: Job, attempt: int, regroup: bool) -> None:
     job.background = Background(channel, job.runtime, job.groups, store)
     forget_closed_splits(job)
     with job.publishing("reconnect") as vote:
-        made, open_splits = (
-            vote.greatest(job.tables_made, job.splits_made),
-            vote.share([*job.splits]),
-        )
-        any_prefetched = vote.share(prefetched)
+        made = vote.greatest(job.tables_made, job.splits_made)
+        open_splits, any_prefetched = vote.share([*job.splits]), vote.share(prefetched)
     job.tables_made, job.splits_made = made.value
     job.last_reconnection = attempt + 1
     if any(any_prefetched.value):

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -13,17 +12,14 @@ from wholestore.checks import MAX_ROWS, MAX_WEIGHTED_DEGREE, whole_number
 from wholestore.comm.job import Job
 from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError, OutOfMemoryError
-from wholestore.graph.csc import Csc, check_nodes, id_dtype
+from wholestore.graph.csc import Csc, check_nodes, id_dtype, making_tables
 from wholestore.graph.edge_list import CHUNK_EDGES, EdgeList
 from wholestore.memory.budget import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.memory.row_format import RowFormat
-from wholestore.table.front.create import build
-from wholestore.table.front.whole_tensor import WholeTensor
 
 BYTES_PER_NODE = 8
-SPARSE_IDS = "if the ids are sparse, number them densely, as from_file(..., relabel=True) does"
+_SPARSE_IDS = "if the ids are sparse, number them densely, as from_file(..., relabel=True) does"
 
 
 def build_csc(
@@ -32,8 +28,9 @@ def build_csc(
     placement: Placement,
     edges: EdgeList,
     num_nodes: int | None,
-    undirected: bool,
+    *,
     num_sources: int | None = None,
+    undirected: bool = False,
     reverse_loops: bool = False,
     spent: Callable[[int], None] | None = None,
 ) -> Csc:
@@ -50,17 +47,11 @@ def build_csc(
     dtypes += [] if edges.weights is None else [torch.float32]
     buckets = Buckets(owners.even_share)
 
-    with ExitStack() as undo:
-
-        def new_table(rows: Partition, dtype: torch.dtype) -> WholeTensor:
-            table = build(job, operation, placement, rows, RowFormat(dtype, ()))
-            undo.callback(table.close)
-            return table
-
+    with making_tables(job, operation, placement) as new_table:
         try:
             offsets = new_table(owners, torch.int64)
         except OutOfMemoryError as error:
-            raise OutOfMemoryError(f"{error}. That is for {nodes} nodes; {SPARSE_IDS}") from None
+            raise OutOfMemoryError(f"{error}. That is for {nodes} nodes; {_SPARSE_IDS}") from None
         edge_rows, bounds, cursors = _lay_out(job, operation, lists, buckets)
         tables = [new_table(edge_rows, dtype) for dtype in dtypes]
         shards = [table.local() for table in (offsets, *tables)]
@@ -96,10 +87,16 @@ def build_csc(
             for shard, rows in zip(shards, (starts, *columns), strict=True):
                 shard.copy_(rows)
             job.runtime.synchronize()
-        undo.pop_all()
     del sorter, low_bits, spare, starts, columns
     trim_buffers()
     return Csc(offsets, *tables)
+
+
+def nodes_needed(ids: torch.Tensor) -> int:
+    count = max(int(ids.max()) + 1, 0) if len(ids) else 0
+    if count >= MAX_ROWS:
+        raise InvalidValueError(f"the id {count - 1} is not below 2^48 - 1; {_SPARSE_IDS}")
+    return count
 
 
 def check_weighted_degrees(degrees: torch.Tensor) -> None:
@@ -118,19 +115,16 @@ def _count(
     undirected: bool,
 ) -> tuple[int, list[int]]:
     """The nodes, and the edges of each rank."""
-    ends, count = {"src": edges.sources, "dst": edges.targets}, len(edges.targets)
     with job.vote(operation) as vote:
         if num_nodes is None:
-            nodes = max(0, *(int(ids.max()) + 1 for ids in ends.values())) if count else 0
-            if nodes >= MAX_ROWS:
-                raise InvalidValueError(f"the id {nodes - 1} is not below 2^48 - 1; {SPARSE_IDS}")
+            nodes = max(nodes_needed(edges.sources), nodes_needed(edges.targets))
         else:
             nodes = whole_number("num_nodes", num_nodes, 0, MAX_ROWS - 1)
         check_nodes("src", edges.sources, nodes if num_sources is None else num_sources)
         check_nodes("dst", edges.targets, nodes)
         weighted = edges.weights is not None
         vote.signature = f"num_nodes={num_nodes and nodes}, {undirected=}, {weighted=}"
-        most, counts = vote.greatest(nodes), vote.share(count)
+        most, counts = vote.greatest(nodes), vote.share(len(edges.targets))
     return most.value[0], counts.value
 
 

@@ -1,8 +1,9 @@
 """The tables of a graph, and what a rank can read from its own shards of them."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +14,11 @@ from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.errors import Explaining, InvalidIdError
 from wholestore.graph.edge_list import CHUNK_EDGES
+from wholestore.memory.partition import Partition
+from wholestore.memory.placement import Placement
+from wholestore.memory.row_format import RowFormat
 from wholestore.table.front.arguments import ArrayLike, as_ids
+from wholestore.table.front.create import build
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
 from wholestore.table.table import Table
 
@@ -83,6 +88,19 @@ class Csc(NamedTuple):
             )
         return sources, targets, ids
 
+    def digests(self, operation: str) -> list[int]:
+        """Collective. Of all edges in whatever order, and of their reverses."""
+        with self.job.vote(operation) as vote:
+            sums = vote.share(self._local_digests())
+        return [sum(of_ranks) % 2**64 for of_ranks in zip(*sums.value, strict=True)]
+
+    def local_degrees(self) -> torch.Tensor:
+        """The in-degrees of this rank's nodes, on the host."""
+        first, end = self.offsets.row_range
+        last = torch.tensor([self.sources.row_range[1]], device=CPU)
+        bounds = torch.cat([read_local(self.offsets).cpu(), last])
+        return bounds.diff()[: min(end, self.nodes) - first]
+
     def _local_digests(self) -> list[int]:
         ends, sources, sums = self.local_degrees().cumsum(0), read_local(self.sources), [0, 0]
         for first in range(0, len(sources), CHUNK_EDGES):
@@ -95,19 +113,21 @@ class Csc(NamedTuple):
                 sums[turned] += int(hashes.sum())
         return sums
 
-    def digests(self, operation: str) -> list[int]:
-        """Collective. Of all edges in whatever order, and of their reverses."""
-        with self.job.vote(operation) as vote:
-            sums = vote.share(self._local_digests())
-        return [sum(of_ranks) % 2**64 for of_ranks in zip(*sums.value, strict=True)]
 
-    def local_degrees(self) -> torch.Tensor:
-        """The in-degrees of this rank's nodes, on the host."""
-        first, end = self.offsets.row_range
-        last = torch.tensor([self.sources.row_range[1]], device=CPU)
-        return torch.cat([read_local(self.offsets).cpu(), last]).diff()[
-            : min(end, self.nodes) - first
-        ]
+@contextmanager
+def making_tables(
+    job: Job, operation: str, placement: Placement
+) -> Iterator[Callable[..., WholeTensor]]:
+    """Gives the collective `new_table(rows, dtype, fill=None)`. An error closes what it made."""
+    with ExitStack() as undo:
+
+        def new_table(rows: Partition, dtype: torch.dtype, fill: Any = None) -> WholeTensor:
+            table = build(job, operation, placement, rows, RowFormat(dtype, ()), fill)
+            undo.callback(table.close)
+            return table
+
+        yield new_table
+        undo.pop_all()
 
 
 def id_dtype(count: int) -> torch.dtype:

@@ -1,14 +1,14 @@
 """Graphs that differ from another by a value for each edge: a weight, or a time."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.build import check_weighted_degrees
-from wholestore.graph.csc import Csc
+from wholestore.graph.csc import Csc, making_tables
 from wholestore.graph.edge_list import CHUNK_EDGES, as_weights, check_vector
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
@@ -82,15 +82,10 @@ def with_weights(operation: str, csc: Csc, weights: WholeTensor) -> Csc:
 def _new_edge_tables(
     operation: str, csc: Csc, **dtypes: torch.dtype
 ) -> Iterator[dict[str, WholeTensor]]:
-    like, tables = csc.stored("sources"), {}
-    with ExitStack() as undo:
-        for name, dtype in dtypes.items():
-            row = RowFormat(dtype, ())
-            tables[name] = build(csc.job, operation, like.placement, like.partition, row)
-            undo.callback(tables[name].close)
-        yield tables
+    like = csc.stored("sources")
+    with making_tables(csc.job, operation, like.placement) as new_table:
+        yield {name: new_table(like.partition, dtype) for name, dtype in dtypes.items()}
         csc.job.barrier(operation)
-        undo.pop_all()
 
 
 def _looked_up(keys: Table, values: WholeTensor) -> Iterator[tuple[slice, torch.Tensor]]:

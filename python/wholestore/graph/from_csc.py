@@ -1,7 +1,6 @@
 """A graph from arrays that are sorted by target already. Each rank reads only its own part."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 
@@ -9,13 +8,11 @@ from wholestore.comm.job import Job
 from wholestore.device.host import CPU
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.graph.build import check_weighted_degrees
-from wholestore.graph.csc import Csc, check_nodes, id_dtype
+from wholestore.graph.csc import Csc, check_nodes, id_dtype, making_tables
 from wholestore.graph.edge_list import CHUNK_EDGES, as_weights, check_vector
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.memory.row_format import RowFormat
 from wholestore.table.front.arguments import ArrayLike, as_tensor, check_ids
-from wholestore.table.front.create import build
 from wholestore.table.front.whole_tensor import WholeTensor
 
 OPERATION = "Graph.from_csc"
@@ -66,15 +63,7 @@ def copy_csc(
             part.copy_(torch.arange(start, start + len(part), device=CPU))
             start += len(part)
 
-    with ExitStack() as undo:
-
-        def new_table(
-            rows: Partition, dtype: torch.dtype, fill: Callable[[WholeTensor], None] | None = None
-        ) -> WholeTensor:
-            table = build(job, OPERATION, placement, rows, RowFormat(dtype, ()), fill)
-            undo.callback(table.close)
-            return table
-
+    with making_tables(job, OPERATION, placement) as new_table:
         csc = Csc(
             new_table(owners, torch.int64, fill_offsets),
             new_table(edge_rows, id_dtype(nodes)),
@@ -85,7 +74,6 @@ def copy_csc(
         if csc.weights is not None:
             _copy_edges(job, edge_rows, weight, csc.weights, as_weights)
         job.barrier(OPERATION)
-        undo.pop_all()
     return csc
 
 

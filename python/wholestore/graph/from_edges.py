@@ -1,7 +1,8 @@
 """From the arrays that users pass to the tables of a graph, with or without types."""
 
+import functools
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ import torch
 from wholestore.checks import MAX_ROWS, whole_number
 from wholestore.comm.job import Job
 from wholestore.errors import Explaining, InvalidValueError
-from wholestore.graph.build import SPARSE_IDS, build_csc
-from wholestore.graph.csc import EDGE_TABLES
+from wholestore.graph.build import build_csc, nodes_needed
+from wholestore.graph.csc import EDGE_TABLES, Csc
 from wholestore.graph.edge_list import EdgeList, as_edge_list, check_columns
 from wholestore.graph.edge_values import check_times, time_table, with_times
 from wholestore.graph.topology import NodeSet, Topology, end_types
@@ -45,13 +46,19 @@ class BuildOptions(NamedTuple):
 def assemble(
     job: Job, operation: str, read: Callable[[], GraphArrays], options: BuildOptions
 ) -> Topology:
-    """Collective. `read()` gives the arguments as a `GraphArrays`, and may raise."""
-    with job.section(operation):
-        return _assemble(job, operation, read, options)
+    """Collective. `read()` checks the arguments, inside the first vote."""
+    with job.section(operation), ExitStack() as undo:
+        topology = _assemble(job, operation, read, options, undo)
+        undo.pop_all()
+    return topology
 
 
 def _assemble(
-    job: Job, operation: str, read: Callable[[], GraphArrays], options: BuildOptions
+    job: Job,
+    operation: str,
+    read: Callable[[], GraphArrays],
+    options: BuildOptions,
+    undo: ExitStack,
 ) -> Topology:
     with job.vote(operation) as vote:
         given = read()
@@ -70,37 +77,35 @@ def _assemble(
                 check_times("node_time", its_times, counts[kind], "nodes")
     placement = choose_placement(job, operation, options.memory_type, options.memory_location)
 
-    with ExitStack() as undo:
+    def table_of_times(own: torch.Tensor) -> WholeTensor:
+        return undo.enter_context(closing(time_table(job, operation, placement, own)))
 
-        def kept(table: WholeTensor) -> WholeTensor:
+    def undoable(csc: Csc) -> Csc:
+        for table in csc.tables().values():
             undo.callback(table.close)
-            return table
+        return csc
 
-        nodes = {kind: NodeSet(kind, count) for kind, count in counts.items()}
-        for kind, its_times in times.items():
-            own = its_times[slice(*Partition.even(len(its_times), job.size).range_of(job.rank))]
-            nodes[kind] = nodes[kind]._replace(
-                times=kept(time_table(job, operation, placement, own))
-            )
-        by_type = {}
-        for kind, (edges, edge_times, _) in parts.items():
-            source, target = end_types(kind)
-            name = operation if kind is None else f"{operation} of {' '.join(kind)}"
-            sizes_and_reverses = counts[target], options.undirected, counts[source]
-            csc = build_csc(job, name, placement, edges, *sizes_and_reverses, options.reverse_loops)
-            list(map(kept, csc.tables().values()))
-            table = nodes[source].times
-            if edge_times is not None:
-                table = kept(time_table(job, operation, placement, edge_times))
-            if table is not None:
-                spent = [t for name, t in csc.tables().items() if name in EDGE_TABLES]
-                csc = with_times(operation, csc, table, edge_times is None)
-                list(map(kept, csc.tables().values()))
-                for unsorted in spent + [table] * (edge_times is not None):
-                    unsorted.close()
-            by_type[kind] = csc
-        undo.pop_all()
-    return Topology.of(nodes.values(), by_type)
+    node_times = {
+        kind: table_of_times(its[slice(*Partition.even(len(its), job.size).range_of(job.rank))])
+        for kind, its in times.items()
+    }
+    build = functools.partial(
+        build_csc, job, undirected=options.undirected, reverse_loops=options.reverse_loops
+    )
+    by_type = {}
+    for kind, (edges, edge_times, _) in parts.items():
+        source, target = end_types(kind)
+        name = operation if kind is None else f"{operation} of {' '.join(kind)}"
+        csc = undoable(build(name, placement, edges, counts[target], num_sources=counts[source]))
+        table = node_times.get(source) if edge_times is None else table_of_times(edge_times)
+        if table is not None:
+            spent = [t for name, t in csc.tables().items() if name in EDGE_TABLES]
+            csc = undoable(with_times(operation, csc, table, edge_times is None))
+            for unsorted in spent + [table] * (edge_times is not None):
+                unsorted.close()
+        by_type[kind] = csc
+    nodes = (NodeSet(kind, count, node_times.get(kind)) for kind, count in counts.items())
+    return Topology.of(nodes, by_type)
 
 
 def _own_edges(
@@ -116,11 +121,8 @@ def _own_edges(
             note = f"{count} edges whose ids sum to {[_sum(columns[n]) for n in ('src', 'dst')]}"
         if kind not in given.edge_time:
             return edges, None, note
-        return (
-            edges,
-            check_times("edge_time", given.edge_time[kind], count, "edges")[first:end],
-            note,
-        )
+        times = check_times("edge_time", given.edge_time[kind], count, "edges")
+        return edges, times[first:end], note
 
 
 def _least_counts(
@@ -132,19 +134,15 @@ def _least_counts(
     counts = {kind: len(times.get(kind, ())) for kind in given.node_types()}
     for kind, (edges, _, _) in parts.items():
         for end, ids in zip(end_types(kind), edges[:2], strict=True):
-            if end not in given.num_nodes and len(ids):
-                counts[end] = max(counts[end], int(ids.max()) + 1)
-                if counts[end] >= MAX_ROWS:
-                    raise InvalidValueError(
-                        f"the id {counts[end] - 1} is not below 2^48 - 1; {SPARSE_IDS}"
-                    )
+            if end not in given.num_nodes:
+                counts[end] = max(counts[end], nodes_needed(ids))
     for kind, count in given.num_nodes.items():
         counts[kind] = whole_number("num_nodes", count, 0, MAX_ROWS - 1)
     return list(counts.values())
 
 
 def _naming(kind: Any) -> Any:
-    return ExitStack() if kind is None else Explaining(repr(kind))
+    return nullcontext() if kind is None else Explaining(repr(kind))
 
 
 def _sum(ids: torch.Tensor) -> int:

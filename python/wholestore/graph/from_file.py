@@ -82,8 +82,8 @@ class ReadEdges:
             for column in self.columns:
                 column.release(edges)
 
-        arguments = self.placement, self.own, self.num_nodes, undirected
-        csc = build_csc(self.job, OPERATION, *arguments, spent=release)
+        arguments = self.placement, self.own, self.num_nodes
+        csc = build_csc(self.job, OPERATION, *arguments, undirected=undirected, spent=release)
         return Topology.plain(csc, original_ids=self.original_ids)
 
 
@@ -95,11 +95,7 @@ def read_edges(job: Job, placement: Placement, path: PathLike, options: EdgeOpti
         size = sum(part.stat().st_size for part in find_files(path))
         vote.signature = f"a file of {size} bytes, {options}"
 
-    sources, targets, weights = (
-        GrowingColumn(np.int32),
-        GrowingColumn(np.int32),
-        GrowingColumn(np.float32),
-    )
+    sources, targets, weights = map(GrowingColumn, (np.int32, np.int32, np.float32))
     renumbering, count, least_nodes = Renumbering(), 0, 0
     with job.vote(OPERATION) as vote:
         for block in file.read(job.rank, job.size):

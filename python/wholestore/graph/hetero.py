@@ -63,10 +63,8 @@ class HeteroGraph(GraphFront):
             InvalidValueError: A dict names an unknown type, an array has the wrong length, or a
                 type has `edge_time` and its reverse has none.
         """
-        operation, options = (
-            "HeteroGraph.from_edges",
-            BuildOptions(True, memory_type, memory_location),
-        )
+        operation = "HeteroGraph.from_edges"
+        options = BuildOptions(True, memory_type, memory_location)
         read = functools.partial(_read, edges, num_nodes, weight, edge_time, node_time)
         return cls(assemble(job_of(comm, operation), operation, read, options))
 

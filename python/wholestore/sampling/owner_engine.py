@@ -118,10 +118,8 @@ class OwnerEngine(Engine):
         names = "offsets", "sources", "edge_ids"
         offsets, edge_sources, edge_ids = (csc.stored(name).shards.own for name in names)
         distinct, sets = torch.cat([members[:, 0], centres[:, 0]]).unique(return_inverse=True)
-        (first_node, end_node), (first_edge, end_edge) = (
-            csc.offsets.row_range,
-            csc.sources.row_range,
-        )
+        first_node, end_node = csc.offsets.row_range
+        first_edge, end_edge = csc.sources.row_range
         rows, last = centres[:, 1] - first_node, max(end_node - first_node - 1, 0)
         ranges = offsets.take(torch.stack([rows, (rows + 1).clamp_(max=last)], 1))
         ranges[:, 1].masked_fill_(rows == last, end_edge)  # that offset is the next rank's

@@ -29,13 +29,13 @@ class CastError(InvalidTypeError, RuntimeError):
     """A cast between a float and an integer."""
 
 
-class LeftOutError(WholeStoreError, NotImplementedError):
+class NotOfferedError(WholeStoreError, NotImplementedError):
     """A name of WholeGraph's that wholestore does not offer."""
 
 
 def left_out(name: str, advice: str) -> Callable[..., NoReturn]:
     def refuse(*arguments: object, **options: object) -> NoReturn:
-        raise LeftOutError(f"wholestore leaves out WholeGraph's {name}; {advice}")
+        raise NotOfferedError(f"wholestore leaves out WholeGraph's {name}; {advice}")
 
     refuse.__doc__ = f"""Left out: {advice}.
 

@@ -48,11 +48,8 @@ def weighted_sample_without_replacement(
     need_edge_output: bool = False,
 ) -> tuple[torch.Tensor, ...]:
     """Edges of weight 0 are picked last. A count of 0 or less takes every edge."""
-    starts, columns, weights = (
-        wm_csr_row_ptr_tensor,
-        wm_csr_col_ptr_tensor,
-        wm_csr_weight_ptr_tensor,
-    )
+    starts, columns = wm_csr_row_ptr_tensor, wm_csr_col_ptr_tensor
+    weights = wm_csr_weight_ptr_tensor
     runtime = window_of(starts).stored.runtime
     with _before_reading(starts, columns, weights):
         check_csr(starts, columns)

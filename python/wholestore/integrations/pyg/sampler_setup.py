@@ -133,12 +133,10 @@ def _topology(
 def _with_empty_type(operation: str, topology: Topology, name: EdgeType) -> Topology:
     with Explaining(operation):
         source, target = map(topology.node_type, name[::2])
-    offsets, none = (
-        topology.edges[0].csc.stored("offsets"),
-        torch.empty(0, dtype=torch.int64, device=CPU),
-    )
-    sizes = topology.nodes[target].size, False, topology.nodes[source].size
-    csc = build_csc(topology.job, operation, offsets.placement, EdgeList(none, none), *sizes)
+    placement, nodes = topology.edges[0].csc.stored("offsets").placement, topology.nodes
+    none = torch.empty(0, dtype=torch.int64, device=CPU)
+    arguments = topology.job, operation, placement, EdgeList(none, none), nodes[target].size
+    csc = build_csc(*arguments, num_sources=nodes[source].size)
     return topology._replace(edges=(*topology.edges, EdgeSet(name, source, target, csc)))
 
 
@@ -155,7 +153,7 @@ def _padded(operation: str, graph: Graph, sources: int, targets: int) -> Csc:
     weights = None if csc.weights is None else read_local(csc.weights).cpu()
     src, dst, ids = graph.local_edges()
     placement, edges = csc.stored("offsets").placement, EdgeList(src, dst, weights, ids)
-    return build_csc(csc.job, operation, placement, edges, targets, False, sources)
+    return build_csc(csc.job, operation, placement, edges, targets, num_sources=sources)
 
 
 def _weighted(
@@ -191,10 +189,8 @@ def _timed(
             )
     edges = []
     for edge_set, own in zip(topology.edges, of_edges, strict=True):
-        table, csc = (
-            of_nodes[edge_set.source] if on_nodes else own,
-            edge_set.csc._replace(times=None),
-        )
+        table = of_nodes[edge_set.source] if on_nodes else own
+        csc = edge_set.csc._replace(times=None)
         csc = csc if table is None else with_times(operation, csc, table, on_nodes)
         edges.append(edge_set._replace(csc=csc))
     nodes = (s._replace(times=t) for s, t in zip(topology.nodes, of_nodes, strict=True))

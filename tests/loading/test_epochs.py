@@ -1,4 +1,4 @@
-"""Loaders across world sizes, and at scale."""
+"""The order of an epoch, its split among ranks, and resuming it."""
 
 import itertools
 import json
