@@ -1,15 +1,19 @@
-"""Replacing files safely, also on the file systems of clusters."""
+"""Replacing and checking files safely, also on the file systems of clusters."""
 
 import errno
 import os
 import secrets
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 _ACL = "system.posix_acl_access"
 _WRITE_FAILED = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOENT, errno.ESTALE)
+_READ_BYTES = 4 * 2**20
 
 
 @contextmanager
@@ -81,3 +85,13 @@ def exists_now(path: Path) -> bool:
             with suppress(OSError):
                 os.scandir(parent).close()
     return path.exists()
+
+
+def crc32_of(path: Path, start: int, size: int) -> int:
+    """Of so many bytes, or of fewer if the file ends."""
+    checksum, buffer = 0, np.empty(min(size, _READ_BYTES), np.uint8).data
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while count := file.readinto(buffer[:size]):
+            checksum, size = zlib.crc32(buffer[:count], checksum), size - count
+    return checksum

@@ -19,8 +19,7 @@ from support.values import assert_same, everything, random_rows
 from wholestore.comm.communicator import job_of
 from wholestore.device.limits import Allowance
 from wholestore.launching.launch import _run_and_stay
-from wholestore.persist.stored import data_files, parts
-from wholestore.persist.writing import own_rows as shards
+from wholestore.persist.writing import own_rows, part_writer
 
 FULL = random_rows(40, 3)
 
@@ -28,8 +27,8 @@ FULL = random_rows(40, 3)
 @contextlib.contextmanager
 def held_up():
     """No file is written until the block ends."""
-    go, real = threading.Event(), parts.write_data_file
-    with mock.patch.object(parts, "write_data_file", lambda *a: (go.wait(50), real(*a))[1]):
+    go, real = threading.Event(), part_writer.write_data_file
+    with mock.patch.object(part_writer, "write_data_file", lambda *a: (go.wait(50), real(*a))[1]):
         try:
             yield
         finally:
@@ -39,7 +38,7 @@ def held_up():
 @contextlib.contextmanager
 def full_disk_on_the_last_rank(comm):
     error = OSError(errno.ENOSPC, "No space left on device")
-    with mock.patch.object(data_files, "make_durable") as sync:
+    with mock.patch.object(part_writer, "make_durable") as sync:
         sync.side_effect = error if comm.rank == comm.size - 1 else None
         yield
 
@@ -222,7 +221,7 @@ def test_a_failed_save_lets_go_of_its_copy(comm, tmp_path):
         copies.append(StorageWeakRef(copy.untyped_storage()))
         return copy
 
-    with mock.patch.object(shards, "host_empty", empty), full_disk_on_the_last_rank(comm):
+    with mock.patch.object(own_rows, "host_empty", empty), full_disk_on_the_last_rank(comm):
         saving = ws.save(tmp_path, {"table": ws.from_tensor(comm, FULL)}, wait=False)
         with pytest.raises(ws.FileError):
             saving.wait()

@@ -15,7 +15,7 @@ import wholestore as ws
 from support.chains import save_uncompacted
 from support.forked import ForkedRanks
 from support.values import assert_same, everything, random_rows
-from wholestore.persist.stored import parts
+from wholestore.persist.writing import part_writer
 
 OLD, NEW = 2, 3
 KINDS = {
@@ -24,7 +24,7 @@ KINDS = {
     "incremental": {"incremental": True},
     "compacting in the background": {"incremental": True, "wait": False},
 }
-WRITES = [(parts, "write_data_file"), (os, "fsync"), (os, "replace"), (Path, "touch")]
+WRITES = [(part_writer, "write_data_file"), (os, "fsync"), (os, "replace"), (Path, "touch")]
 REMOVALS = [(Path, "unlink"), (Path, "rmdir")]
 
 

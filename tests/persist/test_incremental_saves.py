@@ -18,10 +18,10 @@ from support.values import assert_same, everything, random_bits, random_ids, ran
 from wholestore.apps.cli.main import main
 from wholestore.bindings.row_hashes import hash_rows, hash_rows_on_gpu
 from wholestore.comm.communicator import job_of
-from wholestore.persist.stored import parts
+from wholestore.persist.stored.data_files import DataFiles
 from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.writing import incremental as increments
-from wholestore.persist.writing import own_rows as shards
+from wholestore.persist.stored.parts import ArrayInParts
+from wholestore.persist.writing import incremental, own_rows, part_writer
 
 
 def manifest_of(path):
@@ -81,8 +81,8 @@ def test_a_background_save_copies_only_the_changed_rows(comm, tmp_path, compacts
     comm.barrier()
     expected = everything(table)
     with (
-        mock.patch.object(shards, "host_empty", wraps=shards.host_empty) as copies,
-        mock.patch.object(increments, "worth_reusing", return_value=[] if compacts else ["table"]),
+        mock.patch.object(own_rows, "host_empty", wraps=own_rows.host_empty) as copies,
+        mock.patch.object(incremental, "worth_reusing", return_value=[] if compacts else ["table"]),
     ):
         saving = ws.save(tmp_path, {"table": table}, wait=False, incremental=True)
         table.local().zero_()
@@ -97,8 +97,8 @@ def test_a_background_save_copies_only_the_changed_rows(comm, tmp_path, compacts
 def test_decayed_rows_are_not_carried_into_a_compacted_save(comm, tmp_path):
     table = ws.from_tensor(comm, random_rows(2000, 32))
     with (
-        mock.patch.object(increments, "_stamp", return_value=(0, 0)),
-        mock.patch.object(increments, "worth_reusing", return_value=[]),
+        mock.patch.object(incremental, "_stamp", return_value=(0, 0)),
+        mock.patch.object(incremental, "worth_reusing", return_value=[]),
     ):
         ws.save(tmp_path, {"table": table}, incremental=True)
         with next(iter(files_in(tmp_path))).open("r+b") as file:
@@ -143,8 +143,8 @@ def test_writes_through_a_view_are_found_without_reading_the_files(comm, tmp_pat
     assert saves_in(tmp_path) == 1
     view[[3, 77], 5] = -0.0
     with (
-        mock.patch.object(increments, "read_stored", side_effect=AssertionError),
-        mock.patch.object(Manifest, "verify", side_effect=AssertionError),
+        mock.patch.object(ArrayInParts, "read_stored", side_effect=AssertionError),
+        mock.patch.object(DataFiles, "verify", side_effect=AssertionError),
     ):
         for _ in range(2):
             save_uncompacted(tmp_path, {"table": table})
@@ -161,7 +161,7 @@ def test_drawn_histories_load_as_plain_tensors_have_them(comm, tmp_path, dtype):
     draw, pair, shape = random.Random(str(dtype)), comm.split(comm.rank // 2), (2, 9)
     shards, longest = [random_bits((100, *shape), dtype, rank) for rank in range(3)], 0
     dense = random_rows(30, 50).T
-    with mock.patch.object(parts, "FILE_BYTES", 2000):
+    with mock.patch.object(part_writer, "FILE_BYTES", 2000):
         for step in range(1, 13):
             action, rank = draw.choice(["write", "write", "resize", "divide", "other"]), step % 3
             fresh = random_bits((120, *shape), dtype, seed=10 + step)
@@ -263,6 +263,6 @@ def test_a_reader_keeps_every_file_of_its_chain_and_other_programs_read_it(comm,
         save_uncompacted(path, {"table": table, "bias": torch.zeros(9)})
         ws.save(path, {})
         for file in held.files:
-            held.verify(file)
+            held.data.verify(file)
     ws.save(path, {})
     assert not files_in(path)

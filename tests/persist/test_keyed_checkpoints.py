@@ -70,7 +70,7 @@ def test_a_full_table_loses_no_key_on_other_ranks(comm, tmp_path):
         ws.save(tmp_path, {"t": ws.EmbeddingBag(table, padding_idx=-9)}, comm=part)
     comm.barrier()
     with pytest.MonkeyPatch.context() as patch:
-        for module in "stored.keyed", "reading.saved_rows":
+        for module in "stored.keys", "stored.array":
             patch.setattr(f"wholestore.persist.{module}.rows_per_chunk", lambda _: 700)
         bag = ws.open(comm, tmp_path)["t"]
     assert (type(bag), bag.padding_idx, bag.weight.capacity) == (ws.EmbeddingBag, -9, 3000)

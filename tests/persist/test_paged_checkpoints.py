@@ -168,27 +168,6 @@ def test_a_damaged_file_is_named_before_any_row_changes(comm, tmp_path, pattern)
 
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
-def test_an_original_that_is_overwritten_in_place_is_noticed(comm, tmp_path):
-    np.save(base := tmp_path / "base.npy", (rows := random_rows(20_000, 16)).numpy())
-    os.utime(base, ns=(0, 10**18 + 5))
-    disk, saved = small_disk(tmp_path / "disk"), tmp_path / "saved"
-    ws.save(saved, {"t": ws.from_files(comm, base, memory_location=disk)})
-    shutil.copytree(saved, tmp_path / "copy", copy_function=shutil.copyfile)
-    np.load(base, mmap_mode="r+")[500] = 0  # between the sampled blocks
-    os.utime(base)  # since a mapping may set the time late
-    for place in "cpu", "disk", disk:
-        with pytest.raises(ws.InvalidValueError, match=r"overwritten.* @1000000000\.000000005 "):
-            ws.open(comm, saved, memory_location=place)
-    assert_same(ws.open(comm, tmp_path / "copy")["t"].local(), rows)
-    (link,) = saved.glob("*/shared-*")
-    link.unlink()
-    np.save(old := tmp_path / "old.npy", rows.numpy())
-    shutil.copyfile(old, link)
-    assert_same(ws.open(comm, saved)["t"].local(), rows)
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.backends("cpu")
 def test_a_warm_start_takes_other_sizes_and_dtypes(comm, tmp_path):
     twins = Twins(comm, small_disk(tmp_path / "a"))
     twins.train(range(5))

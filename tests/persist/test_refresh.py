@@ -1,11 +1,9 @@
-"""Loads that read only what has changed, and `ws.changes`."""
+"""Loads that read only what has changed."""
 
-import contextlib
 import itertools
 import json
 import multiprocessing
 import os
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -14,66 +12,21 @@ import pytest
 import torch
 
 import wholestore as ws
-from support.chains import save_uncompacted
-from support.ranks import gathered, on_gpu
-from support.values import assert_same, awkward_keys, random_ids, random_rows
-from wholestore.persist.reading import filling
-
-ROWS, WIDTH = 600, 16
-KEYS = awkward_keys(2 * ROWS)
-
-
-def location(comm):
-    return "cuda" if on_gpu(comm) else "cpu"
-
-
-def new_table(comm, keyed, width=WIDTH, **options):
-    if not keyed:
-        return ws.from_tensor(comm, random_rows(ROWS, width), memory_location=location(comm))
-    table = ws.create_keyed_tensor(comm, location(comm), torch.float32, width, **options)
-    table.scatter(random_rows(ROWS, width), KEYS[:ROWS])
-    return table
-
-
-def ids_of(table):
-    return KEYS if isinstance(table, ws.KeyedTensor) else torch.arange(ROWS)
-
-
-def contents(table):
-    """With a column that says whether there is a row."""
-    ids = ids_of(table)
-    held = table.contains(ids) if ids is KEYS else torch.ones(ROWS, device=table.device)
-    return torch.cat([held[:, None], table.gather(ids).float().view(len(ids), -1)], 1).cpu()
-
-
-def change(comm, table, seed, count=12):
-    """Writes, adds and removes some rows."""
-    ids = ids_of(table)
-    comm.barrier()
-    written = ids[random_ids(len(ids), count, seed)].unique()
-    table.scatter(random_rows(len(written), *table.shape[1:], seed=seed + 1), written)
-    if ids is KEYS:
-        table.remove(ids[random_ids(len(ids), count * (seed % 3), seed + 100)])
-    comm.barrier()
-
-
-@contextlib.contextmanager
-def counting_full_loads():
-    with mock.patch.object(filling, "_fill", wraps=filling._fill) as fill:
-        yield fill
-
-
-def refresh(path, objects, **options):
-    with counting_full_loads() as fill:
-        values = ws.load(path, objects, **options)
-    assert not fill.called
-    return values
-
-
-def loads_in_full(path, objects, **options):
-    with counting_full_loads() as fill:
-        ws.load(path, objects, **options)
-    return fill.called
+from support.chains import (
+    KEYS,
+    ROWS,
+    WIDTH,
+    change,
+    contents,
+    ids_of,
+    loads_in_full,
+    location,
+    new_table,
+    refresh,
+    save_uncompacted,
+)
+from support.ranks import gathered
+from support.values import assert_same, random_ids, random_rows
 
 
 def bytes_read():
@@ -287,22 +240,6 @@ def test_a_frozen_copy_takes_a_larger_capacity_from_its_own_folder(comm, tmp_pat
     assert len(bounded) == bounded.capacity == stranger.capacity == ROWS
 
 
-@pytest.mark.backends("cpu")
-@pytest.mark.parametrize("keyed", [True, False])
-def test_changes_until_a_table_take_any_of_its_names_and_no_other(comm, tmp_path, keyed):
-    things = {"cart": (table := new_table(comm, keyed)), "item": table}
-    save_uncompacted(tmp_path, things := things | {"user": new_table(comm, keyed)})
-    served = ws.open(comm, tmp_path)
-    mark = ws.changes(tmp_path, "item", until=served["item"]).mark
-    table[ids_of(table)[5:6]] = 1.0
-    save_uncompacted(tmp_path, things)
-    refresh(tmp_path, served)
-    changes = ws.changes(tmp_path, "item", since=mark, until=served["item"])
-    assert changes.written.tolist() == ids_of(table)[5:6].tolist()
-    with pytest.raises(ValueError, match="was loaded from user, not item"):
-        ws.changes(tmp_path, "item", since=mark, until=served["user"])
-
-
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
 def test_a_refresh_reads_little_more_than_the_changed_rows(comm, tmp_path):
@@ -420,42 +357,6 @@ def test_a_refresh_outlives_the_chain_that_it_reads(comm, tmp_path):
     assert ws.changes(tmp_path, "t", since=mark, until=copy).written is None
     assert loads_in_full(tmp_path, {"t": copy})
     assert_same(contents(copy), contents(new_table(comm, True)))
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.backends("cpu")
-def test_changes_end_where_a_table_does_and_outlast_one_compaction(comm, tmp_path):
-    model = torch.nn.ModuleDict({"users": ws.Embedding(table := new_table(comm, False))})
-    path = tmp_path / "run"
-    ws.save(path, {"model": model, "step": 0})
-    copy, first = ws.open(comm, path)["model.users.weight"], ws.changes(path, "model").mark
-    assert ws.changes(path, "model", since=first).written.tolist() == []
-    for row in 3, 4:
-        table[[row]] = 1.0
-        save_uncompacted(path, {"model": model, "step": 0})
-        if row == 3:
-            shutil.copytree(path, tmp_path / "moved")
-            follower = torch.nn.ModuleDict({"users": ws.Embedding(copy)})
-            refresh(path, {"model": follower})
-    early = ws.changes(path, "model.users", since=first, until=copy)
-    assert (early.written.tolist(), early.mark) == (
-        [3],
-        ws.changes(tmp_path / "moved", "model").mark,
-    )
-    late = ws.changes(path, "model.users.weight", since=early.mark)
-    assert (late.written.tolist(), late.removed.tolist()) == ([4], [])
-    table[torch.arange(0, ROWS, 2)] = 2.0
-    ws.save(path, {"model": model, "step": 0}, incremental=True)
-    assert ws.changes(path, "model", since=late.mark).written.tolist() == [*range(0, ROWS, 2)]
-    assert ws.changes(path, "model", since=early.mark).written is None
-    with pytest.raises(
-        ValueError, match=r"'step' is not the name of one table.*model.users.weight"
-    ):
-        ws.changes(path, "step")
-    with pytest.raises(TypeError, match="earlier mark, not a Changes"):
-        ws.changes(path, "model", since=late)
-    with pytest.raises(ValueError, match="was not loaded from"):
-        ws.changes(path, "model", until=new_table(comm, False))
 
 
 def report_rows(table, orders, results):

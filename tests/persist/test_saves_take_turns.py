@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import wholestore as ws
-from wholestore.persist.reading.reader import Reading
-from wholestore.persist.stored import parts
+from wholestore.persist.reading.reader import CheckpointReader
+from wholestore.persist.writing import part_writer
 from wholestore.table.ids.admission import Admission
 
 pytestmark = [pytest.mark.backends("cpu"), pytest.mark.ranks(1)]
@@ -42,7 +42,7 @@ def test_a_thread_that_writes_waits_its_turn(comm, tmp_path, call):
         writer.join(0.1)
         assert writer.is_alive()
 
-    middle = (parts, "write_data_file") if call == "save" else (Reading, "verify")
+    middle = (part_writer, "write_data_file") if call == "save" else (CheckpointReader, "verify")
     with before(*middle, write_meanwhile):
         getattr(ws, call)(*((comm, tmp_path) if call == "open" else (tmp_path, things)))
     writer.join()
@@ -67,7 +67,7 @@ def test_a_signal_handler_in_the_middle_of_a_call_is_refused(comm, tmp_path, int
                 call()
             refused.append(call)
 
-    middle = (Admission, "apply") if interrupted == "write" else (parts, "write_data_file")
+    middle = (Admission, "apply") if interrupted == "write" else (part_writer, "write_data_file")
     earlier = signal.signal(signal.SIGTERM, handler)
     try:
         with before(*middle, lambda: signal.raise_signal(signal.SIGTERM)):
@@ -97,7 +97,7 @@ def test_a_worker_waits_for_a_save(comm, tmp_path, operation):
     worker = fork.Process(target=write)
     if comm.rank == 1:
         worker.start()
-    with before(parts.PartWriter, "add", give_it_time):
+    with before(part_writer.PartWriter, "add", give_it_time):
         ws.save(tmp_path, {"table": table})
     if comm.rank == 1:
         worker.join()

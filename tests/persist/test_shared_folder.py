@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import wholestore as ws
-from wholestore.persist.reading import reader as reading
+from wholestore.persist.reading import reader
 from wholestore.persist.stored import locks
 
 pytestmark = pytest.mark.backends("cpu")
@@ -47,7 +47,7 @@ def test_two_jobs_save_and_load_at_once(comm, tmp_path):
 
 
 def test_a_reader_keeps_the_checkpoint_that_it_began_to_load(comm, tmp_path):
-    alone, verify = comm.split(comm.rank), reading.Reading.verify
+    alone, verify = comm.split(comm.rank), reader.CheckpointReader.verify
     save(comm, tmp_path, 1)
 
     def verify_after_two_saves(*arguments):
@@ -55,7 +55,7 @@ def test_a_reader_keeps_the_checkpoint_that_it_began_to_load(comm, tmp_path):
             save(alone, tmp_path, value)
         verify(*arguments)
 
-    with mock.patch.object(reading.Reading, "verify", verify_after_two_saves):
+    with mock.patch.object(reader.CheckpointReader, "verify", verify_after_two_saves):
         assert load(comm, tmp_path) == 1
     assert load(comm, tmp_path) == 3
     save(comm, tmp_path, 4)

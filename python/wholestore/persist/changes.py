@@ -1,7 +1,6 @@
 """Telling what a chain of incremental saves has changed in a table, as for an index of its rows."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +8,8 @@ import torch
 from wholestore.comm.saver import raise_failed_save
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
-from wholestore.persist.stored.checked import CheckedFiles
-from wholestore.persist.stored.history import Step, mark_of, marks_of
+from wholestore.persist.stored.array import HistoryStep, SavedArray
+from wholestore.persist.stored.data_files import DataFiles
 from wholestore.persist.stored.manifest import Manifest
 from wholestore.persist.stored.values import arrays_in
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
@@ -67,15 +66,14 @@ def changes(
             raise InvalidTypeError(f"since takes an earlier mark, not a {type(since).__name__}")
         raise_failed_save(folder := as_path(path))
         with Manifest.read(folder) as manifest:
-            arrays, array = manifest.arrays, _table_named(manifest, name)
-            if until is None:
-                mark = mark_of(arrays, array)
-            else:
+            array = manifest.array(_table_named(manifest, name))
+            mark = array.mark
+            if until is not None:
                 array, mark = _held_by(table_of(until, "until"), manifest, array)
-            steps = [] if since == mark else _between(arrays, array, since, mark)
+            steps = [] if since == mark else _between(array, since, mark)
             if steps is None:
                 return Changes(None, None, mark)
-            return Changes(*_sum_of(CheckedFiles(manifest), steps), mark)
+            return Changes(*_sum_of(manifest.data, steps), mark)
 
 
 def _table_named(manifest: Manifest, name: str) -> str:
@@ -93,34 +91,33 @@ def _table_named(manifest: Manifest, name: str) -> str:
     return found[0]
 
 
-def _held_by(table: Table, manifest: Manifest, array: str) -> tuple[str, str]:
+def _held_by(table: Table, manifest: Manifest, array: SavedArray) -> tuple[SavedArray, str]:
     """The array that it was loaded from, which may be another name of that one, and its mark."""
-    arrays = manifest.arrays
     if (mark := table.origins.last_mark(manifest.folder)) is None:
         raise InvalidValueError(f"the table given as until was not loaded from {manifest.folder}")
-    held = next((each for each in (array, *arrays) if mark in marks_of(arrays, each)), array)
-    if arrays[held].get("same_as", held) != arrays[array].get("same_as", array):
+    candidates = map(manifest.array, (array.name, *manifest.arrays))
+    held = next((each for each in candidates if mark in each.marks), array)
+    if held.first_name != array.first_name:
         raise InvalidValueError(f"the table given as until was loaded from {held}, not {array}")
     return held, mark
 
 
-def _between(arrays: Any, array: str, since: str | None, until: str) -> list[Step] | None:
-    places = {mark: place for place, mark in enumerate(marks_of(arrays, array))}
+def _between(array: SavedArray, since: str | None, until: str) -> list[HistoryStep] | None:
+    places = {mark: place for place, mark in enumerate(array.marks)}
     if since not in places or places.get(until, -1) < places[since]:
         return None
-    steps: list[Step] = arrays[array]["history"][places[since] : places[until]]
-    return steps
+    return array.history[places[since] : places[until]]
 
 
-def _sum_of(files: CheckedFiles, steps: list[Step]) -> tuple[torch.Tensor, torch.Tensor]:
+def _sum_of(files: DataFiles, steps: list[HistoryStep]) -> tuple[torch.Tensor, torch.Tensor]:
     """The ids whose last event was a write, and the others."""
     ids, is_written = [np.empty(0, np.int64)], [np.empty(0, np.bool)]
     for step in reversed(steps):
-        for kind in "written", "removed":
-            for piece in step[kind]:
+        for event in "written", "removed":
+            for piece in step[event]:
                 found = files.numbers(piece["ids"], piece["count"], range(piece["count"]))
                 ids.append(found.numpy() + piece.get("origin", 0))
-                is_written.append(np.full(len(found), kind == "written"))
+                is_written.append(np.full(len(found), event == "written"))
     distinct, latest = np.unique(np.concatenate(ids), return_index=True)
     written = np.concatenate(is_written)[latest]
     return torch.from_numpy(distinct[written]), torch.from_numpy(distinct[~written])

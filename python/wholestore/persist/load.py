@@ -14,35 +14,26 @@ from wholestore.formats.open import PathLike
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, choose_placement
 from wholestore.nn.optimizers.saved_state import loading_inside_vote
-from wholestore.persist.objects.arguments import check_objects, check_table
-from wholestore.persist.objects.by_rank import (
-    LeftOutError,
-    copies,
-    explaining_gaps,
-    left_out,
-    rank_zeros,
-)
+from wholestore.persist.objects.arguments import check_table, named_objects
 from wholestore.persist.objects.kinds import VALUE, kind_of, saved_kind, tables_in
-from wholestore.persist.reading.filling import Filling
+from wholestore.persist.reading.by_rank import LeftOutError, explaining_gaps, left_out, rank_zeros
+from wholestore.persist.reading.filling import Filling, holds_saved_rows
 from wholestore.persist.reading.matching import Misfits, has_own_state, is_plain, match_arrays
-from wholestore.persist.reading.reader import Reading, reading
+from wholestore.persist.reading.reader import CheckpointReader, reading
 from wholestore.persist.reading.refresh import (
+    Targets,
     note_origin,
     raise_frozen_capacities,
     read_deltas,
     standing_of,
 )
-from wholestore.persist.reading.saved_rows import holds_saved_rows
-from wholestore.persist.stored.keyed import keys_on_disk, saved_rules
-from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.array import SavedArray
+from wholestore.persist.stored.manifest import copies
 from wholestore.persist.stored.migration import with_ids_in_graph
-from wholestore.persist.stored.parts import extents_of, log_of
 from wholestore.persist.stored.values import arrays_in, decode
-from wholestore.table.front.keyed_tensor import build_keyed, front_of
+from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.on_disk import build_on_disk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
-from wholestore.table.shards.file_rows import FileRows, RowsOnDisk
-from wholestore.table.table import Table
 from wholestore.tracing import traced
 
 _log = logging.getLogger("wholestore")
@@ -92,14 +83,14 @@ def load(
     job = live_job("load") if comm is None else job_of(comm, "load")
     with job.section("load"), reading(job, "load", path) as checkpoint:
         with job.vote("load") as vote:
-            given = check_objects({} if objects is None else objects)
+            given = named_objects({} if objects is None else objects)
             vote.signature = f"{list(given)}, strict={bool(strict)}, by_rank={bool(by_rank)}"
         if not by_rank:
             checkpoint.manifest.objects = rank_zeros(checkpoint.manifest.objects)
         return _load(checkpoint, given, Misfits(bool(strict)))
 
 
-def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[str, Any]:
+def _load(checkpoint: CheckpointReader, given: dict[str, Any], misfits: Misfits) -> dict[str, Any]:
     job, saved = checkpoint.job, checkpoint.manifest.objects
     entries = {name: checkpoint.entry(name) for name in saved}
     kinds = {name: kind_of(thing) for name, thing in given.items()}
@@ -119,33 +110,15 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
         vote.signature = f"{list(given)}, tables {list(tables)}"
         job.runtime.before_write()
         job.runtime.synchronize()
+    # The same on every rank, since they share the reading.
+    returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
+    by_array = {checkpoint.manifest.array(array): table for array, table in tables.items()}
+    filling, holding = _prepare_tables(checkpoint, by_array, list(given), returned, misfits)
     plain = [
         name
         for name, entry in entries.items()
         if name not in gaps and (is_plain(entry) or (entry["kind"] == VALUE.name and name in given))
     ]
-    # The same on every rank, since they share the reading.
-    returned = [n for n in saved if n not in gaps and any(map(is_plain, copies(saved[n])))]
-    manifest = checkpoint.manifest
-    if misfits.strict:
-        raise_frozen_capacities(manifest, tables)
-    standing = standing_of(job, manifest, tables)
-    fixed = {array: tables[array] for array in standing.fixed}
-    filled = _each_once(manifest, {a: table for a, table in tables.items() if a not in fixed})
-    deltas = read_deltas(manifest, filled, standing.steps)
-    refreshed = {filled[array] for array in deltas}
-    checkpoint.verify([*given, *returned], [a for a, table in tables.items() if table in refreshed])
-    if waiting := [
-        a for array in deltas if not filled[array].frozen for a in manifest.waiting(array)
-    ]:
-        checkpoint.verify_arrays(waiting, in_part=True)
-    for array, rows in checkpoint.partitions(given).items():
-        if tables[array].partition != rows:
-            raise InvalidValueError(
-                f"load: {array} is of another graph than the one to fill; create it with ws.open"
-            )
-    matching = _require_saved_rows(checkpoint, fixed, misfits) if fixed else {}
-    filling = Filling(job, "load", manifest, filled, deltas, misfits.strict)
 
     def fetch(tag: str, array: str) -> Any:
         own = targets.get(array)
@@ -166,20 +139,51 @@ def _load(checkpoint: Reading, given: dict[str, Any], misfits: Misfits) -> dict[
                 _load_part(given[name], decode(entries[name]["value"], fetch_if_wanted))
         values = {name: decode(entries[name]["value"], fetch) for name in plain}
     filling.run()
-    for array, table in (matching | filled).items():
-        note_origin(manifest, array, table)
+    for array, table in holding.items():
+        note_origin(array, table)
     job.raise_deferred()
     for misfit in misfits if job.rank == 0 else ():
         _log.warning("load: %s", misfit)
     return explaining_gaps(values, gaps)
 
 
-def _each_once(manifest: Manifest, tables: dict[str, Table]) -> dict[str, Table]:
+def _prepare_tables(
+    checkpoint: CheckpointReader,
+    tables: Targets,
+    given: list[str],
+    returned: list[str],
+    misfits: Misfits,
+) -> tuple[Filling, Targets]:
+    """Collective. Checks all that the load will read of those objects, and changes no row.
+
+    Returns what fills the tables, and the tables that will then hold their saved rows.
+    """
+    job = checkpoint.job
+    if misfits.strict:
+        raise_frozen_capacities(tables)
+    standing = standing_of(job, tables)
+    fixed = {array: tables[array] for array in standing.fixed}
+    filled = _each_once({array: table for array, table in tables.items() if array not in fixed})
+    deltas = read_deltas(filled, standing.steps)
+    refreshed = {filled[array] for array in deltas}
+    checkpoint.verify([*given, *returned], [a.name for a in tables if tables[a] in refreshed])
+    if waiting := [name for a in deltas if not filled[a].frozen for name in a.ids.waiting_arrays]:
+        checkpoint.verify_arrays(waiting, in_part=True)
+    for name, rows in checkpoint.partitions(given).items():
+        if tables[checkpoint.manifest.array(name)].partition != rows:
+            raise InvalidValueError(
+                f"load: {name} is of another graph than the one to fill; create it with ws.open"
+            )
+    matching = _require_saved_rows(job, fixed, misfits) if fixed else {}
+    return Filling(job, "load", filled, deltas, misfits.strict), {**matching, **filled}
+
+
+def _each_once(tables: Targets) -> Targets:
     """Of the arrays for one table the last counts, under the first name that it was saved by."""
-    once = {}
+    by_name, once = {array.name: array for array in tables}, {}
     for table, array in {table: array for array, table in tables.items()}.items():
-        first = manifest.arrays[array].get("same_as")
-        once[first if tables.get(first) is table else array] = table
+        first = by_name.get(array.first_name, array)
+        once[first if tables[first] is table else array] = table
     return once
 
 
@@ -191,19 +195,17 @@ def _load_part(module: Any, state: dict[str, Any]) -> None:
     module.load_state_dict(state, strict=False)
 
 
-def _require_saved_rows(
-    checkpoint: Reading, tables: dict[str, Table], misfits: Misfits
-) -> dict[str, Table]:
+def _require_saved_rows(job: Job, tables: Targets, misfits: Misfits) -> Targets:
     """Collective. They cannot be filled, but the rest of a model around them can be resumed.
 
     Returns those that hold them.
     """
-    with checkpoint.job.vote("load") as vote:
-        same = [holds_saved_rows(checkpoint.manifest, *pair) for pair in tables.items()]
+    with job.vote("load") as vote:
+        same = [holds_saved_rows(*pair) for pair in tables.items()]
         differ = vote.greatest(*(not its for its in same))
     for array in itertools.compress(tables, differ.value):
         workers, advice = tables[array].workers, "create it with ws.open"
-        with checkpoint.job.vote("load") as vote:
+        with job.vote("load") as vote:
             has_workers = vote.greatest(workers is not None and workers.are_reading())
         if has_workers.value[0]:
             advice = f"end the worker processes that read it, or {advice}"
@@ -272,7 +274,7 @@ def open(
 
 
 def _open(
-    checkpoint: Reading, names: list[str], memory_type: str, location: str | Place
+    checkpoint: CheckpointReader, names: list[str], memory_type: str, location: str | Place
 ) -> dict[str, Any]:
     job, entries = checkpoint.job, {name: checkpoint.entry(name) for name in names}
     on_disk: set[str] = set()
@@ -286,27 +288,15 @@ def _open(
     checkpoint.verify(names, unread=on_disk)
     partitions = checkpoint.partitions(names)
 
-    def new_table(array: str) -> WholeTensor:
-        manifest = checkpoint.manifest
-        codec, keyed = manifest.codec(array), manifest.is_keyed(array)
-        partition = partitions.get(array) or Partition.even(checkpoint.shape(array)[0], job.size)
-        if array in on_disk:
-
-            def files() -> RowsOnDisk:
-                if "log" in manifest.arrays[array]:
-                    return log_of(manifest, array).open()
-                return FileRows(codec, *extents_of(manifest, array))
-
-            keys = partial(keys_on_disk, job, manifest, array) if keyed else None
-            return build_on_disk(job, "open", memory_type, partition, files, None, keys)
-        if keyed:
-            rules = saved_rules(manifest, array)
-            table = table_of(build_keyed(job, "open", memory_type, location, codec, *rules), array)
-        else:
-            its = placement if array in may_stay else of_graphs
-            table = Table.numbered(job, "open", its, partition, codec)
+    def new_table(array: SavedArray) -> WholeTensor:
+        partition = partitions.get(array.name) or Partition.even(array.count, job.size)
+        if array.name in on_disk:
+            ids = partial(array.ids.fixed, job, partition)
+            return build_on_disk(job, "open", memory_type, partition, array.open, None, ids)
+        its = placement if array.name in may_stay else of_graphs
+        table = array.ids.new_table(job, array.codec, partition, its, (memory_type, location))
         try:
-            Filling(job, "open", manifest, {array: table}, {}).run()
+            Filling(job, "open", {array: table}, {}).run()
         except BaseException:
             table.close()
             raise
@@ -314,13 +304,13 @@ def _open(
 
     nodes = [entry["value"] for entry in entries.values()]
     tables, made = dict[str, WholeTensor](), dict[object, WholeTensor]()
-    for array in (array for tag, array in arrays_in(nodes) if tag == "table"):
+    for name in (array for tag, array in arrays_in(nodes) if tag == "table"):
+        array = checkpoint.manifest.array(name)
         # What was one table under several names is one again.
-        first = checkpoint.manifest.arrays[array].get("same_as", array)
-        if (key := (first, array in on_disk, partitions.get(array))) not in made:
+        if (key := (array.first_name, name in on_disk, partitions.get(name))) not in made:
             made[key] = new_table(array)
-            note_origin(checkpoint.manifest, array, table_of(made[key], array))
-        tables[array] = made[key]
+            note_origin(array, table_of(made[key], name))
+        tables[name] = made[key]
 
     def fetch(tag: str, array: str) -> Any:
         return tables[array] if tag == "table" else checkpoint.dense(tag, array)

@@ -18,19 +18,16 @@ from wholestore.filesystem import exists_now, make_durable
 from wholestore.formats.open import PathLike, as_path
 from wholestore.formats.source import naming
 from wholestore.memory.budget import require_memory
-from wholestore.persist.objects.arguments import check_objects, check_table, entry_for
-from wholestore.persist.objects.by_rank import keep_each_ranks
-from wholestore.persist.objects.fsdp import joined, room_to_join
+from wholestore.persist.objects.arguments import check_table, entry_for, named_objects
 from wholestore.persist.stored import folder as data_folders
-from wholestore.persist.stored.history import mark_of
-from wholestore.persist.stored.keyed import add_keys
 from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.parts import PartWriter
 from wholestore.persist.stored.values import Array
-from wholestore.persist.writing.array_diff import Difference
-from wholestore.persist.writing.disk_tables import LinkedTables
+from wholestore.persist.writing.array_diff import ArrayDiff
+from wholestore.persist.writing.by_rank import keep_each_ranks
+from wholestore.persist.writing.disk_tables import Linked, LinkedTables
 from wholestore.persist.writing.incremental import Increment
-from wholestore.persist.writing.own_rows import Shard
+from wholestore.persist.writing.own_rows import OwnRows, add_keys, joined, room_to_join
+from wholestore.persist.writing.part_writer import PartWriter
 from wholestore.table.front.dtensors import is_dtensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.origins import Origin
@@ -115,33 +112,33 @@ def _save(
         any_failed = vote.greatest(len(failed))
         job.runtime.synchronize()  # which makes this vote a barrier
         job.raise_deferred()
-        things, arrays = check_objects(objects), dict[str, Array]()
+        things, arrays = named_objects(objects), dict[str, Array]()
         entries = {name: entry_for(name, thing, arrays) for name, thing in things.items()}
         tables = {n: table_of(a, n) for n, a in arrays.items() if isinstance(a, WholeTensor)}
         for name, table in tables.items():
             check_table(job, name, table)
         of_fsdp = {name: arrays.pop(name) for name in list(arrays) if is_dtensor(arrays[name])}
-        shards = {n: Shard.of(a) for n, a in arrays.items() if job.rank == 0 or n in tables}
+        own = {n: OwnRows.of(a) for n, a in arrays.items() if job.rank == 0 or n in tables}
         copies = room_to_join(job, of_fsdp)
-        add_keys(shards, tables)
+        add_keys(own, tables)
         first_names: dict[Table, str] = {}
         for name, table in tables.items():
             if (first := first_names.setdefault(table, name)) != name:
-                shards[name].layout["same_as"] = first
-        linked = LinkedTables(tables, shards)
+                own[name].layout["same_as"] = first
+        linked = LinkedTables(tables, own)
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
         vote.signature += f", DTensors {list(of_fsdp)}" * bool(of_fsdp)
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
         additions = [table.shards.additions for table in tables.values()]
         has_workers = vote.greatest(any(each.may_have_workers for each in additions))
-    shards |= joined(of_fsdp, copies)
+    own |= joined(of_fsdp, copies)
     if has_workers.value[0]:
         with job.vote("save"):  # only now, since another rank may have been adding
             if job.rank == 0:
                 lock = next(each.table_lock for each in additions if each.table_lock)
                 held.enter_context(lock.of_all_tables("save"))
-    own = keep_each_ranks(job, things, entries, arrays)
-    saving = _Save(folder, entries, shards, own, linked)
+    by_rank = keep_each_ranks(job, things, entries, arrays)
+    saving = _Save(folder, entries, own, by_rank, linked)
     for name, table in tables.items():
         if not table.frozen:  # which would then take whatever rows the folder comes to hold
             saving.origins[name] = table.origins.add(folder, Origin(None, table.stamp, False))
@@ -164,8 +161,8 @@ class _Save:
 
     folder: Path
     objects: dict[str, Any]
-    shards: dict[str, Shard]
-    own: dict[str, Shard]  # of objects that differ by rank. Rank 0 has its own among the shards
+    own: dict[str, OwnRows]
+    by_rank: dict[str, OwnRows]  # of objects that differ by rank. Rank 0's are in `own`
     linked: LinkedTables
     origins: dict[str, Origin] = field(default_factory=dict)
     increment: Increment | None = None
@@ -180,33 +177,31 @@ class _Save:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         with self._locks:
             self.linked.release()
-            self.shards, self.own, self.increment = {}, {}, None  # or a traceback would keep them
+            self.own, self.by_rank, self.increment = {}, {}, None  # or a traceback would keep them
             if self._is_draft and isinstance(error, Exception):
                 data_folders.abandon(self.folder, self._data)
 
     def compare(self, job: Job, tables: Mapping[str, Table]) -> None:
         """Collective, on the caller's thread, since the rows are read where they lie."""
         old = self._begin(job.channel, needs_old=True)
-        self.increment = Increment(job, os.path.realpath(self.folder), old, self.shards, tables)
+        self.increment = Increment(job, os.path.realpath(self.folder), old, self.own, tables)
 
     @property
-    def differences(self) -> dict[str, Difference]:
-        return self.increment.differences if self.increment else {}
+    def diffs(self) -> dict[str, ArrayDiff]:
+        return self.increment.diffs if self.increment else {}
 
     def bytes_to_capture(self) -> int:
         return sum(
-            found.bytes_to_capture(shard)
-            if (found := self.differences.get(n))
-            else shard.rows.nbytes
-            for n, shard in (self.shards | self.own).items()
+            found.bytes_to_capture(rows) if (found := self.diffs.get(n)) else rows.tensor.nbytes
+            for n, rows in (self.own | self.by_rank).items()
         )
 
     def capture(self) -> None:
         """Copies what it will write."""
-        for shards in self.shards, self.own:
-            for name, shard in shards.items():
-                found = self.differences.get(name)
-                shards[name] = found.captured(shard) if found else shard.captured()
+        for own in self.own, self.by_rank:
+            for name, rows in own.items():
+                found = self.diffs.get(name)
+                own[name] = found.captured(rows) if found else rows.captured()
 
     def write(self, channel: Channel) -> None:
         """Collective."""
@@ -218,7 +213,7 @@ class _Save:
             if channel.rank == 0:
                 data_folders.commit(manifest, self._data)
         for name, origin in self.origins.items():
-            origin.mark = mark_of(manifest.arrays, name)
+            origin.mark = manifest.array(name).mark
 
     def _begin(self, channel: Channel, needs_old: bool) -> Manifest | None:
         with Vote(channel, "save") as vote:
@@ -239,28 +234,28 @@ class _Save:
         return Manifest(self.folder, **contents) if contents else None
 
     def _write_files(self, channel: Channel) -> Manifest:
-        shards, increment, differences, steps = self.shards, self.increment, self.differences, {}
+        own, increment, diffs, steps = self.own, self.increment, self.diffs, {}
         with Vote(channel, "save") as vote:
             writer = PartWriter(self.folder, f"{self._data}/rank{channel.rank}", self._like)
-            for name, shard in (shards | self.own).items():
-                if name not in differences:
-                    writer.add(name, shard)
-                elif not differences[name].reused:
-                    steps[name] = differences[name].write(writer, shard, channel.rank)
+            for name, rows in (own | self.by_rank).items():
+                if name not in diffs:
+                    writer.add(name, rows)
+                elif not diffs[name].reused:
+                    steps[name] = diffs[name].write(writer, rows, channel.rank)
             writer.flush()  # those are likely to be replaced sooner, and their files with them
-            for name, difference in differences.items():
-                if difference.reused:
-                    steps[name] = difference.write(writer, shards[name], channel.rank)
+            for name, diff in diffs.items():
+                if diff.reused:
+                    steps[name] = diff.write(writer, own[name], channel.rank)
             writer.flush()
-            linked = self.linked.link(self.folder, self._data, channel.rank, self._like)
+            linked = self.linked.link(self.folder, self._data, channel, self._like)
             with naming(self.folder / self._data):
                 make_durable(self.folder / self._data)
-            own_layouts = {name: shard.layout for name, shard in self.own.items()}
+            own_layouts = {name: rows.layout for name, rows in self.by_rank.items()}
             everyones = vote.share((writer.files, writer.parts, writer.changes, own_layouts, steps))
             all_linked = vote.share(linked)
         files, parts, changes, others_layouts, all_steps = zip(*everyones.value, strict=True)
         manifest = Manifest(self.folder, self.objects, {}, {})
-        layouts = {name: shard.layout for name, shard in shards.items()}
+        layouts = {name: rows.layout for name, rows in own.items()}
         layouts |= {name: layout for its in others_layouts for name, layout in its.items()}
         for name, layout in layouts.items():
             entry = layout | {"parts": [part for its in parts for part in its.get(name, ())]}
@@ -268,15 +263,15 @@ class _Save:
             manifest.arrays[name] = entry | ({"changes": changed_rows} if changed_rows else {})
         written = {file: entry for its in files for file, entry in its.items()}
         known = written | (increment.old.files if increment and increment.old else {})
-        known |= self.linked.add_to(manifest, all_linked.value)
+        known |= self.linked.add_to(manifest, [Linked(*its) for its in all_linked.value])
         if increment is not None:
             increment.add_history(manifest, all_steps)
-        manifest.files = {
+        manifest.files |= {
             f: known[f] for f in manifest.files_of(manifest.arrays, with_history=True)
         }
         if increment is not None:
             with Vote(channel, "save"):
-                increment.remember(manifest, shards, written)
+                increment.remember(manifest, own, written)
         return manifest
 
 

@@ -13,7 +13,6 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.parts import read_array
 from wholestore.table.front.create import rows_per_chunk
 
 
@@ -34,8 +33,8 @@ def run(options: argparse.Namespace) -> None:
         listed = ", ".join(list(manifest.arrays)[:20])
         raise InvalidValueError(f"{options.path} has no table {options.name!r}; it holds {listed}")
     for file in manifest.files_of([array]):
-        manifest.verify(file)
-    dtype, shape = manifest.layout(array)
+        manifest.data.verify(file)
+    dtype, shape = manifest.array(array).dtype, manifest.array(array).shape
     written = _numpy_dtype(dtype)
 
     with naming(out), replacing(out) as draft:
@@ -56,7 +55,7 @@ def _numpy_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def _write(manifest: Manifest, array: str, written: torch.dtype, path: Path) -> None:
-    dtype, shape = manifest.layout(array)
+    dtype, shape = manifest.array(array).dtype, manifest.array(array).shape
     rows, *row_shape = shape or (1,)
     step = rows_per_chunk(math.prod(row_shape) * written.itemsize)
     descr = torch.empty(0, dtype=written).numpy().dtype.str
@@ -66,5 +65,5 @@ def _write(manifest: Manifest, array: str, written: torch.dtype, path: Path) -> 
         )
         for first in tqdm(range(0, rows, step), desc=f"exporting {array}", unit="part", delay=1):
             part = host_empty((min(step, rows - first), *row_shape), dtype)
-            read_array(manifest, array, first, part)
+            manifest.array(array).read(first, part)
             file.write(as_bytes(part.to(written)).numpy().data)

@@ -7,8 +7,7 @@ from typing import Any
 
 from wholestore.checks import size_text
 from wholestore.errors import InvalidValueError, WholeStoreError
-from wholestore.persist.objects.by_rank import copies
-from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.stored.manifest import Manifest, copies
 from wholestore.persist.stored.values import arrays_in, decode
 
 
@@ -26,7 +25,7 @@ def run(options: argparse.Namespace) -> None:
     damage = []
     for file in manifest.files:
         try:
-            manifest.verify(file)
+            manifest.data.verify(file)
         except WholeStoreError as error:
             damage.append(str(error))
     if damage:
@@ -51,8 +50,8 @@ def _describe(manifest: Manifest, array: str) -> str:
     entry = manifest.arrays[array]
     text = f"{entry['dtype']}, {entry['shape']}"
     if "codec" in entry:
-        text = f"float32 quantized to {entry['codec']['name']}, {list(manifest.layout(array)[1])}"
-    if manifest.is_keyed(array):
+        text = f"float32 quantized to {entry['codec']['name']}, {list(manifest.array(array).shape)}"
+    if "keyed" in entry:
         text += f", by the keys in {entry['keyed']['held']['arrays']['keys']}"
     changed = sum(change["count"] for change in entry.get("changes", ()))
     return text + f", with {changed:,} changes of rows" * bool(changed)

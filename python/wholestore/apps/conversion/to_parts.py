@@ -16,7 +16,6 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
 from wholestore.memory.partition import Partition
 from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.parts import read_array
 from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.table.front.create import rows_per_chunk
 
@@ -39,13 +38,13 @@ def write_parts(
     if len(wanted) != 1:
         raise InvalidValueError(f"{checkpoint} holds the tables {tables}; choose one with --name")
     (table,) = wanted
-    shape = manifest.layout(table)[1]
+    shape = manifest.array(table).shape
     embeddings = [array for array in tables if array.endswith(".weight")]
     readers = {
         f"{prefix}_{WEIGHT}" if table in embeddings else f"{prefix}": _reader(manifest, table)
     }
     if table in embeddings:
-        alike = [array for array in embeddings if manifest.layout(array)[1] == shape]
+        alike = [array for array in embeddings if manifest.array(array).shape == shape]
         if optimizer is not None and (found := _find_state(manifest, shape, optimizer, alike)):
             states = _state_readers(manifest, *found)
             readers |= {f"{prefix}_{state}": reader for state, reader in states.items()}
@@ -76,7 +75,7 @@ def _find_state(
             for index in group["params"]:
                 state = saved["state"][index]
                 shapes = {
-                    manifest.layout(array)[1] for key, array in state.items() if key != "step"
+                    manifest.array(array).shape for key, array in state.items() if key != "step"
                 }
                 if shapes and shapes <= {shape, shape[:1]}:
                     fitting[f"{name}.{index}"] = state, group
@@ -96,7 +95,7 @@ def _state_readers(
 ) -> dict[str, Reader]:
     kept = state.keys() - {"step", "row_step"}
     names = next((names for names in STATE_NAMES if {*names.values()} - {"row_step"} == kept), None)
-    if names is None or any(len(manifest.layout(state[name])[1]) == 1 for name in kept):
+    if names is None or any(len(manifest.array(state[name]).shape) == 1 for name in kept):
         raise InvalidValueError(
             "WholeGraph has no state for momentum or row-wise Adagrad; pass --optimizer none"
         )
@@ -113,14 +112,14 @@ def _state_readers(
 
 def _reader(manifest: Manifest, array: str) -> Reader:
     for file in manifest.files_of([array]):
-        manifest.verify(file)
+        manifest.data.verify(file)
 
     def read(first: int, end: int) -> Iterator[torch.Tensor]:
-        dtype, (_, *row_shape) = manifest.layout(array)
+        dtype, (_, *row_shape) = manifest.array(array).dtype, manifest.array(array).shape
         step = rows_per_chunk(math.prod(row_shape) * dtype.itemsize)
         for start in range(first, end, step):
             piece = host_empty((min(step, end - start), *row_shape), dtype)
-            read_array(manifest, array, start, piece)
+            manifest.array(array).read(start, piece)
             yield piece
 
     return read

@@ -15,7 +15,8 @@ from wholestore.persist.stored.values import Array, Encoder
 from wholestore.table.table import Table
 
 
-def check_objects(objects: object) -> dict[str, Any]:
+def named_objects(objects: object) -> dict[str, Any]:
+    """Checked, and `unwrapped`."""
     if not isinstance(objects, Mapping) or not all(isinstance(name, str) for name in objects):
         raise InvalidTypeError("pass the objects in a dict, by name, such as {'model': model}")
     for name in objects:

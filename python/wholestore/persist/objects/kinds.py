@@ -27,7 +27,7 @@ class StoredArrays(Protocol):
         """Of an array of int64 in one dimension."""
 
 
-class Kind:
+class ObjectKind:
     """A plain value, unless a subclass says otherwise. A `node` is an encoded state."""
 
     name = "value"
@@ -78,14 +78,14 @@ class Kind:
         return None
 
 
-class TableKind(Kind):
+class TableKind(ObjectKind):
     name, alike = "table", ("table", "embedding")
 
     def takes(self, thing: object) -> bool:
         return isinstance(thing, WholeTensor)
 
 
-class EmbeddingKind(Kind):
+class EmbeddingKind(ObjectKind):
     name, alike, exact = "embedding", ("table", "embedding"), False
 
     def takes(self, thing: object) -> bool:
@@ -104,7 +104,7 @@ class EmbeddingKind(Kind):
         return embedding.requires_grad_(False) if embedding.table.frozen else embedding
 
 
-class GraphKind(Kind):
+class GraphKind(ObjectKind):
     name, stays_on_disk, warm_starts = "graph", False, False
 
     def takes(self, thing: object) -> bool:
@@ -131,7 +131,7 @@ class GraphKind(Kind):
         return f"graph of {offsets - 1:,} nodes and {edges:,} edges"
 
 
-class HeteroGraphKind(Kind):
+class HeteroGraphKind(ObjectKind):
     name, stays_on_disk, exact, warm_starts = "hetero_graph", False, False, False
 
     def takes(self, thing: object) -> bool:
@@ -180,7 +180,7 @@ class HeteroGraphKind(Kind):
         )
 
 
-class ModuleKind(Kind):
+class ModuleKind(ObjectKind):
     name, loads_in_part = "module", True
 
     def takes(self, thing: object) -> bool:
@@ -196,7 +196,7 @@ class ModuleKind(Kind):
         return tables_in(node, fetch)
 
 
-class StateKind(Kind):
+class StateKind(ObjectKind):
     name, opens = "state", False
     in_place = ("table",)  # torch's optimizers make their tensors only when they are loaded
 
@@ -221,7 +221,7 @@ class StateKind(Kind):
         return 2 if row_optimizers(thing) else 0
 
 
-VALUE = Kind()
+VALUE = ObjectKind()
 
 # An object is of the first kind that takes it.
 KINDS = {
@@ -238,11 +238,11 @@ KINDS = {
 }
 
 
-def kind_of(thing: object) -> Kind:
+def kind_of(thing: object) -> ObjectKind:
     return next(kind for kind in KINDS.values() if kind.takes(thing))
 
 
-def saved_kind(entry: Mapping[str, Any]) -> Kind:
+def saved_kind(entry: Mapping[str, Any]) -> ObjectKind:
     if entry["kind"] not in KINDS:
         raise InvalidValueError(f"this release knows no {entry['kind']}; upgrade wholestore")
     return KINDS[entry["kind"]]

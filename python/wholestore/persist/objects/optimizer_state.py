@@ -10,7 +10,10 @@ from wholestore.nn.optimizers.groups import parameters_of
 from wholestore.nn.optimizers.torch_optimizers import watch_optimizer, without_tables
 from wholestore.nn.optimizers.torch_state import new_state
 from wholestore.nn.weights.weight import Weight, weights_in
+from wholestore.persist.stored.array import SavedArray
+from wholestore.persist.stored.manifest import Manifest
 from wholestore.persist.stored.values import decode
+from wholestore.table.front.dtensors import is_dtensor
 
 _TABLE = object()
 
@@ -67,3 +70,39 @@ def state_to_fill(optimizer: torch.optim.Optimizer, node: Any) -> Any:
                 if value is _TABLE
             }
     return {**own, "state": states}
+
+
+def has_saved_shapes(manifest: Manifest, thing: object, node: Any) -> bool:
+    """torch's optimizers take any state, and would fail only at their next step."""
+    if not isinstance(thing, torch.optim.Optimizer):
+        return True
+    saved = decode(node, lambda tag, a: tag == "tensor" and manifest.array(a).shape)
+    groups = thing.param_groups, as_listed(thing, saved)["param_groups"]
+    ours, theirs = ([group["params"] for group in each] for each in groups)
+    if list(map(len, ours)) != list(map(len, theirs)):
+        return False
+    return all(
+        value in ((), parameter.shape)
+        for parameter, index in zip(chain(*ours), chain(*theirs), strict=True)
+        for value in saved["state"].get(index, {}).values()
+        if isinstance(value, tuple)
+        and not (isinstance(parameter, Weight) and parameter.trained.owners)
+    )
+
+
+def sharded_state(manifest: Manifest, thing: object, node: Any) -> dict[str, torch.Tensor]:
+    """Under FSDP, new DTensors for the saved state, which torch would leave whole on each rank."""
+    if not isinstance(thing, torch.optim.Optimizer):
+        return {}
+    parameters = list(chain(*(group["params"] for group in thing.param_groups)))
+    if not any(map(is_dtensor, parameters)):
+        return {}
+    saved = decode(node, lambda tag, array: manifest.array(array) if tag == "tensor" else None)
+    indices = chain(*(group["params"] for group in saved["param_groups"]))
+    return {
+        array.name: torch.empty_like(parameter, dtype=array.dtype, requires_grad=False)
+        for parameter, index in zip(parameters, indices, strict=False)  # the optimizer checks them
+        if is_dtensor(parameter)
+        for array in saved["state"].get(index, {}).values()
+        if isinstance(array, SavedArray) and array.shape == parameter.shape
+    }

@@ -1,20 +1,17 @@
 """Finding which of a checkpoint's arrays fills which of the caller's."""
 
-from itertools import chain
 from typing import Any
 
 import torch
 
 from wholestore.errors import InvalidValueError
-from wholestore.nn.weights.weight import Weight
 from wholestore.persist.objects.arguments import entry_for
-from wholestore.persist.objects.by_rank import names_as_encoded
-from wholestore.persist.objects.fsdp import sharded_state
 from wholestore.persist.objects.kinds import VALUE, kind_of
-from wholestore.persist.objects.optimizer_state import as_listed
-from wholestore.persist.reading.reader import Reading
-from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.values import Array, arrays_in, decode
+from wholestore.persist.objects.optimizer_state import has_saved_shapes, sharded_state
+from wholestore.persist.reading.by_rank import names_as_encoded
+from wholestore.persist.reading.reader import CheckpointReader
+from wholestore.persist.stored.array import SavedArray
+from wholestore.persist.stored.values import Array, arrays_in
 from wholestore.table.front.keyed_tensor import KeyedTensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
@@ -43,10 +40,10 @@ class Misfits(list[str]):
 
 
 def match_arrays(
-    checkpoint: Reading, given: dict[str, Any], states: dict[str, Any], misfits: Misfits
+    checkpoint: CheckpointReader, given: dict[str, Any], states: dict[str, Any], misfits: Misfits
 ) -> dict[str, Array]:
-    """The arrays to fill in place, by their saved names. `states` are those of `Kind.prepare`."""
-    entries, job = checkpoint.manifest.objects, checkpoint.job
+    """The arrays to fill in place, by their saved names. `states` are those of `prepare`."""
+    manifest, job, entries = checkpoint.manifest, checkpoint.job, checkpoint.manifest.objects
     places = {name: place for place, name in enumerate(entries)}
     encoded = {name: names_as_encoded(entry, job) for name, entry in entries.items()}
     of_arrays = {array: places[name] for name in entries for array in encoded[name].values()}
@@ -62,24 +59,22 @@ def match_arrays(
         fitting = {
             array: target
             for array, target in (own or {}).items()
-            if _fits(checkpoint.manifest, array, target, misfits, kind.warm_starts)
+            if _fits(manifest.array(array), target, misfits, kind.warm_starts)
         }
         whole = own is not None and (kind.loads_in_part or len(fitting) == len(own))
-        if whole and (misfits.strict or _has_its_shapes(checkpoint, thing, entry)):
-            targets |= fitting | sharded_state(checkpoint.manifest, thing, entry)
+        if whole and (misfits.strict or has_saved_shapes(manifest, thing, entry["value"])):
+            targets |= fitting | sharded_state(manifest, thing, entry["value"])
         else:
             misfits.note(f"{name!r} cannot be loaded in part", "it stays as it is")
             misfits.objects.add(name)
     return targets
 
 
-def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, tolerable: bool) -> bool:
+def _fits(array: SavedArray, target: Array, misfits: Misfits, tolerable: bool) -> bool:
     """Whether any of it does."""
-    (dtype, shape), keyed = manifest.layout(array), isinstance(target, KeyedTensor)
-    if manifest.is_keyed(array) != keyed:
-        saved, given = ("no", "no") if keyed else ("a", "only a")
-        misfit = f"{array} was saved as {saved} keyed table, and fills {given} keyed table"
-        misfits.note(misfit, "it is left out", tolerable)
+    dtype, shape = array.dtype, array.shape
+    if array.ids.keyed != isinstance(target, KeyedTensor):
+        misfits.note(f"{array} {array.ids.only_fills}", "it is left out", tolerable)
         return False
     misfit = (
         f"{array} was saved as {list(shape)} of {dtype}, and cannot fill {list(target.shape)} of "
@@ -100,14 +95,14 @@ def _fits(manifest: Manifest, array: str, target: Array, misfits: Misfits, toler
         misfits.note(misfit, "it is left out", tolerable)
         return False
     differs = misfit if misfits.strict else misfit.replace("cannot fill", "goes into")
-    table = table_of(target, array).stand_in()
+    table = table_of(target, array.name).stand_in()
     if table.codec.casts(dtype):
         misfits.note(differs, "its rows are cast", tolerable)
-    if not keyed and shape[0] != len(target):
+    if table.ids.takes_all(array.count):
+        return True
+    if (capacity := table.ids.capacity) is None:
         misfits.note(differs, f"the first {min(shape[0], len(target))} rows are loaded", tolerable)
-    elif shape[0] > (capacity := table.ids.capacity or shape[0]):
-        if misfits.strict and table.frozen:  # it takes a larger one, or is only compared
-            return True
+    elif not (misfits.strict and table.frozen):  # which takes a larger one, or is only compared
         misfit = f"{array} has {shape[0]} keys, which a capacity of {capacity} cannot hold"
         misfits.note(misfit, "those that eviction would leave are loaded", tolerable)
     return True
@@ -121,24 +116,6 @@ def _holds(target: torch.dtype, saved: torch.dtype) -> bool:
         return True
     theirs, ours = torch.iinfo(saved), torch.iinfo(target)
     return ours.min <= theirs.min and theirs.max <= ours.max
-
-
-def _has_its_shapes(checkpoint: Reading, thing: Any, entry: Any) -> bool:
-    """torch's optimizers take any state, and would fail only at their next step."""
-    if not isinstance(thing, torch.optim.Optimizer):
-        return True
-    saved = decode(entry["value"], lambda tag, a: tag == "tensor" and tuple(checkpoint.shape(a)))
-    groups = thing.param_groups, as_listed(thing, saved)["param_groups"]
-    ours, theirs = ([group["params"] for group in each] for each in groups)
-    if list(map(len, ours)) != list(map(len, theirs)):
-        return False
-    return all(
-        value in ((), parameter.shape)
-        for parameter, index in zip(chain(*ours), chain(*theirs), strict=True)
-        for value in saved["state"].get(index, {}).values()
-        if isinstance(value, tuple)
-        and not (isinstance(parameter, Weight) and parameter.trained.owners)
-    )
 
 
 def is_plain(entry: Any) -> bool:

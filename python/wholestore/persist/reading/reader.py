@@ -1,8 +1,10 @@
 """One checkpoint, as all ranks of a job read it together."""
 
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,28 +14,28 @@ from wholestore.comm.saver import raise_failed_save
 from wholestore.device.host import CPU
 from wholestore.errors import FileError, InvalidValueError
 from wholestore.formats.open import PathLike, as_path
+from wholestore.formats.source import naming
 from wholestore.memory.partition import Partition
-from wholestore.persist.objects.by_rank import copies, copy_for
 from wholestore.persist.objects.kinds import saved_kind
-from wholestore.persist.stored.checked import CheckedFiles
-from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.parts import read_array
+from wholestore.persist.reading.by_rank import copy_for
+from wholestore.persist.stored import originals
+from wholestore.persist.stored.manifest import Manifest, copies
 from wholestore.persist.stored.values import arrays_in
 from wholestore.table.front.dtensors import is_dtensor, sharded_like
 
 
 @contextmanager
-def reading(job: Job, operation: str, path: PathLike) -> Iterator["Reading"]:
+def reading(job: Job, operation: str, path: PathLike) -> Iterator["CheckpointReader"]:
     """Collective. Rank 0 chooses the checkpoint, and keeps saves from removing it meanwhile."""
     with ExitStack() as holding:
         with job.vote(operation) as vote:
             raise_failed_save(folder := as_path(path))
             held = holding.enter_context(Manifest.read(folder)) if job.rank == 0 else None
             contents = vote.share(held.contents() if held and job.size > 1 else None)
-        yield Reading(job, operation, held or Manifest(folder, **contents.value[0]))  # type: ignore[arg-type]
+        yield CheckpointReader(job, operation, held or Manifest(folder, **contents.value[0]))  # type: ignore[arg-type]
 
 
-class Reading:
+class CheckpointReader:
     def __init__(self, job: Job, operation: str, manifest: Manifest) -> None:
         self.job, self.operation, self.manifest = job, operation, manifest
 
@@ -47,7 +49,7 @@ class Reading:
         return copy_for(objects[name], self.job)
 
     def verify(self, names: Iterable[str], unread: Collection[str] = ()) -> None:
-        """Collective. Of the objects' `unread` arrays, just the sizes of the files are checked."""
+        """Collective. The objects' `unread` arrays are left to be checked as they are read."""
         job, manifest = self.job, self.manifest
         with job.vote(self.operation):
             if job.rank > 0 and not manifest.is_in_its_folder():
@@ -57,23 +59,37 @@ class Reading:
                 )
             nodes = [copy["value"] for name in names for copy in copies(manifest.objects[name])]
             arrays = [array for _, array in arrays_in(nodes)]
-            for file in manifest.files_of(arrays):
-                manifest.check_size(file)
+            for file in (files := manifest.files_of(arrays)):
+                manifest.data.check_size(file)
+            passed = self._check_originals(files)
+        for path, status in passed if job.rank == 0 else ():
+            originals.trust(path, status)
         self.verify_arrays([array for array in arrays if array not in unread], bool(unread))
 
-    def verify_arrays(self, arrays: Collection[str], in_part: bool) -> None:
+    def _check_originals(self, files: Iterable[str]) -> list[tuple[Path, os.stat_result]]:
+        """This rank's share of the check. Returns those that had to be read."""
+        job, entries, read = self.job, self.manifest.files, []
+        for place, file in enumerate(file for file in files if "original" in entries[file]):
+            with naming(path := self.manifest.folder / file):
+                turn = (job.rank - place) % job.size
+                if status := originals.check(path, entries[file], turn, job.size):
+                    read.append((path, status))
+        return read
+
+    def verify_arrays(self, names: Collection[str], in_part: bool) -> None:
         """Collective. The ranks share the reading of their files, or `in_part` of their blocks."""
         job, manifest = self.job, self.manifest
         with job.vote(self.operation):
-            by_file, blocks = defaultdict[str, set[str]](set), CheckedFiles(manifest)
-            for piece in manifest.pieces_of(arrays):
-                by_file[piece["file"]] |= {piece["key"], piece.get("ids", piece["key"])}
-            for file in sorted({*by_file, *manifest.files_of_logs(arrays)})[job.rank :: job.size]:
+            keys = defaultdict[str, set[str]](set)
+            for array in manifest.with_their_ids(names):
+                for file, key in array.tensors():
+                    keys[file].add(key)
+            for file in manifest.files_of(names)[job.rank :: job.size]:
                 if in_part and "checksums" in manifest.files[file]:
-                    for key in by_file[file]:
-                        blocks.verify({"file": file, "key": key})
-                else:
-                    manifest.verify(file)
+                    for key in keys[file]:
+                        manifest.data.verify_tensor(file, key)
+                elif "original" not in manifest.files[file]:  # which `verify` has checked
+                    manifest.data.verify(file)
 
     def partitions(self, names: Iterable[str]) -> dict[str, Partition]:
         """Collective. Of the objects' tables that their kinds do not divide evenly."""
@@ -86,20 +102,21 @@ class Reading:
         return {array: Partition((0, *(each[array] for each in ends.value))) for array in own}
 
     def shape(self, array: str) -> list[int]:
-        return list(self.manifest.layout(array)[1])
+        return list(self.manifest.array(array).shape)
 
     def number(self, array: str, row: int) -> int:
         number = torch.empty(1, dtype=torch.int64, device=CPU)
-        read_array(self.manifest, array, row, number)
+        self.manifest.array(array).read(row, number)
         return int(number)
 
     def dense(self, tag: str, array: str, own: torch.Tensor | None = None) -> Any:
         """Into the object's own tensor where that fits, so that a large model is not held twice."""
-        dtype, shape = self.manifest.layout(array)
+        saved = self.manifest.array(array)
+        dtype, shape = saved.dtype, saved.shape
         fits = own is not None and own.dtype == dtype and own.is_contiguous()
         fits = fits and not is_dtensor(own)
         read = own if own is not None and fits else torch.empty(shape, dtype=dtype, device=CPU)
-        read_array(self.manifest, array, 0, read)
+        saved.read(0, read)
         if own is not None and not fits:
             own.copy_(read := sharded_like(own, read))
         return read.numpy() if tag == "ndarray" else read

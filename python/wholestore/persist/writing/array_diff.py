@@ -8,33 +8,37 @@ import torch
 
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.errors import InvalidValueError
-from wholestore.persist.stored.history import KINDS, Step
-from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.stored.parts import PartWriter, read_stored
+from wholestore.persist.stored.array import EVENTS, HistoryStep, SavedArray
 from wholestore.persist.writing.compaction import Reuse
-from wholestore.persist.writing.own_rows import Shard
-from wholestore.persist.writing.row_hashes import HASH_BYTES, NONE, Numbers, Update, hashes_on_host
+from wholestore.persist.writing.own_rows import OwnRows
+from wholestore.persist.writing.part_writer import PartWriter
+from wholestore.persist.writing.row_hashes import (
+    HASH_BYTES,
+    NONE,
+    HashChanges,
+    Int64s,
+    hashes_on_host,
+)
 
 
 @dataclass
-class Difference:
-    """Places count from the shard's first row, and ascend."""
+class ArrayDiff:
+    """Places count from the rank's first row, and ascend."""
 
-    old: Manifest
-    name: str
-    first: int  # where the shard's rows began in `old`
-    update: Update
-    written: Numbers  # places among those that were kept
-    moved: Numbers = field(default_factory=NONE.copy)  # those to which a key has taken its row
-    keys: Numbers | None = None  # of all places
-    removed: Numbers = field(default_factory=NONE.copy)
-    used: tuple[Numbers, Numbers] = NONE, NONE  # keys, and their new usage
+    old: SavedArray
+    first: int  # where the rank's rows began in `old`
+    hashes: HashChanges
+    written: Int64s  # places among those that were kept
+    moved: Int64s = field(default_factory=NONE.copy)  # those to which a key has taken its row
+    keys: Int64s | None = None  # of all places
+    removed: Int64s = field(default_factory=NONE.copy)
+    used: tuple[Int64s, Int64s] = NONE, NONE  # keys, and their new usage
     has_step: bool = False  # whether it is to be added to the table's history
     reused: bool = False  # or else the array is written whole
 
-    def go_by(self, keys: Update, uses: Update | None) -> None:
+    def go_by(self, keys: HashChanges, uses: HashChanges | None) -> None:
         """For a keyed table, whose rows move."""
-        rows, arrived = self.update, np.concatenate([keys.places, keys.appended])
+        rows, arrived = self.hashes, np.concatenate([keys.places, keys.appended])
         left = keys.before(keys.places)
         _, here, there = np.intersect1d(keys.now[keys.places], left, True, return_indices=True)
         here = keys.places[here]
@@ -47,77 +51,81 @@ class Difference:
 
     @property
     def fresh(self) -> int:
-        """How many of the shard's rows the old files lack."""
-        return len(self.written) + len(self.moved) + len(self.update.now) - self.update.kept
+        """How many of the rank's rows the old files lack."""
+        return len(self.written) + len(self.moved) + len(self.hashes.now) - self.hashes.kept
 
-    def reuse(self, shard: Shard) -> Reuse:
-        entry, first, kept = self.old.arrays[self.name], self.first, self.update.kept
+    def reuse(self, own: OwnRows) -> Reuse:
+        entry, first, kept = self.old.entry, self.first, self.hashes.kept
         parts, changes = (
-            _shifted(entry.get(key, ()), first, first + kept, shard.first - first)
+            _shifted(entry.get(key, ()), first, first + kept, own.first - first)
             for key in ("parts", "changes")
         )
         return Reuse(parts, changes, kept, len(self.written) + len(self.moved))
 
-    def write(self, writer: PartWriter, shard: Shard, rank: int) -> Step:
+    def write(self, writer: PartWriter, own: OwnRows, rank: int) -> HistoryStep:
         """Returns this rank's part of the step."""
-        name, step = self.name, {kind: list[Any]() for kind in KINDS}
+        name, step = self.old.name, {event: list[Any]() for event in EVENTS}
 
-        def note(kind: str, ids: Numbers, values: Any = None) -> None:
-            stored = writer.add_tensor(f"{name}.{kind}", torch.from_numpy(ids))
+        def note(event: str, ids: Int64s, values: Any = None) -> None:
+            stored = writer.add_tensor(f"{name}.{event}", torch.from_numpy(ids))
             piece = {"count": len(ids), "rank": rank, "ids": stored}
-            step[kind].append(piece | ({"values": values} if values else {}))
+            step[event].append(piece | ({"values": values} if values else {}))
 
         if self.reused:
-            reuse = self.reuse(shard)
+            reuse = self.reuse(own)
             writer.reuse(name, reuse.parts, reuse.changes)
-            writer.add(name, shard, reuse.rows)
-            writer.add_changes(name, shard, torch.from_numpy(self.written))
+            writer.add(name, own, reuse.rows)
+            writer.add_changes(name, own, torch.from_numpy(self.written))
             new = writer.changes[name][len(reuse.changes) :]
             new += writer.parts[name][len(reuse.parts) :]
-            writer.add_changes(name, shard, torch.from_numpy(self.moved))
+            writer.add_changes(name, own, torch.from_numpy(self.moved))
         else:
-            writer.add(name, shard)
+            writer.add(name, own)
             new = []
         if not self.has_step:
             return step
-        places, start = np.concatenate([self.written, self.update.appended]), 0
-        for piece in new:
-            count = piece.get("count", piece["rows"][1] - piece["rows"][0])
-            rows = {"file": piece["file"], "key": piece["key"]}
-            if self.keys is not None:
-                note("written", self.keys[places[start : start + count]], rows)
-            else:
-                ids, place = rows | {"key": piece["ids"]}, {k: piece[k] for k in ("origin", "rows")}
-                step["written"].append({"count": count, "ids": ids, "values": rows} | place)
-            start += count
-        for some in writer.split(places[start:]):  # whose rows lie among all the others
-            note("written", some + shard.first if self.keys is None else self.keys[some])
+        places = np.concatenate([self.written, self.hashes.appended])
+        counts = [piece.get("count", piece["rows"][1] - piece["rows"][0]) for piece in new]
+        rows = [{"file": piece["file"], "key": piece["key"]} for piece in new]
+        if self.keys is None:  # a change's own ids serve
+            ids = places + own.first
+            for piece, count, values in zip(new, counts, rows, strict=True):
+                listed = {"count": count, "ids": values | {"key": piece["ids"]}, "values": values}
+                step["written"].append(listed | {k: piece[k] for k in ("origin", "rows")})
+        else:
+            ids = self.keys[places]
+            for some, values in zip(
+                np.split(ids, np.cumsum(counts, dtype=int)), rows, strict=False
+            ):
+                note("written", some, values)
+        for some in writer.split(ids[sum(counts) :]):  # whose rows lie among all the others
+            note("written", some)
         for keys in writer.split(self.removed):
             note("removed", keys)
         for keys, uses in zip(*map(writer.split, self.used), strict=True):
             note("used", keys, writer.add_tensor(f"{name}.uses", torch.from_numpy(uses)))
         return step
 
-    def bytes_to_capture(self, shard: Shard) -> int:
-        if shard.fetch is not None or shard.row_bytes == HASH_BYTES:
+    def bytes_to_capture(self, own: OwnRows) -> int:
+        if own.fetch is not None or own.row_bytes == HASH_BYTES:
             return 0
-        return (shard.count if self._is_mostly_new else self.fresh) * shard.row_bytes
+        return (own.count if self._is_mostly_new else self.fresh) * own.row_bytes
 
-    def captured(self, shard: Shard) -> Shard:
+    def captured(self, own: OwnRows) -> OwnRows:
         """For a background save. Rows that have not changed come from the old files, if at all."""
-        if shard.fetch is None and shard.row_bytes == HASH_BYTES and shard.count:
-            rows = torch.from_numpy(self.update.now).view(shard.rows.dtype)
-            return replace(shard, rows=rows.view(shard.rows.shape))
-        if shard.fetch is not None or self._is_mostly_new:
-            return shard.captured()
-        groups = map(torch.from_numpy, (self.written, self.moved, self.update.appended))
-        copies = [(places, shard.take(places)) for places in groups if len(places)]
-        none = host_empty((0, *shard.rows.shape[1:]), shard.rows.dtype)
-        return replace(shard, rows=none, fetch=lambda places: self._fetch(copies, none, places))
+        if own.fetch is None and own.row_bytes == HASH_BYTES and own.count:
+            rows = torch.from_numpy(self.hashes.now).view(own.tensor.dtype)
+            return replace(own, tensor=rows.view(own.tensor.shape))
+        if own.fetch is not None or self._is_mostly_new:
+            return own.captured()
+        groups = map(torch.from_numpy, (self.written, self.moved, self.hashes.appended))
+        copies = [(places, own.take(places)) for places in groups if len(places)]
+        none = host_empty((0, *own.tensor.shape[1:]), own.tensor.dtype)
+        return replace(own, tensor=none, fetch=lambda places: self._fetch(copies, none, places))
 
     @property
     def _is_mostly_new(self) -> bool:
-        return not self.reused and 2 * self.fresh > len(self.update.now)
+        return not self.reused and 2 * self.fresh > len(self.hashes.now)
 
     def _fetch(
         self,
@@ -125,7 +133,7 @@ class Difference:
         like: torch.Tensor,
         wanted: torch.Tensor,
     ) -> torch.Tensor:
-        """`wanted` is a run of one of the copies, or of the shard."""
+        """`wanted` is a run of one of the copies, or of all the rank's rows."""
         start, stop = int(wanted[0]), int(wanted[-1]) + 1
         runs = [
             (places, rows, places.numpy().searchsorted([start, stop])) for places, rows in copies
@@ -134,21 +142,21 @@ class Difference:
             if places[low:high].equal(wanted):
                 return rows[low:high]
         whole = host_empty((stop - start, *like.shape[1:]), like.dtype)
-        kept = whole[: max(0, self.update.kept - start)]
-        read_stored(self.old, self.name, self.first + start, kept)
+        kept = whole[: max(0, self.hashes.kept - start)]
+        self.old.read_stored(self.first + start, kept)
         raw = as_bytes(whole).view(len(whole), -1)
         for places, rows, (low, high) in runs:
             raw[places[low:high] - start] = as_bytes(rows).view(len(rows), -1)[low:high]
-        hashes = hashes_on_host(len(raw), raw.shape[1], lambda low, high: raw[low:high])
-        if not np.array_equal(np.concatenate(list(hashes)), self.update.now[start:stop]):
+        found = hashes_on_host(len(raw), raw.shape[1], lambda low, high: raw[low:high])
+        if not np.array_equal(np.concatenate(list(found)), self.hashes.now[start:stop]):
             raise InvalidValueError(
-                f"the files of {self.name} in {self.old.folder} are damaged; save again, which "
+                f"the files of {self.old} in {self.old.folder} are damaged; save again, which "
                 "writes all rows anew"
             )
         return whole
 
 
-def _union(first: Numbers, second: Numbers) -> Numbers:
+def _union(first: Int64s, second: Int64s) -> Int64s:
     return np.sort(np.concatenate([first, np.setdiff1d(second, first, True)]), kind="stable")
 
 

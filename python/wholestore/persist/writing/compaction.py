@@ -7,8 +7,9 @@ measures the slowest load that these numbers allow.
 import math
 from typing import Any, NamedTuple
 
-from wholestore.persist.stored.manifest import Manifest, data_folder
-from wholestore.persist.writing.own_rows import Shard
+from wholestore.persist.stored.data_files import data_folder
+from wholestore.persist.stored.manifest import Manifest
+from wholestore.persist.writing.own_rows import OwnRows
 
 _SLACK = 0.8  # the most that a load may take beyond a full save's, as a share of that
 _RANK_COST = 2**21  # of a load, however small
@@ -23,18 +24,18 @@ class Reuse(NamedTuple):
 
     parts: list[Any]
     changes: list[Any]
-    rows: int  # that these hold, from the shard's first on
+    rows: int  # that these hold, from the rank's first on
     changed: int  # of those rows, since that save
 
 
 def worth_reusing(
-    old: Manifest, shards: dict[str, Shard], reuses: dict[str, list[Reuse]], ranks: int
+    old: Manifest, own: dict[str, OwnRows], reuses: dict[str, list[Reuse]], ranks: int
 ) -> list[str]:
     """The arrays to save as their changes, or none if all are to be written anew."""
-    sizes = {name: math.prod(s.layout["shape"][:1]) * s.row_bytes for name, s in shards.items()}
+    sizes = {name: math.prod(its.layout["shape"][:1]) * its.row_bytes for name, its in own.items()}
     chosen, files, extra = [], set(), 0
     for name, by_rank in reuses.items():
-        row_bytes = shards[name].row_bytes
+        row_bytes = own[name].row_bytes
         kept = [piece for reuse in by_rank for piece in reuse.parts + reuse.changes]
         fresh = sum(reuse.changed for reuse in by_rank)
         changed = fresh + sum(piece.get("count", 0) for piece in kept)

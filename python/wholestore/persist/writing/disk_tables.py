@@ -7,15 +7,18 @@ import shutil
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from wholestore.bindings.pager import CHECKSUM_BYTES
+from wholestore.comm.channel import Channel
 from wholestore.errors import FileError
 from wholestore.filesystem import copy_permissions, make_durable
 from wholestore.formats.source import naming
+from wholestore.persist.stored import originals
 from wholestore.persist.stored.manifest import Manifest
-from wholestore.persist.writing.own_rows import Shard
+from wholestore.persist.writing.own_rows import OwnRows
 from wholestore.table.shards.paged.base import Base, BaseFile
 from wholestore.table.shards.paged.disk import PagedShards
 from wholestore.table.shards.paged.pages import Pages, SealedRuns
@@ -23,7 +26,13 @@ from wholestore.table.table import Table
 
 _BASE_NAME = re.compile(r"shared-[0-9a-f]{32}")
 
-Linked = tuple[dict[str, Any], dict[str, Any]]
+
+class Linked(NamedTuple):
+    """One rank's share."""
+
+    files: dict[str, Any]
+    logs: dict[str, Any]
+    checksums: dict[str, list[Any]]  # by table and file of its base, some spans' numbers and sums
 
 
 class _Saved(NamedTuple):
@@ -34,19 +43,19 @@ class _Saved(NamedTuple):
 
 
 class LinkedTables:
-    """Made inside a vote. It writes the changed rows to their log, and takes the tables' `shards`.
+    """Made inside a vote. It writes the changed rows to their log, and takes them out of `own`.
 
     Training may go on after that, and any thread may call `link`.
     """
 
-    def __init__(self, tables: Mapping[str, Table], shards: dict[str, Shard]) -> None:
+    def __init__(self, tables: Mapping[str, Table], own: dict[str, OwnRows]) -> None:
         sealed: dict[Pages, SealedRuns] = {}
         self._saved: dict[str, _Saved] = {}
         for name, table in tables.items():
             if isinstance(paged := table.shards, PagedShards):
                 pages, column = paged.pages, paged.column
                 sealed[pages] = sealed.get(pages) or pages.seal()
-                layout = shards.pop(name).layout
+                layout = own.pop(name).layout
                 self._saved[name] = _Saved(layout, sealed[pages], column.tag, column.base)
 
     def release(self) -> None:
@@ -55,10 +64,12 @@ class LinkedTables:
             saved.sealed.release()
         self._saved = {}
 
-    def link(self, checkpoint: Path, data: str, rank: int, like: str) -> Linked:
-        """Puts this rank's files into the data folder. Returns those, and its part of each log."""
+    def link(self, checkpoint: Path, data: str, channel: Channel, like: str) -> Linked:
+        """Puts this rank's files into the data folder."""
         if not self._saved:
-            return {}, {}
+            return Linked({}, {}, {})
+        rank = channel.rank
+        checksums = {name: _checksums(saved.base, channel) for name, saved in self._saved.items()}
         folder, bits = _DataFolder(checkpoint / data, checkpoint / like), bytearray()
         logs: dict[str, dict[str, Any]] = {}
         live_file, runs = f"{data}/rank{rank}.live", dict[str, dict[str, Any]]()
@@ -82,15 +93,19 @@ class LinkedTables:
                     file_of_bits.write(bits)
                 make_durable(path_of_bits)
             folder.files[live_file] = {"bytes": len(bits), "crc32": zlib.crc32(bits)}
-        return folder.files, logs
+        return Linked(folder.files, logs, checksums)
 
     def add_to(self, manifest: Manifest, by_rank: Sequence[Linked]) -> dict[str, Any]:
         """Adds the arrays, and returns all ranks' files."""
+        files = {file: entry for its in by_rank for file, entry in its.files.items()}
         for name, saved in self._saved.items():
-            runs = [run for _, logs in by_rank for run in logs[name]["runs"]]
-            log = by_rank[0][1][name] | {"runs": runs}
+            runs = [run for its in by_rank for run in its.logs[name]["runs"]]
+            log = by_rank[0].logs[name] | {"runs": runs}
             manifest.arrays[name] = saved.layout | {"parts": [], "log": log}
-        return {file: entry for files, _ in by_rank for file, entry in files.items()}
+            for place, file in enumerate(log["base"].get("files", {}).get("files", ())):
+                spans = sorted(pair for its in by_rank for pair in its.checksums[name][place])
+                files[file]["span_crc32s"] = [checksum for _, checksum in spans]
+        return files
 
 
 class _DataFolder:
@@ -103,13 +118,15 @@ class _DataFolder:
     ) -> str:
         """The file's path in the checkpoint. Equal names mean equal files, also between saves."""
         with naming(shown or source):
-            size = source.stat().st_size
+            entry = {"bytes": source.stat().st_size, **facts}
         with naming(path := self._data / name):
-            copies = [folder / name for folder in self._earlier if _has_size(folder / name, size)]
+            copies = [folder / name for folder in self._earlier if _is_sound(folder / name, entry)]
             if not path.exists() and not any(_link(each, path) for each in (source, *copies)):
                 path = copies[0] if copies else self._copy(source, path)
+                if "original" in entry and not copies:
+                    originals.trust(path, path.stat())
             make_durable(path)
-        self.files[file := f"{path.parent.name}/{name}"] = {"bytes": size, **facts}
+        self.files[file := f"{path.parent.name}/{name}"] = entry
         return file
 
     def _copy(self, source: Path, path: Path) -> Path:
@@ -120,17 +137,27 @@ class _DataFolder:
         return draft.rename(path)
 
 
+def _checksums(base: Base, channel: Channel) -> list[list[tuple[int, int]]]:
+    """Without them, nothing could tell that a copy of the checkpoint has a changed file."""
+    found = []
+    for place, path in enumerate(base.files.paths if base.files else ()):
+        file, turn = base.open_files[path], (channel.rank - place) % channel.size
+        with naming(path):
+            name, check = _name_of(path, file), partial(_check_unchanged, file)
+            found.append(originals.own_checksums(name, _opened(file), turn, channel.size, check))
+    return found
+
+
 def _described(base: Base, folder: _DataFolder) -> dict[str, Any]:
     def share(path: Path) -> str:
         file = base.open_files[path]
-        if not file.is_unchanged():
-            raise FileError(f"{path}: it was changed after its table was opened")
-        # By its descriptor, since its name may be gone, or another file's by now.
-        source = Path(f"/proc/self/fd/{file.descriptor}")
         facts: dict[str, Any] = {"sample_crc32": file.sample}
         # The original may be written to later, and a linked file then changes with it.
         facts["original"] = [os.fstat(file.descriptor).st_ino, file.version[1]]
-        return folder.share(source, _name_of(path, file), facts, path)
+        shared = folder.share(_opened(file), _name_of(path, file), facts, path)
+        with naming(path):
+            _check_unchanged(file)  # also while it was copied
+        return shared
 
     described: dict[str, Any] = {"value": base.value, "end": base.end}
     if base.seed is not None:
@@ -145,9 +172,21 @@ def _name_of(path: Path, file: BaseFile) -> str:
     return f"shared-{hashlib.blake2b(identity, digest_size=16).hexdigest()}"
 
 
-def _has_size(path: Path, size: int) -> bool:
+def _opened(file: BaseFile) -> Path:
+    """By its descriptor, since its name may be gone, or another file's by now."""
+    return Path(f"/proc/self/fd/{file.descriptor}")
+
+
+def _check_unchanged(file: BaseFile) -> None:
+    if not file.is_unchanged():
+        raise FileError("it was changed after its table was opened")
+
+
+def _is_sound(path: Path, entry: Mapping[str, Any]) -> bool:
+    """Whether an earlier save's file can stand for the one of that entry."""
     with suppress(OSError):
-        return path.stat().st_size == size
+        fits: bool = path.stat().st_size == entry["bytes"]
+        return fits and ("original" not in entry or originals.is_trusted(path, entry))
     return False
 
 
