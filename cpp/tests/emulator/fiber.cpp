@@ -33,40 +33,38 @@ emulator_switch:
 
 namespace emulator {
 
-static thread_local Fiber* running;
+static thread_local Fiber* starting;
 
-Fiber::Fiber(void (*entry)()) : entry_(entry), stack_(new char[kStackBytes]) {
+Fiber::Fiber(void (*entry)())
+    : entry_(entry),
+      own_stack_(new char[kStackBytes]),
+      stack_(own_stack_.get()),
+      stack_bytes_(kStackBytes) {
 #ifdef __x86_64__
   // Six registers, where to return to, and one word that aligns the stack as after a call.
-  void** frame = reinterpret_cast<void**>(stack_.get() + kStackBytes) - 8;
+  void** frame = reinterpret_cast<void**>(own_stack_.get() + kStackBytes) - 8;
   for (int i = 0; i < 8; ++i) frame[i] = i == 6 ? reinterpret_cast<void*>(start) : nullptr;
-  own_ = frame;
+  context_ = frame;
 #else
-  getcontext(&own_);
-  own_.uc_stack = {stack_.get(), 0, kStackBytes};
-  makecontext(&own_, start, 0);
+  getcontext(&context_);
+  context_.uc_stack = {own_stack_.get(), 0, kStackBytes};
+  makecontext(&context_, start, 0);
 #endif
 }
 
 void Fiber::start() {
-  __sanitizer_finish_switch_fiber(nullptr, &running->caller_stack_, &running->caller_stack_bytes_);
-  running->entry_();
+  Fiber& previous = *starting->previous_;
+  __sanitizer_finish_switch_fiber(nullptr, &previous.stack_, &previous.stack_bytes_);
+  starting->entry_();
 }
 
-void Fiber::resume() {
-  running = this;
+void Fiber::switch_to(Fiber& next) {
+  if (next.previous_ == nullptr) starting = &next;
+  next.previous_ = this;
   void* saved = nullptr;
-  __sanitizer_start_switch_fiber(&saved, stack_.get(), kStackBytes);
-  emulator_switch(&caller_, &own_);
-  __sanitizer_finish_switch_fiber(saved, nullptr, nullptr);
-}
-
-void Fiber::yield() {
-  Fiber& self = *running;
-  void* saved = nullptr;
-  __sanitizer_start_switch_fiber(&saved, self.caller_stack_, self.caller_stack_bytes_);
-  emulator_switch(&self.own_, &self.caller_);
-  __sanitizer_finish_switch_fiber(saved, &self.caller_stack_, &self.caller_stack_bytes_);
+  __sanitizer_start_switch_fiber(&saved, next.stack_, next.stack_bytes_);
+  emulator_switch(&context_, &next.context_);
+  __sanitizer_finish_switch_fiber(saved, &previous_->stack_, &previous_->stack_bytes_);
 }
 
 }  // namespace emulator

@@ -9,14 +9,16 @@
 
 namespace emulator {
 
-// A stack that runs `entry`, which never returns, in turns with the code that resumes it.
+// A stack that runs in turns with others on one thread.
 class Fiber {
  public:
+  // Stands for the thread's own stack.
+  Fiber() = default;
+  // `entry` never returns.
   explicit Fiber(void (*entry)());
 
-  void resume();
-  // Called on the fiber. Returns to `resume`.
-  static void yield();
+  // Called on this fiber. Returns when another one switches back to it.
+  void switch_to(Fiber& next);
 
  private:
   static constexpr size_t kStackBytes = 64 << 10;
@@ -29,11 +31,13 @@ class Fiber {
   using Context = ucontext_t;
 #endif
 
-  void (*entry_)();
-  std::unique_ptr<char[]> stack_;
-  Context own_, caller_;
-  const void* caller_stack_ = nullptr;
-  size_t caller_stack_bytes_ = 0;
+  void (*entry_)() = nullptr;
+  std::unique_ptr<char[]> own_stack_;
+  Context context_{};
+  // For ASan, which tells where the thread's own stack lies at the first switch from it.
+  const void* stack_ = nullptr;
+  size_t stack_bytes_ = 0;
+  Fiber* previous_ = nullptr;
 };
 
 }  // namespace emulator

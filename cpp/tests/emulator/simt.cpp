@@ -2,7 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <deque>
+#include <memory>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -20,37 +20,46 @@ const dim3 emulated_block_size() { return block_size; }
 namespace emulator {
 namespace {
 
-// Runs the threads of one block at a time.
+// Runs the threads of one block at a time, in rounds from one barrier to the next. Each thread
+// hands over straight to the next one, so that the processor predicts where a switch returns to.
 class Scheduler {
  public:
   void run(unsigned blocks, unsigned threads, const Closure& kernel) {
     gridDim = {blocks, 1, 1};
     block_size = threads;
     kernel_ = &kernel;
-    while (fibers_.size() < threads) fibers_.emplace_back(run_kernels);
-    std::vector<unsigned> thread_order = shuffled(threads);
+    while (fibers_.size() < threads) fibers_.push_back(std::make_unique<Fiber>(run_kernels));
+    order_ = shuffled(threads);
     for (const unsigned block : shuffled(blocks)) {
       blockIdx = {block, 0, 0};
+      first_round_ = true;
       do {
-        waiting_ = 0;
-        const unsigned turn = random_() % threads;
-        std::rotate(thread_order.begin(), thread_order.begin() + turn, thread_order.end());
-        for (const unsigned thread : thread_order) {
-          thread_index = {thread, 0, 0};
-          fibers_[thread].resume();
-        }
+        waiting_ = turn_ = 0;
+        std::rotate(order_.begin(), order_.begin() + random_() % threads, order_.end());
+        caller_.switch_to(*begin_turn());
         require(waiting_ == 0 || waiting_ == threads, "some threads skipped a __syncthreads");
+        first_round_ = false;
       } while (waiting_ > 0);
     }
   }
 
-  void barrier() {
-    ++waiting_;
-    Fiber::yield();
+  void end_turn(bool at_barrier) {
+    waiting_ += at_barrier;
+    std::unique_ptr<Fiber>& own = fibers_[order_[turn_]];
+    if (++turn_ == order_.size()) return own->switch_to(caller_);
+    std::unique_ptr<Fiber>& next = begin_turn();
+    // This thread has ended and the next has not begun, so it can have this stack with no switch.
+    if (first_round_ && !at_barrier) return own.swap(next);
+    own->switch_to(*next);
   }
 
  private:
   static void run_kernels();
+
+  std::unique_ptr<Fiber>& begin_turn() {
+    thread_index = {order_[turn_], 0, 0};
+    return fibers_[order_[turn_]];
+  }
 
   std::vector<unsigned> shuffled(unsigned count) {
     std::vector<unsigned> order(count);
@@ -59,19 +68,19 @@ class Scheduler {
     return order;
   }
 
-  std::deque<Fiber> fibers_;
+  Fiber caller_;
+  std::vector<std::unique_ptr<Fiber>> fibers_;  // by thread
+  std::vector<unsigned> order_;
   std::mt19937 random_{1};
   const Closure* kernel_ = nullptr;
-  unsigned waiting_ = 0;
+  unsigned turn_ = 0, waiting_ = 0;
+  bool first_round_ = true;
 };
 
 thread_local Scheduler scheduler;
 
 void Scheduler::run_kernels() {
-  for (;;) {
-    (*scheduler.kernel_)();
-    Fiber::yield();
-  }
+  for (Scheduler& own = scheduler;; own.end_turn(false)) (*own.kernel_)();
 }
 
 }  // namespace
@@ -102,4 +111,4 @@ void violation(const char* rule) {
 
 }  // namespace emulator
 
-void __syncthreads() { emulator::scheduler.barrier(); }
+void __syncthreads() { emulator::scheduler.end_turn(true); }
