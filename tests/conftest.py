@@ -5,6 +5,7 @@ narrows the backends, where "simulated" is the cuda backend on the simulated GPU
 card for each rank. A test that takes `place` also runs for each memory type and location.
 """
 
+import gc
 import os
 import sys
 
@@ -12,7 +13,7 @@ import cloudpickle
 import pytest
 import torch
 
-from support import simulator
+from support import frozen, simulator
 from support.ranks import Place, RankPool, why_unavailable
 
 pytest_plugins = ["support.early_failures", "support.selection"]
@@ -33,6 +34,20 @@ def pytest_configure(config):
     if simulator.ACTIVE:  # a log of its own, in case there are several pytests
         os.environ[simulator.FAULTS_VARIABLE] += f"-{os.getpid()}"
         open(os.environ[simulator.FAULTS_VARIABLE], "w").close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # what it makes lives until the end
+    try:
+        return (yield)
+    finally:
+        frozen.freeze_all()
+        gc.enable()
+
+
+def pytest_runtest_setup():
+    frozen.freeze_new_imports()
 
 
 def pytest_itemcollected(item):

@@ -6,10 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 
-from support import simulator
+from support import frozen, simulator
+from wholestore.comm import channel
 from wholestore.launching.ranks import Ranks
 from wholestore.launching.worker import serve
 
@@ -42,6 +44,9 @@ def _may_fork(environment):
 
 
 def _be_a_rank(parent, environment):
+    frozen.freeze_all()
+    # Other tests share the cores, so a rank that spins for long keeps the awaited one from running.
+    mock.patch.object(channel, "_SPIN_SECONDS", 10e-6).start()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import wholestore as ws
-from support import emulator
+from support import emulator, frozen
 from support.forked import ForkedRanks
 from wholestore.comm import bootstrap
 from wholestore.device.select import why_no_cuda
@@ -92,6 +92,7 @@ def on_hosts(hosts):
 
 def _run_test(test, backend, count, arguments):
     hosts = arguments.get("hosts")
+    frozen.freeze_new_imports()
     torch.manual_seed(0)
     if "place" in arguments and arguments["place"].memory_type == "hierarchy" and hosts is None:
         hosts = "abab" if count > 2 else "aa"
