@@ -340,7 +340,7 @@ def is_inside_compiler() -> bool:
 
 def break_graph_if_folding_size(reason: str) -> None:
     """For a torch function, which the compiler may have called to make a constant of a size."""
-    names = {frame.f_code.co_name for frame in itertools.islice(_callers(), 6)}
+    names = {frame.f_code.co_name for frame in itertools.islice(_callers(), 7)}
     if names & {"method_size", "method_numel"}:
         raise torch._dynamo.exc.Unsupported(reason)
 

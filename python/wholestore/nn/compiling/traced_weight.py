@@ -100,10 +100,8 @@ def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = No
     call = TorchCall(function, names.name_of(function), args, kwargs or {})
     if call.name == "grad" and _torch.is_tracing_users_code():
         _refuse("the gradient")
-    if _counts_keys(call):
-        _torch.break_graph_if_folding_size(_KEYS_ARE_NO_CONSTANT)
-        if call.name == "nbytes" and _torch.is_tracing_users_code():
-            _refuse(call.name)
+    if isinstance(call.first, KeyedWeight):
+        _refuse_without_order(call)
     if call.name not in names.METADATA:
         for trace in (_lookup, _read):
             if (result := trace(call)) is not None:
@@ -114,12 +112,20 @@ def _traced_function(function: Any, types: Any, args: Any = (), kwargs: Any = No
         _refuse(call.name)
 
 
-def _counts_keys(call: TorchCall) -> bool:
-    if not isinstance(call.first, KeyedWeight):
-        return False
-    if call.name == "size":
-        return call.argument(1, "dim") in (None, 0, -call.first.dim())
-    return call.name in ("numel", "nbytes")
+def _refuse_without_order(call: TorchCall) -> None:
+    """What needs a keyed table's length, or the places of its rows."""
+    name = call.name
+    is_length = name == "size" and call.argument(1, "dim") in (None, 0, -call.first.dim())
+    if is_length or name in ("numel", "nbytes"):
+        _torch.break_graph_if_folding_size(_KEYS_ARE_NO_CONSTANT)
+    if name in names.LIKE or (name == "nbytes" and _torch.is_tracing_users_code()):
+        _refuse(name)
+    if name == "__getitem__" and not _are_ids(call.args[1]):
+        _refuse("indexing by anything but a tensor of keys")
+
+
+def _are_ids(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and not index.dtype.is_floating_point
 
 
 def _lookup(call: TorchCall) -> torch.Tensor | None:
@@ -145,11 +151,9 @@ def _lookup(call: TorchCall) -> torch.Tensor | None:
 def _indexed(weight: Weight, index: Any) -> torch.Tensor | None:
     """None where it takes the whole table."""
     head, *rest = index if isinstance(index, tuple) and index else (index,)
-    is_ids = isinstance(head, torch.Tensor) and not head.dtype.is_floating_point
+    is_ids = _are_ids(head)
     if isinstance(head, list) or (is_ids and head.dtype is torch.bool):
         _refuse("indexing by a mask or a list")
-    if isinstance(weight, KeyedWeight) and not (is_ids and head is index):
-        _refuse("indexing by anything but a tensor of keys")
     if is_ids and all(isinstance(item, slice) or item is Ellipsis for item in rest):
         found = _trace(weight, "index", None, [head], head.shape)
         return found[(*[slice(None)] * head.dim(), *rest)] if rest else found
@@ -171,8 +175,6 @@ def _indexed(weight: Weight, index: Any) -> torch.Tensor | None:
 
 def _read(call: TorchCall) -> Any:
     name, first = call.name, call.first
-    if name in names.LIKE and isinstance(first, KeyedWeight):
-        _refuse(name)
     if name in ("detach", "data"):
         return first.alias()
     if name.startswith("new_") or name in names.LIKE or name == "result_type":

@@ -37,7 +37,7 @@ class Feature(NamedTuple):
     padding: int | None = None
 
 
-class Located(NamedTuple):
+class LocatedRows(NamedTuple):
     """Where the rows of a reader's ids lie. pooling.hpp describes the slots."""
 
     buffer: Rows | None = None  # unless they are read from the tables
@@ -61,14 +61,14 @@ class Reader:
     def mapped(self, table: Table) -> TableView | None:
         return table.shards.mapped.view
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
         """Inside the vote, if there is one. The result is called once the plan is complete."""
         if self.stage is None:
-            return Located
+            return LocatedRows
         return functools.partial(_slots_of, self.stage, lookup.keys())
 
     @contextmanager
-    def again(self, lookup: "SetLookup", found: Located) -> Iterator[Located]:
+    def again(self, lookup: "SetLookup", found: LocatedRows) -> Iterator[LocatedRows]:
         """For reading the same rows once more, during `backward`. Those of keys may have moved."""
         if self.stage is None or found.buffer is not None or found.slots is None:
             yield found
@@ -81,8 +81,8 @@ class Reader:
         return key_stage(tables, self._numbers)
 
 
-def _slots_of(stage: KeyStage, batch: KeyBatch) -> Located:
-    return Located(None, stage.slots_of(batch), 0, False, batch.places)
+def _slots_of(stage: KeyStage, batch: KeyBatch) -> LocatedRows:
+    return LocatedRows(None, stage.slots_of(batch), 0, False, batch.places)
 
 
 class _Buffered(Reader):
@@ -97,7 +97,7 @@ class SourceReader(_Buffered):
         super().__init__(tables, features, own)
         self.codec = Plain(self.table.row)  # since a source decodes
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
         table, (first, ids) = self.table, lookup.ids_of(self.features[0])
         source, runtime = table.source, table.runtime
         distinct, slots, skips = table.ids.distinct(ids, table.exchange.owners, plan)
@@ -108,7 +108,7 @@ class SourceReader(_Buffered):
             table.at_owners.read(distinct, buffer, skips, plan)
         else:
             afterwards(plan, lambda: source.read(distinct, buffer, skips, None))
-        return lambda: Located(Rows.of(runtime, buffer), slots, first)
+        return lambda: LocatedRows(Rows.of(runtime, buffer), slots, first)
 
     def _stage(self, tables: Sequence[Table]) -> None:
         """A source takes keys as they are."""
@@ -133,25 +133,25 @@ class StackReader(_Buffered):
         near = stack.host_rows(row) if self._relayed else self._own
         self._served = Served(self._own.gather, near, row)
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
         assert plan is not None
         plan.vote.signature += f"{self._name}; "
         runtime = self.table.runtime
         if self.stage is not None:
             plan.fetches.append(by_key := self.stage.fetch(lookup.keys()))
-            return lambda: Located(Rows.of(runtime, by_key.rows), by_key.route.slots)
+            return lambda: LocatedRows(Rows.of(runtime, by_key.rows), by_key.route.slots)
         stack, served, ids = self._stack, self._served, self._stacked(lookup)
         if self._relayed:  # which gives each id that it gets a row
             distinct, slots = distinct_ids(stack.exchange.owners, ids, NEGATIVE, plan)
             buffer = runtime.empty((len(distinct), *served.wire.shape), served.wire.dtype)
             plan.fetches.append(relayed := stack.exchange.fetch(served, distinct, buffer, ABSENT))
             plan.last_steps.append(lambda: relayed.expand(buffer))
-            return lambda: Located(Rows.of(runtime, buffer), slots)
+            return lambda: LocatedRows(Rows.of(runtime, buffer), slots)
         route = Route(stack.exchange.owners, ids, NEGATIVE)
         plan.fetches.append(fetch := Fetch(route, served))
         if not self._with_padding:
             lookup.routes[stack] = route
-        return lambda: Located(Rows.of(runtime, fetch.rows), route.slots)
+        return lambda: LocatedRows(Rows.of(runtime, fetch.rows), route.slots)
 
     def _stacked(self, lookup: "SetLookup") -> torch.Tensor:
         ids, table_of, _ = lookup.labels()
@@ -171,7 +171,7 @@ class OwnerReader(StackReader):
         self._at_owner = FeaturePlan(runtime.backend, [feature], width or 1, runtime.constant)
         self._sum = RowFormat(self.table.row.dtype, (width,))
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], Located]:
+    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
         assert plan is not None
         if lookup.weighs:  # whose gradient needs each id's row
             return super().locate(lookup, plan)
@@ -182,7 +182,9 @@ class OwnerReader(StackReader):
         lookup.routes[owners] = route
         if not self._has_pooled:
             plan.last_steps.append(self._note_pooled)
-        return lambda: Located(Rows.of(self.table.runtime, fetch.rows), fetch.slots, summed=True)
+        return lambda: LocatedRows(
+            Rows.of(self.table.runtime, fetch.rows), fetch.slots, summed=True
+        )
 
     def _note_pooled(self) -> None:
         """After the vote, so that all ranks do."""

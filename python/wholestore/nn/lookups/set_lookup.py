@@ -14,7 +14,7 @@ from wholestore.exchange.keys import KeyBatch
 from wholestore.memory.row_format import element_of
 from wholestore.memory.rows import NEGATIVE
 from wholestore.nn.lookups.bag_arguments import Bags, Given, PackedBags, feature_parts
-from wholestore.nn.lookups.readers import Feature, Located, readers_of
+from wholestore.nn.lookups.readers import Feature, LocatedRows, readers_of
 from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.codecs import Codec
 from wholestore.table.front.create import rows_per_chunk
@@ -124,7 +124,7 @@ class SetLookup:
         if plan is not self.plan and any(each.stage for each in plan.readers):
             self._call = PackedCall(plan.native, *self._form, self.weights, self._layout)
 
-    def pool(self, found: Sequence[Callable[[], Located]]) -> list[torch.Tensor]:
+    def pool(self, found: Sequence[Callable[[], LocatedRows]]) -> list[torch.Tensor]:
         """The results, from what each reader has found."""
         plan, empty, sizes, winners = self.plan, self.plan.runtime.empty, None, None
         out = empty(self._shape, plan.dtype)
@@ -277,7 +277,7 @@ class SetLookup:
         ]
 
     def _keep(
-        self, sizes: torch.Tensor | None, winners: torch.Tensor | None, located: list[Located]
+        self, sizes: torch.Tensor | None, winners: torch.Tensor | None, located: list[LocatedRows]
     ) -> None:
         """Only what the gradient needs, and nothing that the caller may change."""
         plan, (ids, table_of, cell_of) = self.plan, self.labels()
@@ -317,7 +317,12 @@ class SetLookup:
         return trace._replace(trained=trained, table_of=table_of, routes={})
 
     def _dot_products(
-        self, feature: int, found: Located, codec: Codec, gradient: torch.Tensor, out: torch.Tensor
+        self,
+        feature: int,
+        found: LocatedRows,
+        codec: Codec,
+        gradient: torch.Tensor,
+        out: torch.Tensor,
     ) -> None:
         plan, (ids, _, cell_of) = self.plan, self.labels()
         table, width = plan.tables[plan.features[feature].table], plan.widths[feature]
