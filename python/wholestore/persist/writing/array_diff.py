@@ -94,9 +94,8 @@ class ArrayDiff:
                 step["written"].append(listed | {k: piece[k] for k in ("origin", "rows")})
         else:
             ids = self.keys[places]
-            for some, values in zip(
-                np.split(ids, np.cumsum(counts, dtype=int)), rows, strict=False
-            ):
+            by_piece = np.split(ids, np.cumsum(counts, dtype=int))[:-1]
+            for some, values in zip(by_piece, rows, strict=True):
                 note("written", some, values)
         for some in writer.split(ids[sum(counts) :]):  # whose rows lie among all the others
             note("written", some)

@@ -109,9 +109,9 @@ class Increment:
                 continue
             earlier = (recalled or {}).get(name)
             hashes = self._hashes[name] = earlier.hashes if earlier else RowHashes()
-            update = hashes.update(rows.count, hashes_of(rows, self._job.runtime))
+            changes = hashes.update(rows.count, hashes_of(rows, self._job.runtime))
             if old and earlier:
-                found[name] = ArrayDiff(old.array(name), earlier.first, update, update.places)
+                found[name] = ArrayDiff(old.array(name), earlier.first, changes, changes.places)
         for name in found.keys() & tables.keys():
             _plan_step(found[name], own[name].layout, found, tables[name].is_companion)
         return None if recalled is None else found
@@ -149,9 +149,8 @@ class Increment:
         def read(start: int, stop: int) -> torch.Tensor:
             return old.stored_span(range(first + start, first + stop))
 
-        (hashes := RowHashes()).update(
-            end - first, hashes_on_host(end - first, rows.row_bytes, read)
-        )
+        hashes, count = RowHashes(), end - first
+        hashes.update(count, hashes_on_host(count, rows.row_bytes, read))
         return Hashed(entry, first, hashes)
 
     def _to_check(self, files: Iterable[str]) -> list[str]:
