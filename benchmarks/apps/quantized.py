@@ -12,7 +12,7 @@ import wholestore as ws
 from benchmarks.datasets import find_dataset
 from benchmarks.measure import Result, Scale
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.trainer import Trainer
+from wholestore.apps.training.trainer import GnnTrainer
 from wholestore.table.codecs import FORMATS
 
 
@@ -26,7 +26,7 @@ def run(scale: Scale) -> Iterator[Result]:
             for seed in range(seeds)
         ]
         with contextlib.redirect_stderr(io.StringIO()):  # the progress bars
-            return 100 * statistics.mean(Trainer(comm, its).run().test_accuracy for its in runs)
+            return 100 * statistics.mean(GnnTrainer(comm, its).run().test_accuracy for its in runs)
 
     with ws.init(device="cpu") as comm:
         for path in filter(None, map(find_dataset, ("cora.npz", "pubmed.npz"))):

@@ -46,10 +46,10 @@ def _trial(
     everyone: ws.Communicator, name: str, small: Path, server: int
 ) -> tuple[int, int, float]:
     """This process's growth beyond a trial on a tiny graph, the server's size, and the attach."""
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
     def memory_after_training(data: Path | None, attach: str | None) -> tuple[int, int]:
-        trainer = Trainer(
+        trainer = GnnTrainer(
             comm, Settings(data, "sage", "auto", "cpu", [5, 5], 64, 1, 0, attach=attach)
         )
         with contextlib.redirect_stderr(io.StringIO()):

@@ -26,12 +26,12 @@ TARGETS = {"pyg": 1, "dgl": 1}
 _TRAIN = """
 import json, pathlib, sys, time, torch, wholestore as ws
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.trainer import Trainer
+from wholestore.apps.training.trainer import GnnTrainer
 
 torch.set_num_threads(1)
 with ws.init(device="cpu") as comm:
     folder, fanouts = pathlib.Path(sys.argv[1]), json.loads(sys.argv[2])
-    trainer = Trainer(comm, Settings(folder, "sage", "auto", "cpu", fanouts, 1024, 1, 0))
+    trainer = GnnTrainer(comm, Settings(folder, "sage", "auto", "cpu", fanouts, 1024, 1, 0))
     for _ in sys.stdin:
         start = time.process_time()
         trainer.run()

@@ -12,7 +12,7 @@ import torch
 import wholestore as ws
 from benchmarks.measure import Result, Scale, power_law_edges
 from wholestore.apps.cli.ranks import run_on_mixed_ranks
-from wholestore.apps.training.report import Report
+from wholestore.apps.training.report import RunReport
 from wholestore.apps.training.settings import Settings
 
 
@@ -51,7 +51,9 @@ def shared_by_two(settings: Settings) -> Settings:
     return replace(settings, batch_size=settings.batch_size // 2, balance="dynamic")
 
 
-def compare_placements(comm: ws.Communicator, settings: Settings, host: Report) -> Iterator[Result]:
+def compare_placements(
+    comm: ws.Communicator, settings: Settings, host: RunReport
+) -> Iterator[Result]:
     cached = train(comm, replace(settings, cache_ratio=0.2))
     gpu = train(comm, replace(settings, memory_location="cuda"))
     for name, peer, target in (("none", host, 1.6), ("all on the GPU", gpu, 0.75)):
@@ -59,15 +61,15 @@ def compare_placements(comm: ws.Communicator, settings: Settings, host: Report) 
         yield Result(f"a 20% cache, over {name}", speed, target, _times(cached, peer))
 
 
-def train(comm: ws.Communicator, settings: Settings) -> Report:
+def train(comm: ws.Communicator, settings: Settings) -> RunReport:
     """The second of two epochs."""
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    trainer = Trainer(comm, settings)
+    trainer = GnnTrainer(comm, settings)
     with contextlib.redirect_stderr(io.StringIO()):
         trainer.run()
         return trainer.run()
 
 
-def _times(ours: Report, peer: Report) -> str:
+def _times(ours: RunReport, peer: RunReport) -> str:
     return f"{ours.epoch_seconds:.2f} against {peer.epoch_seconds:.2f} s an epoch"

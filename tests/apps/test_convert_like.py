@@ -14,8 +14,8 @@ import wholestore as ws
 from wholestore.apps.cli import convert as command
 from wholestore.apps.cli.main import make_parser
 from wholestore.apps.conversion import folder as conversions
+from wholestore.formats.tables.cells import Cells
 from wholestore.formats.tables.times import TimeOptions, as_times
-from wholestore.formats.tables.values import Cells
 
 pytestmark = [pytest.mark.backends("cpu")]
 

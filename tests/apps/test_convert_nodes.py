@@ -13,10 +13,10 @@ import torch
 
 import wholestore as ws
 from support.values import shared_file
-from wholestore.apps.cli.convert_options import as_request
+from wholestore.apps.cli.convert_options import edge_list_inputs
 from wholestore.apps.cli.main import main, make_parser
 from wholestore.apps.conversion.edge_list import read_edge_list
-from wholestore.apps.conversion.report import Report
+from wholestore.apps.conversion.report import ConversionReport
 
 pytestmark = [pytest.mark.backends("cpu")]
 
@@ -43,7 +43,7 @@ def convert(comm, folder, arguments, edges="0,1\n1,2\n2,0", **files):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     given = vars(make_parser().parse_args(["convert", "e", "out", *shlex.split(arguments)]))
     with contextlib.chdir(folder):
-        objects = read_edge_list(comm, as_request(given), report := Report())
+        objects = read_edge_list(comm, edge_list_inputs(given), report := ConversionReport())
     nodes = objects.pop("graph").num_nodes
     found = {k: v if isinstance(v, list | dict) else v[:].tolist() for k, v in objects.items()}
     return found | {"nodes": nodes, "said": "\n".join(report.warnings)}

@@ -17,7 +17,7 @@ import wholestore as ws
 from support.values import shared_file
 from wholestore.apps.cli import convert_typed
 from wholestore.apps.cli.main import make_parser
-from wholestore.apps.conversion.report import Report
+from wholestore.apps.conversion.report import ConversionReport
 
 pytestmark = [pytest.mark.backends("cpu")]
 
@@ -47,7 +47,7 @@ def convert(comm, folder, arguments, files=()):
     given = vars(make_parser().parse_args(["convert", path, "out", *options]))
     with contextlib.chdir(folder):
         assert convert_typed.is_wanted(given)
-        return convert_typed.read(comm, given, report := Report()), report
+        return convert_typed.read(comm, given, report := ConversionReport()), report
 
 
 def edges_by_id(comm, objects, kind):

@@ -16,10 +16,10 @@ from wholestore.apps.training.settings import Settings
 
 
 def losses(comm, data, **changes):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
     settings = Settings(data, "sage", "auto", "cpu", [5, 5], 64, 2, 0)
-    report = Trainer(comm, dataclasses.replace(settings, **changes)).run()
+    report = GnnTrainer(comm, dataclasses.replace(settings, **changes)).run()
     assert report.memory_location == changes.get("memory_location", "cpu")
     return report.losses
 

@@ -15,7 +15,7 @@ import torch
 import wholestore as ws
 from support.commands import columns, files, predict, train
 from wholestore.apps.cli.main import main
-from wholestore.apps.prediction.output import Piece, writing
+from wholestore.apps.prediction.writers import NodeResults, writing
 from wholestore.apps.training.dataset import planted_communities
 
 NODES = 400
@@ -77,7 +77,7 @@ def test_predictions_are_exact_and_in_the_users_words(comm, settings, kind):
 def test_only_text_that_could_run_gets_an_apostrophe(tmp_path):
     kept, marked = ["-1", "-0.5", "a-b"], ["-1+2", "-1\n=2", " =1", "+49", "-"]
     with writing(tmp_path / "p.csv", 8) as write:
-        write(Piece({"node": np.array(kept + marked)}, np.empty(0)))
+        write(NodeResults({"node": np.array(kept + marked)}, np.empty(0)))
     with (tmp_path / "p.csv").open(newline="") as file:
         assert [row[0] for row in csv.reader(file)] == ["node", *kept, *(f"'{t}" for t in marked)]
 
@@ -132,13 +132,13 @@ def test_a_run_goes_on_as_if_it_had_never_stopped(comm, settings):
 
 @pytest.mark.backends("cpu")
 def test_without_a_folder_the_best_rows_come_back_too(comm, tmp_path):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
     settings = replace(plain(comm, tmp_path), train_embedding=True, fanouts=[3], output=None)
-    longer = Trainer(comm, replace(settings, epochs=12, learning_rate=0.3))
+    longer = GnnTrainer(comm, replace(settings, epochs=12, learning_rate=0.3))
     best = longer.run().best_epoch
     assert best < 12
-    shorter = Trainer(comm, replace(settings, epochs=best, learning_rate=0.3))
+    shorter = GnnTrainer(comm, replace(settings, epochs=best, learning_rate=0.3))
     shorter.run()
     assert torch.equal(longer.task.x.weight[:], shorter.task.x.weight[:])
 
@@ -248,14 +248,14 @@ def test_typed_inference_is_exact(comm, tmp_path):
 
 @pytest.mark.backends("cpu")
 def test_a_folder_of_triples_keeps_its_split(comm, tmp_path):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
     rows = [[f"e{i % 50}", "ab"[i % 3 == 0], f"e{i * i % 47}"] for i in range(300)]
     parts = {"train.csv": rows[:240], "valid.csv": rows[240:270], "test.csv": rows[270:]}
     settings = replace(files(comm, tmp_path, str(tmp_path), **parts), task="link", epochs=1)
     with pytest.raises(ValueError, match="--edge-type, among a, b"):
         train(comm, settings)
-    trainer = Trainer(comm, replace(settings, edge_type="b"))
+    trainer = GnnTrainer(comm, replace(settings, edge_type="b"))
     assert [loader.state_dict()["seed_count"] for loader in trainer.task.loaders] == [80, 10, 10]
     trainer.run()
     assert predict(comm, settings, "e.npy", True).shape == (50, 64)

@@ -22,9 +22,11 @@ PLAIN_PYG = {
 
 
 def train(comm, data, model, place, seed, epochs, learns=False):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    return Trainer(comm, Settings(data, model, *place, [25, 10], 1024, epochs, seed, learns)).run()
+    return GnnTrainer(
+        comm, Settings(data, model, *place, [25, 10], 1024, epochs, seed, learns)
+    ).run()
 
 
 @pytest.fixture
@@ -150,10 +152,10 @@ def test_the_recommender_learns_and_resumes_on_fewer_ranks(tmp_path):
 )
 def test_a_cache_changes_no_result(pool, arrays, tmp_path, backend, memory_type, learns):
     def cached(comm, ratio):
-        from wholestore.apps.training.trainer import Trainer
+        from wholestore.apps.training.trainer import GnnTrainer
 
         place, data = (memory_type, "cpu"), tmp_path / "data.npz"
-        trainer = Trainer(
+        trainer = GnnTrainer(
             comm, Settings(data, "sage", *place, [4], 64, 1, 0, learns, cache_ratio=ratio)
         )
         report = trainer.run()

@@ -10,9 +10,9 @@ pytestmark = pytest.mark.skipif(bool(why_unavailable("cuda")), reason="there is 
 
 
 def train_on_cora(comm, place, data):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    return Trainer(comm, Settings(data, "sage", *place, [25, 10], 256, 10, 0)).run()
+    return GnnTrainer(comm, Settings(data, "sage", *place, [25, 10], 256, 10, 0)).run()
 
 
 @pytest.fixture(scope="module")

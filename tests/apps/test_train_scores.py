@@ -10,8 +10,8 @@ import wholestore as ws
 from support.commands import arrays, columns, files, predict, train
 from wholestore.apps.training import ranking
 from wholestore.apps.training.activity import Activity
-from wholestore.apps.training.metrics import Scores
 from wholestore.apps.training.scaling import measure_columns
+from wholestore.apps.training.scores import Scores
 from wholestore.graph.graph import topology_of
 
 pytestmark = pytest.mark.backends("cpu", "simulated")
@@ -184,9 +184,9 @@ def test_an_edge_of_weight_n_counts_as_n_edges(comm, weighted, kind):
 
 
 def test_the_split_of_links_keeps_the_weights(comm, weighted):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    network = Trainer(comm, replace(weighted, task="link", output=None)).task.network
+    network = GnnTrainer(comm, replace(weighted, task="link", output=None)).task.network
     batch = network.sampler.sample(torch.arange(300))
     _, weights = network.degrees_and_weights(batch, block := batch.blocks()[0])
     edges = zip(*batch.n_id[block.edge_index].tolist(), weights.tolist(), strict=True)

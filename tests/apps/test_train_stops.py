@@ -27,9 +27,9 @@ def settings(tmp_path):
 
 def train(comm, settings, signal_at=None):
     """The last rank alone is signalled, as it fetches that batch. Gives all that was learned."""
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    trainer, fetched = Trainer(comm, settings), []
+    trainer, fetched = GnnTrainer(comm, settings), []
     fetch = trainer.task.fetch
 
     def counted(batch):

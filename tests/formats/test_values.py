@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from wholestore.formats.tables.cells import Cells
 from wholestore.formats.tables.times import TimeOptions, as_dates, as_times
-from wholestore.formats.tables.values import Cells
 
 
 def cells(*values, kind=None):

@@ -272,10 +272,10 @@ def test_every_thread_of_a_pinned_rank_keeps_to_its_own_cpus(pool):
 
 def test_a_gpu_rank_and_a_cpu_rank_train_together(pool):
     def train(comm):
-        from wholestore.apps.training.trainer import Trainer
+        from wholestore.apps.training.trainer import GnnTrainer
 
         settings = Settings(None, "sage", "auto", "cpu", [6, 3], 250, 3, 0, balance="dynamic")
-        return Trainer(comm, settings).run()
+        return GnnTrainer(comm, settings).run()
 
     report, _ = pool.run(train, "mixed", 2)
     assert (report.ranks, report.gpu_ranks) == (2, 1)

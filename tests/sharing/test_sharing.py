@@ -288,11 +288,11 @@ def dataset(tmp_path_factory):
 @pytest.mark.parametrize("task", ["node", "link"])
 def test_training_on_the_served_copy_gives_the_same_result(pool, dataset, task):
     def train(comm, data=None, attach=None):
-        from wholestore.apps.training.trainer import Trainer
+        from wholestore.apps.training.trainer import GnnTrainer
 
         sizes = [3, 2], 500 if task == "node" else 30_000, 1, 0
         settings = Settings(data, "gcn", "auto", "cpu", *sizes, task=task, attach=attach)
-        return Trainer(comm, settings).run()
+        return GnnTrainer(comm, settings).run()
 
     own, _ = pool.run(train, "cpu", 2, data=dataset[0])
     shared, _ = pool.run(train, "cpu", 2, attach=dataset[1])

@@ -41,19 +41,19 @@ def arrays(comm, path, **contents):
 
 
 def train(comm, settings, **changes):
-    from wholestore.apps.training.trainer import Trainer
+    from wholestore.apps.training.trainer import GnnTrainer
 
-    trainer = Trainer(comm, replace(settings, **changes))
+    trainer = GnnTrainer(comm, replace(settings, **changes))
     return trainer.run(), trainer.model.cpu().eval()
 
 
 def predict(comm, settings, name, embeddings=False, top=None, data=None, **more):
-    from wholestore.apps.prediction.predict import Request, predict
+    from wholestore.apps.prediction.predict import PredictOptions, predict
 
     path = settings.output.parent / name
     comm.barrier()
     options = embeddings, top, None, "distributed", "cpu"
-    predict(comm, Request(settings.output, path, data, *options, **more))
+    predict(comm, PredictOptions(settings.output, path, data, *options, **more))
     return np.load(path) if name.endswith("npy") else path
 
 

@@ -9,11 +9,11 @@ from wholestore.errors import InvalidValueError
 from wholestore.formats.roles.nodes import NodeOptions, NodeRoles, is_header, node_roles
 from wholestore.formats.tables.fields import filled, is_number
 from wholestore.formats.tables.open import open_table
-from wholestore.formats.tables.table import Table
+from wholestore.formats.tables.table import FileTable
 
 
 class NodeTable(NamedTuple):
-    table: Table
+    table: FileTable
     roles: NodeRoles
     # The first row is 0, 1, 2 and so on: values, or the names that pandas gives to columns.
     may_be_header: bool = False
@@ -38,7 +38,7 @@ def open_node_table(paths: Sequence[Path], options: NodeOptions, words: bool) ->
     return NodeTable(table, node_roles(table, options), may_be_header)
 
 
-def _is_word2vec(table: Table, first: list[str]) -> bool:
+def _is_word2vec(table: FileTable, first: list[str]) -> bool:
     """Its first line gives the number of rows, and that of the values after each word."""
     if len(first) != 2 or table.width < 3 or first[1] != str(table.width - 1):
         return False

@@ -7,7 +7,7 @@ import torch
 
 from wholestore.device.select import cpu_runtime
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.formats.edges.options import WEIGHT_RULE, find_bad_weight
+from wholestore.formats.edges.blocks import WEIGHT_RULE, find_bad_weight
 from wholestore.table.front.arguments import ArrayLike, as_tensor, check_ids
 
 CHUNK_EDGES = 2**19  # bounds the temporaries of work on a whole list

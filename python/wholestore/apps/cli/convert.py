@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import wholestore as ws
 from wholestore.apps.cli import (
     convert_like,
     convert_old,
@@ -15,15 +16,10 @@ from wholestore.apps.cli import (
 )
 from wholestore.apps.cli.ranks import add_ranks_argument, run_on_ranks
 from wholestore.apps.conversion.edge_list import read_edge_list
-from wholestore.apps.conversion.folder import SPLITS
+from wholestore.apps.conversion.folder import SPLITS, refuse_other_checkpoint
 from wholestore.apps.conversion.ogb import is_ogb, read_ogb
-from wholestore.apps.conversion.output import check_output
-from wholestore.apps.conversion.report import Report, with_flags
-from wholestore.comm.communicator import Communicator
-from wholestore.errors import InvalidValueError
-from wholestore.persist.save import save
+from wholestore.apps.conversion.report import ConversionReport, with_flags
 from wholestore.table.codecs import FORMATS
-from wholestore.table.front.whole_tensor import WholeTensor
 
 _CONVERTED = {"graph", "x", "y", "edge_attr", "classes", *SPLITS}
 _CONVERTED |= {"ids", "target", "recipe", "val_edges", "test_edges"}
@@ -48,28 +44,28 @@ def run(options: argparse.Namespace) -> None:
     others += convert_old.OPTIONS
     if convert_parts.is_wanted(given, others):
         return convert_parts.run(given)
-    check_output(given["output"], _CONVERTED)
+    refuse_other_checkpoint(given["output"], _CONVERTED)
     if report := run_on_ranks(_convert, options.ranks, given, device="cpu"):
         for warning in report.warnings:
             print(f"wholestore: warning: {warning}", file=sys.stderr)
         print(*report.lines, sep="\n")
 
 
-def _convert(comm: Communicator, given: dict[str, Any]) -> Report:
-    report = Report()
+def _convert(comm: ws.Communicator, given: dict[str, Any]) -> ConversionReport:
+    report = ConversionReport()
     read = convert_old.read if convert_old.is_wanted(given) else _read
     objects = read(comm, given, report)
     if given["quantize"] is not None:
         objects["x"] = _quantized(objects.get("x"), given["quantize"])
         report.lines.append(f"x is quantized to {given['quantize']}.")
-    save(given["output"], objects)
+    ws.save(given["output"], objects)
     report.lines.append(f"Wrote {given['output']}: {', '.join(_sizes(objects))}")
     return report
 
 
-def _read(comm: Communicator, given: dict[str, Any], report: Report) -> dict[str, Any]:
+def _read(comm: ws.Communicator, given: dict[str, Any], report: ConversionReport) -> dict[str, Any]:
     path = given["input"]
-    like = given["like"] and convert_like.open_run(comm, given["like"])
+    like = given["like"] and convert_like.conversion_of(comm, given["like"])
     given = convert_like.with_options_of(like, given) if like else given
     if is_ogb(path):
         convert_options.refuse(given, convert_options.OF_EDGE_LISTS, "an OGB folder")
@@ -78,7 +74,7 @@ def _read(comm: Communicator, given: dict[str, Any], report: Report) -> dict[str
     elif convert_typed.is_wanted(given):
         objects = convert_typed.read(comm, given, report, like)
     else:
-        objects = read_edge_list(comm, convert_options.as_request(given, like), report, like)
+        objects = read_edge_list(comm, convert_options.edge_list_inputs(given, like), report, like)
     convert_like.check_outcomes(objects, given, like)
     convert_like.complete(objects, given, like)
     return objects
@@ -86,14 +82,14 @@ def _read(comm: Communicator, given: dict[str, Any], report: Report) -> dict[str
 
 def _quantized(x: Any, name: str) -> Any:
     """Collective. A typed graph has a table for each type with features."""
-    if isinstance(x, WholeTensor):
+    if isinstance(x, ws.WholeTensor):
         try:
             return x.quantize(name)
-        except InvalidValueError as error:
+        except ws.InvalidValueError as error:
             advice = "; for missing values, pass --fill 0" * ("NaN" in str(error))
-            raise InvalidValueError(f"x: {error}{advice}") from None
+            raise ws.InvalidValueError(f"x: {error}{advice}") from None
     if not x:
-        raise InvalidValueError("--quantize is for x, and there is none; pass --features")
+        raise ws.InvalidValueError("--quantize is for x, and there is none; pass --features")
     return {kind: _quantized(table, name) for kind, table in x.items()}
 
 
@@ -106,4 +102,5 @@ def _sizes(objects: dict[str, Any]) -> Iterator[str]:
             yield f"{count:,} {noun}"
     for name, value in objects.items():
         if name != "graph" and not isinstance(value, dict):
-            yield f"{name} {list(value.shape) if isinstance(value, WholeTensor) else [len(value)]}"
+            sizes = value.shape if isinstance(value, ws.WholeTensor) else [len(value)]
+            yield f"{name} {list(sizes)}"

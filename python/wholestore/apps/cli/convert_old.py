@@ -1,12 +1,13 @@
 """The options of `wholestore convert` for a folder with a timed target from release 0.1."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 import wholestore as ws
 from wholestore.apps.cli.convert_options import OF_EDGE_LISTS, refuse
-from wholestore.apps.conversion.report import Report
-from wholestore.persist.stored.manifest import NAME
+from wholestore.apps.conversion.folder import names_in
+from wholestore.apps.conversion.report import ConversionReport
 
 OPTIONS = ("known", "delay")
 
@@ -18,12 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def is_wanted(given: dict[str, Any]) -> bool:
-    if not (converted := (given["input"] / NAME).exists()):
-        refuse(given, OPTIONS, "unless it migrates a converted folder, convert")
-    return bool(converted)
+    with suppress(ws.WholeStoreError):  # a folder of data may have a manifest.json of its own
+        if names_in(given["input"]):
+            return True
+    refuse(given, OPTIONS, "unless it migrates a converted folder, convert")
+    return False
 
 
-def read(comm: ws.Communicator, given: dict[str, Any], report: Report) -> dict[str, Any]:
+def read(comm: ws.Communicator, given: dict[str, Any], report: ConversionReport) -> dict[str, Any]:
     """Collective."""
     from wholestore.apps.migration.timed_folder import migrate  # which imports pyarrow
 

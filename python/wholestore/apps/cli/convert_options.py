@@ -7,17 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import wholestore as ws
 from wholestore.apps.cli.ranks import at_least
-from wholestore.apps.conversion.edge_list import Request
+from wholestore.apps.conversion.edge_list import EdgeListInputs
 from wholestore.apps.conversion.folder import KINDS, Conversion
 from wholestore.apps.conversion.node_files import NodeFile
-from wholestore.apps.conversion.splits import Part
-from wholestore.errors import InvalidValueError
+from wholestore.apps.conversion.splits import SplitFile
 from wholestore.formats.edges.options import LAYOUTS, EdgeOptions
 from wholestore.formats.roles.nodes import NodeOptions
 from wholestore.formats.tables.table import TextOptions
 
-Options = TypeVar("Options", NodeOptions, TextOptions)
+_Stated = TypeVar("Options", NodeOptions, TextOptions)
 
 OF_TEXT = ("header", "separator", "encoding", "skip_rows")
 _OF_EDGES = ("num_nodes", "weight", "relabel", "columns", "key", "layout", *OF_TEXT)
@@ -101,10 +101,10 @@ def text_options(given: dict[str, Any], prefix: str = "") -> TextOptions:
 def refuse(given: dict[str, Any], names: Iterable[str], what: str) -> None:
     for name in names:
         if given[name] is not None and (given[name] is not False or name.endswith("header")):
-            raise InvalidValueError(f"{what} takes no --{name.replace('_', '-')}")
+            raise ws.InvalidValueError(f"{what} takes no --{name.replace('_', '-')}")
 
 
-def as_request(given: dict[str, Any], like: Conversion | None = None) -> Request:
+def edge_list_inputs(given: dict[str, Any], like: Conversion | None = None) -> EdgeListInputs:
     files, trained = {}, like.recipe.get("columns", {}) if like and like.recipe else {}
     for option, name in (("features", "x"), ("labels", "y")):
         # A key alone picks an array in the file of the edges.
@@ -123,11 +123,11 @@ def as_request(given: dict[str, Any], like: Conversion | None = None) -> Request
     if len(files) == 2 and files["x"].path.resolve() == files["y"].path.resolve():
         files = _as_one_file(files["x"], files["y"])
     split = given["split"]
-    if own_split := split is not None and isinstance(split[0], Part):
+    if own_split := split is not None and isinstance(split[0], SplitFile):
         split = [_with_options(part, given, files.values()) for part in split]
     else:
         refuse(given, _OF_FILE["split"], "without files for --split, it")
-    return Request(
+    return EdgeListInputs(
         given["input"],
         EdgeOptions(**{name: given[name] for name in _OF_EDGES}),
         bool(given["undirected"]),
@@ -148,7 +148,7 @@ def _as_one_file(x: NodeFile, y: NodeFile) -> dict[str, NodeFile]:
     return {n: NodeFile(f.path, replace(both, key=f.options.key)) for n, f in (("x", x), ("y", y))}
 
 
-def _with_options(part: Part, given: dict[str, Any], files: Iterable[NodeFile]) -> Part:
+def _with_options(part: SplitFile, given: dict[str, Any], files: Iterable[NodeFile]) -> SplitFile:
     """Those of the features or the labels hold too, if it is their file."""
     options = NodeOptions(text=text_options(given, "split_"), id=given["split_id"])
     for other in (file.options for file in files if file.path.resolve() == part.path.resolve()):
@@ -156,7 +156,7 @@ def _with_options(part: Part, given: dict[str, Any], files: Iterable[NodeFile]) 
     return part._replace(text=options.text, id=options.id)
 
 
-def _said(first: Options, second: Options) -> Options:
+def _said(first: _Stated, second: _Stated) -> _Stated:
     return replace(first, **{name: v for name, v in vars(second).items() if v is not None})
 
 
@@ -164,13 +164,13 @@ def _column(text: str) -> str | int:
     return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
-def _split(text: str) -> list[float] | list[Part]:
+def _split(text: str) -> list[float] | list[SplitFile]:
     parts = [text] if Path(text).exists() else text.split(",")
     try:
         shares = [float(part) for part in parts]
     except ValueError:
         if len(parts) in (1, 3):
-            return [Part(Path(part)) for part in parts]
+            return [SplitFile(Path(part)) for part in parts]
         shares = []
     if len(shares) != 3 or not (min(shares) >= 0 and sum(shares) <= 1 + 1e-9):
         raise argparse.ArgumentTypeError(

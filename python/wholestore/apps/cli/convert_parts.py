@@ -7,13 +7,11 @@ from typing import Any
 
 import torch
 
+import wholestore as ws
 from wholestore.apps.cli.ranks import at_least, run_on_ranks
+from wholestore.apps.conversion.folder import refuse_other_checkpoint
 from wholestore.apps.conversion.from_parts import PartFiles, read_parts
-from wholestore.apps.conversion.output import check_output
 from wholestore.apps.conversion.to_parts import write_parts
-from wholestore.comm.communicator import Communicator
-from wholestore.errors import InvalidValueError, WholeStoreError
-from wholestore.persist.save import save
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64")
 _READING_OPTIONS = ("dtype", "dim", "part_count", "num_rows", "betas")
@@ -43,7 +41,7 @@ def is_wanted(given: dict[str, Any], graph_options: Iterable[str]) -> bool:
         subject, unused = "without --from-parts, convert", [*_READING_OPTIONS, "name", "optimizer"]
     for name in unused:
         if given[name] is not None and given[name] is not False:
-            raise InvalidValueError(f"{subject} takes no --{name.replace('_', '-')}")
+            raise ws.InvalidValueError(f"{subject} takes no --{name.replace('_', '-')}")
     return bool(given["from_parts"] or given["to_parts"])
 
 
@@ -51,24 +49,24 @@ def run(given: dict[str, Any]) -> None:
     if given["to_parts"]:
         return _write(given)
     if None in (given["dtype"], given["dim"]):
-        raise InvalidValueError("part files have no header, so pass --dtype and --dim")
+        raise ws.InvalidValueError("part files have no header, so pass --dtype and --dim")
     try:
         summary = run_on_ranks(_read, given["ranks"], given, device="cpu")
-    except WholeStoreError as error:
+    except ws.WholeStoreError as error:
         message = str(error).replace("file_dtype or row_shape", "--dtype or --dim")
         raise type(error)(message) from error
     if summary is not None:
         print(summary)
 
 
-def _read(comm: Communicator, given: dict[str, Any]) -> str:
+def _read(comm: ws.Communicator, given: dict[str, Any]) -> str:
     dtype, betas = getattr(torch, given["dtype"]), given["betas"] or (0.9, 0.999)
     files = PartFiles(
         given["input"], dtype, given["dim"], given["part_count"], given["num_rows"], betas
     )
     objects = read_parts(comm, files, given["name"], _optimizer(given, "opt"))
-    check_output(given["output"], objects)
-    save(given["output"], objects)
+    refuse_other_checkpoint(given["output"], objects)
+    ws.save(given["output"], objects)
     (name, table), *others = objects.items()
     shape = list(getattr(table, "weight", table).shape)
     states = [f"{other} with {', '.join(saved.state)}" for other, saved in others]

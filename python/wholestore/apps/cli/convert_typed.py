@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import wholestore as ws
 from wholestore.apps.cli.convert_options import (
     OF_EDGE_LISTS,
     OF_TEXT,
@@ -12,10 +13,9 @@ from wholestore.apps.cli.convert_options import (
     text_options,
 )
 from wholestore.apps.conversion.folder import Conversion
-from wholestore.apps.conversion.report import Report, with_flags, with_settings
+from wholestore.apps.conversion.report import ConversionReport, with_flags, with_settings
 from wholestore.apps.conversion.splits import DEFAULT_SHARES
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
+from wholestore.comm.communicator import job_of
 
 _TAKEN_BY_LISTS = (*OF_TYPED_LISTS, *OF_TEXT, "columns", "relabel")
 _TAKEN_BY_TOML = ("split", "no_label", "relabel")
@@ -30,7 +30,10 @@ def is_wanted(given: dict[str, Any]) -> bool:
 
 
 def read(
-    comm: Communicator, given: dict[str, Any], report: Report, like: Conversion | None = None
+    comm: ws.Communicator,
+    given: dict[str, Any],
+    report: ConversionReport,
+    like: Conversion | None = None,
 ) -> dict[str, Any]:
     """Collective."""
     # These import pyarrow.
@@ -45,7 +48,7 @@ def read(
             if _is_toml(path):
                 refuse(given, (n for n in OF_EDGE_LISTS if n not in _TAKEN_BY_TOML), "a TOML file")
                 if not isinstance(shares[0], float):
-                    raise InvalidValueError("with a TOML file, --split takes only shares")
+                    raise ws.InvalidValueError("with a TOML file, --split takes only shares")
                 tables, target = read_schema(path)
             else:
                 others = (name for name in OF_EDGE_LISTS if name not in _TAKEN_BY_LISTS)

@@ -9,17 +9,14 @@ from pathlib import Path
 
 import torch
 
-from wholestore import __version__
+import wholestore as ws
 from wholestore.apps.cli.ranks import add_ranks_argument, run_on_ranks
 from wholestore.bindings.backend import instruction_set
 from wholestore.checks import size_text
-from wholestore.comm.communicator import Communicator
 from wholestore.device.cuda import CUDA_LIBRARY
 from wholestore.device.limits import host_allowances
 from wholestore.device.select import why_no_cuda
-from wholestore.errors import WholeStoreError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
-from wholestore.table.front.create import from_tensor
 from wholestore.table.shards.disk_files import USES_IO_URING, direct_block
 
 
@@ -30,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     try:
         trials = run_on_ranks(try_memory_types, options.ranks, fewest=2)
-    except WholeStoreError as error:
+    except ws.WholeStoreError as error:
         trials = [f"none, since the ranks did not run: {error}"]
     if trials is None:
         return
@@ -39,25 +36,28 @@ def run(options: argparse.Namespace) -> None:
         print(title, *lines, sep="\n  ")
 
 
-def try_memory_types(comm: Communicator) -> list[str]:
+def try_memory_types(comm: ws.Communicator) -> list[str]:
     rows = torch.arange(1000 * 8).view(1000, 8)
     ids = torch.arange(999, -1, -1)
     lines = [f"tried on {comm.size} ranks, the first on {comm.device}"]
     for location in MEMORY_LOCATIONS:
         for memory_type in MEMORY_TYPES:
             try:
-                table = from_tensor(comm, rows, memory_type=memory_type, memory_location=location)
+                table = ws.from_tensor(
+                    comm, rows, memory_type=memory_type, memory_location=location
+                )
                 verdict = "works" if table[ids].cpu().equal(rows[ids]) else "gives wrong rows"
                 if memory_type == "auto":
                     verdict += f", as {table.memory_type}"
-            except WholeStoreError as error:
+            except ws.WholeStoreError as error:
                 verdict = f"no: {str(error).partition(': ')[2]}"
             lines.append(f"{memory_type + ' on ' + location:<20} {verdict}")
     return lines
 
 
 def _build() -> Iterator[str]:
-    yield f"wholestore {__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+    python = platform.python_version()
+    yield f"wholestore {ws.__version__}, Python {python}, torch {torch.__version__}"
     threads = torch.get_num_threads()
     yield f"CPU backend: {instruction_set()} on {platform.machine()}, {threads} threads"
     yield f"CUDA backend: {'built' if CUDA_LIBRARY.exists() else 'not built'}"

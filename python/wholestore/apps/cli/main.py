@@ -6,17 +6,16 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from wholestore import __version__
+import wholestore as ws
 from wholestore.apps.cli import convert, doctor, export, inspect, predict, serve, train
 from wholestore.apps.training.settings import StoppedError
-from wholestore.errors import WholeStoreError
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="wholestore", description="Tables and graphs held across the ranks of a PyTorch job."
     )
-    parser.add_argument("--version", action="version", version=f"wholestore {__version__}")
+    parser.add_argument("--version", action="version", version=f"wholestore {ws.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (train, predict, convert, serve, inspect, export, doctor):
         name = module.__name__.rpartition(".")[2]
@@ -37,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader has left, as `head` does; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except WholeStoreError as error:
+    except ws.WholeStoreError as error:
         print(f"wholestore: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import wholestore as ws
 from wholestore.apps.cli.ranks import add_ranks_argument, at_least, run_on_ranks
 from wholestore.apps.cli.train import add_memory_arguments, require_pyg
-from wholestore.apps.prediction.output import check_output
-from wholestore.comm.communicator import Communicator
+from wholestore.apps.prediction.writers import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,10 @@ def run(options: argparse.Namespace) -> None:
         print(summary)
 
 
-def _predict(comm: Communicator, given: dict[str, Any]) -> str:
-    from wholestore.apps.prediction.predict import Request, predict  # PyG takes seconds to import
+def _predict(comm: ws.Communicator, given: dict[str, Any]) -> str:
+    from wholestore.apps.prediction.predict import (  # PyG takes seconds to import
+        PredictOptions,
+        predict,
+    )
 
-    return predict(comm, Request(**given))
+    return predict(comm, PredictOptions(**given))

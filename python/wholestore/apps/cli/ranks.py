@@ -7,14 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
+import wholestore as ws
 from wholestore.checks import MAX_LAUNCHED_RANKS, whole_number
-from wholestore.comm.communicator import Communicator, init
 from wholestore.comm.rendezvous import find_launcher
 from wholestore.device.select import launchers_local_rank, why_no_cuda
-from wholestore.errors import BackendError, InvalidValueError
-from wholestore.launching.launch import launch
 from wholestore.launching.ranks import Ranks
-from wholestore.loading.cores import pin_cores
 
 Result = TypeVar("Result")
 
@@ -44,13 +41,13 @@ def run_on_ranks(
     """Rank 0's result of `fn(comm, *args)`, in the one process that should print it."""
     if started := _launched():
         if ranks not in (None, started):
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"--ranks is {ranks}, but the launcher started {started}; leave it out"
             )
     else:
         ranks = ranks or max(fewest, 0 if device or why_no_cuda() else torch.cuda.device_count())
         if ranks > 1:
-            return launch(fn, ranks, *args, device=device)[0]
+            return ws.launch(fn, ranks, *args, device=device)[0]
     return _run_here(fn, args, device)
 
 
@@ -60,16 +57,18 @@ def run_on_mixed_ranks(
     """The same, with so many ranks of each kind on each host, and each on cores of its own."""
     ranks = gpu_ranks + cpu_ranks
     if ranks == 0:
-        raise InvalidValueError("--cpu-ranks and --gpu-ranks are both 0; ask for at least one rank")
+        raise ws.InvalidValueError(
+            "--cpu-ranks and --gpu-ranks are both 0; ask for at least one rank"
+        )
     if gpu_ranks and (reason := why_no_cuda()):
-        raise BackendError(f"--gpu-ranks is {gpu_ranks}, but {reason}")
+        raise ws.BackendError(f"--gpu-ranks is {gpu_ranks}, but {reason}")
     if not _launched():
         with Ranks(whole_number("the number of ranks", ranks, 1, MAX_LAUNCHED_RANKS)) as started:
             result: Result | None = started.run(_run_mixed, fn, args, gpu_ranks)[0]
             return result
     here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     if here != ranks:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"--cpu-ranks and --gpu-ranks add up to {ranks}, but the launcher started {here} here"
         )
     return _run_mixed(fn, args, gpu_ranks)
@@ -82,8 +81,8 @@ def _launched() -> int:
 
 
 def _run_mixed(fn: Callable[..., Result], args: tuple[Any, ...], gpu_ranks: int) -> Result | None:
-    def pinned(comm: Communicator) -> Result:
-        pin_cores(comm)
+    def pinned(comm: ws.Communicator) -> Result:
+        ws.pin_cores(comm)
         return fn(comm, *args)
 
     return _run_here(pinned, (), "cuda" if launchers_local_rank() < gpu_ranks else "cpu")
@@ -92,7 +91,7 @@ def _run_mixed(fn: Callable[..., Result], args: tuple[Any, ...], gpu_ranks: int)
 def _run_here(
     fn: Callable[..., Result], args: tuple[Any, ...], device: str | None
 ) -> Result | None:
-    with init(device=device) as comm:
+    with ws.init(device=device) as comm:
         result = fn(comm, *args)
         comm.barrier()
         return result if comm.rank == 0 else None

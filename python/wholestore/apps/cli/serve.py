@@ -3,10 +3,9 @@
 import argparse
 import os
 
+import wholestore as ws
 from wholestore.checks import size_text
-from wholestore.comm.communicator import init
 from wholestore.comm.rendezvous import find_launcher
-from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.sharing.address import taken_names
 from wholestore.sharing.catalog import Catalog
 from wholestore.sharing.client import connect
@@ -31,14 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.list:
         if options.name is not None:
-            raise InvalidValueError("serve --list takes no name and no path")
+            raise ws.InvalidValueError("serve --list takes no name and no path")
         print("\n".join(map(_status, taken_names())) or "Nothing is served.")
         return
     if not options.paths:
-        raise InvalidValueError("serve needs a NAME and at least one PATH, or --list")
+        raise ws.InvalidValueError("serve needs a NAME and at least one PATH, or --list")
     if (launcher := find_launcher()) is not None and launcher.size > 1:
-        raise InvalidValueError("serve is one process on each host; start it without a launcher")
-    with Server(options.name) as server, init(device="cpu") as comm:
+        raise ws.InvalidValueError("serve is one process on each host; start it without a launcher")
+    with Server(options.name) as server, ws.init(device="cpu") as comm:
         catalog = server.load(comm, options.paths)
         print(f"Serving {_describe(options.name, os.getpid(), catalog)}", flush=True)
         server.serve_forever()
@@ -48,7 +47,7 @@ def _status(name: str) -> str:
     try:
         with connect(name, _ANSWER_SECONDS, patient=False) as server:
             return _describe(name, server.process, server.catalog)
-    except WholeStoreError as error:
+    except ws.WholeStoreError as error:
         return f"{name}: {error}"
 
 

@@ -7,12 +7,11 @@ import json
 import math
 from pathlib import Path
 
+import wholestore as ws
 from wholestore.apps.cli.ranks import add_ranks_argument, at_least, run_on_mixed_ranks, run_on_ranks
 from wholestore.apps.training import plot
-from wholestore.apps.training.report import Report
+from wholestore.apps.training.report import RunReport
 from wholestore.apps.training.settings import DROPOUT, HIDDEN, LEARNING_RATE, Settings
-from wholestore.comm.communicator import Communicator
-from wholestore.errors import BackendError, InvalidValueError
 from wholestore.memory.placement import MEMORY_LOCATIONS, MEMORY_TYPES
 from wholestore.table.codecs import FORMATS
 
@@ -99,7 +98,7 @@ def add_memory_arguments(parser: argparse.ArgumentParser) -> None:
 
 def require_pyg(command: str) -> None:
     if importlib.util.find_spec("torch_geometric") is None:
-        raise BackendError(
+        raise ws.BackendError(
             f"{command} needs PyG, from the extra `train`; run `pip install '.[train]'`"
         )
 
@@ -115,7 +114,7 @@ def run(options: argparse.Namespace) -> None:
         kinds = options.gpu_ranks or 0, options.cpu_ranks or 0
         report = run_on_mixed_ranks(_train, *kinds, settings)
     else:
-        raise InvalidValueError("pass either --ranks, or --cpu-ranks and --gpu-ranks")
+        raise ws.InvalidValueError("pass either --ranks, or --cpu-ranks and --gpu-ranks")
     if report is None:
         return
     _print(report, settings)
@@ -127,17 +126,17 @@ def run(options: argparse.Namespace) -> None:
 
 def settings_of(options: argparse.Namespace) -> Settings:
     if options.edge_type is not None and options.task != "link":
-        raise InvalidValueError("--edge-type needs --task link")
+        raise ws.InvalidValueError("--edge-type needs --task link")
     if options.y_kind is not None and options.task != "node":
-        raise InvalidValueError("--y-kind needs --task node")
+        raise ws.InvalidValueError("--y-kind needs --task node")
     epochs = options.epochs or (None if options.task == "link" else 40)
     given = vars(options) | {"epochs": epochs, "balance": _balance(options)}
     if options.attach is not None and options.data is not None:
-        raise InvalidValueError("pass either DATA or --attach")
+        raise ws.InvalidValueError("pass either DATA or --attach")
     return Settings(**{field.name: given[field.name] for field in dataclasses.fields(Settings)})
 
 
-def _print(report: Report, settings: Settings) -> None:
+def _print(report: RunReport, settings: Settings) -> None:
     print(*report.lines(), sep="\n")
     print(
         f"An epoch took {1e3 * report.epoch_seconds:.1f} ms: "
@@ -157,19 +156,19 @@ def _print(report: Report, settings: Settings) -> None:
         print(f"The best model is in {settings.output}, for `wholestore predict`.")
 
 
-def _train(comm: Communicator, settings: Settings) -> Report:
-    from wholestore.apps.training.trainer import Trainer  # PyG takes seconds to import
+def _train(comm: ws.Communicator, settings: Settings) -> RunReport:
+    from wholestore.apps.training.trainer import GnnTrainer  # PyG takes seconds to import
 
-    return Trainer(comm, settings).run()
+    return GnnTrainer(comm, settings).run()
 
 
 def _balance(options: argparse.Namespace) -> str | list[float] | None:
     if options.shares is None:
         if options.balance == "static":
-            raise InvalidValueError("--balance static needs --shares, such as --shares 3,1")
+            raise ws.InvalidValueError("--balance static needs --shares, such as --shares 3,1")
         return options.balance or ("dynamic" if options.cpu_ranks and options.gpu_ranks else None)
     if options.balance not in (None, "static"):
-        raise InvalidValueError(f"--balance {options.balance} takes no --shares")
+        raise ws.InvalidValueError(f"--balance {options.balance} takes no --shares")
     return list(options.shares)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from wholestore.errors import InvalidValueError
+import wholestore as ws
 
 _MOST_STEPS = 2**24
 
@@ -37,7 +37,7 @@ class BetaPowers:
         fits = np.isclose(given, self._powers[steps], rtol=1e-3, atol=1e-30).all(1)
         if not fits.all():
             row = int(fits.argmin())
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"beta12t holds {given[row]} for row {first_row + row}, which is no power of the "
                 f"betas {self._betas}; pass those of the training as --betas"
             )

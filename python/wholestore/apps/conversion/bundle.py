@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wholestore.apps.conversion.splits import Part
-from wholestore.errors import InvalidTypeError, InvalidValueError
+import wholestore as ws
+from wholestore.apps.conversion.splits import SplitFile
 from wholestore.formats.open import ReadOptions, keys_of, marked_format, open_array
 from wholestore.formats.source import naming
 from wholestore.formats.torch_files import pt_value
@@ -38,11 +38,11 @@ class Bundle:
             return None
         return key, shape[0]
 
-    def split(self) -> list[Part] | None:
+    def split(self) -> list[SplitFile] | None:
         names = ([name.format(word) for name in _SPLIT_NAMES for word in use] for use in _USES)
         keys = [key for its in names if (key := _first_of(its, self._keys))]
         if len(keys) == 3 and all(self._shape(key)[1:] in ((), (1,)) for key in keys):
-            return [Part(self.path, key) for key in keys]
+            return [SplitFile(self.path, key) for key in keys]
         if keys:
             self.leave_out(", ".join(keys), "is not one split in three lists or masks")
         return None
@@ -54,7 +54,7 @@ class Bundle:
         try:
             with naming(self.path):
                 return open_array(self.path, ReadOptions(key)).shape
-        except (InvalidTypeError, InvalidValueError) as error:
+        except (ws.InvalidTypeError, ws.InvalidValueError) as error:
             if "damaged" in str(error) or "cut short" in str(error):
                 raise
         return ()

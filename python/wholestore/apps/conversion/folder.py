@@ -1,5 +1,6 @@
 """What a converted folder says of its ids, target and encodings, and the copy that a run keeps."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.graph.graph import Graph, topology_of
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.comm.communicator import job_of
+from wholestore.graph.graph import topology_of
 from wholestore.graph.original_ids import ids_of_nodes, search
-from wholestore.persist import load as checkpoint
-from wholestore.persist.save import save
 from wholestore.persist.stored.manifest import NAME, Manifest
-from wholestore.table.front.whole_tensor import WholeTensor
 
 SPLITS = ("train_idx", "val_idx", "test_idx")
 KINDS = ("classes", "numbers", "labels")  # of targets
@@ -32,7 +32,7 @@ class Conversion:
     "options" are those that `convert --like` repeats. Folders of earlier releases have no recipe.
     """
 
-    ids: dict[str | None, WholeTensor] = field(default_factory=dict)
+    ids: dict[str | None, ws.WholeTensor] = field(default_factory=dict)
     target: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
     recipe: dict[str, Any] | None = None
@@ -66,36 +66,43 @@ def _without_features(form: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in form.items() if not name.startswith(_OF_FEATURES)}
 
 
+def names_in(folder: Path) -> list[str]:
+    """Those of a checkpoint's objects; none if the folder holds no checkpoint."""
+    return list(Manifest.read(folder).objects) if (folder / NAME).exists() else []
+
+
 def has_label(labels: torch.Tensor) -> torch.Tensor:
     """A row without one is -1 among classes, and NaN among numbers."""
     rows = labels.reshape(len(labels), labels.shape[1:].numel())
     return (rows[:, 0] >= 0) if labels.dtype == torch.int64 else rows.isnan().any(1).logical_not()
 
 
-def read_conversion(comm: Communicator, folder: Path | None, graph: object = None) -> Conversion:
+def read_conversion(comm: ws.Communicator, folder: Path | None, graph: object = None) -> Conversion:
     """Collective. A plain `graph` holds its ids itself."""
     found: dict[str, Any] = {}
     if folder is not None:
         with job_of(comm, "convert").vote("reading the conversion"):
-            names = [name for name in _DESCRIBING if name in Manifest.read(folder).objects]
-        found = checkpoint.open(comm, folder, names=names)
+            names = [name for name in _DESCRIBING if name in names_in(folder)]
+        found = ws.open(comm, folder, names=names)
     ids = {kind or None: table for kind, table in found.pop("ids", {}).items()}
-    if isinstance(graph, Graph) and (table := topology_of(graph).nodes[0].original_ids) is not None:
+    if (
+        isinstance(graph, ws.Graph)
+        and (table := topology_of(graph).nodes[0].original_ids) is not None
+    ):
         ids[None] = table
     return Conversion(ids, **found)
 
 
-def keep_conversion(comm: Communicator, conversion: Conversion, run: Path) -> None:
+def keep_conversion(comm: ws.Communicator, conversion: Conversion, run: Path) -> None:
     """Collective."""
     ids = {kind or _PLAIN: table for kind, table in conversion.ids.items()}
-    save(run / KEPT, vars(conversion) | {"ids": ids}, comm=comm)
+    ws.save(run / KEPT, vars(conversion) | {"ids": ids}, comm=comm)
 
 
-def kept_conversion(comm: Communicator, run: Path) -> Conversion | None:
+def kept_conversion(comm: ws.Communicator, run: Path) -> Conversion | None:
     """Collective. None for a run of an earlier release."""
-    with job_of(comm, "convert").vote("reading the conversion") as vote:
-        kept = vote.greatest((run / KEPT / NAME).exists())
-    return read_conversion(comm, run / KEPT) if kept.value[0] else None
+    kept = any(from_all(comm, (run / KEPT / NAME).exists()))
+    return read_conversion(comm, run / KEPT) if kept else None
 
 
 def difference(trained: Conversion, now: Conversion) -> str | None:
@@ -139,3 +146,13 @@ def _as_integer(text: str) -> int | None:
 def _brief(value: object) -> str:
     text = "none" if value is None else str(value)
     return text if len(text) <= 200 else f"{text[:197]}..."
+
+
+def refuse_other_checkpoint(folder: Path, names: Collection[str]) -> None:
+    """`names` are those that an earlier conversion of this kind may have saved."""
+    try:
+        held = names_in(folder)
+    except ws.WholeStoreError:
+        return  # the save will say what is in its way
+    if not set(held) <= set(names):
+        raise ws.InvalidValueError(f"{folder} holds a checkpoint of {held}; choose another folder")

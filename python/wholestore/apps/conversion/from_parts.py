@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 
+import wholestore as ws
 from wholestore.apps.conversion.beta_powers import BetaPowers
 from wholestore.apps.conversion.part_files import WEIGHT, count_rows, get_part_file_list, open_parts
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import FileError, InvalidValueError
+from wholestore.comm.communicator import job_of
 from wholestore.formats.source import Source, naming
-from wholestore.nn.embedding import Embedding
 from wholestore.persist.from_files import read_rows
-from wholestore.table.front.create import create_tensor, rows_per_chunk
-from wholestore.table.front.whole_tensor import WholeTensor
+from wholestore.table.front.create import rows_per_chunk
 
 # For Adam, Adagrad and RMSprop: our names of WholeGraph's states.
 STATE_NAMES = (
@@ -48,7 +46,7 @@ class SavedOptimizer:
 
 
 def read_parts(
-    comm: Communicator, files: PartFiles, name: str | None, optimizer: str | None
+    comm: ws.Communicator, files: PartFiles, name: str | None, optimizer: str | None
 ) -> dict[str, Any]:
     """Collective. A table, or an embedding and, unless `optimizer` is None, the state beside it."""
     with job_of(comm, "convert").vote("convert"):
@@ -58,15 +56,15 @@ def read_parts(
         states = sources.keys() - {first}
         names = next((names for names in STATE_NAMES if names.keys() == states), {})
         if states and not names:
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"the states {sorted(states)} are not those of one optimizer, which has m, v and "
                 "beta12t, or state_sum, or v; move the others away, or pass --optimizer none"
             )
         if states and name == optimizer:
-            raise InvalidValueError(f"--name and --optimizer are both {name!r}")
+            raise ws.InvalidValueError(f"--name and --optimizer are both {name!r}")
         rows = _agreed_rows(sources, files.rows)
     weight = _read(comm, sources[first], rows)
-    objects: dict[str, Any] = {name: Embedding(weight) if first else weight}
+    objects: dict[str, Any] = {name: ws.Embedding(weight) if first else weight}
     if optimizer is not None and names:
         state: dict[str, Any] = {"step": 0}
         state |= {ours: _read(comm, sources[theirs], rows) for theirs, ours in names.items()}
@@ -90,12 +88,14 @@ def _open_all(files: PartFiles, with_states: bool) -> dict[str, list[Source]]:
     tables = sorted((kind, count) for kind, count in found if kind in ("", WEIGHT))
     if not tables:
         first = f"part_0_of_{files.count or 'N'}"
-        raise FileError(
+        raise ws.FileError(
             f"there is no {prefix}_{first} or {prefix}_{WEIGHT}_{first}; give the files' prefix"
         )
     if len(tables) > 1:
         listed = ", ".join(f"{prefix}{kind and '_'}{kind}_part_*_of_{n}" for kind, n in tables)
-        raise InvalidValueError(f"there are {listed}; choose with --part-count, or move some away")
+        raise ws.InvalidValueError(
+            f"there are {listed}; choose with --part-count, or move some away"
+        )
     ((table, count),) = tables
     states = sorted(kind for kind, n in found - set(tables) if n == count and table and with_states)
 
@@ -110,28 +110,28 @@ def _open_all(files: PartFiles, with_states: bool) -> dict[str, list[Source]]:
 def _agreed_rows(sources: dict[str, list[Source]], wanted: int | None) -> int:
     counts = {kind or "the table": count_rows(parts) for kind, parts in sources.items()}
     if wanted is not None and min(counts.values()) < wanted:
-        raise InvalidValueError(f"--num-rows is {wanted}, but the files' rows are {counts}")
+        raise ws.InvalidValueError(f"--num-rows is {wanted}, but the files' rows are {counts}")
     if wanted is None and len(set(counts.values())) > 1:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"the files' rows disagree: {counts}. One is cut short, --dtype or --dim is wrong, or "
             "a cache has padded them, for which pass --num-rows"
         )
     return min(counts.values()) if wanted is None else wanted
 
 
-def _read(comm: Communicator, sources: list[Source], rows: int) -> WholeTensor:
+def _read(comm: ws.Communicator, sources: list[Source], rows: int) -> ws.WholeTensor:
     model = sources[0]
-    table = create_tensor(comm, "distributed", "cpu", model.dtype, [rows, *model.shape[1:]])
+    table = ws.create_tensor(comm, "distributed", "cpu", model.dtype, [rows, *model.shape[1:]])
     with job_of(comm, "convert").vote("convert"):
         read_rows(sources, table.row_range[0], table.local(), lambda _: None)
     return table
 
 
 def _as_steps(
-    comm: Communicator, powers: WholeTensor, betas: Sequence[float]
-) -> tuple[WholeTensor, int]:
+    comm: ws.Communicator, powers: ws.WholeTensor, betas: Sequence[float]
+) -> tuple[ws.WholeTensor, int]:
     """Each row's steps, and the most of any."""
-    steps = create_tensor(comm, "distributed", "cpu", torch.int32, [len(powers)])
+    steps = ws.create_tensor(comm, "distributed", "cpu", torch.int32, [len(powers)])
     with job_of(comm, "convert").vote("convert") as vote:
         known, own, chunk = BetaPowers(betas), steps.local(), rows_per_chunk(64)
         for done in range(0, len(own), chunk):

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+import wholestore as ws
 from wholestore.apps.conversion.folder import Conversion
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
-from wholestore.formats.roles.names import may_be_label, names_a_class
+from wholestore.comm.communicator import job_of
+from wholestore.formats.roles.column_names import may_be_label, names_a_class
 from wholestore.formats.source import naming
+from wholestore.formats.tables.cells import Cells, as_array, doubtful_mark, texts
 from wholestore.formats.tables.fields import is_code, is_missing, is_number, shown
-from wholestore.formats.tables.table import Column
-from wholestore.formats.tables.values import Cells, as_array, doubtful_mark, texts
+from wholestore.formats.tables.table import ColumnRef
 
 _MOST_VALUES = 2**16  # that are compared to tell what a column holds
 _FEW_CLASSES, _NUMBERED_CLASSES = 20, 256
@@ -40,11 +40,11 @@ class LabelOptions:
         if run is None or "kind" not in run.target:
             return self
         if self.kind not in (None, run.kind):
-            raise InvalidValueError(f"the run predicts {run.kind}, not {self.kind}")
+            raise ws.InvalidValueError(f"the run predicts {run.kind}, not {self.kind}")
         return replace(self, kind=run.kind, like_run=True, classes=run.classes)
 
 
-class Labels(NamedTuple):
+class LabelRows(NamedTuple):
     rows: np.ndarray  # this rank's: int64 with -1 for no label, or float32 with NaN
     kind: str
     classes: list[str] | None = None
@@ -52,8 +52,8 @@ class Labels(NamedTuple):
 
 
 def make_labels(
-    comm: Communicator, columns: dict[Column, Cells], options: LabelOptions, source: object
-) -> Labels:
+    comm: ws.Communicator, columns: dict[ColumnRef, Cells], options: LabelOptions, source: object
+) -> LabelRows:
     """Collective. `columns` are by their titles, and `source` begins a message."""
     job = job_of(comm, "convert")
     if len(columns) > 1 or options.kind == "labels":
@@ -73,25 +73,25 @@ def make_labels(
         names = _without_marks(spelled, options)
         if options.yes is not None:
             numbers = _yes_or_no(spelled, names, options)
-            return Labels(_numbered(own, coded, numbers), "classes", ["no", "yes"])
+            return LabelRows(_numbered(own, coded, numbers), "classes", ["no", "yes"])
         if (options.kind or _kind_of(title, set(names.values()), options)) == "numbers":
-            return Labels(_numbers(cells, options), "numbers")
+            return LabelRows(_numbers(cells, options), "numbers")
         if len(own) < len(coded.dictionary):
-            raise InvalidValueError(f"the labels have over {_MOST_VALUES:,} values; {_CHOOSE}")
+            raise ws.InvalidValueError(f"the labels have over {_MOST_VALUES:,} values; {_CHOOSE}")
         numbers, classes = _classes(names, options)
         strangers = sorted(names.keys() - numbers.keys())
-        return Labels(_numbered(own, coded, numbers), "classes", classes, strangers)
+        return LabelRows(_numbered(own, coded, numbers), "classes", classes, strangers)
 
 
-def describe(labels: Labels) -> str:
+def describe(labels: LabelRows) -> str:
     if labels.kind == "classes":
         return f"{len(labels.classes):,} classes" if labels.classes else "classes by their numbers"
     return f"{len(labels.classes):,} labels for each" if labels.classes else "numbers"
 
 
-def _several(columns: dict[Column, Cells], options: LabelOptions) -> Labels:
+def _several(columns: dict[ColumnRef, Cells], options: LabelOptions) -> LabelRows:
     if options.kind not in (None, "labels") or options.yes is not None:
-        raise InvalidValueError("several columns are labels of 0 and 1; other targets take one")
+        raise ws.InvalidValueError("several columns are labels of 0 and 1; other targets take one")
     rows = np.stack([_numbers(cells, options) for cells in columns.values()], 1)
     gaps = np.isnan(rows)
     partial = ~gaps.all(1)
@@ -102,8 +102,8 @@ def _several(columns: dict[Column, Cells], options: LabelOptions) -> Labels:
         )
     names = list(map(str, columns))
     if options.like_run and names != options.classes:
-        raise InvalidValueError(f"its labels are {names}, and the run's {options.classes}")
-    return Labels(rows, "labels", names)
+        raise ws.InvalidValueError(f"its labels are {names}, and the run's {options.classes}")
+    return LabelRows(rows, "labels", names)
 
 
 def _numbers(cells: Cells, options: LabelOptions) -> np.ndarray:
@@ -147,18 +147,18 @@ def _without_marks(spelled: dict[str, str], options: LabelOptions) -> dict[str, 
 
 def _refuse_doubtful_marks(values: list[str]) -> None:
     if mark := doubtful_mark(values) or next(filter(_MAY_MEAN_NONE.fullmatch, values), None):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{mark!r} may be a class, or mark the rows without one; for a mark, pass "
             f"--no-label={mark}, and for a class, --no-label=''"
         )
 
 
-def _kind_of(title: Column, names: set[str], options: LabelOptions) -> str:
+def _kind_of(title: ColumnRef, names: set[str], options: LabelOptions) -> str:
     numbers = {name for name in names if is_number(name) and not is_code(name)}
     words = sorted(name for name in names if not is_number(name))
     chosen = options.marks is not None and len(numbers) <= _FEW_CLASSES
     if 0 < len(words) < len(numbers) and not chosen:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{shown(words[0])} stands among numbers; if it marks the rows without a label, pass "
             f"--no-label={shlex.quote(words[0])}, and if it is a class, kind='classes'"
         )
@@ -169,7 +169,9 @@ def _kind_of(title: Column, names: set[str], options: LabelOptions) -> str:
     is_class = names_a_class(name)
     if not all(re.fullmatch(r"-?\d+", number) for number in numbers):
         if is_class:
-            raise InvalidValueError(f"{title!r} is named as classes, but has fractions; {_CHOOSE}")
+            raise ws.InvalidValueError(
+                f"{title!r} is named as classes, but has fractions; {_CHOOSE}"
+            )
         return "numbers"
     integers = sorted(set(map(int, numbers)) - ({-1} if options.own_numbers else set()))
     count = len(integers)
@@ -177,7 +179,7 @@ def _kind_of(title: Column, names: set[str], options: LabelOptions) -> str:
     likely = count <= _FEW_CLASSES or (numbered and name.lower() in ("label", "labels"))
     is_class = is_class or options.integers_are_classes
     if not (count <= 2 or is_class or (may_be_label(name) and likely)):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"the labels are {count:,} different integers from {integers[0]} to {integers[-1]}, "
             f"which may be counts or classes; {_CHOOSE}"
         )
@@ -189,7 +191,7 @@ def _refuse_two_spellings(names: set[str]) -> None:
     for name in sorted(names):
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := spellings.setdefault(plain, name)) != name:
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"{other!r} and {name!r} may be one class; spell them alike, or if they are two, "
                 "pass kind='classes'"
             )
@@ -205,7 +207,7 @@ def _classes(
         return counting, None
     if not options.like_run and options.own_numbers and options.marks is None:
         if "-1" in found and (len(found) == 2 or len(counting) < len(names)):
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 "-1 may be a class, or mark the rows without one; for a mark, pass --no-label=-1, "
                 "and for a class, --no-label=''"
             )
@@ -230,5 +232,5 @@ def _yes_or_no(
     wanted = set(map(plain, options.yes or ()))
     chosen = [value for value in spelled if plain(value) in wanted]
     if not chosen and not options.like_run:
-        raise InvalidValueError(f"it holds none of the values {', '.join(options.yes or ())}")
+        raise ws.InvalidValueError(f"it holds none of the values {', '.join(options.yes or ())}")
     return dict.fromkeys(names, 0) | dict.fromkeys(chosen, 1)

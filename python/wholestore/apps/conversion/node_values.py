@@ -5,22 +5,25 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from wholestore.apps.conversion.by_node import Nodes, by_node
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.by_node import NodeIds, by_node
 from wholestore.apps.conversion.folder import has_label
 from wholestore.apps.conversion.labels import LabelOptions, describe, make_labels
 from wholestore.apps.conversion.node_files import NodeRows
-from wholestore.apps.conversion.report import Report, from_all
-from wholestore.comm.communicator import Communicator
-from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.table import Column
-from wholestore.formats.tables.values import Cells
-from wholestore.table.front.create import from_local, rows_per_chunk
-from wholestore.table.front.whole_tensor import WholeTensor
+from wholestore.apps.conversion.report import ConversionReport
+from wholestore.formats.tables.cells import Cells
+from wholestore.formats.tables.table import ColumnRef
+from wholestore.table.front.create import rows_per_chunk
 
 
 def features_by_node(
-    comm: Communicator, rows: NodeRows, nodes: Nodes, fill: float | None, report: Report
-) -> WholeTensor:
+    comm: ws.Communicator,
+    rows: NodeRows,
+    nodes: NodeIds,
+    fill: float | None,
+    report: ConversionReport,
+) -> ws.WholeTensor:
     """Collective. `fill` takes the place of missing values and rows."""
     assert rows.table is not None
     gaps, first = _fill_gaps(rows.table, fill)
@@ -37,11 +40,15 @@ def features_by_node(
         f"{len(rows.table):,} rows, {gaps:,} missing values; {lacking:,} nodes without features"
     )
     report.warn_of_unused(rows.path, unused)
-    return from_local(comm, x.local()[:, None]) if len(x.shape) == 1 else x
+    return ws.from_local(comm, x.local()[:, None]) if len(x.shape) == 1 else x
 
 
 def labels_by_node(
-    comm: Communicator, rows: NodeRows, nodes: Nodes, options: LabelOptions, report: Report
+    comm: ws.Communicator,
+    rows: NodeRows,
+    nodes: NodeIds,
+    options: LabelOptions,
+    report: ConversionReport,
 ) -> dict[str, Any]:
     """Collective. `y`, with the `target` and its `classes` as far as there are any."""
     found: dict[str, Any] = {}
@@ -49,7 +56,7 @@ def labels_by_node(
     if table is None or _is_a_target(comm, table):
         columns = rows.labels if table is None else _columns_of(table)
         labels = make_labels(comm, columns, options, rows.path)
-        table, what = from_local(comm, labels.rows), describe(labels)
+        table, what = ws.from_local(comm, labels.rows), describe(labels)
         found = {"target": {"kind": labels.kind}}
         found |= {"classes": labels.classes} if labels.classes else {}
         report.warn_of_strangers(rows.path, labels.strangers)
@@ -59,27 +66,27 @@ def labels_by_node(
 
     labelled = sum(from_all(comm, int(has_label(y.local()).sum())))
     if nodes.count and not labelled and not options.like_run:
-        raise InvalidValueError(f"{rows.path}: it gives no node a label")
+        raise ws.InvalidValueError(f"{rows.path}: it gives no node a label")
     report.count(f"{len(table):,} rows, {what}; {nodes.count - labelled:,} nodes without a label")
     report.warn_of_unused(rows.path, unused)
     return {"y": y, **found}
 
 
-def _is_a_target(comm: Communicator, table: WholeTensor) -> bool:
+def _is_a_target(comm: ws.Communicator, table: ws.WholeTensor) -> bool:
     """Collective. Rows of several values that are not just 0 and 1 are stored as they are."""
     own = table.local()
     bits = len(table.shape) == 2 and bool(((own == 0) | (own == 1) | (own != own)).all())
     return table.shape[1:].numel() == 1 or all(from_all(comm, bits))
 
 
-def _columns_of(table: WholeTensor) -> dict[Column, Cells]:
+def _columns_of(table: ws.WholeTensor) -> dict[ColumnRef, Cells]:
     own, first = table.local(), table.row_range[0]
     own = own.double() if own.is_floating_point() else own.long()
     columns = own.reshape(len(own), table.shape[1:].numel()).T.numpy()
     return {i: Cells(pa.array(c), lambda row: f"row {first + row}") for i, c in enumerate(columns)}
 
 
-def _fill_gaps(table: WholeTensor, fill: float | None) -> tuple[int, str | None]:
+def _fill_gaps(table: ws.WholeTensor, fill: float | None) -> tuple[int, str | None]:
     """How many of this rank's values are NaN, and the row of the first."""
     own, count, first = table.local(), 0, None
     step = rows_per_chunk(own[:1].nbytes)

@@ -5,17 +5,15 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import WholeStoreError
+import wholestore as ws
 
 _VALUE = r"""'[^']*'|"[^"]*"|-?\d+"""
 _OF_LABELS = {"label": "y-column", "kind": "y-kind"}
 
 
 @dataclass
-class Report:
+class ConversionReport:
     lines: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -42,13 +40,6 @@ class Report:
             )
 
 
-def from_all(comm: Communicator, value: Any) -> list[Any]:
-    """Collective. Every rank's value, which JSON can carry."""
-    with job_of(comm, "convert").vote("convert") as vote:
-        values = vote.share(value)
-    return values.value
-
-
 def with_flags(prefix: str = "") -> AbstractContextManager[None]:
     return _reworded(lambda message: as_flags(message, prefix))
 
@@ -67,7 +58,7 @@ def with_settings() -> AbstractContextManager[None]:
 def _reworded(reword: Callable[[str], str]) -> Iterator[None]:
     try:
         yield
-    except WholeStoreError as error:
+    except ws.WholeStoreError as error:
         raise type(error)(reword(str(error))) from error
 
 

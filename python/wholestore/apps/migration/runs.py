@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+import wholestore as ws
 from wholestore.apps.conversion.folder import Conversion, difference, first_difference
 from wholestore.apps.training.design import Design, outline
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
-from wholestore.errors import InvalidValueError
+from wholestore.apps.training.task_data import TaskData
 from wholestore.graph.graph import topology_of
 
 _LEAST_FALL = 0.05  # of an accuracy; another --quantize may cost a little
@@ -29,7 +29,7 @@ def is_old(about: dict[str, Any]) -> bool:
     return "design" not in about
 
 
-def design_of(about: dict[str, Any], settings: Settings, data: Stored) -> Design:
+def design_of(about: dict[str, Any], settings: Settings, data: TaskData) -> Design:
     """That release scaled no column, ignored weights, and started from equal odds."""
     design, classes = outline(settings, data), about["sizes"]["classes"]
     by_auc = settings.task == "link" or (classes == 2 and None not in design.widths)
@@ -37,7 +37,7 @@ def design_of(about: dict[str, Any], settings: Settings, data: Stored) -> Design
     return replace(design, weighted=False, typical=[0.0] * classes, preferred=preferred)
 
 
-def why_other_data(about: dict[str, Any], settings: Settings, data: Stored) -> str | None:
+def why_other_data(about: dict[str, Any], settings: Settings, data: TaskData) -> str | None:
     """As far as the sizes tell. A folder that has a recipe was converted since."""
     widths = outline(settings, data).widths
     then = {"its sizes": about["sizes"]["rows"]}
@@ -69,16 +69,16 @@ def why_other_accuracy(then: float, now: float, examples: int) -> str | None:
     return f"its best model had a validation accuracy of {then:.1%}, and has {now:.1%} on this data"
 
 
-def refuse_leak(settings: Settings, data: Stored) -> None:
+def refuse_leak(settings: Settings, data: TaskData) -> None:
     """For a new run."""
     if data.labels is not None and _may_leak(data):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{settings.source}: release 0.1 converted it, so {_CAN_LEAK}; make a folder without "
             f"those with {_MIGRATE.format(settings.source)}"
         )
 
 
-def caveat(settings: Settings, data: Stored) -> str | None:
+def caveat(settings: Settings, data: TaskData) -> str | None:
     """A model must go on with the inputs that it was trained on."""
     if data.labels is None or not _may_leak(data):
         return None
@@ -88,13 +88,13 @@ def caveat(settings: Settings, data: Stored) -> str | None:
     )
 
 
-def hide_own_outcomes(data: Stored, rows: dict[Any, torch.Tensor], seeds: int) -> None:
+def hide_own_outcomes(data: TaskData, rows: dict[Any, torch.Tensor], seeds: int) -> None:
     """In a batch's copy. That release's folders hold each row's outcome among its features."""
     if _may_leak(data) and data.target in data.features:
         own = rows[data.target][:seeds]
         own *= own.new_tensor(data.conversion.target["known"])
 
 
-def _may_leak(data: Stored) -> bool:
+def _may_leak(data: TaskData) -> bool:
     """Later releases leave what is not known out of the folder, and so do not list what is."""
     return "known" in data.conversion.target and topology_of(data.graph).timed

@@ -14,7 +14,7 @@ import torch
 
 import wholestore as ws
 from wholestore.apps.conversion.folder import SPLITS, read_conversion
-from wholestore.apps.conversion.report import Report
+from wholestore.apps.conversion.report import ConversionReport
 from wholestore.apps.conversion.splits import count_splits
 from wholestore.apps.conversion.typed.edges import EdgesByType
 from wholestore.apps.conversion.typed.schema import TargetSpec
@@ -30,7 +30,7 @@ def migrate(
     folder: Path,
     known: Collection[str] | None,
     delay: str | int | None,
-    report: Report,
+    report: ConversionReport,
 ) -> dict[str, Any]:
     """Collective. The objects of the new folder. `known` and `delay` are as in a [target]."""
     conversion, old = read_conversion(comm, folder), ws.open(comm, folder)
@@ -73,7 +73,7 @@ def migrate(
 
 
 def _known_edge_types(
-    graph: ws.HeteroGraph, table: str, known: Collection[str] | None, report: Report
+    graph: ws.HeteroGraph, table: str, known: Collection[str] | None, report: ConversionReport
 ) -> list[tuple[str, str, str]]:
     """Without their reverses, each of which follows its type."""
     kinds = graph.edge_types[::2]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+import wholestore as ws
 from wholestore.graph.csc import Csc
 from wholestore.graph.topology import Topology
-from wholestore.sampling.batch import Batch
 from wholestore.table.front.whole_tensor import read_local
 
 _WINDOWS = 9
@@ -46,7 +46,7 @@ class Activity:
             )
         self.widths = {kind: len(its) * len(windows) for kind, its in self._edges.items()}
 
-    def of(self, batch: Batch) -> dict[str, torch.Tensor]:
+    def of(self, batch: ws.Batch) -> dict[str, torch.Tensor]:
         """Collective. For the nodes whose neighbours were sampled, which are a batch's first."""
         found = {}
         for kind, types in self._edges.items():

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+import wholestore as ws
 from wholestore.checks import MAX_ROWS
-from wholestore.errors import InvalidIdError, InvalidValueError
 from wholestore.formats.numpy_files import npz_keys
 from wholestore.formats.open import ReadOptions, marked_format, open_source
 from wholestore.formats.source import naming, read_whole
@@ -42,7 +42,7 @@ def read_arrays(path: Path, names: list[str]) -> tuple[dict[str, Any], int | Non
     """The arrays, and the number of nodes. x stays in the file, for each rank to read its own."""
     with naming(path):
         if marked_format(path) is None:
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 "it is not a .npy, .npz or other array file; to train on an edge list, run "
                 "`wholestore convert` first"
             )
@@ -52,19 +52,21 @@ def read_arrays(path: Path, names: list[str]) -> tuple[dict[str, Any], int | Non
     edges, nodes = arrays["edge_index"], shape[0]
     with naming(path):
         if edges.ndim != 2 or len(edges) != 2:
-            raise InvalidValueError(f"edge_index must have the shape (2, edges), not {edges.shape}")
+            raise ws.InvalidValueError(
+                f"edge_index must have the shape (2, edges), not {edges.shape}"
+            )
         arrays["edge_index"] = _node_ids("edge_index", edges, MAX_ROWS if nodes is None else nodes)
     return arrays, nodes
 
 
 def check_feature_shape(shape: Sequence[int], nodes: int) -> None:
     if len(shape) != 2 or shape[1] == 0 or shape[0] != nodes:
-        raise InvalidValueError(f"x must have the shape (nodes, features), not {tuple(shape)}")
+        raise ws.InvalidValueError(f"x must have the shape (nodes, features), not {tuple(shape)}")
 
 
 def check_label_shape(shape: Sequence[int], nodes: int) -> None:
     if len(shape) not in (1, 2) or 0 in shape or shape[0] != nodes:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"y must have a label, or a row of them, for each of {nodes} nodes, not "
             f"the shape {tuple(shape)}"
         )
@@ -74,7 +76,7 @@ def check_split(name: str, split: np.ndarray, nodes: int) -> np.ndarray:
     if split.dtype == bool and split.shape == (nodes,):
         split = split.nonzero()[0]
     if split.ndim != 1 or len(split) == 0:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{name} must list at least one node, not have the shape {split.shape}"
         )
     return _node_ids(name, split, nodes)
@@ -90,7 +92,7 @@ def check_labels(name: str, ids: np.ndarray, labels: np.ndarray, kind: str, node
     else:
         valid, rule = np.isfinite(labels), "a number must be finite"
     for row, column in np.argwhere(~valid)[:1]:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"y is {labels[row, column]:g} for node {ids[row]} of {name}; {rule}"
         )
 
@@ -103,8 +105,8 @@ def _read_array(path: Path, name: str) -> np.ndarray:
 
 def _node_ids(name: str, ids: np.ndarray, nodes: int) -> np.ndarray:
     if ids.dtype.kind not in "iu" and ids.size > 0:
-        raise InvalidValueError(f"{name} must hold integer node ids, not {ids.dtype}")
+        raise ws.InvalidValueError(f"{name} must hold integer node ids, not {ids.dtype}")
     for node in (ids.min(), ids.max()) if ids.size > 0 else ():
         if not 0 <= node < nodes:
-            raise InvalidIdError(f"{name} holds id {node}, but the nodes are 0 to {nodes - 1}")
+            raise ws.InvalidIdError(f"{name} holds id {node}, but the nodes are 0 to {nodes - 1}")
     return ids.astype(np.int64, copy=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from wholestore.apps.training.objectives import OBJECTIVES, Objective
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
+from wholestore.apps.training.task_data import TaskData
 from wholestore.graph.graph import topology_of
 
 
@@ -51,7 +51,7 @@ class Design:
         }
 
 
-def outline(settings: Settings, data: Stored) -> Design:
+def outline(settings: Settings, data: TaskData) -> Design:
     """All but what has to be measured."""
     topology, features = topology_of(data.graph), data.features
     kinds = [nodes.name for nodes in topology.nodes]

@@ -5,54 +5,52 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+import wholestore as ws
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
+from wholestore.apps.training.task_data import TaskData
 from wholestore.bindings.graph import draw_below
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
-from wholestore.graph.graph import Graph, csc_of, topology_of
-from wholestore.graph.hetero import AnyGraph, HeteroGraph
+from wholestore.comm.communicator import job_of
+from wholestore.graph.graph import csc_of, topology_of
 from wholestore.graph.topology import EdgeType
-from wholestore.table.front.create import from_local
-from wholestore.table.front.whole_tensor import WholeTensor, read_local
+from wholestore.table.front.whole_tensor import read_local
 
 _PERCENTS = (85, 90)  # where validation and testing begin
 
 
 class Links(NamedTuple):
-    edges: WholeTensor  # E x 2
+    edges: ws.WholeTensor  # E x 2
     times: torch.Tensor | None = None  # in rising order
 
     @property
     def own(self) -> torch.Tensor:
-        return read_local(self.edges).cpu().long()
+        return self.edges.local().cpu().long()
 
 
-def choose_edge_type(settings: Settings, data: Stored) -> EdgeType | None:
+def choose_edge_type(settings: Settings, data: TaskData) -> EdgeType | None:
     """None on a plain graph."""
-    if not isinstance(data.graph, HeteroGraph):
+    if not isinstance(data.graph, ws.HeteroGraph):
         if settings.edge_type is not None:
-            raise InvalidValueError("--edge-type needs a graph with types")
+            raise ws.InvalidValueError("--edge-type needs a graph with types")
         return None
     kinds = [kind for kind in data.graph.edge_types if not kind[1].startswith("rev_")]
     names = {f"{k[0]}.{k[1]}" if sum(o[1] == k[1] for o in kinds) > 1 else k[1]: k for k in kinds}
     wanted = settings.edge_type or (next(iter(names)) if len(names) == 1 else data.target)
     if wanted not in names:
-        raise InvalidValueError(f"choose the links with --edge-type, among {', '.join(names)}")
+        raise ws.InvalidValueError(f"choose the links with --edge-type, among {', '.join(names)}")
     return names[wanted]
 
 
 def split_links(
-    comm: Communicator, settings: Settings, data: Stored
-) -> tuple[AnyGraph, EdgeType | None, list[Links]]:
+    comm: ws.Communicator, settings: Settings, data: TaskData
+) -> tuple[ws.Graph | ws.HeteroGraph, EdgeType | None, list[Links]]:
     """Collective. By time, as the files were split, or else at random."""
     graph, kind = data.graph, choose_edge_type(settings, data)
     topology = topology_of(graph)
     csc = topology.edges[topology.edge_type(kind)].csc
     edges = torch.stack(csc.local_edges()[:2], 1)
 
-    def table(own: torch.Tensor) -> WholeTensor:
-        return from_local(comm, own, **settings.memory)
+    def table(own: torch.Tensor) -> ws.WholeTensor:
+        return ws.from_local(comm, own, **settings.memory)
 
     def by_time(own: torch.Tensor, its_times: torch.Tensor) -> Links:
         rising, order = table(its_times)[:].cpu().sort(stable=True)
@@ -61,7 +59,7 @@ def split_links(
 
     if topology.timed:
         if csc.times is None:
-            raise InvalidValueError(f"the graph has times, but its edges {kind} have none")
+            raise ws.InvalidValueError(f"the graph has times, but its edges {kind} have none")
         times = read_local(csc.times).cpu()
         uses = torch.bucketize(times, _percentiles(comm, times), right=True)
         parts = [by_time(edges[uses == use], times[uses == use]) for use in range(3)]
@@ -74,7 +72,7 @@ def split_links(
         graph = _with_only(comm, settings, graph, kind, edges, uses == 0)
         parts = [Links(table(edges[uses == use])) for use in range(3)]
     if not all(len(part.edges) for part in parts):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{settings.source}: it has too few edges to keep some for validation and testing"
         )
     return graph, kind, parts
@@ -89,30 +87,30 @@ def _draw_uses(edges: torch.Tensor, targets: int, of_one_type: bool, seed: int) 
 
 
 def _with_only(
-    comm: Communicator,
+    comm: ws.Communicator,
     settings: Settings,
-    graph: AnyGraph,
+    graph: ws.Graph | ws.HeteroGraph,
     kind: Any,
     own: torch.Tensor,
     stays: torch.Tensor,
-) -> AnyGraph:
+) -> ws.Graph | ws.HeteroGraph:
     """Messages pass along the training edges alone. The old graph is closed."""
     options = {"num_nodes": graph.num_nodes, **settings.memory}
     kept = own[stays].T
-    if isinstance(graph, Graph):
+    if isinstance(graph, ws.Graph):
         weights = csc_of(graph).weights
         weight = None if weights is None else read_local(weights).cpu()[stays]
         graph.close()
-        return Graph.from_local_edges(comm, *kept, weight=weight, **options)
+        return ws.Graph.from_local_edges(comm, *kept, weight=weight, **options)
     topology = topology_of(graph)
     edges: dict[Any, Any] = {other: graph.local_edges(other)[:2] for other in graph.edge_types}
     if (reverse := topology.reverse_of(topology.edge_type(kind))) is not None:
         edges[topology.edges[reverse].name] = kept.flip(0)
     graph.close()
-    return HeteroGraph.from_local_edges(comm, edges | {kind: kept}, **options)
+    return ws.HeteroGraph.from_local_edges(comm, edges | {kind: kept}, **options)
 
 
-def _percentiles(comm: Communicator, times: torch.Tensor) -> torch.Tensor:
+def _percentiles(comm: ws.Communicator, times: torch.Tensor) -> torch.Tensor:
     """Of all ranks' times, by bisection, so that they do not depend on the number of ranks."""
     rising = times.sort().values
 

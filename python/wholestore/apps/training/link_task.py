@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+import wholestore as ws
 from wholestore.apps.training.design import Design
 from wholestore.apps.training.link_split import split_links
-from wholestore.apps.training.metrics import Scores
-from wholestore.apps.training.network import Inputs
+from wholestore.apps.training.network import ModelInputs
 from wholestore.apps.training.ranking import Ranking
+from wholestore.apps.training.scores import Scores
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
 from wholestore.apps.training.task import (
     TESTING,
     TRAINING,
@@ -24,10 +24,7 @@ from wholestore.apps.training.task import (
     measure,
     start_network,
 )
-from wholestore.comm.communicator import Communicator
-from wholestore.loading.link_loader import LinkLoader
-from wholestore.sampling.batch import Batch
-from wholestore.table.front.create import from_local
+from wholestore.apps.training.task_data import TaskData
 from wholestore.table.front.whole_tensor import read_local
 
 _RIVALS = 1024  # of a batch's random targets, against which each of its links is ranked
@@ -35,7 +32,7 @@ _RIVALS = 1024  # of a batch's random targets, against which each of its links i
 
 class LinkTask(Task):
     def __init__(
-        self, comm: Communicator, settings: Settings, data: Stored, design: Design | None
+        self, comm: ws.Communicator, settings: Settings, data: TaskData, design: Design | None
     ) -> None:
         """Collective. `design` is that of a run that goes on."""
         graph, kind, parts = split_links(comm, settings, data)
@@ -50,7 +47,7 @@ class LinkTask(Task):
         self.preferred = ("auc",) if kind is None else ("mrr", "auc")
         self.baseline = "popularity" if times is None else "recent popularity"
         self.loaders = [
-            LinkLoader(
+            ws.LinkLoader(
                 network.sampler,
                 network.typed(kind, part.edges),
                 exclude="auto" if use == TRAINING and times is None else None,
@@ -67,11 +64,11 @@ class LinkTask(Task):
             self._rankings[use] = Ranking(comm, *links, data.counts[target], source == target)
         self.ranked = self._rankings[TESTING].description
 
-    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+    def fetch(self, batch: ws.Batch) -> tuple[ModelInputs, torch.Tensor]:
         places = list(zip(self._ends, batch.edge_label_index, strict=True))
         return self.network.inputs(batch, places), batch.edge_label
 
-    def loss(self, model: Any, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+    def loss(self, model: Any, inputs: ModelInputs, labels: torch.Tensor) -> torch.Tensor:
         """The first half of the pairs are links, and the second their sources and random nodes."""
         (sources, targets), links = model.ends(*inputs), len(labels) // 2
         pairs = model.score(sources, targets)
@@ -97,7 +94,7 @@ class LinkTask(Task):
 
     def judge_baseline(self, use: int, scores: Scores) -> None:
         own = self._popularity(use).to(self._comm.device)
-        popularity = from_local(self._comm, own, **self.network.settings.memory)
+        popularity = ws.from_local(self._comm, own, **self.network.settings.memory)
         linked = popularity.gather(self._parts[use].own[:, 1])
         for counts, label in ((own, 0), (linked, 1)):
             scores.add_binary(counts.log1p(), torch.full_like(counts, label))

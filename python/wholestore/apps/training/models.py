@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch_geometric.nn import GCNConv, SAGEConv
 
+import wholestore as ws
 from wholestore.apps.training.settings import DROPOUT, HIDDEN
 from wholestore.sampling.adjacency import as_csr
-from wholestore.sampling.blocks import Block
 
 
 class Gnn(torch.nn.Module):
@@ -33,7 +33,7 @@ class Gnn(torch.nn.Module):
     def forward(
         self,
         x: torch.Tensor,
-        blocks: Sequence[Block],
+        blocks: Sequence[ws.Block],
         degree: torch.Tensor | None,
         nodes: torch.Tensor,
         weights: torch.Tensor | None = None,
@@ -51,7 +51,7 @@ class Gnn(torch.nn.Module):
         self,
         depth: int,
         x: torch.Tensor,
-        block: Block,
+        block: ws.Block,
         degree: torch.Tensor | None,
         weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
@@ -97,7 +97,7 @@ def takes_csr(x: torch.Tensor) -> bool:
 def _gcn(
     layer: GCNConv,
     x: torch.Tensor,
-    block: Block,
+    block: ws.Block,
     degree: torch.Tensor,
     weights: torch.Tensor | None,
 ) -> torch.Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from wholestore.apps.training.metrics import Scores
+from wholestore.apps.training.scores import Scores
 
 _TINY = 1e-9  # makes F1 0 where no label is there or predicted
 
@@ -100,7 +100,7 @@ class Numbers(Objective):
         return outputs.flatten().double() * self.spread + self.typical[0]
 
 
-class Labels(Objective):
+class SeveralLabels(Objective):
     """An output adds to the log odds that its label has among the training nodes."""
 
     baseline = "each label's frequency"
@@ -127,4 +127,8 @@ class Labels(Objective):
         return pairs | {"confidence": chances.flatten()}, chances
 
 
-OBJECTIVES: dict[str, type[Objective]] = {"classes": Classes, "numbers": Numbers, "labels": Labels}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "classes": Classes,
+    "numbers": Numbers,
+    "labels": SeveralLabels,
+}

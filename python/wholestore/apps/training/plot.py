@@ -3,8 +3,9 @@
 import importlib.util
 from pathlib import Path
 
-from wholestore.apps.training.report import SCORES, Report
-from wholestore.errors import BackendError, FileError, InvalidValueError
+import wholestore as ws
+from wholestore.apps.training.report import RunReport
+from wholestore.apps.training.scores import SCORES
 from wholestore.formats.source import naming
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -13,14 +14,14 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def check_plot(path: Path) -> None:
     """Before the run, so that its picture is not lost."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise BackendError("--plot needs matplotlib, from the extra `train`")
+        raise ws.BackendError("--plot needs matplotlib, from the extra `train`")
     if path.suffix.lower() not in _SUFFIXES:
-        raise InvalidValueError(f"--plot {path}: its name must end in {' or '.join(_SUFFIXES)}")
+        raise ws.InvalidValueError(f"--plot {path}: its name must end in {' or '.join(_SUFFIXES)}")
     if not path.absolute().parent.is_dir():
-        raise FileError(f"--plot {path}: its folder does not exist")
+        raise ws.FileError(f"--plot {path}: its folder does not exist")
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: RunReport, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 

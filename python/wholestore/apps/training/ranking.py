@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from wholestore.apps.training.metrics import Scores
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.training.scores import Scores
 from wholestore.bindings.graph import draw_below, permute
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.table.front.create import from_local
 
 MOST_CANDIDATES = 100_000
 MOST_LINKS = 2**18
@@ -22,7 +22,7 @@ class Ranking:
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: ws.Communicator,
         asked: torch.Tensor,
         known: Sequence[torch.Tensor],
         targets: int,
@@ -30,9 +30,7 @@ class Ranking:
     ) -> None:
         """Collective. Links are this rank's, as E x 2. A `known` one is not asked, and no rival."""
         self._comm, limit = comm, min(targets, MOST_CANDIDATES)
-        with job_of(comm, "train").vote("ranking links") as vote:
-            counts = vote.share(len(asked))
-        share = min(1, min(MOST_LINKS, MOST_COMPARISONS // limit) / sum(counts.value))
+        share = min(1, min(MOST_LINKS, MOST_COMPARISONS // limit) / sum(from_all(comm, len(asked))))
         lots = asked[:, 0].clone(memory_format=torch.contiguous_format)
         draw_below(_LOTS, 0, 0, lots)
         asked = self._everyones(asked[lots < int(share * _LOTS)])
@@ -72,7 +70,7 @@ class Ranking:
             _add_ranks(rows, torch.cat([_ranks(matrix[r], its) for r, its in parts]), scores)
 
     def _everyones(self, own: torch.Tensor) -> torch.Tensor:
-        return from_local(self._comm, own)[:].cpu()
+        return ws.from_local(self._comm, own)[:].cpu()
 
     def _among_ours(self, links: torch.Tensor) -> torch.Tensor:
         links = links[torch.isin(links[:, 0], self.sources)]

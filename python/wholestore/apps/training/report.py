@@ -1,32 +1,18 @@
-"""What a finished run reports."""
+"""What a run shows while it trains, and what it reports at the end."""
 
+import sys
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
-# By their names in the JSON.
-SCORES = {
-    "accuracy": "accuracy",
-    "auc": "AUC",
-    "f1": "F1",
-    "mae": "MAE",
-    "mrr": "MRR",
-    "recall_at_10": "recall at 10",
-    "map_at_10": "MAP at 10",
-}
+from tqdm import tqdm
+
+from wholestore.apps.training.scores import SCORES, as_text
+
 _GROUPS = ("test", "validation", "baseline_test", "baseline_validation")
 
 
-def as_text(name: str, score: float) -> str:
-    return format(score, {"accuracy": ".1%", "mae": ",.6g"}.get(name, ".3f"))
-
-
-def merits(names: list[str], scores: dict[str, float]) -> list[float]:
-    """Higher for better scores."""
-    return [-scores[name] if name == "mae" else scores[name] for name in names]
-
-
 @dataclass(frozen=True)
-class Report:
+class RunReport:
     # Scores by name, of the epoch with the best validation score and of the baseline.
     test: dict[str, float]
     validation: dict[str, float]
@@ -81,3 +67,32 @@ class Report:
         chosen = f"The model is epoch {self.best_epoch}'s, by validation {SCORES[self.chosen_by]}."
         ranked = self.ranked and f"The test ranks {self.ranked}."
         return [*lines, *filter(None, [ranked, chosen, self.caveat])]
+
+
+class Display:
+    """A bar on a terminal, and a line for each epoch in a log."""
+
+    def __init__(self, shown: bool, title: str, done: int, total: int | None) -> None:
+        """`done` and `total` are in steps."""
+        live = shown and sys.stderr.isatty()
+        self._in_lines = shown and not live
+        self._bar = tqdm(desc=title, initial=done, total=total, unit="step", disable=not live)
+        self.say(f"Training on {title}, from step {done + 1:,}")
+
+    def end_step(self) -> None:
+        self._bar.update()
+
+    def end_epoch(self, status: str) -> None:
+        self._bar.set_postfix_str(status, refresh=False)
+        self.say(status)
+
+    def say(self, line: str) -> None:
+        """In a log alone."""
+        if self._in_lines:
+            print(line, file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()

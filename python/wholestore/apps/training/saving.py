@@ -11,26 +11,23 @@ from typing import Any
 
 import torch
 
-from wholestore.apps.conversion.folder import keep_conversion
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.folder import keep_conversion, names_in
 from wholestore.apps.migration import runs as old_runs
 from wholestore.apps.training.design import Design
 from wholestore.apps.training.network import Network
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.device.host import host_empty
-from wholestore.errors import InvalidValueError
+from wholestore.apps.training.task_data import TaskData
+from wholestore.comm.communicator import job_of
 from wholestore.formats.source import naming
-from wholestore.persist.load import load
-from wholestore.persist.save import save
-from wholestore.persist.stored.manifest import NAME
 from wholestore.table.front.create import rows_per_chunk
 
 BEST, LATEST = "best", "latest"
 
 
 @dataclass
-class Progress:
+class RunProgress:
     losses: list[float] = field(default_factory=list)  # of each finished epoch
     scores: list[float] = field(default_factory=list)  # of validation
     seconds: dict[str, float] = field(default_factory=dict)  # rank 0's sums, by phase
@@ -54,20 +51,26 @@ def describe(network: Network) -> dict[str, Any]:
     }
 
 
-def open_folder(comm: Communicator, path: Path) -> list[dict[str, Any]]:
+def open_folder(comm: ws.Communicator, path: Path) -> list[dict[str, Any]]:
     """Collective. Makes it, or gives what its checkpoints say of their run, the latest last."""
     with job_of(comm, "train").vote("train"), naming(path):
-        if (path / NAME).exists():
-            raise InvalidValueError("it holds a checkpoint that is no run; choose another")
+        if names_in(path):
+            raise ws.InvalidValueError("it holds a checkpoint that is no run; choose another")
         path.mkdir(parents=True, exist_ok=True)
     saved = _saved_values(comm, path)
     for name in (name for name, values in saved.items() if "run" not in values):
-        raise InvalidValueError(f"{path / name} is no checkpoint of train; choose another --output")
+        raise ws.InvalidValueError(
+            f"{path / name} is no checkpoint of train; choose another --output"
+        )
     return [values["run"] for values in saved.values()]
 
 
 def saved_design(
-    comm: Communicator, path: Path, saved: list[dict[str, Any]], settings: Settings, data: Stored
+    comm: ws.Communicator,
+    path: Path,
+    saved: list[dict[str, Any]],
+    settings: Settings,
+    data: TaskData,
 ) -> Design | None:
     """Collective. That of the run that is to go on, if `open_folder` has found one."""
     for about in saved:
@@ -84,55 +87,55 @@ def saved_design(
     return old_runs.design_of(saved[-1], settings, data) if saved else None
 
 
-def _saved_values(comm: Communicator, path: Path) -> dict[str, dict[str, Any]]:
+def _saved_values(comm: ws.Communicator, path: Path) -> dict[str, dict[str, Any]]:
     with job_of(comm, "train").vote("train") as vote, naming(path):
-        held = vote.share([name for name in (BEST, LATEST) if (path / name / NAME).exists()])
-    return {name: load(path / name, comm=comm) for name in held.value[0]}
+        held = vote.share([name for name in (BEST, LATEST) if names_in(path / name)])
+    return {name: ws.load(path / name, comm=comm) for name in held.value[0]}
 
 
 def _check_same_settings(path: Path, about: dict[str, Any], settings: Settings) -> None:
     for name, value in settings.of_the_model.items():
         if (saved := about["settings"].get(name)) != value:
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"{path} holds a run whose --{name.replace('_', '-')} is {saved}, not {value}; "
                 "pass that, or another --output"
             )
 
 
-def _check_same_data(path: Path, about: dict[str, Any], data: Stored) -> None:
+def _check_same_data(path: Path, about: dict[str, Any], data: TaskData) -> None:
     old, new = about["fingerprint"], data.fingerprint
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
         how = f" as it was then, and this differs in {', '.join(changed)}"
         raise other_data(path, about, how if old.keys() == new.keys() else "")
 
 
-def _check_old_data(path: Path, about: dict[str, Any], settings: Settings, data: Stored) -> None:
+def _check_old_data(path: Path, about: dict[str, Any], settings: Settings, data: TaskData) -> None:
     if old_runs.is_elsewhere(about, settings):
         raise other_data(path, about, "")
     if cause := old_runs.why_other_data(about, settings, data):
         raise other_data(path, about, f" as it was then: {cause}")
 
 
-def other_data(path: Path, about: dict[str, Any], how: str) -> InvalidValueError:
+def other_data(path: Path, about: dict[str, Any], how: str) -> ws.InvalidValueError:
     source = about["data"] or about["attach"] or "the generated graph"
-    return InvalidValueError(f"{path} holds a run on {source}{how}; choose another --output")
+    return ws.InvalidValueError(f"{path} holds a run on {source}{how}; choose another --output")
 
 
 class Unsaved:
     """Without a folder, each rank keeps its best learned rows in a temporary file."""
 
-    def __init__(self, comm: Communicator, network: Network, model: torch.nn.Module) -> None:
+    def __init__(self, comm: ws.Communicator, network: Network, model: torch.nn.Module) -> None:
         self._job, self._model, self._learned = job_of(comm, "train"), model, network.learned
         self._dense: dict[str, torch.Tensor] = {}
         self._file = tempfile.TemporaryFile() if self._learned else None  # noqa: SIM115
 
-    def resume(self) -> Progress:
-        return Progress()
+    def resume(self) -> RunProgress:
+        return RunProgress()
 
-    def keep_latest(self, progress: Progress) -> None:
+    def keep_latest(self, progress: RunProgress) -> None:
         return None
 
-    def keep_best(self, progress: Progress) -> None:
+    def keep_best(self, progress: RunProgress) -> None:
         self._dense = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
         with self._job.vote("keeping the best rows"), naming(tempfile.gettempdir()):
             for file, rows in self._pieces():
@@ -142,7 +145,7 @@ class Unsaved:
         self._model.load_state_dict(self._dense)
         with self._job.publishing("restoring the best rows"):
             for file, rows in self._pieces():
-                landing = host_empty(rows.shape, rows.dtype)
+                landing = torch.empty_like(rows, device="cpu")
                 file.readinto(landing.numpy().data)
                 rows.copy_(landing)
         if self._file is not None:
@@ -161,7 +164,7 @@ class RunFolder:
 
     def __init__(
         self,
-        comm: Communicator,
+        comm: ws.Communicator,
         path: Path,
         network: Network,
         model: torch.nn.Module,
@@ -171,35 +174,34 @@ class RunFolder:
         self._model = {"model": model, **network.learned}
         self._optimizers = {f"optimizer {i}": optimizer for i, optimizer in enumerate(optimizers)}
 
-    def resume(self) -> Progress:
+    def resume(self) -> RunProgress:
         """Collective."""
         comm, saved = self._comm, _saved_values(self._comm, self._path)
         if LATEST not in saved:
-            return Progress()
+            return RunProgress()
         if BEST not in saved and saved[LATEST]["progress"]["losses"]:
-            raise InvalidValueError(f"{self._path} lacks {BEST}; remove it to start again")
-        load(self._path / LATEST, self._model | self._optimizers, comm=comm)
+            raise ws.InvalidValueError(f"{self._path} lacks {BEST}; remove it to start again")
+        ws.load(self._path / LATEST, self._model | self._optimizers, comm=comm)
         states = saved[LATEST]["random"]
         if len(states) == comm.size and states[comm.rank][0] == comm.device.type:
             state = torch.tensor(list(bytes.fromhex(states[comm.rank][1])), dtype=torch.uint8)
             self._generator().set_state(state)
-        return Progress(**saved[LATEST]["progress"] | saved.get(BEST, {}).get("validation", {}))
+        return RunProgress(**saved[LATEST]["progress"] | saved.get(BEST, {}).get("validation", {}))
 
-    def keep_latest(self, progress: Progress) -> None:
-        with job_of(self._comm, "train").vote("train") as vote:
-            own = self._generator().get_state().numpy().tobytes().hex()
-            states = vote.share((self._comm.device.type, own))
-            everyones = vote.share(asdict(progress))  # the seconds differ
-        values = {"run": self._about, "progress": everyones.value[0], "random": states.value}
-        save(self._path / LATEST, self._model | self._optimizers | values, comm=self._comm)
+    def keep_latest(self, progress: RunProgress) -> None:
+        own = self._comm.device.type, self._generator().get_state().numpy().tobytes().hex()
+        states, progresses = zip(*from_all(self._comm, (own, asdict(progress))), strict=True)
+        # The ranks' seconds differ.
+        values = {"run": self._about, "progress": progresses[0], "random": list(states)}
+        ws.save(self._path / LATEST, self._model | self._optimizers | values, comm=self._comm)
 
-    def keep_best(self, progress: Progress) -> None:
+    def keep_best(self, progress: RunProgress) -> None:
         validation = {"best_epoch": progress.best_epoch, "best": progress.best}
         values = {"run": self._about, "validation": validation}
-        save(self._path / BEST, self._model | values, comm=self._comm)
+        ws.save(self._path / BEST, self._model | values, comm=self._comm)
 
     def restore_best(self) -> None:
-        load(self._path / BEST, self._model, comm=self._comm)
+        ws.load(self._path / BEST, self._model, comm=self._comm)
 
     def _generator(self) -> torch.Generator:
         """That of dropout."""

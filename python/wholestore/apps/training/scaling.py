@@ -6,9 +6,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from wholestore.comm.communicator import Communicator
+import wholestore as ws
 from wholestore.table.front.create import rows_per_chunk
-from wholestore.table.front.whole_tensor import WholeTensor
 
 _MOST_ROWS = 2**15  # that are measured
 _BYTES_AT_ONCE = 2**20
@@ -22,7 +21,9 @@ def evenly_spaced(ids: np.ndarray, most: int) -> np.ndarray:
     return ids if len(ids) <= most else ids[np.linspace(0, len(ids) - 1, most).astype(np.int64)]
 
 
-def measure_columns(comm: Communicator, x: WholeTensor, nodes: np.ndarray) -> list[list[float]]:
+def measure_columns(
+    comm: ws.Communicator, x: ws.WholeTensor, nodes: np.ndarray
+) -> list[list[float]]:
     """Collective. Each column's centre and scale among those nodes; nothing if all are in scale.
 
     A column that is mostly zeros keeps them, and is measured by its other values. Its deviation

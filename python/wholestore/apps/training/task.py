@@ -1,27 +1,22 @@
 """What a model is trained to predict: a loader for each split, the loss, and the scores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+import wholestore as ws
 from wholestore.apps.training.activity import choose_windows
 from wholestore.apps.training.design import Design, outline
-from wholestore.apps.training.metrics import Scores
-from wholestore.apps.training.network import Inputs, Network, times_before
+from wholestore.apps.training.network import ModelInputs, Network, times_before
 from wholestore.apps.training.objectives import OBJECTIVES
 from wholestore.apps.training.scaling import evenly_spaced, measure_columns
+from wholestore.apps.training.scores import Scores
 from wholestore.apps.training.settings import Settings
-from wholestore.apps.training.stored import Stored
-from wholestore.comm.communicator import Communicator
+from wholestore.apps.training.task_data import TaskData
 from wholestore.graph.graph import topology_of
-from wholestore.loading.loader import Loader
-from wholestore.loading.node_loader import NodeLoader
-from wholestore.nn.create import create_embedding
-from wholestore.nn.embedding import Embedding
-from wholestore.sampling.batch import Batch
 from wholestore.table.front.create import rows_per_chunk
 
 TRAINING, VALIDATION, TESTING = range(3)
@@ -32,17 +27,17 @@ class Task:
     """The loaders fetch no rows, so that each phase can be timed."""
 
     network: Network
-    loaders: list[Loader]  # for each use
-    x: Embedding  # the rows of the seeds' type
+    loaders: Sequence[ws.NodeLoader | ws.LinkLoader]  # for each use
+    x: ws.Embedding  # the rows of the seeds' type
     preferred: tuple[str, ...]  # the first of these scores that is defined tells the best epoch
     baseline: str
     ranked: str | None = None  # which links the test ranks, and against what
 
-    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+    def fetch(self, batch: ws.Batch) -> tuple[ModelInputs, torch.Tensor]:
         """Collective. The model's inputs, and the right answers."""
         raise NotImplementedError
 
-    def loss(self, model: Any, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+    def loss(self, model: Any, inputs: ModelInputs, labels: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
     def judge(self, model: Any, use: int, scores: Scores) -> Iterator[None]:
@@ -56,15 +51,12 @@ class Task:
 
 class NodeTask(Task):
     def __init__(
-        self, comm: Communicator, settings: Settings, data: Stored, design: Design | None
+        self, comm: ws.Communicator, settings: Settings, data: TaskData, design: Design | None
     ) -> None:
         """Collective. `design` is that of a run that goes on."""
         assert data.labels is not None
-        self._comm, self._kind, (self._y, self._splits, kind, outputs) = (
-            comm,
-            data.target,
-            data.labels,
-        )
+        self._comm, self._kind = comm, data.target
+        self._y, self._splits, kind, outputs = data.labels
         times = [times_before(data.graph, self._kind, ids) for ids in self._splits]
         if design is None:
             nodes = self._splits[TRAINING]
@@ -76,18 +68,18 @@ class NodeTask(Task):
         self._objective, self.x = design.objective, network.rows[self._kind]
         self.preferred, self.baseline = self._objective.preferred, self._objective.baseline
         self.loaders = [
-            NodeLoader(
+            ws.NodeLoader(
                 network.sampler, network.typed(self._kind, ids), seed_time=its, **settings.loading
             )
             for ids, its in zip(self._splits, times, strict=True)
         ]
 
-    def fetch(self, batch: Batch) -> tuple[Inputs, torch.Tensor]:
+    def fetch(self, batch: ws.Batch) -> tuple[ModelInputs, torch.Tensor]:
         nodes = batch.n_id if self._kind is None else batch.n_id[self._kind]
         labels = self._labels(nodes[: batch.batch_size])
         return self.network.inputs_of_seeds(batch, self._kind), labels
 
-    def loss(self, model: Any, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+    def loss(self, model: Any, inputs: ModelInputs, labels: torch.Tensor) -> torch.Tensor:
         return self._objective.loss(model(*inputs), labels)
 
     def judge(self, model: Any, use: int, scores: Scores) -> Iterator[None]:
@@ -109,9 +101,9 @@ class NodeTask(Task):
 
 
 def measure(
-    comm: Communicator,
+    comm: ws.Communicator,
     settings: Settings,
-    data: Stored,
+    data: TaskData,
     nodes: np.ndarray,
     times: torch.Tensor | None,
 ) -> Design:
@@ -127,15 +119,16 @@ def measure(
     return design
 
 
-def start_network(comm: Communicator, settings: Settings, design: Design, data: Stored) -> Network:
+def start_network(
+    comm: ws.Communicator, settings: Settings, design: Design, data: TaskData
+) -> Network:
     """Collective. With new rows for the nodes that have no features."""
     learned = {}
     for place, (kind, count) in enumerate(data.counts.items()):
         if kind in design.learned:
-            memory_type, location = settings.memory.values()
             sizes = count, settings.hidden
             start: Any = {"random_init": not design.shrinks_rows, "seed": settings.seed + place}
-            learned[kind] = create_embedding(
-                comm, memory_type, location, torch.float32, sizes, **start
+            learned[kind] = ws.create_embedding(
+                comm, dtype=torch.float32, sizes=sizes, **settings.memory, **start
             )
     return Network(comm, settings, design, data, learned)

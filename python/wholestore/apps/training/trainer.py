@@ -10,23 +10,21 @@ from dataclasses import replace
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from wholestore._torch import without_grad
+import wholestore as ws
 from wholestore.apps.migration import runs as old_runs
-from wholestore.apps.training import stored
-from wholestore.apps.training.caching import cache_by_degree, hit_rate
-from wholestore.apps.training.display import Display
+from wholestore.apps.training import task_data
 from wholestore.apps.training.link_task import LinkTask
-from wholestore.apps.training.metrics import Scores
-from wholestore.apps.training.network import Inputs
-from wholestore.apps.training.report import SCORES, Report, as_text, merits
+from wholestore.apps.training.network import ModelInputs, cache_by_degree, hit_rate
+from wholestore.apps.training.report import Display, RunReport
 from wholestore.apps.training.saving import (
-    Progress,
     RunFolder,
+    RunProgress,
     Unsaved,
     open_folder,
     other_data,
     saved_design,
 )
+from wholestore.apps.training.scores import SCORES, Scores, as_text, merits
 from wholestore.apps.training.settings import (
     FANOUTS,
     FANOUTS_OF_TIMED_LINKS,
@@ -35,12 +33,8 @@ from wholestore.apps.training.settings import (
 )
 from wholestore.apps.training.task import TESTING, TRAINING, VALIDATION, NodeTask, Task
 from wholestore.bindings.backend import instruction_set
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.comm.stop_request import StopRequest
-from wholestore.errors import InvalidValueError
+from wholestore.comm.communicator import job_of
 from wholestore.graph.graph import topology_of
-from wholestore.nn.optimizers._algorithms import Adam
-from wholestore.sampling.batch import Batch
 
 WEIGHT_DECAY = 5e-4
 SHRINKING_EPS = 1e-3  # Adam hardly moves a row whose gradient is smaller
@@ -58,18 +52,18 @@ class _Loss(torch.nn.Module):
         super().__init__()
         self.task, self.model = task, model
 
-    def forward(self, inputs: Inputs, labels: torch.Tensor) -> torch.Tensor:
+    def forward(self, inputs: ModelInputs, labels: torch.Tensor) -> torch.Tensor:
         return self.task.loss(self.model, inputs, labels)
 
 
-class Trainer:
-    def __init__(self, comm: Communicator, settings: Settings) -> None:
-        self.comm, self.progress = comm, Progress()
-        self._stop: StopRequest | None = None
+class GnnTrainer:
+    def __init__(self, comm: ws.Communicator, settings: Settings) -> None:
+        self.comm, self.progress = comm, RunProgress()
+        self._stop: ws.StopRequest | None = None
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as cuBLAS needs for it
             torch.use_deterministic_algorithms(True, warn_only=True)
-        data = stored.load(
+        data = task_data.load(
             comm, settings, labelled=settings.task == "node", digests=settings.output is not None
         )
         output, task = settings.output, LinkTask if settings.task == "link" else NodeTask
@@ -96,7 +90,7 @@ class Trainer:
         ]
         if learned := list(network.learned.values()):
             eps = SHRINKING_EPS if network.design.shrinks_rows else 1e-8
-            self.optimizers.append(Adam(learned, rate, eps=eps))
+            self.optimizers.append(ws.optim.Adam(learned, rate, eps=eps))
         for kind, rows in network.rows.items():
             if rows not in learned:
                 rows.table.freeze()
@@ -104,19 +98,19 @@ class Trainer:
                 cache_by_degree(comm, rows.table, network.graph, kind, settings.cache_ratio)
         torch.manual_seed(settings.seed + 1 + comm.rank)  # for dropout
 
-    def run(self) -> Report:
+    def run(self) -> RunReport:
         """Collective. With a folder, SIGTERM makes it save and raise `StoppedError`."""
         comm, network, output = self.comm, self.task.network, self.settings.output
         if output is None:
             return self._run(Unsaved(comm, network, self.model))
-        with StopRequest(comm) as self._stop:
+        with ws.StopRequest(comm) as self._stop:
             try:
                 return self._run(RunFolder(comm, output, network, self.model, self.optimizers))
             except StoppedError:
                 comm.barrier()  # a launcher ends all ranks once the first has left
                 raise
 
-    def _run(self, kept: RunFolder | Unsaved) -> Report:
+    def _run(self, kept: RunFolder | Unsaved) -> RunReport:
         if self.comm.size > 2:
             self._settle_buckets()
         progress = self.progress = kept.resume()
@@ -227,7 +221,7 @@ class Trainer:
         if stopping:
             raise self._stopped()
 
-    def _step(self, batch: Batch) -> torch.Tensor:
+    def _step(self, batch: ws.Batch) -> torch.Tensor:
         with self._timing("gather"):
             inputs, labels = self.task.fetch(batch)
         with self._timing("compute"):
@@ -242,7 +236,7 @@ class Trainer:
         """Collective. The seeds that each rank has taken in this epoch, and their summed loss."""
         with job_of(self.comm, "train").vote("train") as vote:
             if not math.isfinite(loss):
-                raise InvalidValueError(f"the loss is {loss}; try a lower --learning-rate")
+                raise ws.InvalidValueError(f"the loss is {loss}; try a lower --learning-rate")
             sums = vote.share((seeds, loss))
         self.progress.running = sums.value
 
@@ -262,7 +256,7 @@ class Trainer:
             f"{as_text(name, scores[name])} (baseline {as_text(name, baseline[name])})"
         )
 
-    @without_grad
+    @torch.no_grad()
     def _judge(self, use: int, epoch: int) -> dict[str, float]:
         """A signal ends it, and the next run begins it again."""
         self.model.eval()
@@ -276,11 +270,11 @@ class Trainer:
         self.task.judge_baseline(use, scores := Scores(self.comm))
         return scores.result()
 
-    def _report(self, baseline: dict[str, float], cache_hit_rate: float | None) -> Report:
+    def _report(self, baseline: dict[str, float], cache_hit_rate: float | None) -> RunReport:
         comm, progress, x = self.comm, self.progress, self.task.x.table
         epochs = len(progress.losses)
         times = {f"{phase}_seconds": progress.seconds[phase] / epochs for phase in _PHASES}
-        return Report(
+        return RunReport(
             test=self._judge(TESTING, 0),
             validation=progress.best,
             baseline_test=self._judge_baseline(TESTING),

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch_geometric.nn import SAGEConv
 
+import wholestore as ws
 from wholestore.apps.training.models import LinkScores, takes_csr, weighted_means
 from wholestore.graph.topology import EdgeType
-from wholestore.sampling.blocks import Block
 
 ByType = dict[str, torch.Tensor]
 
@@ -27,7 +27,7 @@ class TypedLayer(nn.Module):
             SAGEConv(width, width, root_weight=False, bias=False) for _ in edges
         )
 
-    def forward(self, x: ByType, block: Block) -> ByType:
+    def forward(self, x: ByType, block: ws.Block) -> ByType:
         targets = {kind: x[kind][: block.num_targets[kind]] for kind in self.node_types}
         sums = {kind: root(targets[kind]) for kind, root in zip(targets, self.roots, strict=True)}
         for kind, message in zip(self.edge_types, self.messages, strict=True):
@@ -62,7 +62,7 @@ class TypedGnn(nn.Module):
     def forward(
         self,
         x: ByType,
-        blocks: Sequence[Block],
+        blocks: Sequence[ws.Block],
         ages: ByType,
         nodes: Sequence[tuple[str, torch.Tensor]],
         activity: ByType,
@@ -77,7 +77,9 @@ class TypedGnn(nn.Module):
         """From what the last step gave."""
         return self.head(rows)  # type: ignore[no-any-return]
 
-    def step(self, depth: int, x: ByType, block: Block, ages: ByType, activity: ByType) -> ByType:
+    def step(
+        self, depth: int, x: ByType, block: ws.Block, ages: ByType, activity: ByType
+    ) -> ByType:
         if depth == 0:
             x = {kind: f(x[kind]) for kind, f in zip(self.node_types, self.inputs, strict=True)}
             for kind, its in ages.items():
@@ -112,7 +114,9 @@ class DirectLinkGnn(TypedLinkGnn):
             total = 0.5 if source == target else 2.0
             self.popularity = nn.Parameter(torch.full((width,), total / width))
 
-    def step(self, depth: int, x: ByType, block: Block, ages: ByType, activity: ByType) -> ByType:
+    def step(
+        self, depth: int, x: ByType, block: ws.Block, ages: ByType, activity: ByType
+    ) -> ByType:
         if depth == 0:
             direct = self._direct(x, block, activity)
         else:
@@ -124,7 +128,7 @@ class DirectLinkGnn(TypedLinkGnn):
         hidden, direct = rows.chunk(2, 1)
         return direct + _CORRECTION * super().output(hidden)
 
-    def _direct(self, x: ByType, block: Block, activity: ByType) -> ByType:
+    def _direct(self, x: ByType, block: ws.Block, activity: ByType) -> ByType:
         width, counts = self.head.in_features, block.num_targets
         sums = {kind: rows.new_zeros(counts[kind], width) for kind, rows in x.items()}
         for kind in self.learned_types:

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.edges.file import EdgeFile
+from wholestore.formats.edges.blocks import EdgeBlock, EdgeFile, blocks_of
 from wholestore.formats.edges.grids import from_grid
-from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, blocks_of
+from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.edges.sparse import count_nodes, open_sparse_npz
 from wholestore.formats.open import ReadOptions, keys_of, open_array
-from wholestore.formats.roles import names
+from wholestore.formats.roles import column_names
 from wholestore.formats.roles.edges import edge_roles
 from wholestore.formats.source import ByteSource, Source, choose_key, read_whole
-from wholestore.formats.tables.table import Columns
+from wholestore.formats.tables.table import TableHead
 
 _Run = Callable[[int, int], np.ndarray]  # one value for each edge from the first to the end
 
@@ -70,7 +70,11 @@ def open_arrays(path: Path, kind: str, options: EdgeOptions) -> EdgeFile:
 
 
 def _named_ends(keys: list[str]) -> tuple[int, int] | None:
-    return names.directed_ends(keys) or names.user_and_item(keys) or names.numbered_ends(keys)
+    return (
+        column_names.directed_ends(keys)
+        or column_names.user_and_item(keys)
+        or column_names.numbered_ends(keys)
+    )
 
 
 def _run_of_vector(source: Source, name: str, count: int) -> _Run:
@@ -103,7 +107,7 @@ def _runs_of(source: Source, options: EdgeOptions) -> tuple[int, list[_Run], str
     """The number of edges, their sources, targets and perhaps weights, and what holds one edge."""
     across = _lies_across(source.shape, options)
     count, width = source.shape[::-1] if across else source.shape
-    roles = edge_roles(Columns(width), options.columns, options.weight, words=False)
+    roles = edge_roles(TableHead(width), options.columns, options.weight, words=False)
     chosen = [index for index in roles[:3] if index is not None]
 
     @functools.lru_cache(1)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.edges.file import EdgeFile
-from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, blocks_of, checked_block
+from wholestore.formats.edges.blocks import EdgeBlock, EdgeFile, blocks_of, checked_block
+from wholestore.formats.edges.options import EdgeOptions
 
 Grid = Callable[[], Iterator[np.ndarray]]  # gives every row
 

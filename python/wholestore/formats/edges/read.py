@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from wholestore.errors import InvalidValueError
 from wholestore.formats.edges.arrays import open_arrays
-from wholestore.formats.edges.file import EdgeFile
-from wholestore.formats.edges.options import EdgeBlock, EdgeOptions
+from wholestore.formats.edges.blocks import EdgeBlock, EdgeFile
+from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.edges.sparse import is_matrix_market, open_matrix_market
 from wholestore.formats.open import PathLike, as_path, find_files
 from wholestore.formats.source import naming

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.edges.file import EdgeFile
-from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, blocks_of
+from wholestore.formats.edges.blocks import EdgeBlock, EdgeFile, blocks_of
+from wholestore.formats.edges.options import EdgeOptions
 
 _BANNER = re.compile(r"\W*%\s*MatrixMarket\b", re.IGNORECASE)
 

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.formats.edges.file import EdgeFile
+from wholestore.formats.edges.blocks import EdgeBlock, EdgeFile, checked_block
 from wholestore.formats.edges.grids import from_grid
-from wholestore.formats.edges.options import EdgeBlock, EdgeOptions, checked_block
+from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.roles.edges import EdgeRoles, edge_roles, is_header, refuse_header_like_ids
 from wholestore.formats.tables.open import format_of_parts, open_table
-from wholestore.formats.tables.summary import summarize
-from wholestore.formats.tables.table import Kind, Table
+from wholestore.formats.tables.table import CellType, FileTable, summarize
 from wholestore.formats.tables.text import TextTable, rows_of_numbers
 
 
@@ -53,25 +52,25 @@ def open_edge_table(paths: Sequence[Path], options: EdgeOptions) -> EdgeFile:
     return EdgeFile(read, summarize(table, taken))
 
 
-def id_kind(table: Table, columns: Sequence[int], relabel: bool | str) -> tuple[Kind, str]:
+def id_kind(table: FileTable, columns: Sequence[int], relabel: bool | str) -> tuple[CellType, str]:
     """How to read these columns of ids, and the advice for one that is no integer."""
     strings = [index for index in columns if table.holds_strings(index)]
     if not relabel:
         if strings and table.format == "Parquet":
             title = table.title(strings[0])
             raise InvalidTypeError(f"the column {title!r} holds strings; pass relabel=True")
-        return Kind.INTEGER, "; if ids are strings, pass relabel=True"
-    kind = Kind.TEXT if strings or relabel == "text" else Kind.NAME
+        return CellType.INTEGER, "; if ids are strings, pass relabel=True"
+    kind = CellType.TEXT if strings or relabel == "text" else CellType.NAME
     return kind, "; to take every id as a string, pass relabel='text'"
 
 
 def _read(
-    table: Table, roles: EdgeRoles, options: EdgeOptions, part: int, parts: int
+    table: FileTable, roles: EdgeRoles, options: EdgeOptions, part: int, parts: int
 ) -> Iterator[EdgeBlock]:
     ends, weight = roles[:2], roles.weight
     kind, advice = id_kind(table, ends, options.relabel)
-    kinds = dict.fromkeys(ends, kind) | ({} if weight is None else {weight: Kind.NUMBER})
-    may_clash = roles.two_kinds and kind is not Kind.TEXT
+    kinds = dict.fromkeys(ends, kind) | ({} if weight is None else {weight: CellType.NUMBER})
+    may_clash = roles.two_kinds and kind is not CellType.TEXT
     for columns, where in table.read(kinds, part, parts, advice):
         weights = None if weight is None else columns[weight]
         block = checked_block([columns[index] for index in ends], weights, options, where)
@@ -90,7 +89,7 @@ def _shared_ids(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return sources[:0] if apart else np.intersect1d(sources[: 2**12], targets[: 2**14])
 
 
-def _refuse_remarks_in_names(table: Table, roles: EdgeRoles) -> None:
+def _refuse_remarks_in_names(table: FileTable, roles: EdgeRoles) -> None:
     """A name may hold " # ", but then what comes before that is hardly a name too."""
     ids = dict.fromkeys(name for end in roles[:2] for name in table.column(end))
     for name in (name for name in ids if " # " in name and name.partition(" # ")[0].strip() in ids):

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles import names as naming
+from wholestore.formats.roles import column_names
 from wholestore.formats.tables.fields import is_number
-from wholestore.formats.tables.table import SAMPLE_ROWS, Column, Columns
+from wholestore.formats.tables.table import SAMPLE_ROWS, ColumnRef, TableHead
 
 _WIDEST_LIST = 16
 _BOUNDS = ({"start", "end"}, {"from", "to"})
@@ -24,26 +24,30 @@ class EdgeRoles(NamedTuple):
 
 
 def is_header(row: list[str], below: list[list[str]]) -> bool:
-    if naming.directed_ends(row) or naming.user_and_item(row):
+    if column_names.directed_ends(row) or column_names.user_and_item(row):
         return True
-    ends = naming.numbered_ends(row)
+    ends = column_names.numbered_ends(row)
     return ends is not None and not any(row[i] in fields for i in ends for fields in below)
 
 
 def edge_roles(
-    table: Columns,
-    columns: Sequence[Column] | None,
-    weight: Column | None,
+    table: TableHead,
+    columns: Sequence[ColumnRef] | None,
+    weight: ColumnRef | None,
     words: bool,
-    aside: Collection[Column | None] = (),
+    aside: Collection[ColumnRef | None] = (),
 ) -> EdgeRoles:
     """With `words`, ids may be words. The columns `aside` have other roles."""
-    weights = None if weight is None else naming.find_column(weight, table)
-    taken = {weights, *(naming.find_column(c, table) for c in aside if c is not None)} - {None}
-    numbered = table.width - len(taken) > 2 and table.names and naming.numbers_rows(table.names[0])
+    weights = None if weight is None else column_names.find_column(weight, table)
+    taken = {weights, *(column_names.find_column(c, table) for c in aside if c is not None)} - {
+        None
+    }
+    numbered = (
+        table.width - len(taken) > 2 and table.names and column_names.numbers_rows(table.names[0])
+    )
     others = [index for index in range(int(bool(numbered)), table.width) if index not in taken]
     if columns is not None:
-        source, target = (naming.find_column(column, table) for column in columns)
+        source, target = (column_names.find_column(column, table) for column in columns)
         roles = EdgeRoles(source, target, weights)
     else:
         roles = _by_names(table, others, weights) or _by_values(table, others, weights, words)
@@ -52,24 +56,24 @@ def edge_roles(
     return roles
 
 
-def _by_names(table: Columns, others: list[int], weight: int | None) -> EdgeRoles | None:
+def _by_names(table: TableHead, others: list[int], weight: int | None) -> EdgeRoles | None:
     names = (table.names or [])[: table.width]
-    if ends := naming.directed_ends(names):
+    if ends := column_names.directed_ends(names):
         _refuse_times(table, *ends, others)
         return EdgeRoles(*ends, weight)
-    if ends := naming.user_and_item(names):
+    if ends := column_names.user_and_item(names):
         if ends[0] > ends[1]:
             raise InvalidValueError(
                 f"its names give no direction; choose with {_as_option(table, *sorted(ends))} or "
                 f"{_as_option(table, *ends)}"
             )
         return EdgeRoles(*ends, weight, True)
-    return EdgeRoles(*ends, weight) if (ends := naming.numbered_ends(names)) else None
+    return EdgeRoles(*ends, weight) if (ends := column_names.numbered_ends(names)) else None
 
 
-def refuse_header_like_ids(table: Columns) -> None:
+def refuse_header_like_ids(table: TableHead) -> None:
     """Such as gene1 and gene2, above gene7 and gene8."""
-    if table.width == 2 and table.names and naming.numbered_ends(table.names):
+    if table.width == 2 and table.names and column_names.numbered_ends(table.names):
         pattern = re.sub(r"\d+", r"\\d+", re.escape(table.names[0]))
         if any(re.fullmatch(pattern, field) for field in table.column(0)):
             raise InvalidValueError(
@@ -78,9 +82,9 @@ def refuse_header_like_ids(table: Columns) -> None:
             )
 
 
-def _refuse_times(table: Columns, start: int, end: int, others: list[int]) -> None:
+def _refuse_times(table: TableHead, start: int, end: int, others: list[int]) -> None:
     """Columns called start and end may bound an interval, with the ends elsewhere."""
-    if {naming.plain(str(table.title(index))) for index in (start, end)} not in _BOUNDS:
+    if {column_names.plain(str(table.title(index))) for index in (start, end)} not in _BOUNDS:
         return
     others = [i for i in others if i not in (start, end) and not table.holds_fractions(i)]
     if len(others) < 2 or not table.sample:
@@ -94,14 +98,16 @@ def _refuse_times(table: Columns, start: int, end: int, others: list[int]) -> No
         raise InvalidValueError(f"{found} may be the ends, or times; {advice}")
 
 
-def _by_values(table: Columns, others: list[int], weight: int | None, words: bool) -> EdgeRoles:
+def _by_values(table: TableHead, others: list[int], weight: int | None, words: bool) -> EdgeRoles:
     if len(others) < 2:
         raise InvalidValueError(
             f"an edge needs a source and a target, but there is {len(others)} column for them"
         )
     first, second, *rest = others
     titles = [table.title(index) for index in range(min(table.width, 20))]
-    two_kinds = bool(table.names) and not naming.of_one_kind(*(str(titles[i]) for i in others[:2]))
+    two_kinds = bool(table.names) and not column_names.of_one_kind(
+        *(str(titles[i]) for i in others[:2])
+    )
     if not rest:
         return EdgeRoles(first, second, weight, two_kinds)
     shape_advice = _other_layouts(table) if len(others) == table.width else ""
@@ -112,7 +118,7 @@ def _by_values(table: Columns, others: list[int], weight: int | None, words: boo
     if weighted and _AS_MATRIX not in shape_advice:
         return EdgeRoles(first, second, weight, two_kinds)
 
-    likely = [i for i in others[:20] if naming.ends_in_id(str(table.title(i)))][:2]
+    likely = [i for i in others[:20] if column_names.ends_in_id(str(table.title(i)))][:2]
     if unnamed and table.sample and not fractions[2]:
         third = table.column(rest[0])
         if not all(map(is_number, third)):
@@ -132,7 +138,7 @@ def _by_values(table: Columns, others: list[int], weight: int | None, words: boo
     )
 
 
-def _other_layouts(table: Columns) -> str:
+def _other_layouts(table: TableHead) -> str:
     """Advice for a table that may be no list of edges. One that surely is none is refused."""
     rows, width = len(table.sample), table.width
     if table.names is not None or not all(
@@ -158,7 +164,7 @@ def _other_layouts(table: Columns) -> str:
     return f"; {advice}"
 
 
-def _is_triple(table: Columns, head: int, relation: int, tail: int) -> bool:
+def _is_triple(table: TableHead, head: int, relation: int, tail: int) -> bool:
     """Words in the middle, between two columns that share values."""
     heads, relations, tails = (set(table.column(index)) for index in (head, relation, tail))
     in_words = table.holds_strings(relation) and not relations & (heads | tails)
@@ -170,7 +176,7 @@ def _counts_rows(column: list[str]) -> bool:
     return len(column) > 2 and column in counts
 
 
-def _cannot_be_ids(table: Columns, column: list[str], *ends: int) -> bool:
+def _cannot_be_ids(table: TableHead, column: list[str], *ends: int) -> bool:
     """As numbers beside words, one value in every row, times beside small ids, or ratings."""
     if any(map(table.holds_strings, ends)) or (len(column) > 2 and len(set(column)) == 1):
         return True
@@ -180,5 +186,5 @@ def _cannot_be_ids(table: Columns, column: list[str], *ends: int) -> bool:
     return min(map(len, column)) > 3 + max(len(f) for end in ends for f in table.column(end))
 
 
-def _as_option(table: Columns, source: int, target: int) -> str:
+def _as_option(table: TableHead, source: int, target: int) -> str:
     return f"columns={(table.title(source), table.title(target))}"

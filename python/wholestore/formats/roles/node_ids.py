@@ -1,11 +1,11 @@
 """Which column, if any, says which node a row is of."""
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles import names as naming
-from wholestore.formats.tables.table import Table
+from wholestore.formats.roles import column_names
+from wholestore.formats.tables.table import FileTable
 
 
-def find_id(table: Table, relabel: bool, only_labels: bool, label: int | None) -> int | None:
+def find_id(table: FileTable, relabel: bool, only_labels: bool, label: int | None) -> int | None:
     """None where the rows are in the nodes' order."""
     if table.width == 0 or len(table.names or range(table.width)) < 2:
         return None
@@ -29,7 +29,7 @@ def find_id(table: Table, relabel: bool, only_labels: bool, label: int | None) -
     return first if only_labels and (label is None or table.width == 2) else None
 
 
-def looks_like_ids(table: Table, index: int) -> bool:
+def looks_like_ids(table: FileTable, index: int) -> bool:
     """Whether its values might be the numbers from 0 or 1 on, in any order."""
     column = table.column(index)
     if len(column) < 3 or not _is_unique(table, index) or not all(map(str.isdecimal, column)):
@@ -37,23 +37,27 @@ def looks_like_ids(table: Table, index: int) -> bool:
     return not table.complete or max(map(int, column)) <= len(column)
 
 
-def _by_name(table: Table, relabel: bool) -> int | None:
+def _by_name(table: FileTable, relabel: bool) -> int | None:
     names = table.names or []
     own_index = [i for i, name in enumerate(names) if name in table.index]
-    own_index = [i for i in own_index if not naming.numbers_rows(names[i])]
+    own_index = [i for i in own_index if not column_names.numbers_rows(names[i])]
     if len(own_index) == 1 and _is_unique(table, own_index[0]):
         return own_index[0]
     names = names[: table.width]
-    sure = [i for i, name in enumerate(names) if naming.is_node_id(name)]
+    sure = [i for i, name in enumerate(names) if column_names.is_node_id(name)]
     # A feature may be called paper or user too.
-    sure = [i for i in sure if i == 0 or naming.may_be_id(names[i]) or _is_unique(table, i)]
+    sure = [i for i in sure if i == 0 or column_names.may_be_id(names[i]) or _is_unique(table, i)]
     likely = [
         index
         for index, name in enumerate(names)
-        if naming.may_be_id(name)
-        and (_is_unique(table, index) if naming.ends_in_id(name) else looks_like_ids(table, index))
+        if column_names.may_be_id(name)
+        and (
+            _is_unique(table, index)
+            if column_names.ends_in_id(name)
+            else looks_like_ids(table, index)
+        )
     ]
-    if names and naming.numbers_rows(names[0]):
+    if names and column_names.numbers_rows(names[0]):
         return next((i for i in (*sure, *{1} & {*likely}) if i > 0 and _is_unique(table, i)), 0)
     if 0 in sure or (0 in likely and not sure):
         return 0
@@ -67,7 +71,7 @@ def _by_name(table: Table, relabel: bool) -> int | None:
     return next(iter(sure or ([] if first_fits else likely)), None)
 
 
-def _is_unique(table: Table, index: int) -> bool:
+def _is_unique(table: FileTable, index: int) -> bool:
     column = table.column(index)
     fractions = table.holds_fractions(index) or table.holds_lists(index)
     return not fractions and len(set(column)) == len(column)

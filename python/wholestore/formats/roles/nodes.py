@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles import names as naming
+from wholestore.formats.roles import column_names
 from wholestore.formats.roles.node_ids import find_id, looks_like_ids
 from wholestore.formats.tables.fields import is_missing, is_truth, is_word
-from wholestore.formats.tables.table import Column, Table, TextOptions
+from wholestore.formats.tables.table import ColumnRef, FileTable, TextOptions
 
 NO_ID = "none"
 SPLIT_WORDS = {
@@ -26,9 +26,9 @@ class NodeOptions:
     relabel: bool = False
     text: TextOptions = field(default_factory=TextOptions)
     key: str | None = None
-    id: Column | None = None  # or NO_ID
-    columns: Sequence[Column] | None = None  # of the features
-    labels: Sequence[Column] | None = None
+    id: ColumnRef | None = None  # or NO_ID
+    columns: Sequence[ColumnRef] | None = None  # of the features
+    labels: Sequence[ColumnRef] | None = None
     several_labels: bool = False  # by default in all other columns
 
 
@@ -41,18 +41,22 @@ class NodeRoles:
 
 
 def is_header(row: list[str], below: list[list[str]]) -> bool:
-    named = naming.numbers_rows(row[0]) or naming.is_node_id(row[0]) or naming.ends_in_id(row[0])
-    return named or any(naming.is_label(name) or naming.is_split(name) for name in row)
+    named = (
+        column_names.numbers_rows(row[0])
+        or column_names.is_node_id(row[0])
+        or column_names.ends_in_id(row[0])
+    )
+    return named or any(column_names.is_label(name) or column_names.is_split(name) for name in row)
 
 
-def node_roles(table: Table, options: NodeOptions) -> NodeRoles:
+def node_roles(table: FileTable, options: NodeOptions) -> NodeRoles:
     roles = NodeRoles(split=_find_split(table))
     if options.labels is not None:
-        roles.labels = [naming.find_column(column, table) for column in options.labels]
+        roles.labels = [column_names.find_column(column, table) for column in options.labels]
     elif options.gives_labels and not options.several_labels:
-        named = naming.label_column((table.names or [])[: table.width])
+        named = column_names.label_column((table.names or [])[: table.width])
         roles.labels = [] if named is None else [named]
-    chosen = [naming.find_column(column, table) for column in options.columns or ()]
+    chosen = [column_names.find_column(column, table) for column in options.columns or ()]
     if options.id is None:
         only_labels = options.gives_labels and not (
             options.gives_features or options.several_labels
@@ -60,10 +64,10 @@ def node_roles(table: Table, options: NodeOptions) -> NodeRoles:
         roles.id = find_id(table, options.relabel, only_labels, next(iter(roles.labels), None))
         roles.id = None if roles.id in (*chosen, *roles.labels) else roles.id
     elif options.id != NO_ID:
-        roles.id = naming.find_column(options.id, table)
+        roles.id = column_names.find_column(options.id, table)
 
     rest = [i for i in range(table.width) if i not in (roles.id, roles.split)]
-    if table.names and naming.numbers_rows(table.names[0]) and 0 in rest[:-1]:
+    if table.names and column_names.numbers_rows(table.names[0]) and 0 in rest[:-1]:
         rest.remove(0)
     if not rest and (options.gives_features or options.gives_labels):
         raise InvalidValueError(
@@ -80,25 +84,25 @@ def node_roles(table: Table, options: NodeOptions) -> NodeRoles:
     return roles
 
 
-def _find_split(table: Table) -> int | None:
+def _find_split(table: FileTable) -> int | None:
     for index in range(table.width):
         values = {field.lower() for field in table.column(index) if not is_missing(field)}
-        named = naming.is_split(str(table.title(index)))
+        named = column_names.is_split(str(table.title(index)))
         if values and (values & SPLIT_WORDS.keys() if named else "train" in values):
-            is_label = naming.may_be_label(str(table.title(index))) or table.width < 3
+            is_label = column_names.may_be_label(str(table.title(index))) or table.width < 3
             if named or (values <= SPLIT_WORDS.keys() and not is_label):
                 return index
     return None
 
 
 def _choose_labels(
-    table: Table, options: NodeOptions, roles: NodeRoles, rest: list[int]
+    table: FileTable, options: NodeOptions, roles: NodeRoles, rest: list[int]
 ) -> list[int]:
     if not rest or (options.several_labels and options.gives_features and not options.columns):
         raise InvalidValueError("it gives the features too, so choose the labels with label=")
     if options.several_labels:
         return rest
-    hinted = [index for index in rest if naming.may_be_label(str(table.title(index)))]
+    hinted = [index for index in rest if column_names.may_be_label(str(table.title(index)))]
     label = (roles.labels or hinted or rest)[-1]
     title, words = table.title(label), table.holds_strings(label)
     if not (roles.labels or hinted or words):
@@ -109,7 +113,7 @@ def _choose_labels(
             )
         if table.format == "Parquet" and roles.id is None:
             return rest
-    if table.width == 1 and naming.is_node_id(str(title)):
+    if table.width == 1 and column_names.is_node_id(str(title)):
         raise InvalidValueError(
             f"it has only the column {title!r}, and no labels; if those are the labels, pass "
             f"label={title!r}"
@@ -132,7 +136,7 @@ def _choose_labels(
 
 
 def _choose_features(
-    table: Table, options: NodeOptions, roles: NodeRoles, rest: list[int]
+    table: FileTable, options: NodeOptions, roles: NodeRoles, rest: list[int]
 ) -> list[int]:
     features = [index for index in rest if index not in roles.labels]
     if not features:
@@ -155,7 +159,7 @@ def _choose_features(
     return features
 
 
-def _refuse_unused_ids(table: Table, roles: NodeRoles) -> None:
+def _refuse_unused_ids(table: FileTable, roles: NodeRoles) -> None:
     for index, name in enumerate(table.names or [""] * table.width):
         if index in (roles.id, *roles.labels) or not table.sample:
             continue
@@ -164,7 +168,7 @@ def _refuse_unused_ids(table: Table, roles: NodeRoles) -> None:
             continue
         unused_index = name in table.index or (index == 0 and looks_like_ids(table, 0))
         if (roles.id is None and unused_index) or (
-            naming.may_be_id(name) and looks_like_ids(table, index)
+            column_names.may_be_id(name) and looks_like_ids(table, index)
         ):
             title = table.title(index)
             raise InvalidValueError(

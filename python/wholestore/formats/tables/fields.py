@@ -1,4 +1,4 @@
-"""What one field of a table's first rows looks like. `values` converts whole columns."""
+"""What one field of a table's first rows looks like. `cells` converts whole columns."""
 
 import re
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import marked_format
 from wholestore.formats.source import naming_part
-from wholestore.formats.tables.table import Table, TextOptions
+from wholestore.formats.tables.table import FileTable, TextOptions
 
 
 def format_of_parts(paths: Sequence[Path]) -> str | None:
@@ -26,7 +26,7 @@ def open_table(
     options: TextOptions,
     is_header: Callable[[list[str], list[list[str]]], bool] = lambda *_: False,
     words: bool = False,
-) -> Table:
+) -> FileTable:
     """Text or Parquet.
 
     `is_header` is asked about the first row of text, and given the others, where no column holds

@@ -10,8 +10,8 @@ import pyarrow.parquet
 
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming_part
-from wholestore.formats.tables.table import SAMPLE_ROWS, Table, shares
-from wholestore.formats.tables.values import Cells, texts
+from wholestore.formats.tables.cells import Cells, texts
+from wholestore.formats.tables.table import SAMPLE_ROWS, FileTable, shares
 
 _BLOCK_VALUES = 2**20
 
@@ -70,7 +70,7 @@ class ParquetFile:
         )
 
 
-class ParquetTable(Table):
+class ParquetTable(FileTable):
     """An index that pandas did not name, or did not store, has a name beyond `width`."""
 
     format = "Parquet"

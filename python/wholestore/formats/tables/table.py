@@ -4,22 +4,23 @@ import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.formats.tables.fields import is_code, is_fraction, is_number
+from wholestore.formats.tables.fields import is_code, is_fraction, is_number, shown
 
 if TYPE_CHECKING:  # pyarrow is imported on first use
-    from wholestore.formats.tables.values import Cells
+    from wholestore.formats.tables.cells import Cells
 
 SAMPLE_ROWS = 400
+_MOST_LISTED = 6
 
-Column = str | int  # as an option gives it: by name, or by position
+ColumnRef = str | int  # as an option gives it: by name, or by position
 
 
-class Kind(enum.Enum):
+class CellType(enum.Enum):
     INTEGER = enum.auto()  # int64
     NAME = enum.auto()  # the same, but not with leading zeros or a plus, as part of the name
     NUMBER = enum.auto()  # float64, with NaN for a missing value
@@ -40,14 +41,9 @@ class TextOptions:
             raise InvalidValueError(f"it is a {kind} file, which takes no {name}=")
 
 
-class Rows(NamedTuple):
-    columns: dict[int, np.ndarray]
-    where: Callable[[int], str]  # one row's line or number, for a message
-
-
 @dataclass
-class Columns:
-    """All that the roles of columns are told by."""
+class TableHead:
+    """A table's names and first rows, which tell the roles of its columns."""
 
     width: int
     names: list[str] | None = None
@@ -57,7 +53,7 @@ class Columns:
     def column(self, index: int) -> list[str]:
         return [fields[index] for fields in self.sample if index < len(fields)]
 
-    def title(self, index: int) -> Column:
+    def title(self, index: int) -> ColumnRef:
         """What an option would call the column."""
         return (self.names[index] if index < len(self.names or ()) and self.names else "") or index
 
@@ -75,7 +71,7 @@ class Columns:
         return False
 
 
-class Table(Columns):
+class FileTable(TableHead):
     """The rows of one file, or of several parts one after another."""
 
     paths: Sequence[Path]
@@ -92,24 +88,24 @@ class Table(Columns):
         raise NotImplementedError
 
     def read(
-        self, kinds: Mapping[int, Kind], part: int, parts: int, advice: str = ""
-    ) -> Iterator[Rows]:
-        """The same, converted. `advice` follows the refusal of an integer."""
+        self, kinds: Mapping[int, CellType], part: int, parts: int, advice: str = ""
+    ) -> Iterator[tuple[dict[int, np.ndarray], Callable[[int], str]]]:
+        """The same, converted, with each row's line. `advice` follows the refusal of an integer."""
 
-        def converted(cells: "Cells", kind: Kind) -> np.ndarray:
-            if kind in (Kind.INTEGER, Kind.NAME):
-                return cells.integers(kind is Kind.NAME, advice)
-            return cells.numbers() if kind is Kind.NUMBER else cells.names()
+        def converted(cells: "Cells", kind: CellType) -> np.ndarray:
+            if kind in (CellType.INTEGER, CellType.NAME):
+                return cells.integers(kind is CellType.NAME, advice)
+            return cells.numbers() if kind is CellType.NUMBER else cells.names()
 
         for block in self.blocks(list(kinds), part, parts):
             columns = dict(zip(kinds, map(converted, block, kinds.values()), strict=True))
-            yield Rows(columns, block[0].where)
+            yield columns, block[0].where
 
     def read_whole(self, columns: Sequence[int], part: int, parts: int) -> list["Cells"]:
         """The same in one block, which may be empty."""
         import pyarrow as pa
 
-        from wholestore.formats.tables.values import Cells, joined
+        from wholestore.formats.tables.cells import Cells, joined
 
         def where(row: int) -> str:
             """It reads again, so that no block's text need be kept for a message."""
@@ -151,3 +147,30 @@ def as_integers(ids: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
     if bad.any():
         raise InvalidValueError(f"{where(int(bad.argmax()))}: the id {ids[bad][0]} {cause}")
     return ids.astype(np.int64, copy=False)
+
+
+def summarize(table: FileTable, roles: Mapping[str, Sequence[int]]) -> str:
+    """Lines with its format, the columns of each role, and the first row."""
+    used = {index for columns in roles.values() for index in columns}
+    roles = {**roles, "unused": [index for index in range(table.width) if index not in used]}
+    header = (
+        "" if table.format != "text" else " with a header" if table.names else " with no header"
+    )
+    lines = [
+        f"{table.format}{header}{table.remark}"
+        + f", in {len(table.paths)} parts" * (len(table.paths) > 1)
+    ]
+    for role, columns in roles.items():
+        titles = [table.title(index) for index in columns]
+        if titles:
+            listed = [f"column {t}" if isinstance(t, int) else shown(t) for t in titles]
+            lines.append(f"{role}: {_listed(listed)}")
+    if table.sample:
+        lines.append(f"first row: {_listed([shown(field) for field in table.sample[0]])}")
+    return "\n".join(lines)
+
+
+def _listed(items: list[str]) -> str:
+    if len(items) <= _MOST_LISTED:
+        return ", ".join(items)
+    return f"{', '.join(items[: _MOST_LISTED - 2])}, ..., {items[-1]} ({len(items):,} in all)"

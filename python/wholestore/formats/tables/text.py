@@ -11,18 +11,18 @@ import pyarrow.compute as pc
 
 from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming_part
+from wholestore.formats.tables.cells import Cells
 from wholestore.formats.tables.fields import filled, is_number, shown
-from wholestore.formats.tables.table import Table, TextOptions, shares
-from wholestore.formats.tables.values import Cells
+from wholestore.formats.tables.table import FileTable, TextOptions, shares
 from wholestore.formats.text import layout, splitting
 from wholestore.formats.text.header import IsHeader
-from wholestore.formats.text.lines import Block, TextFile
-from wholestore.formats.text.splitting import BadRecord, Record
+from wholestore.formats.text.lines import LineBlock, TextFile
+from wholestore.formats.text.splitting import BadRow, TextRow
 
 _REMARK_OR_ROW = re.compile(r"^[ \t]*[#%]\w.*", re.MULTILINE)
 
 
-class TextTable(Table):
+class TextTable(FileTable):
     format = "text"
 
     def __init__(
@@ -64,7 +64,7 @@ class TextTable(Table):
                     if begins_with_words:
                         self._refuse_remarks_like_rows(block.text)
                     found = self._split(block.text, columns) if self.width else [[]]
-                except BadRecord as error:
+                except BadRow as error:
                     line = self._line(path, block, error.offset)
                     raise InvalidValueError(f"{line}: {error}") from None
                 if len(found[0]):
@@ -74,7 +74,7 @@ class TextTable(Table):
     def _skipped_in(self, file: TextFile) -> int:
         """Another part may repeat the header."""
         text, _ = layout.without_lone_quote(layout.first_lines(file, self._options)[0])
-        rows = layout.first_records(text, self._layout.separator)
+        rows = layout.first_rows(text, self._layout.separator)
         for row in rows[: self._layout.skipped] if self.names else ():
             names = row.fields[: filled(row.fields)]
             if names == self.names:
@@ -89,38 +89,38 @@ class TextTable(Table):
         columns = splitting.even_columns(plain, separator, self._layout.most, wanted)
         if columns is not None and not _has_blank_row(columns):
             return columns
-        rows = [self._padded(row) for row in self._records(text)]
+        rows = [self._padded(row) for row in self._rows_of(text)]
         return [pa.array([row[index] for row in rows], pa.string()) for index in wanted]
 
-    def _records(self, text: str) -> list[Record]:
+    def _rows_of(self, text: str) -> list[TextRow]:
         separator = self._layout.separator
         plain = splitting.without_remarks(text, separator)
-        return splitting.records(plain, separator, keep_empty_quotes=self.width == 1)
+        return splitting.rows_of(plain, separator, keep_empty_quotes=self.width == 1)
 
-    def _padded(self, row: Record) -> list[str]:
+    def _padded(self, row: TextRow) -> list[str]:
         width, most = self._layout.width, self._layout.most
         if len(row.fields) < width or any(row.fields[most:]):
             cause = f"has {filled(row.fields)} fields, and other rows have {width}"
             cause += "; it may leave a quote open" * ("\n" in row.text)
             if re.fullmatch(r"\(\d+ rows?\)", row.text.strip()):
                 cause = "is psql's footer; delete that line, or export with `psql --csv`"
-            raise BadRecord(f"{shown(row.text)} {cause}", row.offset)
+            raise BadRow(f"{shown(row.text)} {cause}", row.offset)
         return row.fields + [""] * (most - len(row.fields))
 
     def _refuse_remarks_like_rows(self, text: str) -> None:
         for remark in _REMARK_OR_ROW.finditer(text) if "#" in text or "%" in text else ():
-            (row,) = splitting.records(remark[0].replace('"', ""), self._layout.separator)
+            (row,) = splitting.rows_of(remark[0].replace('"', ""), self._layout.separator)
             if filled(row.fields) == self._layout.width:
-                raise BadRecord(
+                raise BadRow(
                     f"{shown(remark[0])} may be a comment or a row; put the id in quotes, or a "
                     "space after the comment's mark",
                     text.count("\n", 0, remark.start()),
                 )
 
-    def _line_of_row(self, path: Path, block: Block, row: int) -> str:
-        return self._line(path, block, self._records(block.text)[row].offset)
+    def _line_of_row(self, path: Path, block: LineBlock, row: int) -> str:
+        return self._line(path, block, self._rows_of(block.text)[row].offset)
 
-    def _line(self, path: Path, block: Block, offset: int) -> str:
+    def _line(self, path: Path, block: LineBlock, offset: int) -> str:
         return f"{f'{path.name}, ' * (len(self.paths) > 1)}line {block.first_line() + offset}"
 
 
@@ -141,11 +141,11 @@ def rows_of_numbers(path: Path, options: TextOptions) -> Iterator[np.ndarray]:
             header = False
 
 
-def _line_in(block: Block, offset: int, _: int) -> str:
+def _line_in(block: LineBlock, offset: int, _: int) -> str:
     return f"line {block.first_line() + offset}"
 
 
-def _named(path: Path, paths: Sequence[Path], blocks: Iterator[Block]) -> Iterator[Block]:
+def _named(path: Path, paths: Sequence[Path], blocks: Iterator[LineBlock]) -> Iterator[LineBlock]:
     with naming_part(path, paths):
         yield from blocks
 

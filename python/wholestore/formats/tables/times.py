@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wholestore.errors import InvalidValueError
+from wholestore.formats.tables.cells import Cells, as_array, distinct, matches
 from wholestore.formats.tables.fields import shown
-from wholestore.formats.tables.values import Cells, as_array, distinct, matches
 
 NUMBERS, DATES, ZONED_DATES = "numbers", "dates", "dates with a zone"
 DAY = 86_400

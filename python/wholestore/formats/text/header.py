@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles.names import names_a_role
+from wholestore.formats.roles.column_names import names_a_role
 from wholestore.formats.tables.fields import filled, is_missing, is_number, is_word, shown
-from wholestore.formats.text.splitting import Record
+from wholestore.formats.text.splitting import TextRow
 
 # Is asked about the first row, and given the others, where no column holds numbers.
 IsHeader = Callable[[list[str], list[list[str]]], bool]
@@ -15,7 +15,7 @@ _YEAR = re.compile(r"(19|20)\d\d")
 
 
 def find_start(
-    rows: list[Record],
+    rows: list[TextRow],
     width: int,
     header: bool | None,
     is_header: IsHeader,
@@ -31,10 +31,10 @@ def find_start(
         and not (words and _has_word_after_number(rows, column))
     ]
 
-    def numbers(row: Record) -> list[bool]:
+    def numbers(row: TextRow) -> list[bool]:
         return [column < len(row.fields) and is_number(row.fields[column]) for column in numeric]
 
-    def fits(row: Record) -> bool:
+    def fits(row: TextRow) -> bool:
         return filled(row.fields) >= width
 
     # Gaps in the first rows must not hide a header that is plain to see.
@@ -102,13 +102,13 @@ def find_start(
     return first, False
 
 
-def _has_gaps_at_end(row: Record, below: Record) -> bool:
+def _has_gaps_at_end(row: TextRow, below: TextRow) -> bool:
     """Such a row holds values, and is no title."""
     adjacent = row.offset + 1 == below.offset and len(row.fields) == len(below.fields)
     return adjacent and filled(row.fields) > 1
 
 
-def _refuse_two_headers(upper: Record, lower: Record) -> None:
+def _refuse_two_headers(upper: TextRow, lower: TextRow) -> None:
     if upper.offset + 1 == lower.offset and not names_a_role(lower.fields):
         raise InvalidValueError(
             f"line {lower.offset} and the next may each be the header; for {shown(lower.text)}, "
@@ -116,7 +116,7 @@ def _refuse_two_headers(upper: Record, lower: Record) -> None:
         )
 
 
-def _is_like(row: Record, below: list[Record], numeric: list[int]) -> bool:
+def _is_like(row: TextRow, below: list[TextRow], numeric: list[int]) -> bool:
     """Whether a row that is not all numbers where the others are holds values even so."""
     if not row.fields[0]:
         return False  # pandas does not name its index
@@ -133,12 +133,12 @@ def _pattern(field: str) -> str:
     return re.sub(r"\d+", "0", field)
 
 
-def _has_word_after_number(rows: list[Record], column: int) -> bool:
+def _has_word_after_number(rows: list[TextRow], column: int) -> bool:
     kinds = [is_number(row.fields[column]) for row in rows if column < len(row.fields)]
     return kinds != sorted(kinds)
 
 
-def _refuse_unless_values(rows: list[Record]) -> bool:
+def _refuse_unless_values(rows: list[TextRow]) -> bool:
     """A first row holds values if one of them comes again, or another of the same pattern."""
     first, others = rows[0].fields, {field for row in rows[1:] for field in row.fields}
     patterns = set(map(_pattern, others))

@@ -8,27 +8,29 @@ from dataclasses import dataclass
 
 from wholestore.checks import MAX_ROWS, whole_number
 from wholestore.errors import InvalidValueError
-from wholestore.formats.roles.names import directed_ends
+from wholestore.formats.roles.column_names import directed_ends
 from wholestore.formats.tables.fields import filled, is_number, shown
 from wholestore.formats.tables.table import SAMPLE_ROWS, TextOptions
 from wholestore.formats.text import splitting
 from wholestore.formats.text.header import IsHeader, find_start
 from wholestore.formats.text.lines import TextFile
-from wholestore.formats.text.splitting import SPACES, BadRecord, Record
+from wholestore.formats.text.splitting import SPACES, BadRow, TextRow
 
 
 @dataclass
-class Layout:
+class TextLayout:
     separator: str
     width: int  # the fields that a row must have
     most: int  # and may have
     names: list[str] | None
     skipped: int  # the lines before the first row
-    rows: list[Record]  # the first ones
+    rows: list[TextRow]  # the first ones
     complete: bool  # whether those are all
 
 
-def find_layout(file: TextFile, options: TextOptions, is_header: IsHeader, words: bool) -> Layout:
+def find_layout(
+    file: TextFile, options: TextOptions, is_header: IsHeader, words: bool
+) -> TextLayout:
     """With `words`, values may be words, so numbers among them say nothing of the rows before."""
     text, complete = first_lines(file, options)
     unquoted, line = without_lone_quote(text)
@@ -62,20 +64,20 @@ def without_lone_quote(text: str) -> tuple[str, int | None]:
     return "\n".join(lines), odd[0]
 
 
-def first_records(text: str, separator: str) -> list[Record]:
+def first_rows(text: str, separator: str) -> list[TextRow]:
     try:
-        return splitting.records(splitting.without_remarks(text, separator), separator)
-    except BadRecord as error:
+        return splitting.rows_of(splitting.without_remarks(text, separator), separator)
+    except BadRow as error:
         raise InvalidValueError(f"line {error.offset + 1}: {error}") from None
 
 
 def _layout_of(
     text: str, complete: bool, options: TextOptions, is_header: IsHeader, words: bool
-) -> Layout:
+) -> TextLayout:
     separator, header = separator_of(text, options), options.header
-    rows = first_records(text, separator)
+    rows = first_rows(text, separator)
     if not rows:
-        return Layout(separator, 0, 0, None, 0, [], complete)
+        return TextLayout(separator, 0, 0, None, 0, [], complete)
     later = rows[len(rows) // 2 :]  # past any title
     # Of two widths that are equally common, the earlier is right.
     width = statistics.mode(filled(row.fields) for row in later)
@@ -116,22 +118,22 @@ def _layout_of(
             )
     most = max(statistics.mode(len(row.fields) for row in later), filled(names or []))
     names = names and names[: filled(names)]
-    return Layout(separator, width, most, names, skipped, rows[first:], complete)
+    return TextLayout(separator, width, most, names, skipped, rows[first:], complete)
 
 
-def _is_title(words: list[str], rows: list[Record]) -> bool:
+def _is_title(words: list[str], rows: list[TextRow]) -> bool:
     """Between spaces, any sentence splits like a header, but into more names than columns."""
     columns = max((len(row.fields) for row in rows), default=len(words))
     return len(words) > columns and not directed_ends(words[:columns])
 
 
-def _may_name_one_column(rows: list[Record], separator: str) -> bool:
+def _may_name_one_column(rows: list[TextRow], separator: str) -> bool:
     """One word above names that hold spaces, such as Ann Lee."""
     words = not any(is_number(field) for row in rows for field in row.fields)
     return separator == SPACES and len(rows[0].fields) == 1 and words
 
 
-def _without_units(rows: list[Record], width: int) -> list[Record]:
+def _without_units(rows: list[TextRow], width: int) -> list[TextRow]:
     """They stand under the header, as in (kg), $ or a rule of dashes."""
     for index, (above, row) in enumerate(itertools.pairwise(rows[:10]), 1):
         if filled(above.fields) >= width:
@@ -141,7 +143,7 @@ def _without_units(rows: list[Record], width: int) -> list[Record]:
     return rows
 
 
-def _has_row_names(rows: list[Record], width: int) -> bool:
+def _has_row_names(rows: list[TextRow], width: int) -> bool:
     """R names every column but the first, and puts the names and that column in quotes."""
     names = rows[0].fields
     in_quotes = rows[0].text.count('"') == 2 * len(names) and all(r.text[0] == '"' for r in rows)
@@ -149,6 +151,6 @@ def _has_row_names(rows: list[Record], width: int) -> bool:
 
 
 def _names_in_remark(remark: str, separator: str, width: int) -> list[str] | None:
-    found = first_records(remark.replace('"', ""), separator)
+    found = first_rows(remark.replace('"', ""), separator)
     names = found[0].fields if found else []
     return names if len(names) == width and not any(map(is_number, names)) else None

@@ -20,7 +20,7 @@ _LINES_OF_A_CELL = 1000
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
-class Block(NamedTuple):
+class LineBlock(NamedTuple):
     text: str  # every line ends in "\n", but perhaps the file's last
     first_line: Callable[[], int]  # which may have to read all that lies before
 
@@ -63,22 +63,22 @@ class TextFile:
                 lines -= line[0] not in "#%\n"
             return _with_cell_closed("".join(found), file), not file.read(1)
 
-    def blocks(self, skipped: int, first: int, end: int) -> Iterator[Block]:
+    def blocks(self, skipped: int, first: int, end: int) -> Iterator[LineBlock]:
         """The lines after the first `skipped` that go with the bytes from `first` to `end`."""
         read = self._blocks_by_offset if self._seekable else self._blocks_in_turn
         return read(skipped, first, end)
 
-    def _blocks_in_turn(self, skipped: int, first: int, end: int) -> Iterator[Block]:
+    def _blocks_in_turn(self, skipped: int, first: int, end: int) -> Iterator[LineBlock]:
         with self._text() as (file, raw):
             _skip(file, skipped)
             line, offset = skipped + 1, 0
             while offset < end and (text := file.read(BLOCK_BYTES) + _rest_of_line(file)):
                 text = _with_cell_closed(text, file)
                 if offset >= first:
-                    yield Block(text, functools.partial(int, line))
+                    yield LineBlock(text, functools.partial(int, line))
                 line, offset = line + text.count("\n"), min(raw.tell(), self.size - 1)
 
-    def _blocks_by_offset(self, skipped: int, first: int, end: int) -> Iterator[Block]:
+    def _blocks_by_offset(self, skipped: int, first: int, end: int) -> Iterator[LineBlock]:
         """A line belongs to the run in which it begins."""
         with self.path.open("rb") as file:
             _skip(file, skipped)
@@ -93,7 +93,7 @@ class TextFile:
                     raw = raw.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
                 with self._decoding():
                     text = raw.decode(self.encoding)
-                yield Block(text, functools.partial(self._line_at, offset))
+                yield LineBlock(text, functools.partial(self._line_at, offset))
 
     def _line_at(self, offset: int) -> int:
         with self.path.open("rb") as file:

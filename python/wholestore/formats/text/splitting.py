@@ -34,13 +34,13 @@ _REMARK_AFTER_NUMBER = re.compile(
 _BLANK = re.compile(r'[\s,;|"]*')
 
 
-class Record(NamedTuple):
+class TextRow(NamedTuple):
     offset: int  # of its first line in the text
     fields: list[str]
     text: str
 
 
-class BadRecord(InvalidValueError):
+class BadRow(InvalidValueError):
     """A fault at a line of a block, whose place in the file only the caller knows."""
 
     def __init__(self, message: str, offset: int = 0) -> None:
@@ -122,22 +122,22 @@ def even_columns(
     return None if others or broken else columns
 
 
-def records(text: str, separator: str, keep_empty_quotes: bool = False) -> list[Record]:
+def rows_of(text: str, separator: str, keep_empty_quotes: bool = False) -> list[TextRow]:
     """The rows that are not blank, of any widths. One column writes a missing value as `""`."""
     plain, delimiter = _with_one_delimiter(text, separator)
     (lone,), others = _split(plain, delimiter, 1, [0], every_line=True, trim=False)
     lines, singles, numbered = plain.split("\n"), iter(lone), {r.number - 1: r for r in others}
-    found, by_width, first = list[Record](), defaultdict[int, list[Record]](list), 0
+    found, by_width, first = list[TextRow](), defaultdict[int, list[TextRow]](list), 0
     for number in range(len(lone) + len(others)):
         row = numbered.get(number)
         end = first + 1 + (next(singles).as_py() if row is None else row.text).count("\n")
         written = "\n".join(lines[first:end])
         if (end > first + 1 or end > len(lines)) and not _is_closed(written, delimiter):
-            raise BadRecord(f"{shown(lines[first])} leaves a quote open", first)
+            raise BadRow(f"{shown(lines[first])} leaves a quote open", first)
         if (width := 1 if row is None else row.actual_columns) > MAX_COLUMNS:
-            raise BadRecord(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}", first)
+            raise BadRow(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}", first)
         if not _BLANK.fullmatch(written) or (keep_empty_quotes and written == '""'):
-            found.append(Record(first, [], written))
+            found.append(TextRow(first, [], written))
             by_width[width].append(found[-1])
         first = end
     for width, rows in by_width.items():

@@ -7,36 +7,34 @@ from typing import Any
 import numpy as np
 import torch
 
+import wholestore as ws
+from wholestore.apps.collectives import from_all
 from wholestore.apps.conversion.folder import SPLITS, Conversion, has_label
-from wholestore.apps.conversion.labels import LabelOptions, Labels, describe, make_labels
-from wholestore.apps.conversion.report import Report, from_all
+from wholestore.apps.conversion.labels import LabelOptions, LabelRows, describe, make_labels
+from wholestore.apps.conversion.report import ConversionReport
 from wholestore.apps.conversion.splits import USES
 from wholestore.apps.conversion.typed import timeline
 from wholestore.apps.conversion.typed.edges import EdgesByType, make_edges
 from wholestore.apps.conversion.typed.encoding import encode
 from wholestore.apps.conversion.typed.numbering import NodeNumbering, number_nodes
-from wholestore.apps.conversion.typed.reading import TableShare, read_share
+from wholestore.apps.conversion.typed.reading import TablePart, read_part
 from wholestore.apps.conversion.typed.schema import Schema, TargetSpec, check_known
 from wholestore.apps.conversion.typed.target import delay_of, outcomes_of, split_rows
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
+from wholestore.comm.communicator import job_of
 from wholestore.graph.graph import topology_of
-from wholestore.graph.hetero import HeteroGraph
-from wholestore.table.front.create import create_tensor, from_local
-from wholestore.table.front.whole_tensor import WholeTensor
 
 
 @dataclass
 class TypedConversion:
     """Each method is collective."""
 
-    comm: Communicator
+    comm: ws.Communicator
     schema: Schema
     like: Conversion | None  # a run's, to encode alike
     shares: Sequence[float]
     seed: int
-    report: Report
-    _parts: list[TableShare] = field(default_factory=list)
+    report: ConversionReport
+    _parts: list[TablePart] = field(default_factory=list)
     _spans: dict[str, timeline.Span] = field(default_factory=dict)
     _numbering: NodeNumbering = field(default_factory=NodeNumbering)
     _form: dict[str, Any] = field(default_factory=dict)
@@ -71,14 +69,14 @@ class TypedConversion:
 
         nodes = self._numbering.nodes
         counts = {name: its.count for name, its in nodes.items()}
-        graph = HeteroGraph.from_local_edges(
+        graph = ws.HeteroGraph.from_local_edges(
             comm, edges.ends, num_nodes=counts, edge_time=edges.times, node_time=times
         )
         for name, count in counts.items():
             features = f"{x[name].shape[1]} features" if name in x else "no features"
             self.report.lines.append(f"Nodes of the type {name!r}: {count:,}, with {features}")
         ids = {name: n.original_ids for name, n in nodes.items() if n.original_ids is not None}
-        graph = HeteroGraph(topology_of(graph).with_original_ids(ids))
+        graph = ws.HeteroGraph(topology_of(graph).with_original_ids(ids))
         form = {"its types of node": list(counts), "its types of edge": list(map(list, edges.ends))}
         form |= {"its target": target and target.table} | self._form
         recipe = {"form": form, "times": [list(span) for span in self._spans.values()]}
@@ -98,12 +96,12 @@ class TypedConversion:
                 trained = self._trained(its_target.outcomes) or trained
             columns = None if trained is None else [encoding["column"] for encoding in trained]
             with job_of(comm, "convert").vote("convert"):
-                part = read_share(spec, its_target, columns, comm.rank, comm.size)
+                part = read_part(spec, its_target, columns, comm.rank, comm.size)
             self._parts.append(part)
             report.describe("Edges" if spec.edges else spec.name, spec.file, part.summary)
             report.count(f"{(rows := sum(from_all(comm, part.rows))):,} rows")
             if not rows:
-                raise InvalidValueError(f"{spec.file}: it holds no row")
+                raise ws.InvalidValueError(f"{spec.file}: it holds no row")
             for warning in part.warnings if not self.like else ():
                 report.warn(f"{spec.file}: {warning}")
             if part.times is not None:
@@ -114,12 +112,12 @@ class TypedConversion:
         earlier = [timeline.Span(f"the run's {its[0]}", *its[1:]) for its in trained_spans]
         timeline.check_alike(list(self._spans.values()), earlier)
         if target and target.delay and (span := self._spans[target.table]).form:
-            raise InvalidValueError(f"a delay is to be added, but {span.as_dates}")
+            raise ws.InvalidValueError(f"a delay is to be added, but {span.as_dates}")
         moved = timeline.end_days(comm, self._parts, self._spans, target.table) if target else []
         for name in moved:
             report.lines.append(f"Rows of {name} with only a date count as known at its end.")
 
-    def _labels(self, part: TableShare, target: TargetSpec) -> Labels:
+    def _labels(self, part: TablePart, target: TargetSpec) -> LabelRows:
         marks = part.spec.missing if self.schema.no_label is None else self.schema.no_label
         options = LabelOptions(target.kind, marks, target.yes).like(self.like)
         columns = {part.table.title(index): part.columns[index] for index in part.labels}
@@ -129,7 +127,7 @@ class TypedConversion:
         return labels
 
     def _labelled(
-        self, part: TableShare, target: TargetSpec, labels: Labels, times: np.ndarray | None
+        self, part: TablePart, target: TargetSpec, labels: LabelRows, times: np.ndarray | None
     ) -> dict[str, Any]:
         """The folder's objects that come from the labels."""
         y, kind = self._by_node(part, labels.rows), self._form.get("its kind of times", "")
@@ -142,7 +140,7 @@ class TypedConversion:
         classes = {"classes": labels.classes} if labels.classes else {}
         return found | dict(zip(SPLITS, splits, strict=True)) | classes
 
-    def _add_outcomes(self, part: TableShare, target: TargetSpec, labelled: np.ndarray) -> None:
+    def _add_outcomes(self, part: TablePart, target: TargetSpec, labelled: np.ndarray) -> None:
         delay = self._form["its delay"] = delay_of(target, self._spans[target.table].kind)
         whole = next(spec for spec in self.schema.tables if spec.name == target.table)
         self._parts.append(outcomes_of(part, whole, target, labelled, delay))
@@ -173,7 +171,7 @@ class TypedConversion:
             found = {name: values < times[later].min() for name, values in timed} | found
         return found
 
-    def _features(self, training: dict[str, np.ndarray]) -> dict[str, WholeTensor]:
+    def _features(self, training: dict[str, np.ndarray]) -> dict[str, ws.WholeTensor]:
         x = {}
         for part in (part for part in self._parts if not part.spec.edges):
             name = part.spec.name
@@ -191,16 +189,16 @@ class TypedConversion:
         found = {}
         for name, by_type in edges.held_out.items():
             known = {kind[1]: ends for kind, ends in by_type.items() if kind in edges.ends}
-            found[name] = {r: from_local(self.comm, ends.T.copy()) for r, ends in known.items()}
+            found[name] = {r: ws.from_local(self.comm, ends.T.copy()) for r, ends in known.items()}
             if strange := [kind[1] for kind in by_type if kind not in edges.ends]:
                 self.report.warn(f"{name}: the relations {strange} are not in the graph")
         return found
 
-    def _by_node(self, part: TableShare, rows: np.ndarray) -> WholeTensor:
+    def _by_node(self, part: TablePart, rows: np.ndarray) -> ws.WholeTensor:
         nodes = self._numbering.nodes[part.spec.name]
         if nodes.original_ids is None:
-            return from_local(self.comm, rows)
+            return ws.from_local(self.comm, rows)
         values, shape = torch.from_numpy(rows), (nodes.count, *rows.shape[1:])
-        table = create_tensor(self.comm, "distributed", "cpu", values.dtype, shape)
+        table = ws.create_tensor(self.comm, "distributed", "cpu", values.dtype, shape)
         table.scatter(values, self._numbering.of_rows[part.spec.name])
         return table

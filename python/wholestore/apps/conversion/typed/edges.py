@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from wholestore.apps.conversion.report import Report, from_all
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.report import ConversionReport
 from wholestore.apps.conversion.typed.numbering import IdColumn, NodeNumbering
-from wholestore.apps.conversion.typed.reading import TableShare
+from wholestore.apps.conversion.typed.reading import TablePart
 from wholestore.checks import MAX_EDGE_TYPES
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
+from wholestore.comm.communicator import job_of
 from wholestore.formats.source import naming
-from wholestore.formats.tables.table import Column
-from wholestore.formats.tables.values import distinct, texts
+from wholestore.formats.tables.cells import distinct, texts
+from wholestore.formats.tables.table import ColumnRef
 from wholestore.graph.topology import EdgeType
 
 
@@ -31,7 +32,7 @@ class EdgesByType:
         reverse = kind[2], f"rev_{kind[1]}", kind[0]
         for name, its_ends in ((kind, ends), (reverse, ends[::-1])):
             if name in self.ends:
-                raise InvalidValueError(f"two tables or columns give edges of the type {name}")
+                raise ws.InvalidValueError(f"two tables or columns give edges of the type {name}")
             self.ends[name] = its_ends
             self.times |= {} if times is None else {name: times}
 
@@ -44,11 +45,11 @@ class EdgesByType:
 
 
 def make_edges(
-    comm: Communicator,
-    parts: Sequence[TableShare],
+    comm: ws.Communicator,
+    parts: Sequence[TablePart],
     numbering: NodeNumbering,
     strict: bool,
-    report: Report,
+    report: ConversionReport,
 ) -> EdgesByType:
     """Collective. With `strict`, a column of links must give some edge."""
     edges = EdgesByType()
@@ -75,7 +76,7 @@ def make_edges(
     return edges
 
 
-def _by_relation(comm: Communicator, part: TableShare) -> dict[str, np.ndarray]:
+def _by_relation(comm: ws.Communicator, part: TablePart) -> dict[str, np.ndarray]:
     if part.spec.relation is None:
         return {part.spec.name: np.arange(part.rows)}
     with job_of(comm, "convert").vote("convert"), naming(part.spec.file):
@@ -85,18 +86,18 @@ def _by_relation(comm: Communicator, part: TableShare) -> dict[str, np.ndarray]:
     names = from_all(comm, own[:MAX_EDGE_TYPES])
     relations = sorted({name for its in names for name in its})
     if 2 * len(relations) > MAX_EDGE_TYPES:
-        raise InvalidValueError(f"{part.spec.file}: it has over {MAX_EDGE_TYPES // 2} relations")
+        raise ws.InvalidValueError(f"{part.spec.file}: it has over {MAX_EDGE_TYPES // 2} relations")
     return {r: np.flatnonzero(places == (own.index(r) if r in own else -1)) for r in relations}
 
 
 def _check_links(
-    comm: Communicator,
-    part: TableShare,
-    column: Column,
+    comm: ws.Communicator,
+    part: TablePart,
+    column: ColumnRef,
     ids: IdColumn,
     nodes: np.ndarray,
     strict: bool,
-    report: Report,
+    report: ConversionReport,
 ) -> None:
     strays = np.flatnonzero((nodes < 0) & ~ids.missing)
     examples = texts(ids.cells.take(strays[:1]).words())
@@ -108,7 +109,7 @@ def _check_links(
             f"{part.spec.links[column]}"
         )
         if not any(its[1] for its in facts):
-            raise InvalidValueError(f"{cause}, and no other is")
+            raise ws.InvalidValueError(f"{cause}, and no other is")
         report.warn(f"{cause}, and give no edge")
     elif strict and not any(its[1] for its in facts):
-        raise InvalidValueError(f"{part.spec.file}: its column of links {column!r} is empty")
+        raise ws.InvalidValueError(f"{part.spec.file}: its column of links {column!r} is empty")

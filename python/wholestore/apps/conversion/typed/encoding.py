@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wholestore.apps.conversion.report import Report, from_all
-from wholestore.apps.conversion.typed.reading import LIKE_A_NUMBER, TableShare
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.report import ConversionReport
+from wholestore.apps.conversion.typed.reading import LIKE_A_NUMBER, TablePart
+from wholestore.comm.communicator import job_of
 from wholestore.formats.source import naming
+from wholestore.formats.tables.cells import distinct
 from wholestore.formats.tables.fields import shown
-from wholestore.formats.tables.table import Column
+from wholestore.formats.tables.table import ColumnRef
 from wholestore.formats.tables.times import as_dates
-from wholestore.formats.tables.values import distinct
 
 MOST_WORDS = 32
 _MOST_DEVIATIONS = 10
@@ -39,11 +40,11 @@ class _Values(NamedTuple):
 
 
 def encode(
-    comm: Communicator,
-    part: TableShare,
+    comm: ws.Communicator,
+    part: TablePart,
     training: np.ndarray,
     given: list[Encoding] | None,
-    report: Report,
+    report: ConversionReport,
 ) -> tuple[np.ndarray, list[Encoding]]:
     """Collective. This rank's rows of features, and the encodings of the columns that gave any.
 
@@ -64,7 +65,7 @@ def encode(
     return rows, encodings
 
 
-def _read(part: TableShare, column: Column) -> _Values:
+def _read(part: TablePart, column: ColumnRef) -> _Values:
     cells = part[column]
     gaps, nothing = cells.missing(part.spec.missing), np.full(len(cells), np.nan)
     numbers = nothing if pa.types.is_temporal(cells.values.type) else cells.measures()
@@ -77,7 +78,7 @@ def _read(part: TableShare, column: Column) -> _Values:
     return _Values({"numbers": numbers, "dates": dates}, words, places, gaps)
 
 
-def _fit(comm: Communicator, values: _Values, training: np.ndarray) -> Encoding:
+def _fit(comm: ws.Communicator, values: _Values, training: np.ndarray) -> Encoding:
     places = values.places[training]
     counts = np.bincount(places[places >= 0], minlength=len(values.words))
     common = np.argsort(-counts, kind="stable")[:_WORDS_OF_A_RANK]
@@ -113,7 +114,11 @@ def _apply(values: _Values, encoding: Encoding) -> list[np.ndarray]:
 
 
 def _check_unit(
-    comm: Communicator, part: TableShare, numbers: np.ndarray, encoding: Encoding, report: Report
+    comm: ws.Communicator,
+    part: TablePart,
+    numbers: np.ndarray,
+    encoding: Encoding,
+    report: ConversionReport,
 ) -> None:
     """Of new data. Zeros are left out, since they are the same in every unit."""
     mean, scale, numbers = encoding["mean"], encoding["scale"], numbers[abs(numbers) > 0]
@@ -129,7 +134,11 @@ def _check_unit(
 
 
 def _check(
-    comm: Communicator, part: TableShare, values: _Values, encoding: Encoding, report: Report
+    comm: ws.Communicator,
+    part: TablePart,
+    values: _Values,
+    encoding: Encoding,
+    report: ConversionReport,
 ) -> None:
     measure, where = encoding["measure"], f"{part.spec.file}: {encoding['column']!r}"
     pattern = _DAMAGED_NUMBER if measure else LIKE_A_NUMBER
@@ -139,7 +148,7 @@ def _check(
     odd, held = ([value for its in facts for value in its[index]] for index in (0, 1))
     wanted = {measure, *["words"] * bool(encoding["words"])}
     if measure and held and not wanted & set(held):
-        raise InvalidValueError(f"{where} holds {held[0]}, and the run was trained on {measure}")
+        raise ws.InvalidValueError(f"{where} holds {held[0]}, and the run was trained on {measure}")
     if measure and {"numbers", "dates"} <= set(held):
         report.warn(f"{where} has both numbers and dates, and only its {measure} are used")
     if odd:

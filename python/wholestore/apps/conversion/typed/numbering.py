@@ -7,16 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from wholestore.apps.conversion.by_node import TOTAL, Nodes, refuse_two_spellings, why_no_node
-from wholestore.apps.conversion.report import from_all
-from wholestore.apps.conversion.typed.reading import TableShare
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidValueError
-from wholestore.formats.roles.names import has_column
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.by_node import TOTAL, NodeIds, refuse_two_spellings, why_no_node
+from wholestore.apps.conversion.typed.reading import TablePart
+from wholestore.comm.communicator import job_of
+from wholestore.formats.roles.column_names import has_column
 from wholestore.formats.source import naming
+from wholestore.formats.tables.cells import Cells, distinct, doubtful_mark, matches
 from wholestore.formats.tables.fields import shown
-from wholestore.formats.tables.table import Column
-from wholestore.formats.tables.values import Cells, distinct, doubtful_mark, matches
+from wholestore.formats.tables.table import ColumnRef
 from wholestore.graph.original_ids import Renumbering
 from wholestore.memory.placement import choose_placement
 
@@ -41,9 +41,9 @@ class IdColumn(NamedTuple):
 
 @dataclass
 class NodeNumbering:
-    nodes: dict[str, Nodes] = field(default_factory=dict)  # by type
+    nodes: dict[str, NodeIds] = field(default_factory=dict)  # by type
     of_rows: dict[str, np.ndarray] = field(default_factory=dict)  # this rank's, by table
-    links: dict[tuple[int, Column], IdColumn] = field(default_factory=dict)  # by part and column
+    links: dict[tuple[int, ColumnRef], IdColumn] = field(default_factory=dict)  # by part and column
 
     def find(self, node_type: str, ids: IdColumn) -> np.ndarray:
         """Collective. The node that each row names, or -1."""
@@ -54,7 +54,9 @@ class NodeNumbering:
         return np.where(valid, nodes.find(different)[places], -1)
 
 
-def number_nodes(comm: Communicator, parts: Sequence[TableShare], text_ids: bool) -> NodeNumbering:
+def number_nodes(
+    comm: ws.Communicator, parts: Sequence[TablePart], text_ids: bool
+) -> NodeNumbering:
     """Collective. Keys go in rising order, and rows without one in the file's.
 
     A type that has no table has the nodes that its links name.
@@ -63,13 +65,13 @@ def number_nodes(comm: Communicator, parts: Sequence[TableShare], text_ids: bool
     for part in (part for part in parts if not part.spec.edges):
         name, counts = part.spec.name, from_all(comm, part.rows)
         if part.spec.key is None:
-            numbering.nodes[name] = Nodes(sum(counts), None)
+            numbering.nodes[name] = NodeIds(sum(counts), None)
             numbering.of_rows[name] = np.arange(part.rows) + sum(counts[: comm.rank])
             continue
         nodes, (own,) = _number(comm, [_read_ids(comm, part, part.spec.key, text_ids, True)])
         numbering.nodes[name], numbering.of_rows[name] = nodes, own
         if nodes.count < sum(counts):
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"{part.spec.file}: its key {part.spec.key!r} has only {nodes.count:,} different "
                 f"values in {sum(counts):,} rows; a table that no other links to needs no key"
             )
@@ -88,7 +90,7 @@ def number_nodes(comm: Communicator, parts: Sequence[TableShare], text_ids: bool
 
 
 def _read_ids(
-    comm: Communicator, part: TableShare, column: Column, text_ids: bool, makes_nodes: bool
+    comm: ws.Communicator, part: TablePart, column: ColumnRef, text_ids: bool, makes_nodes: bool
 ) -> IdColumn:
     """Collective. They are integers if all are written so, unless Parquet holds strings."""
     spec, table, cells, job = part.spec, part.table, part[column], job_of(comm, "convert")
@@ -124,18 +126,18 @@ def _read_ids(
         kinds = [distinct(words.filter(rows))[0] for rows in (marked, odd)] if doubtful else []
         seen = vote.share([word for its in kinds for word in its[:_WORDS_OF_A_RANK]])
     if mark := doubtful_mark({word for its in seen.value for word in its}):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{spec.file}: {mark!r} in {column!r} may be a name, or mark a missing link; add "
             f'missing = [] or missing = ["{mark}"] to [tables.{spec.name}]'
         )
     return IdColumn(cells, integers, whole, marked & (not needed), in_words)
 
 
-def _number(comm: Communicator, columns: list[IdColumn]) -> tuple[Nodes, list[np.ndarray]]:
+def _number(comm: ws.Communicator, columns: list[IdColumn]) -> tuple[NodeIds, list[np.ndarray]]:
     job, renumbering = job_of(comm, "convert"), Renumbering()
     with job.vote("convert"):
         in_words = any(ids.in_words for ids in columns)
         for ids in columns:
             renumbering.add((ids.names() if in_words else ids.integers)[~ids.missing])
     own, table = renumbering.finish(job, "convert", choose_placement(job, "convert", "auto", "cpu"))
-    return Nodes(len(table), table), own
+    return NodeIds(len(table), table), own

@@ -5,26 +5,25 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+import wholestore as ws
 from wholestore.apps.conversion.typed.schema import TableSpec, TargetSpec
-from wholestore.errors import InvalidValueError
 from wholestore.formats.open import find_files
+from wholestore.formats.roles.column_names import find_column, has_column, numbers_rows
 from wholestore.formats.roles.edges import is_header
-from wholestore.formats.roles.names import find_column, has_column, numbers_rows
 from wholestore.formats.source import naming
+from wholestore.formats.tables.cells import Cells
 from wholestore.formats.tables.fields import is_missing, is_number
 from wholestore.formats.tables.open import format_of_parts, open_table
-from wholestore.formats.tables.summary import summarize
-from wholestore.formats.tables.table import Column, Table
+from wholestore.formats.tables.table import ColumnRef, FileTable, summarize
 from wholestore.formats.tables.times import ISO_DATE, Times, as_times
-from wholestore.formats.tables.values import Cells
 
 LIKE_A_NUMBER = re.compile(r"\W*\d[\d\W]*( \w{1,3})?")  # 1,400.5, $3, 2 kg, 1/2/2020
 
 
 @dataclass
-class TableShare:
+class TablePart:
     spec: TableSpec
-    table: Table
+    table: FileTable
     columns: dict[int, Cells]  # by position
     features: list[int]
     rows: int
@@ -33,12 +32,12 @@ class TableShare:
     warnings: tuple[str, ...] = ()
     labels: tuple[int, ...] = ()  # the target's columns, which data to predict may lack
     of_outcomes: tuple[int, ...] = ()  # the features that a timed row has only after its outcome
-    later_links: tuple[Column, ...] = ()  # and its links
+    later_links: tuple[ColumnRef, ...] = ()  # and its links
 
-    def place(self, column: Column) -> int:
+    def place(self, column: ColumnRef) -> int:
         return find_column(column, self.table)
 
-    def __getitem__(self, column: Column) -> Cells:
+    def __getitem__(self, column: ColumnRef) -> Cells:
         """Without rows, as the outcomes of data to predict are, it needs no such column."""
         if not self.rows and not (
             has_column(column, self.table) and self.place(column) in self.columns
@@ -47,11 +46,11 @@ class TableShare:
         return self.columns[self.place(column)]
 
 
-def open_spec(spec: TableSpec) -> Table:
+def open_spec(spec: TableSpec) -> FileTable:
     paths = find_files(spec.file)
     with naming(spec.file):
         if (kind := format_of_parts(paths)) not in (None, "Parquet"):
-            raise InvalidValueError(f"a table is text or Parquet, and this is {kind}")
+            raise ws.InvalidValueError(f"a table is text or Parquet, and this is {kind}")
         if spec.is_list:
             named = any(isinstance(c, str) for c in (*spec.links, spec.relation, spec.time))
             table = open_table(paths, spec.text, lambda *rows: named or is_header(*rows), True)
@@ -59,13 +58,17 @@ def open_spec(spec: TableSpec) -> Table:
             told = kind is not None or spec.text.header is not None
             table = open_table(paths, spec.text if told else replace(spec.text, header=True))
         if not table.width:
-            raise InvalidValueError("it holds no row")
+            raise ws.InvalidValueError("it holds no row")
     return table
 
 
-def read_share(
-    spec: TableSpec, target: TargetSpec | None, trained: list[Column] | None, part: int, parts: int
-) -> TableShare:
+def read_part(
+    spec: TableSpec,
+    target: TargetSpec | None,
+    trained: list[ColumnRef] | None,
+    part: int,
+    parts: int,
+) -> TablePart:
     """`target` is None unless it is in this table. `trained` are a run's columns of features."""
     table = open_spec(spec)
     with naming(spec.file):
@@ -87,10 +90,10 @@ def read_share(
 
 
 def _choose_columns(
-    spec: TableSpec, table: Table, target: TargetSpec | None, trained: list[Column] | None
-) -> TableShare:
+    spec: TableSpec, table: FileTable, target: TargetSpec | None, trained: list[ColumnRef] | None
+) -> TablePart:
     """A part without rows. A timed target keeps only the features and links that are known."""
-    part, target = TableShare(spec, table, {}, [], 0), None if spec.edges else target
+    part, target = TablePart(spec, table, {}, [], 0), None if spec.edges else target
     asked = target.columns if target else []
     if trained is not None and asked and not any(has_column(c, table) for c in asked):
         asked = []
@@ -98,7 +101,9 @@ def _choose_columns(
     taken = {find_column(c, table) for c in fixed if c is not None and has_column(c, table)}
     part.labels = tuple(find_column(column, table) for column in asked)
     if clash := taken & set(part.labels):
-        raise InvalidValueError(f"{table.title(min(clash))!r} is the target, so it can be no more")
+        raise ws.InvalidValueError(
+            f"{table.title(min(clash))!r} is the target, so it can be no more"
+        )
     timed = target is not None and spec.time is not None
 
     if trained is not None:
@@ -115,12 +120,12 @@ def _choose_columns(
     return _with_only_known(part, target) if target and timed else part
 
 
-def _with_only_known(part: TableShare, target: TargetSpec) -> TableShare:
+def _with_only_known(part: TablePart, target: TargetSpec) -> TablePart:
     spec, table = part.spec, part.table
     links = {column: kind for column, kind in spec.links.items() if column in target.known}
     known = [find_column(column, table) for column in target.known if column not in links]
     for index in (index for index in known if index not in part.features):
-        raise InvalidValueError(f"known has {table.title(index)!r}, the target or no feature")
+        raise ws.InvalidValueError(f"known has {table.title(index)!r}, the target or no feature")
     later = [index for index in part.features if index not in known]
     later_links = tuple(column for column in spec.links if column not in links)
     found = replace(part, spec=replace(spec, links=links))
@@ -136,7 +141,7 @@ def _with_only_known(part: TableShare, target: TargetSpec) -> TableShare:
     return found
 
 
-def _may_be_feature(part: TableShare, index: int) -> bool:
+def _may_be_feature(part: TablePart, index: int) -> bool:
     """Not row numbers, lists, or words that hardly repeat, such as names."""
     table = part.table
     title, values = table.title(index), [f for f in table.column(index) if not is_missing(f)]

@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from wholestore.apps.conversion.report import Report
+import wholestore as ws
+from wholestore.apps.conversion.report import ConversionReport
 from wholestore.apps.conversion.splits import count_splits, split_at_random
-from wholestore.apps.conversion.typed.reading import TableShare
+from wholestore.apps.conversion.typed.reading import TablePart
 from wholestore.apps.conversion.typed.schema import TableSpec, TargetSpec
-from wholestore.errors import InvalidValueError
+from wholestore.formats.tables.cells import Cells
 from wholestore.formats.tables.times import DAY, NUMBERS, TimeOptions, Times, as_times
-from wholestore.formats.tables.values import Cells
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": DAY, "week": 7 * DAY}
 
@@ -32,20 +32,20 @@ def delay_of(target: TargetSpec, kind: str) -> int:
         return int(found[1]) * _SECONDS[found[2]]
     wanted = "30, in their unit" if kind == NUMBERS else f'"30 days", or in {"s, ".join(_SECONDS)}s'
     advice = "; if they are dates, give their time_unit or time_format" * (kind == NUMBERS)
-    raise InvalidValueError(
+    raise ws.InvalidValueError(
         f"the times are {kind}, so delay must be like {wanted}, not {delay!r}{advice}"
     )
 
 
 def outcomes_of(
-    part: TableShare, whole: TableSpec, target: TargetSpec, rows: np.ndarray, delay: int
-) -> TableShare:
+    part: TablePart, whole: TableSpec, target: TargetSpec, rows: np.ndarray, delay: int
+) -> TablePart:
     """The labelled `rows` once more, with all their columns, at the time when those are known."""
     assert part.times is not None
     spec = replace(whole, name=target.outcomes, key=None)
     columns = {index: cells.take(rows) for index, cells in part.columns.items()}
     times = Times(known := part.times.ends[rows] + delay, {}, known, part.times.only_dates[rows])
-    return TableShare(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
+    return TablePart(spec, part.table, columns, list(part.of_outcomes), len(rows), times)
 
 
 def split_by_time(
@@ -54,7 +54,7 @@ def split_by_time(
     bounds: Sequence[int] | None,
     shares: Sequence[float],
     delay: int,
-    report: Report,
+    report: ConversionReport,
 ) -> list[torch.Tensor]:
     """The earliest are for training. `times` are those of the labelled `nodes`."""
     last = np.iinfo(np.int64).max
@@ -87,7 +87,7 @@ def split_rows(
     target: TargetSpec,
     shares: Sequence[float],
     seed: int,
-    report: Report,
+    report: ConversionReport,
 ) -> list[torch.Tensor]:
     """Of all nodes. `kind` is that of their times."""
     nodes = np.flatnonzero(labelled)
@@ -98,7 +98,7 @@ def split_rows(
         given = {"validation_from": target.validation_from, "test_from": target.test_from}
         bounds = [_bound(n, v, spec.time_options, kind) for n, v in given.items() if v is not None]
         if bounds != sorted(bounds):
-            raise InvalidValueError("validation_from must not be later than test_from")
+            raise ws.InvalidValueError("validation_from must not be later than test_from")
         splits = split_by_time(nodes, times[nodes], bounds, shares, delay_of(target, kind), report)
     count_splits(splits, report)
     report.count(f"{len(labelled) - len(nodes):,} nodes without a label")
@@ -109,9 +109,9 @@ def _bound(name: str, value: Any, options: TimeOptions, kind: str) -> int:
     """Written as the table's times are, or as a date of TOML or in ISO 8601."""
     cells, plain = Cells(pa.array([str(value)]), str), TimeOptions(zone=options.zone)
     for reading in [plain] if isinstance(value, datetime.date) else [options, plain]:
-        with suppress(InvalidValueError):
+        with suppress(ws.InvalidValueError):
             (time,), kinds, *_ = as_times(cells, reading)
             if (NUMBERS in kinds) == (kind == NUMBERS):
                 return int(time)
     example = "a number too" if kind == NUMBERS else "a date such as 2024-12-31"
-    raise InvalidValueError(f"the times are {kind}, so {name} must be {example}, not {value}")
+    raise ws.InvalidValueError(f"the times are {kind}, so {name} must be {example}, not {value}")

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wholestore.apps.conversion.report import from_all
-from wholestore.apps.conversion.typed.reading import TableShare
-from wholestore.comm.communicator import Communicator
-from wholestore.errors import InvalidValueError
+import wholestore as ws
+from wholestore.apps.collectives import from_all
+from wholestore.apps.conversion.typed.reading import TablePart
 from wholestore.formats.tables.times import DATES, DAY, NUMBERS, PLAIN, calendar_forms
 
 _UNITS = (
@@ -48,7 +47,7 @@ class Span(NamedTuple):
         return "from {} to {}".format(*dates) + " in UTC" * (self.kind != DATES)
 
 
-def span_of(comm: Communicator, part: TableShare) -> Span:
+def span_of(comm: ws.Communicator, part: TablePart) -> Span:
     """Collective."""
     assert part.times is not None
     times, own_kinds, day_ends, _, rounded = part.times
@@ -61,7 +60,7 @@ def span_of(comm: Communicator, part: TableShare) -> Span:
     if len(kinds) > 1:
         listed = " and ".join(f"{kind}, such as {example!r}," for kind, example in kinds.items())
         advice = "write them alike" if NUMBERS in kinds else "give the zone with time_zone='UTC'"
-        raise InvalidValueError(f"{part.spec.file}: its times are {listed} together; {advice}")
+        raise ws.InvalidValueError(f"{part.spec.file}: its times are {listed} together; {advice}")
     span = Span(part.spec.name, next(iter(kinds)), min(ends), max(ends), all(f[2] for f in facts))
     form = next((form for form in facts[0][4] if all(form in its[4] for its in facts)), None)
     span = span._replace(plain=unit == PLAIN, form=form)
@@ -73,7 +72,7 @@ def span_of(comm: Communicator, part: TableShare) -> Span:
         and not span.plain
         and not any(from_all(comm, bool(between.any())))
     ):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{part.spec.file}: its times, {span}, seem to be in two units; write them in one"
         )
     if (
@@ -81,7 +80,7 @@ def span_of(comm: Communicator, part: TableShare) -> Span:
         and span.last < _SECONDS
         and span.last - span.first < _SPAN_FOR_ROUNDING
     ):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{part.spec.file}: its times, {span}, have fractions, and as whole numbers they "
             "would lose their order; write them in a smaller unit"
         )
@@ -98,25 +97,25 @@ def check_alike(spans: Sequence[Span], of_run: Sequence[Span]) -> None:
                 advice = f"give the form of the numbers with time_format='{form}'"
             elif NUMBERS not in (one.kind, other.kind):
                 advice = "give the zone of the dates without one, as with time_zone='UTC'"
-            raise InvalidValueError(f"{both} {other.kind} {other}; {advice}")
+            raise ws.InvalidValueError(f"{both} {other.kind} {other}; {advice}")
         if one.kind != NUMBERS or (one.plain and other.plain):
             continue
         meet = one in spans and other in spans and one.name != other.name
         if meet and one.form not in (None, other.form):
-            raise InvalidValueError(f"beside the numbers of {other.name}, {one.as_dates}")
+            raise ws.InvalidValueError(f"beside the numbers of {other.name}, {one.as_dates}")
         if (one.form or other.form) and meet:
             continue
         advice = f"give each {_UNITS}; if they are on one scale, give both time_unit='{PLAIN}'"
         if 0 < 10 * one.last < other.first and other.first > 10**4:
-            raise InvalidValueError(f"{both} {other}, so their units seem to differ; {advice}")
+            raise ws.InvalidValueError(f"{both} {other}, so their units seem to differ; {advice}")
         if meet and one.last < other.first:
-            raise InvalidValueError(
+            raise ws.InvalidValueError(
                 f"{both} {other}, so they may count from different days; {advice}"
             )
 
 
 def end_days(
-    comm: Communicator, parts: Sequence[TableShare], spans: dict[str, Span], target: str
+    comm: ws.Communicator, parts: Sequence[TablePart], spans: dict[str, Span], target: str
 ) -> list[str]:
     """Collective. A row with only a date may be from any hour of it, and so after a prediction.
 
@@ -145,7 +144,7 @@ def end_days(
     return moved
 
 
-def _refuse_unordered_days(comm: Communicator, part: TableShare) -> None:
+def _refuse_unordered_days(comm: ws.Communicator, part: TablePart) -> None:
     assert part.times is not None
     times, _, ends, only_dates, _ = part.times
     own = np.unique(times[only_dates & (ends > times)]).tolist()
@@ -153,7 +152,7 @@ def _refuse_unordered_days(comm: Communicator, part: TableShare) -> None:
     within = np.searchsorted(days, times) > np.searchsorted(days, times - DAY, "right")
     own = part[part.spec.time or 0].take(np.flatnonzero(within & ~only_dates)[:1]).words()
     for time in (time for its in from_all(comm, own.to_pylist()) for time in its):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"{part.spec.file}: a row has the time {time!r}, and another only that date, so either "
             "could come first; give all rows of that day a time of day, or none"
         )

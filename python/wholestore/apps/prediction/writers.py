@@ -11,31 +11,31 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from wholestore.errors import FileError, InvalidValueError
+import wholestore as ws
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 
 _FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z) *[-=+@\t\r\n]")  # a negative number is none
 
 
-class Piece(NamedTuple):
+class NodeResults(NamedTuple):
     """The results of some nodes."""
 
     columns: dict[str, np.ndarray]  # of a table; one of two dimensions holds several values a row
     array: np.ndarray  # what an .npy file holds, with a row for each node
 
 
-Write = Callable[[Piece], None]
+Write = Callable[[NodeResults], None]
 
 
 def check_output(path: Path) -> None:
     with naming(path):
         if path.suffix.lower() not in _WRITERS:
-            raise InvalidValueError("its name must end in .csv, .parquet or .npy")
+            raise ws.InvalidValueError("its name must end in .csv, .parquet or .npy")
         if path.exists() and not path.is_file():
-            raise FileError("it is not a regular file")
+            raise ws.FileError("it is not a regular file")
         if not os.access(path.absolute().parent, os.W_OK):
-            raise FileError("its folder does not exist, or cannot be written to")
+            raise ws.FileError("its folder does not exist, or cannot be written to")
 
 
 @contextmanager
@@ -49,12 +49,12 @@ def writing(path: Path, nodes: int) -> Iterator[Write]:
 
 
 def _npy(file: IO[bytes], nodes: int, stack: ExitStack) -> Write:
-    def write(piece: Piece) -> None:
+    def write(results: NodeResults) -> None:
         if file.tell() == 0:
-            header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(piece.array))
-            header["shape"] = (nodes, *piece.array.shape[1:])
+            header = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(results.array))
+            header["shape"] = (nodes, *results.array.shape[1:])
             np.lib.format.write_array_header_1_0(file, header)
-        file.write(piece.array.tobytes())
+        file.write(results.array.tobytes())
 
     return write
 
@@ -63,10 +63,10 @@ def _csv(file: IO[bytes], nodes: int, stack: ExitStack) -> Write:
     text = stack.enter_context(io.TextIOWrapper(file, "utf-8", "surrogateescape", newline=""))
     writer, started = csv.writer(text), False
 
-    def write(piece: Piece) -> None:
+    def write(results: NodeResults) -> None:
         nonlocal started
         columns = {}
-        for name, values in piece.columns.items():
+        for name, values in results.columns.items():
             if values.ndim == 1:
                 columns[name] = _cells(values)
             else:
@@ -96,8 +96,8 @@ def _parquet(file: IO[bytes], nodes: int, stack: ExitStack) -> Write:
             return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
         return pa.array(values)
 
-    def write(piece: Piece) -> None:
-        table = pa.table({name: as_column(values) for name, values in piece.columns.items()})
+    def write(results: NodeResults) -> None:
+        table = pa.table({name: as_column(values) for name, values in results.columns.items()})
         if not writers:
             writers.append(stack.enter_context(pq.ParquetWriter(file, table.schema)))
         writers[0].write_table(table)

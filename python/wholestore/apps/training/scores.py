@@ -3,15 +3,33 @@
 import torch
 import torch.distributed as dist
 
-from wholestore.apps.training.report import SCORES
-from wholestore.comm.communicator import Communicator
+import wholestore as ws
 
+# By their names in the JSON.
+SCORES = {
+    "accuracy": "accuracy",
+    "auc": "AUC",
+    "f1": "F1",
+    "mae": "MAE",
+    "mrr": "MRR",
+    "recall_at_10": "recall at 10",
+    "map_at_10": "MAP at 10",
+}
 _RATIOS = tuple(name for name in SCORES if name != "auc")
 _BINS = 2**16
 
 
+def as_text(name: str, score: float) -> str:
+    return format(score, {"accuracy": ".1%", "mae": ",.6g"}.get(name, ".3f"))
+
+
+def merits(names: list[str], scores: dict[str, float]) -> list[float]:
+    """Higher for better scores."""
+    return [-scores[name] if name == "mae" else scores[name] for name in names]
+
+
 class Scores:
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, comm: ws.Communicator) -> None:
         self._comm = comm
         self._ratios = torch.zeros(len(_RATIOS), 2, dtype=torch.float64, device=comm.device)
         self._histogram = torch.zeros(2 * _BINS, dtype=torch.int64, device=comm.device)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from wholestore.errors import InvalidValueError
-from wholestore.formats.tables.table import Column, Columns
+from wholestore.formats.tables.table import ColumnRef, TableHead
 
 _DIRECTED = [
     ({"src", "source", "from", "start"}, {"dst", "dest", "destination", "target", "to", "end"}),
@@ -119,7 +119,7 @@ def numbered_ends(names: Sequence[str]) -> tuple[int, int] | None:
     return _find_pair(names, _NUMBERED) or ((first, first + 1) if alike or lettered else None)
 
 
-def find_column(column: Column, table: Columns) -> int:
+def find_column(column: ColumnRef, table: TableHead) -> int:
     names, width = table.names, table.width
     if isinstance(column, int):
         if not -width <= column < width:
@@ -137,7 +137,7 @@ def find_column(column: Column, table: Columns) -> int:
     return found[0]
 
 
-def has_column(column: Column, table: Columns) -> bool:
+def has_column(column: ColumnRef, table: TableHead) -> bool:
     if isinstance(column, int):
         return -table.width <= column < table.width
     return any(plain(name) == plain(column) for name in table.names or ())

@@ -1,26 +1,20 @@
 """A task's data in the store: from a server, a converted folder or an .npz file, or generated."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from wholestore.apps.conversion.folder import SPLITS, Conversion, read_conversion
+import wholestore as ws
+from wholestore.apps.conversion.folder import SPLITS, Conversion, names_in, read_conversion
 from wholestore.apps.training import dataset, fingerprint
 from wholestore.apps.training.settings import Settings
-from wholestore.comm.communicator import Communicator, job_of
-from wholestore.errors import InvalidTypeError, InvalidValueError
+from wholestore.comm.communicator import job_of
 from wholestore.formats.source import naming
-from wholestore.graph.graph import Graph, topology_of
-from wholestore.graph.hetero import AnyGraph
-from wholestore.persist import load as checkpoint
-from wholestore.persist.from_files import from_files
-from wholestore.persist.stored.manifest import Manifest
-from wholestore.sharing.attach import attach
-from wholestore.table.front.create import from_tensor, rows_per_chunk
-from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.graph.graph import topology_of
+from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.front.whole_tensor import table_of
 
 _HELD_OUT = ("val_edges", "test_edges")
 _CHECKED_BYTES = 2**20  # at a time; malloc would keep larger temporaries for the whole run
@@ -32,21 +26,21 @@ _HOW_TO_GET = {
 
 
 class Supervision(NamedTuple):
-    y: WholeTensor
+    y: ws.WholeTensor
     splits: Sequence[np.ndarray]
     kind: str  # "classes", "numbers" or "labels"
     outputs: int  # that a model needs
 
 
-class Stored(NamedTuple):
+class TaskData(NamedTuple):
     """A plain graph's one node type is None."""
 
-    graph: AnyGraph
-    features: dict[Any, WholeTensor]  # of the node types that have any
+    graph: ws.Graph | ws.HeteroGraph
+    features: dict[Any, ws.WholeTensor]  # of the node types that have any
     conversion: Conversion
     fingerprint: dict[str, str]  # empty unless it was asked for
     labels: Supervision | None
-    held_out: Sequence[dict[str, WholeTensor]]  # edges for validation and testing, by name
+    held_out: Sequence[dict[str, ws.WholeTensor]]  # edges for validation and testing, by name
 
     @property
     def target(self) -> Any:
@@ -58,7 +52,7 @@ class Stored(NamedTuple):
         return {nodes.name: nodes.size for nodes in topology_of(self.graph).nodes}
 
 
-def load(comm: Communicator, settings: Settings, *, labelled: bool, digests: bool) -> Stored:
+def load(comm: ws.Communicator, settings: Settings, *, labelled: bool, digests: bool) -> TaskData:
     """Collective."""
     job, path = job_of(comm, "train"), settings.data
     wanted = ["x"] * (not settings.train_embedding) + ["y", *SPLITS] * labelled
@@ -76,7 +70,7 @@ def load(comm: Communicator, settings: Settings, *, labelled: bool, digests: boo
         digested = fingerprint.of_objects(comm, found | named)
 
     held_out = [found[name] for name in _HELD_OUT if name in found]
-    data = Stored(found["graph"], {}, conversion, digested, None, held_out)
+    data = TaskData(found["graph"], {}, conversion, digested, None, held_out)
     x = found.pop("x", {})
     x = x if isinstance(x, dict) else {None: x}
     for kind in list(x):
@@ -87,7 +81,7 @@ def load(comm: Communicator, settings: Settings, *, labelled: bool, digests: boo
 
 
 def _supervision(
-    comm: Communicator, settings: Settings, data: Stored, found: dict[str, Any]
+    comm: ws.Communicator, settings: Settings, data: TaskData, found: dict[str, Any]
 ) -> Supervision:
     job, y, nodes = job_of(comm, "train"), found["y"], data.counts[data.target]
     with job.vote("reading the data"), naming(settings.source):
@@ -96,7 +90,7 @@ def _supervision(
         width = y.shape[1:].numel()
         stated = "labels" if width > 1 else data.conversion.target.get("kind")
         if stated and settings.y_kind not in (None, stated):
-            raise InvalidValueError(f"its y holds {stated}; drop --y-kind")
+            raise ws.InvalidValueError(f"its y holds {stated}; drop --y-kind")
     kind, classes = stated or settings.y_kind or "classes", len(data.conversion.classes or ())
     step = rows_per_chunk(8 * width)
     for name, split in zip(SPLITS, splits, strict=True):
@@ -109,63 +103,59 @@ def _supervision(
 
 
 def _check_options_of_x(settings: Settings) -> None:
-    if settings.train_embedding and (settings.quantize or settings.x_on_disk):
-        option = "--quantize" if settings.quantize else "--memory-location disk"
-        raise InvalidValueError(f"{option} is for x, which --train-embedding does not read")
-    if settings.x_on_disk and settings.data is None:
-        raise InvalidValueError("--memory-location disk needs DATA, in whose files x stays")
+    unread = "is for x, which --train-embedding does not read"
+    if settings.train_embedding and settings.quantize:
+        raise ws.InvalidValueError(f"--quantize {unread}")
+    if settings.x_on_disk and (settings.train_embedding or settings.data is None):
+        cause = unread if settings.train_embedding else "needs DATA, in whose files x stays"
+        raise ws.InvalidValueError(f"--memory-location disk {cause}")
 
 
-def _quantized(x: WholeTensor, settings: Settings) -> WholeTensor:
+def _quantized(x: ws.WholeTensor, settings: Settings) -> ws.WholeTensor:
     """Collective."""
     format = table_of(x, "x").codec.name
     if settings.quantize in (None, format):
         return x
     if format is not None:
-        raise InvalidValueError(f"{settings.source}: x is {format} already; drop --quantize")
+        raise ws.InvalidValueError(f"{settings.source}: x is {format} already; drop --quantize")
     if settings.x_on_disk:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             "x on disk stays as it is stored; pass --quantize to `wholestore convert` instead"
         )
     return x.quantize(settings.quantize)
 
 
-def _attach(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
+def _attach(comm: ws.Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
     assert settings.attach is not None
-    found = attach(comm, settings.attach, names=["graph", *wanted])
+    found = ws.attach(comm, settings.attach, names=["graph", *wanted])
     for name, thing in found.items():
-        kind = Graph if name == "graph" else WholeTensor
+        kind = ws.Graph if name == "graph" else ws.WholeTensor
         if name in SPLITS:
-            found[name] = thing[:].cpu() if isinstance(thing, WholeTensor) else thing
+            found[name] = thing[:].cpu() if isinstance(thing, ws.WholeTensor) else thing
         elif not isinstance(thing, kind):
-            raise InvalidTypeError(
+            raise ws.InvalidTypeError(
                 f"{settings.attach}: {name} must be a {kind.__name__}, not a {type(thing).__name__}"
             )
     return found
 
 
-def _open(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
-    assert settings.data is not None
+def _open(comm: ws.Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
+    path = settings.data
+    assert path is not None
     with job_of(comm, "train").vote("reading the data"):
-        _check_folder(settings.data, ["graph", *wanted])
-        extras = [n for n in _HELD_OUT if n in Manifest.read(settings.data).objects]
-    on_disk = ["x"] * settings.x_on_disk
-    names = [name for name in ("graph", *wanted, *extras) if name not in on_disk]
-    found = checkpoint.open(comm, settings.data, names=names, **settings.memory)
-    if on_disk:
-        found |= checkpoint.open(comm, settings.data, names=on_disk, memory_location="disk")
-    return found
+        if not (held := names_in(path)):
+            raise ws.InvalidValueError(f"{path} is a folder that `wholestore convert` has not made")
+        for name in (name for name in ("graph", *wanted) if name not in held):
+            hint = _HOW_TO_GET.get(name, "make it with `wholestore convert`")
+            raise ws.InvalidValueError(f"{path} has no {name}; {hint}")
+    names, x = ["graph", *wanted, *(name for name in _HELD_OUT if name in held)], {}
+    if settings.x_on_disk:
+        names.remove("x")
+        x = ws.open(comm, path, names="x", memory_location="disk")
+    return ws.open(comm, path, names=names, **settings.memory) | x
 
 
-def _check_folder(path: Path, names: list[str]) -> None:
-    if not (path / "manifest.json").exists():
-        raise InvalidValueError(f"{path} is a folder that `wholestore convert` has not made")
-    for name in (name for name in names if name not in Manifest.read(path).objects):
-        hint = _HOW_TO_GET.get(name, "make it with `wholestore convert`")
-        raise InvalidValueError(f"{path} has no {name}; {hint}")
-
-
-def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
+def _read(comm: ws.Communicator, settings: Settings, wanted: list[str]) -> dict[str, Any]:
     path, memory = settings.data, settings.memory
     nodes: int | None
     with job_of(comm, "train").vote("reading the data"):
@@ -174,26 +164,26 @@ def _read(comm: Communicator, settings: Settings, wanted: list[str]) -> dict[str
             nodes = len(found["y"])
         else:
             found, nodes = dataset.read_arrays(path, wanted)
-    graph = Graph.from_edges(comm, *found["edge_index"], num_nodes=nodes, **memory)
+    graph = ws.Graph.from_edges(comm, *found["edge_index"], num_nodes=nodes, **memory)
     found = {"graph": graph} | {name: found[name] for name in wanted if name in found}
     if "y" in wanted:
-        found["y"] = from_tensor(comm, found["y"], **memory)
+        found["y"] = ws.from_tensor(comm, found["y"], **memory)
     if "x" in wanted and path is None:
-        found["x"] = from_tensor(comm, found["x"], **memory)
+        found["x"] = ws.from_tensor(comm, found["x"], **memory)
     elif settings.x_on_disk and path is not None:
-        found["x"] = from_files(comm, path, key="x", memory_location="disk")
+        found["x"] = ws.from_files(comm, path, key="x", memory_location="disk")
     elif "x" in wanted and path is not None:
         options = {"dtype": torch.float32, "quantize": settings.quantize, **memory}
-        found["x"] = from_files(comm, path, key="x", **options)
+        found["x"] = ws.from_files(comm, path, key="x", **options)
     return found
 
 
-def _check_features(x: WholeTensor, nodes: int) -> None:
+def _check_features(x: ws.WholeTensor, nodes: int) -> None:
     dataset.check_feature_shape(x.shape, nodes)
     table = table_of(x, "x")
-    if table.codec.name:  # which holds only finite numbers
+    if not table.row.dtype.is_floating_point:  # integers and codes are all finite
         return
     step = rows_per_chunk(table.row.size, _CHECKED_BYTES)
     for ids, rows in table.blocks(step):
         if len(bad := rows.isfinite().all(1).logical_not().nonzero()):
-            raise InvalidValueError(f"x is not finite in row {int(ids[int(bad[0])])}")
+            raise ws.InvalidValueError(f"x is not finite in row {int(ids[int(bad[0])])}")
