@@ -15,7 +15,7 @@ JOBS ?= 2
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist=worksteal
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-cuda-build test-installs test-cuda12 test-aarch64 test-conda
+.PHONY: demo test test-cpp test-cuda-build test-installs test-cuda12 test-aarch64 test-avx512 test-conda
 .PHONY: demo-simulated test-simulated test-simulated-briefly simulator cuda-torch
 .PHONY: cpu-wheel fuzz actionlint
 .PHONY: emulator lint format docs record-api bench gpu-kit clean
@@ -76,7 +76,7 @@ actionlint: build/actionlint
 build/actionlint:
 	micromamba create -y -p $(CURDIR)/$@ -c conda-forge actionlint shellcheck
 
-# The next four are too slow for CI. Run them before a release.
+# The next five are too slow for CI. Run them before a release.
 TORCHES := build/torch-2.11.0 build/torch-2.14.1
 test-installs: cpu-wheel test-cuda-build $(TORCHES:=/installed)
 	ci/fresh_installs.sh dist $(TORCHES)
@@ -90,6 +90,10 @@ test-aarch64: .venv/test build/headers/installed
 	$(CONFIGURE) -B build/aarch64 -DWHOLESTORE_TESTS=ON --toolchain cmake/aarch64-linux-gnu.cmake
 	cmake --build build/aarch64
 	ctest --test-dir build/aarch64 --output-on-failure
+
+# Needs bochs, bochs-term, bochsbios and vgabios, as Debian calls them.
+test-avx512:
+	ci/avx512.sh build/avx512
 
 test-conda:
 	ci/conda_package.sh dist/conda

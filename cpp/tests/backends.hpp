@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
 #include <memory>
 #include <random>
 #include <vector>
@@ -15,12 +16,26 @@ inline Gpu& emulated_gpu() {
   return *gpu;
 }
 
+// Each instruction set that this processor has, whether or not the backend would choose it.
+inline std::vector<cpu::InstructionSet> instruction_sets() {
+  using enum cpu::InstructionSet;
+  const cpu::InstructionSet best = cpu::best_instruction_set();
+  if (best == portable) return {portable};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f")) return {portable, avx2, avx512};
+#endif
+  return {portable, best};
+}
+
 // Runs `body` as a subcase on each backend.
 template <class Body>
 void on_each_backend(Body&& body) {
-  cpu::CpuBackend portable(cpu::InstructionSet::portable), best(cpu::best_instruction_set());
-  SUBCASE("portable") { body(portable); }
-  SUBCASE("best instruction set") { body(best); }
+  for (const cpu::InstructionSet set : instruction_sets()) {
+    cpu::CpuBackend backend(set);
+    SUBCASE(std::array{"portable", "avx2", "avx512", "neon"}[static_cast<int>(set)]) {
+      body(backend);
+    }
+  }
   SUBCASE("emulated") { body(emulated_gpu()); }
 }
 

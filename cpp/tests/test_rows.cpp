@@ -2,6 +2,7 @@
 #include <map>
 
 #include "backends.hpp"
+#include "wide_rows_check.hpp"
 
 using namespace wholestore;
 using namespace wholestore::test;
@@ -43,18 +44,28 @@ TEST_CASE("gather and scatter move rows of any width, and the last duplicate win
 }
 
 TEST_CASE("results too large for the cache are streamed without touching a byte more") {
-  cpu::CpuBackend backend(cpu::best_instruction_set());
-  for (const int64_t width : {16, 17, 400, 2501}) {
+  for (const int64_t width : {16, 17, 400, 512, 2501}) {
     auto rows = random_bytes(50 * width, 1);
     auto ids = random_values((9 << 20) / width, 50);
     ids[5] = ids.back() = -1;
-    std::vector<uint8_t> out(ids.size() * width, 1), expected(out.size());
+    std::vector<uint8_t> expected(ids.size() * width);
     for (size_t i = 0; i < ids.size(); ++i) {
       if (ids[i] >= 0) memcpy(&expected[i * width], &rows[ids[i] * width], width);
     }
     const TableView table = table_of(rows, width, Element::bytes);
-    backend.gather(table, view_of(ids), {bytes_of(out)}, {.negative = true}, {.threads = 3});
-    CHECK((out == expected));
+    for (const cpu::InstructionSet set : instruction_sets()) {
+      std::vector<uint8_t> out(expected.size(), 1);
+      cpu::CpuBackend(set).gather(table, view_of(ids), {bytes_of(out)}, {.negative = true},
+                                  {.threads = 3});
+      CHECK((out == expected));
+    }
+  }
+}
+
+TEST_CASE("each loop for wide rows copies every width at every alignment") {
+  for (const cpu::InstructionSet set : instruction_sets()) {
+    CAPTURE(set);
+    if (cpu::has_avx2(set)) CHECK(first_miscopied_width(set) == 0);
   }
 }
 

@@ -12,6 +12,7 @@ import wholestore.bindings
 # Each form of a loop is one function, with all that it calls compiled into it.
 LOOPS = [
     "CpuBackend::gather(",
+    "gather_wide<",
     "CpuBackend::gather_decoded(",
     "CpuBackend::scatter(",
     "CpuBackend::scatter_add(",
@@ -25,7 +26,7 @@ LOOPS = [
 def test_the_compiler_keeps_the_prefetches():
     library = Path(wholestore.bindings.__file__).with_name("libwholestore.so")
     code = subprocess.check_output(["objdump", "-dC", "--no-show-raw-insn", library], text=True)
-    functions = re.findall(r"^\w+ <(.*::run_with_avx2<.*)>:\n((?:.+\n)*)", code, re.MULTILINE)
+    functions = re.findall(r"^\w+ <(.*::run_with_avx\d+<.*)>:\n((?:.+\n)*)", code, re.MULTILINE)
     for loop in LOOPS:
         forms = {name: body for name, body in functions if loop in name and ".cold" not in name}
         assert forms, f"no function is named after {loop}"

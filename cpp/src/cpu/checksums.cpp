@@ -48,7 +48,7 @@ WHOLESTORE_AVX2 uint32_t add_words_by_instruction(uint64_t crc, const std::byte*
 uint32_t checksum_of_words(const std::byte* data, int64_t words,
                            [[maybe_unused]] InstructionSet instructions) {
 #ifdef __x86_64__
-  if (instructions == InstructionSet::avx2) return add_words_by_instruction(~0u, data, words);
+  if (has_avx2(instructions)) return add_words_by_instruction(~0u, data, words);
 #endif
   return add_words(~0u, data, words);
 }

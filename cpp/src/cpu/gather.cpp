@@ -2,6 +2,7 @@
 #include "cpu/row_access.hpp"
 #include "cpu/staged_output.hpp"
 #include "cpu/tally.hpp"
+#include "cpu/wide_rows.hpp"
 
 namespace wholestore::cpu {
 namespace {
@@ -80,6 +81,14 @@ void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, Skips
   if (table.row_bytes == 0) return;
   const int64_t out_bytes = table.width() * size_of(out.element);
   const bool streaming = is_worth_streaming(instructions_, out.data, ids.count, out_bytes);
+  const WideGather wide = table.element == out.element && !skips.absent
+                              ? choose_wide_gather(instructions_, table.row_bytes, streaming)
+                              : nullptr;
+  if (wide != nullptr) {
+    return parallel_for(
+        execution.threads, ids.count, rows_per_task(table.row_bytes),
+        [&](int64_t begin, int64_t end) { wide(table, ids, out.data, begin, end); });
+  }
   with_mover(table.element, out.element, [&]<class Mover>(Mover) {
     for_ranges(execution, ids.count, rows_per_task(table.row_bytes),
                [&](auto simd, int64_t begin, int64_t end) {

@@ -23,28 +23,38 @@ inline void prefetch_row(const std::byte* row, int64_t bytes) {
   if ((fetched & (fetched - 1)) != 0) fetch(fetched - 1);
 }
 
-// Calls visit(i, row) for each i in [begin, end), having prefetched the row. `locate(i)` gives the
-// row's address, or null for none.
+inline constexpr int64_t kMostAhead = 96;
+
+// Calls visit(i, row) for each i in [begin, end), and prefetch(row) `ahead` rows earlier.
+// `locate(i)` gives the row's address, or null for none.
 //
 // Misses overlap only as far as the processor can look ahead, so rows are located a block at a
 // time, and the loop that waits for them holds as few instructions as it can.
-template <class Locate, class Visit>
-void visit_rows(int64_t row_bytes, int64_t begin, int64_t end, Locate&& locate, Visit&& visit) {
-  constexpr int64_t kBlock = 1024, kMostAhead = 96;
-  // Single numbers, such as a node's neighbours, often share a cache line.
-  const int64_t ahead = row_bytes <= 8 ? kMostAhead : std::clamp<int64_t>(6144 / row_bytes, 1, 64);
+template <class Locate, class Prefetch, class Visit>
+void visit_prefetched(int64_t begin, int64_t end, int64_t ahead, Locate&& locate,
+                      Prefetch&& prefetch, Visit&& visit) {
+  constexpr int64_t kBlock = 1024;
   std::byte* rows[kBlock + kMostAhead];
   for (int64_t first = begin; first < end; first += kBlock) {
     const int64_t count = std::min(kBlock, end - first);
     const int64_t located = std::min(count + ahead, end - first);
     for (int64_t k = 0; k < located; ++k) rows[k] = locate(first + k);
     std::fill(rows + located, rows + count + ahead, rows[located - 1]);
-    for (int64_t k = 0; first == begin && k < ahead; ++k) prefetch_row(rows[k], row_bytes);
+    for (int64_t k = 0; first == begin && k < ahead; ++k) prefetch(rows[k]);
     for (int64_t k = 0; k < count; ++k) {
-      prefetch_row(rows[k + ahead], row_bytes);
+      prefetch(rows[k + ahead]);
       visit(first + k, rows[k]);
     }
   }
+}
+
+// `visit_prefetched`, with whole rows prefetched.
+template <class Locate, class Visit>
+void visit_rows(int64_t row_bytes, int64_t begin, int64_t end, Locate&& locate, Visit&& visit) {
+  // Single numbers, such as a node's neighbours, often share a cache line.
+  const int64_t ahead = row_bytes <= 8 ? kMostAhead : std::clamp<int64_t>(6144 / row_bytes, 1, 64);
+  const auto prefetch = [=](const std::byte* row) { prefetch_row(row, row_bytes); };
+  visit_prefetched(begin, end, ahead, locate, prefetch, visit);
 }
 
 // Calls `body` with the size of a row, as a constant if it is a common narrow one.

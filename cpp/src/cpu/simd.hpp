@@ -12,14 +12,21 @@
 
 namespace wholestore::cpu {
 
-enum class InstructionSet { portable, avx2, neon };
+enum class InstructionSet { portable, avx2, avx512, neon };
 
-// AVX2 or NEON where the processor has it, unless WHOLESTORE_PORTABLE=1.
+// The widest set that pays on this processor, unless WHOLESTORE_PORTABLE=1.
 InstructionSet best_instruction_set();
+
+// Few loops have a form for AVX-512. The others run their form for AVX2 on such a processor.
+inline bool has_avx2(InstructionSet set) {
+  return set == InstructionSet::avx2 || set == InstructionSet::avx512;
+}
 
 inline constexpr int64_t kCacheLine = 64;
 
 struct Portable {
+  static constexpr int kVectorBytes = 16;
+
   // Writes bytes that will not be read soon. `to` and `bytes` are multiples of 16.
   static void stream(std::byte* to, const std::byte* from, int64_t bytes) {
     memcpy(to, from, bytes);
@@ -33,9 +40,12 @@ struct Portable {
 };
 
 #ifdef __x86_64__
-#define WHOLESTORE_AVX2 __attribute__((target("avx2,f16c,bmi,bmi2")))
+#define WHOLESTORE_AVX2 __attribute__((target("avx2,fma,f16c,bmi,bmi2")))
+#define WHOLESTORE_AVX512 __attribute__((target("avx512f,avx2,fma,f16c,bmi,bmi2")))
 
 struct Avx2 : Portable {
+  static constexpr int kVectorBytes = 32;
+
   using Portable::convert;
 
   WHOLESTORE_AVX2 static void stream(std::byte* to, const std::byte* from, int64_t bytes) {
@@ -53,6 +63,15 @@ struct Avx2 : Portable {
     if (at < bytes) stream16(at);
   }
   static void finish_streaming() { _mm_sfence(); }
+
+  // Copies a cache line's worth of bytes. To stream them, `to` must begin a line.
+  WHOLESTORE_AVX2 static void copy_line(std::byte* to, const std::byte* from, bool streams) {
+    const auto* halves = reinterpret_cast<const __m256i*>(from);
+    const __m256i low = _mm256_loadu_si256(halves), high = _mm256_loadu_si256(halves + 1);
+    auto* line = reinterpret_cast<__m256i*>(to);
+    if (streams) return _mm256_stream_si256(line, low), _mm256_stream_si256(line + 1, high);
+    _mm256_storeu_si256(line, low), _mm256_storeu_si256(line + 1, high);
+  }
 
   WHOLESTORE_AVX2 static void convert(float* to, const Half* from, int64_t count) {
     int64_t i = 0;
@@ -87,11 +106,26 @@ struct Avx2 : Portable {
   }
 };
 
+struct Avx512 : Avx2 {
+  static constexpr int kVectorBytes = 64;
+
+  WHOLESTORE_AVX512 static void copy_line(std::byte* to, const std::byte* from, bool streams) {
+    const __m512i bits = _mm512_loadu_si512(from);
+    auto* line = reinterpret_cast<__m512i*>(to);
+    streams ? _mm512_stream_si512(line, bits) : _mm512_storeu_si512(line, bits);
+  }
+};
+
 // Flattening compiles all that `body` calls for AVX2 too, without AVX2 copies of shared inline
 // functions, which the linker might choose for the portable path.
 template <class Body>
 WHOLESTORE_AVX2 __attribute__((flatten)) void run_with_avx2(Body& body) {
   body(Avx2{});
+}
+
+template <class Body>
+WHOLESTORE_AVX512 __attribute__((flatten)) void run_with_avx512(Body& body) {
+  body(Avx512{});
 }
 #elif defined(__aarch64__)
 // Every such processor has NEON, so the compiler vectorises the other loops for it unasked.
@@ -124,11 +158,20 @@ struct Neon : Portable {
 template <class Body>
 void with_instruction_set([[maybe_unused]] InstructionSet set, Body&& body) {
 #ifdef __x86_64__
-  if (set == InstructionSet::avx2) return run_with_avx2(body);
+  if (has_avx2(set)) return run_with_avx2(body);
 #elif defined(__aarch64__)
   if (set == InstructionSet::neon) return body(Neon{});
 #endif
   body(Portable{});
+}
+
+// The same, or with an Avx512. Each use compiles its loop once more, so it is for those that gain.
+template <class Body>
+void with_widest_instruction_set(InstructionSet set, Body&& body) {
+#ifdef __x86_64__
+  if (set == InstructionSet::avx512) return run_with_avx512(body);
+#endif
+  with_instruction_set(set, body);
 }
 
 }  // namespace wholestore::cpu

@@ -7,7 +7,7 @@ namespace wholestore::cpu {
 // Whether to write a result past the caches. A small one is better left there for its reader.
 inline bool is_worth_streaming(InstructionSet set, const void* out, int64_t rows,
                                int64_t row_bytes) {
-  return set == InstructionSet::avx2 && row_bytes >= 16 && rows * row_bytes >= 4 << 20 &&
+  return has_avx2(set) && row_bytes >= 16 && rows * row_bytes >= 4 << 20 &&
          reinterpret_cast<uintptr_t>(out) % 16 == 0;
 }
 

@@ -80,4 +80,4 @@ cdef Call begin(Backend backend):
 
 
 def instruction_set():
-    return ("portable", "avx2", "neon")[<int>core.best_instruction_set()]
+    return ("portable", "avx2", "avx512", "neon")[<int>core.best_instruction_set()]

@@ -235,6 +235,7 @@ cdef extern from "cpu/simd.hpp" namespace "wholestore::cpu" nogil:
     cdef enum class InstructionSet:
         portable
         avx2
+        avx512
         neon
 
     InstructionSet best_instruction_set()
