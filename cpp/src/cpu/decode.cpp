@@ -38,13 +38,8 @@ void decode_range(const CodedTable table, const IdView ids, int64_t begin, int64
 // Straight from the registers, for a result whose rows are aligned to 32 bytes.
 WHOLESTORE_AVX2 void stream_int8_row(const std::byte* row, int64_t width, float* out) {
   const auto decoder = decoder_of<Codec::int8>(row, coded_bytes(Codec::int8, width));
-  const __m256 scale = _mm256_set1_ps(decoder.scale()), bias = _mm256_set1_ps(decoder.bias());
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < width; i += 8) {
-    const __m128i codes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(row + i));
-    const __m256 numbers = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(codes));
-    _mm256_stream_ps(out + i, _mm256_add_ps(_mm256_mul_ps(numbers, scale), bias));
-  }
+  for (int64_t i = 0; i < width; i += 8) _mm256_stream_ps(out + i, decode_eight(decoder, row + i));
 }
 
 void stream_int8(const CodedTable table, const IdView ids, int64_t begin, int64_t end, float* out) {

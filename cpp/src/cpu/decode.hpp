@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "common/codec.hpp"
+#include "cpu/simd.hpp"
 
 namespace wholestore::cpu {
 
@@ -33,5 +34,14 @@ void for_each_code(const uint8_t* codes, int64_t count, Visit visit) {
     for (int64_t i = 0; i < count; ++i) visit(i, codes[i]);
   }
 }
+
+#ifdef __x86_64__
+// The same bits as the decoder gives for each code.
+WHOLESTORE_AVX2 inline __m256 decode_eight(RowDecoder<Codec::int8> decoder,
+                                           const std::byte* codes) {
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(codes));
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes)) * decoder.scale() + decoder.bias();
+}
+#endif
 
 }  // namespace wholestore::cpu

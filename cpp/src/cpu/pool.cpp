@@ -1,6 +1,6 @@
 #include "cpu/backend.hpp"
 #include "cpu/decode.hpp"
-#include "cpu/pool_floats.hpp"
+#include "cpu/pool_in_registers.hpp"
 #include "cpu/row_access.hpp"
 #include "cpu/tally.hpp"
 
@@ -164,6 +164,18 @@ void pool_bags(auto simd, const FeatureRun run) {
   }
 }
 
+// Says whether the bags were of a kind that adds up in registers.
+template <class Reader>
+bool pool_in_registers(InstructionSet set, const FeatureRun& run) {
+#ifdef __x86_64__
+  if constexpr (std::is_same_v<Reader, CodedReader<Codec::int8>>) {
+    const bool unpadded = run.rows.row_bytes == coded_bytes(Codec::int8, run.feature.width);
+    return has_avx2(set) && unpadded && pool_common_widths<Int8Row>(set, run);
+  }
+#endif
+  return std::is_same_v<Reader, PlainReader<float>> && pool_common_widths<FloatRow>(set, run);
+}
+
 IdView slice(IdView ids, int64_t first, int64_t end) {
   return {static_cast<const std::byte*>(ids.data) + first * (ids.wide ? 8 : 4), end - first,
           ids.wide};
@@ -217,8 +229,7 @@ void CpuBackend::pool(const PooledLookup& lookup, std::span<const Feature> featu
       for_each_feature(lookup.first_bag + begin, lookup.first_bag + end,
                        [&](int64_t index, int64_t first, int64_t past) {
                          const FeatureRun run(lookup, index, first, past);
-                         const bool floats = std::is_same_v<Reader, PlainReader<float>>;
-                         if (floats && pool_common_floats(instructions_, run)) return;
+                         if (pool_in_registers<Reader>(instructions_, run)) return;
                          with_instruction_set(instructions_,
                                               [&](auto simd) { pool_bags<Reader>(simd, run); });
                        });
