@@ -2,7 +2,6 @@
 
 #include <doctest/doctest.h>
 
-#include <array>
 #include <memory>
 #include <random>
 #include <vector>
@@ -30,11 +29,10 @@ inline std::vector<cpu::InstructionSet> instruction_sets() {
 // Runs `body` as a subcase on each backend.
 template <class Body>
 void on_each_backend(Body&& body) {
+  constexpr const char* kNames[] = {"portable", "avx2", "avx512", "neon"};
   for (const cpu::InstructionSet set : instruction_sets()) {
     cpu::CpuBackend backend(set);
-    SUBCASE(std::array{"portable", "avx2", "avx512", "neon"}[static_cast<int>(set)]) {
-      body(backend);
-    }
+    SUBCASE(kNames[static_cast<int>(set)]) { body(backend); }
   }
   SUBCASE("emulated") { body(emulated_gpu()); }
 }

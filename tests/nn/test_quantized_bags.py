@@ -35,6 +35,14 @@ def test_every_mode_and_width_pools_straight_from_the_codes(comm, name):
                 assert_same(*(bag(IDS, OFFSETS, factors) for bag in bags))
 
 
+@pytest.mark.ranks(1)
+def test_int8_rows_that_add_up_in_registers_give_the_bits_of_their_floats(comm):
+    for width in (16, 32, 64, 128):
+        tables = small_and_plain(comm, "int8", width)
+        for mode, ids in [("sum", IDS), ("mean", IDS), ("sum", IDS.int())]:
+            assert_same(*(frozen_bag(table, mode=mode)(ids, OFFSETS) for table in tables))
+
+
 def test_weights_take_their_gradient_in_every_memory_type(comm, place):
     results, ids = [], (IDS + comm.rank) % ROWS
     for table in small_and_plain(comm, "int4", 3, 5, **place.options):
