@@ -264,10 +264,10 @@ def test_the_shards_of_a_model_are_no_parts_of_one_table(comm, tmp_path):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("memory_type", ["continuous", "chunked", "distributed"])
 def test_rows_and_parts_may_straddle_huge_pages(comm, tmp_path, memory_type):
-    full = torch.arange(3 * 600_000, dtype=torch.int32).view(-1, 3)
-    for number, rows in enumerate(full.split([1, 200_000, 0, 399_999]) if comm.rank == 0 else ()):
+    full = torch.arange(3 * 1_600_000, dtype=torch.int32).view(-1, 3)
+    for number, rows in enumerate(full.split([1, 800_000, 0, 799_999]) if comm.rank == 0 else ()):
         npy(tmp_path / f"{number}.npy", rows.numpy())
     comm.barrier()
-    for partition in (None, [5, 7, 599_988], [599_990, 0, 10]):
+    for partition in (None, [5, 7, 1_599_988], [1_599_990, 0, 10]):
         table = ws.from_files(comm, tmp_path, memory_type=memory_type, partition=partition)
         assert torch.equal(table.local(), full[slice(*table.row_range)])

@@ -18,6 +18,9 @@ namespace {
 constexpr int kMadviseCollapse = 25;    // Linux 6.1; older headers lack the name
 constexpr int kSealFutureWrite = 0x10;  // Linux 5.1
 
+// Each call to collapse first waits for the other processors, so one call takes several pages.
+constexpr size_t kRun = 4 * kHugePage;
+
 std::string text(size_t bytes) { return std::to_string(bytes) + " bytes"; }
 
 class HostSegments final : public SegmentDriver {
@@ -77,16 +80,25 @@ class HostSegments final : public SegmentDriver {
   }
 };
 
-// Returns 0 or an errno.
-int commit_page(int descriptor, size_t offset, std::byte* address, size_t bytes) {
-  // Collapsing works even where shared memory is denied huge pages, but needs one page to exist.
+// Collapsing works even where shared memory is denied huge pages, but needs a small page in each.
+bool commit_huge_pages(int descriptor, size_t offset, std::byte* address, size_t bytes) {
+  if (bytes % kHugePage != 0) return false;
   const char zero = 0;
-  if (bytes == kHugePage && pwrite(descriptor, &zero, 1, offset) == 1 &&
-      madvise(address, bytes, kMadviseCollapse) == 0) {
-    return 0;
+  for (size_t at = 0; at < bytes; at += kHugePage) {
+    if (pwrite(descriptor, &zero, 1, offset + at) != 1) return false;
   }
-  while (fallocate(descriptor, 0, offset, bytes) != 0) {
-    if (errno != EINTR) return errno;
+  return madvise(address, bytes, kMadviseCollapse) == 0;
+}
+
+// Returns 0 or an errno.
+int commit_run(int descriptor, size_t offset, std::byte* address, size_t bytes) {
+  if (bytes > kHugePage && commit_huge_pages(descriptor, offset, address, bytes)) return 0;
+  for (size_t at = 0; at < bytes; at += kHugePage) {
+    const size_t length = std::min(kHugePage, bytes - at);
+    if (commit_huge_pages(descriptor, offset + at, address + at, length)) continue;
+    while (fallocate(descriptor, 0, offset + at, length) != 0) {
+      if (errno != EINTR) return errno;
+    }
   }
   return 0;
 }
@@ -100,11 +112,11 @@ SegmentDriver& host_segments() {
 
 void commit(int descriptor, size_t offset, std::byte* address, size_t bytes, int threads) {
   std::atomic<int> failure = 0;
-  run_tasks(threads, ceil_div(bytes, kHugePage), [&](int64_t page) {
+  run_tasks(threads, ceil_div(bytes, kRun), [&](int64_t run) {
     if (failure != 0) return;
-    const size_t start = page * kHugePage;
-    const size_t length = std::min(kHugePage, bytes - start);
-    if (int code = commit_page(descriptor, offset + start, address + start, length)) failure = code;
+    const size_t start = run * kRun;
+    const size_t length = std::min(kRun, bytes - start);
+    if (int code = commit_run(descriptor, offset + start, address + start, length)) failure = code;
   });
   if (failure != 0) {
     errno = failure;

@@ -25,7 +25,7 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.segment_file import SegmentFile, SegmentPath
 
 _COMMIT_STEP = 256 * 2**20
-_PAGES_PER_TASK = 8
+_FILL_STEP = 4 * HUGE_PAGE  # so that the zeros which Linux has just written are still in the cache
 
 # Fills a buffer with the bytes of a rank's rows from an offset on. Several threads call it at once.
 Contents = Callable[[int, memoryview], None]
@@ -188,21 +188,18 @@ class _Allocation:
             return commit_in_steps(descriptor, address, segment.size)
         target = export(memory, segment.offset, segment.size, CPU)[: len(span)].numpy().data
 
-        def fill(pages: range) -> None:
-            # Page by page, since the zeros that Linux has just written are still in the cache.
-            for at in pages:
-                commit(descriptor, at, address + at, min(HUGE_PAGE, segment.size - at), 1)
-                if at < len(span):
-                    contents(span[at], target[at : at + HUGE_PAGE])
+        def fill(at: int) -> None:
+            commit(descriptor, at, address + at, min(_FILL_STEP, segment.size - at), 1)
+            if at < len(span):
+                contents(span[at], target[at : at + _FILL_STEP])
 
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for done in range(0, segment.size, _COMMIT_STEP):
                 if done > 0:
                     make_room(segment.size - done)
-                pages = range(done, min(done + _COMMIT_STEP, segment.size), HUGE_PAGE)
-                firsts = range(0, len(pages), _PAGES_PER_TASK)
+                firsts = range(done, min(done + _COMMIT_STEP, segment.size), _FILL_STEP)
                 run = threads.map if min(len(firsts), torch.get_num_threads()) > 1 else map
-                list(run(fill, [pages[i : i + _PAGES_PER_TASK] for i in firsts]))
+                list(run(fill, firsts))
 
     def keep_open(self, descriptor: int) -> SegmentPath:
         self.file = SegmentFile(descriptor)
