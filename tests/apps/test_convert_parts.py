@@ -5,8 +5,7 @@ import torch
 import wholestore as ws
 from support.wholegraph import Reference, batches, contents, numbered, write_parts
 from wholestore.apps.cli.main import main
-from wholestore.apps.conversion.beta_powers import BetaPowers
-from wholestore.apps.conversion.from_parts import PartFiles, read_parts
+from wholestore.apps.conversion.from_parts import BetaPowers, PartFiles, read_parts
 
 READ = ("--from-parts", "--dtype=float32", "--dim=4")
 

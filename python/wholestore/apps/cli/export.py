@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+import wholestore as ws
 from wholestore.device.host import as_bytes, host_empty
-from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 from wholestore.persist.stored.manifest import Manifest
@@ -25,17 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     manifest, out = Manifest.read(options.path), options.out
     if out.suffix != ".npy":
-        raise InvalidValueError(f"the file to write must end in .npy, and {out} does not")
+        raise ws.InvalidValueError(f"the file to write must end in .npy, and {out} does not")
     array = next(
         (n for n in (options.name, f"{options.name}.weight") if n in manifest.arrays), None
     )
     if array is None:
         listed = ", ".join(list(manifest.arrays)[:20])
-        raise InvalidValueError(f"{options.path} has no table {options.name!r}; it holds {listed}")
+        raise ws.InvalidValueError(
+            f"{options.path} has no table {options.name!r}; it holds {listed}"
+        )
     for file in manifest.files_of([array]):
         manifest.data.verify(file)
-    dtype, shape = manifest.array(array).dtype, manifest.array(array).shape
-    written = _numpy_dtype(dtype)
+    saved = manifest.array(array)
+    dtype, shape, written = saved.dtype, saved.shape, _numpy_dtype(saved.dtype)
 
     with naming(out), replacing(out) as draft:
         _write(manifest, array, written, draft)
@@ -51,11 +53,12 @@ def _numpy_dtype(dtype: torch.dtype) -> torch.dtype:
         except (TypeError, RuntimeError):
             continue
         return candidate
-    raise InvalidTypeError(f"NumPy has no dtype for {dtype}; read the safetensors files instead")
+    raise ws.InvalidTypeError(f"NumPy has no dtype for {dtype}; read the safetensors files instead")
 
 
 def _write(manifest: Manifest, array: str, written: torch.dtype, path: Path) -> None:
-    dtype, shape = manifest.array(array).dtype, manifest.array(array).shape
+    saved = manifest.array(array)
+    dtype, shape = saved.dtype, saved.shape
     rows, *row_shape = shape or (1,)
     step = rows_per_chunk(math.prod(row_shape) * written.itemsize)
     descr = torch.empty(0, dtype=written).numpy().dtype.str
@@ -65,5 +68,5 @@ def _write(manifest: Manifest, array: str, written: torch.dtype, path: Path) -> 
         )
         for first in tqdm(range(0, rows, step), desc=f"exporting {array}", unit="part", delay=1):
             part = host_empty((min(step, rows - first), *row_shape), dtype)
-            manifest.array(array).read(first, part)
+            saved.read(first, part)
             file.write(as_bytes(part.to(written)).numpy().data)

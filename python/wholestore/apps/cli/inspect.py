@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import wholestore as ws
 from wholestore.checks import size_text
-from wholestore.errors import InvalidValueError, WholeStoreError
 from wholestore.persist.stored.manifest import Manifest, copies
 from wholestore.persist.stored.values import arrays_in, decode
 
@@ -26,10 +26,10 @@ def run(options: argparse.Namespace) -> None:
     for file in manifest.files:
         try:
             manifest.data.verify(file)
-        except WholeStoreError as error:
+        except ws.WholeStoreError as error:
             damage.append(str(error))
     if damage:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             "\n".join([f"{len(damage)} of {len(manifest.files)} files failed:", *damage])
         )
     size = sum(entry["bytes"] for entry in manifest.files.values())

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from wholestore.apps.conversion.beta_powers import BetaPowers
-from wholestore.apps.conversion.from_parts import STATE_NAMES
-from wholestore.apps.conversion.part_files import MAX_PARTS, WEIGHT, Drafts, get_part_file_list
+import wholestore as ws
+from wholestore.apps.conversion.from_parts import STATE_NAMES, BetaPowers
 from wholestore.checks import whole_number
 from wholestore.device.host import host_empty
-from wholestore.errors import InvalidValueError
 from wholestore.formats.source import naming
+from wholestore.formats.wholegraph_parts import MAX_PARTS, WEIGHT, Drafts, get_part_file_list
 from wholestore.memory.partition import Partition
 from wholestore.persist.stored.manifest import Manifest
 from wholestore.persist.stored.values import arrays_in, decode
@@ -36,7 +35,9 @@ def write_parts(
     ]
     wanted = [array for array in tables if name is None or array in (name, f"{name}.weight")]
     if len(wanted) != 1:
-        raise InvalidValueError(f"{checkpoint} holds the tables {tables}; choose one with --name")
+        raise ws.InvalidValueError(
+            f"{checkpoint} holds the tables {tables}; choose one with --name"
+        )
     (table,) = wanted
     shape = manifest.array(table).shape
     embeddings = [array for array in tables if array.endswith(".weight")]
@@ -49,7 +50,7 @@ def write_parts(
             states = _state_readers(manifest, *found)
             readers |= {f"{prefix}_{state}": reader for state, reader in states.items()}
     elif optimizer:
-        raise InvalidValueError(f"{table} is no embedding, so it takes no --optimizer")
+        raise ws.InvalidValueError(f"{table} is no embedding, so it takes no --optimizer")
 
     partition = Partition.even(shape[0], whole_number("the part count", count, 1, MAX_PARTS))
     with naming(prefix.parent):
@@ -83,7 +84,7 @@ def _find_state(
     if len(wanted) == 1 and (chosen or len(alike) == 1):
         return fitting[wanted[0]]
     if wanted or chosen:
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             f"the optimizer states of the table's shape are {list(fitting)}, numbered by their "
             "embeddings; pass the table's own as --optimizer, or --optimizer none"
         )
@@ -96,7 +97,7 @@ def _state_readers(
     kept = state.keys() - {"step", "row_step"}
     names = next((names for names in STATE_NAMES if {*names.values()} - {"row_step"} == kept), None)
     if names is None or any(len(manifest.array(state[name]).shape) == 1 for name in kept):
-        raise InvalidValueError(
+        raise ws.InvalidValueError(
             "WholeGraph has no state for momentum or row-wise Adagrad; pass --optimizer none"
         )
     readers = {new: _reader(manifest, state[old]) for new, old in names.items() if old in state}
@@ -115,11 +116,12 @@ def _reader(manifest: Manifest, array: str) -> Reader:
         manifest.data.verify(file)
 
     def read(first: int, end: int) -> Iterator[torch.Tensor]:
-        dtype, (_, *row_shape) = manifest.array(array).dtype, manifest.array(array).shape
+        saved = manifest.array(array)
+        dtype, (_, *row_shape) = saved.dtype, saved.shape
         step = rows_per_chunk(math.prod(row_shape) * dtype.itemsize)
         for start in range(first, end, step):
             piece = host_empty((min(step, end - start), *row_shape), dtype)
-            manifest.array(array).read(start, piece)
+            saved.read(start, piece)
             yield piece
 
     return read

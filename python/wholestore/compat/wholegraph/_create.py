@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 import torch
 
 import wholestore as ws
-from wholestore.apps.conversion.part_files import count_rows, open_parts
 from wholestore.checks import one_of, whole_number
 from wholestore.compat.wholegraph._checks import (
     MEMORY_TYPES,
@@ -23,6 +22,7 @@ from wholestore.compat.wholegraph.comm import (
     tables_of,
 )
 from wholestore.formats.open import PathLike
+from wholestore.formats.wholegraph_parts import count_rows, open_parts
 
 
 def creating(comm: WholeMemoryCommunicator) -> AbstractContextManager[None]:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 import wholestore as ws
-from wholestore.apps.conversion.part_files import WEIGHT
 from wholestore.bindings.optimizer import UpdatePlan
 from wholestore.compat.wholegraph._cache import WholeMemoryCachePolicy
 from wholestore.compat.wholegraph._checks import ArgumentError, check_kind, checking, id_vector
@@ -21,6 +20,7 @@ from wholestore.compat.wholegraph._rules import OptimizerRule, check_number
 from wholestore.compat.wholegraph._window import RoundRobin
 from wholestore.compat.wholegraph.tensor import WholeMemoryTensor, window_of
 from wholestore.formats.open import PathLike
+from wholestore.formats.wholegraph_parts import WEIGHT
 from wholestore.nn.optimizers.reduction import Reduction
 from wholestore.nn.optimizers.rule import TrainedTable
 from wholestore.nn.optimizers.stacks import Stacks

@@ -5,13 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-from wholestore.apps.conversion.part_files import (
-    Drafts,
-    count_rows,
-    get_part_file_list,
-    get_part_file_name,
-    open_parts,
-)
 from wholestore.checks import MAX_ROWS, whole_number
 from wholestore.comm.job import Job
 from wholestore.compat.wholegraph._checks import checking
@@ -20,6 +13,13 @@ from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError
 from wholestore.formats.open import PathLike
 from wholestore.formats.source import Source
+from wholestore.formats.wholegraph_parts import (
+    Drafts,
+    count_rows,
+    get_part_file_list,
+    get_part_file_name,
+    open_parts,
+)
 from wholestore.persist.from_files import read_rows
 from wholestore.table.front.create import rows_per_chunk
 

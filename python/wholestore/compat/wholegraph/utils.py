@@ -4,7 +4,6 @@ import os
 
 import torch
 
-from wholestore.apps.conversion.part_files import get_part_file_list, get_part_file_name
 from wholestore.checks import one_of
 from wholestore.compat.wholegraph._checks import MEMORY_LOCATIONS, MEMORY_TYPES, check_dtype
 from wholestore.compat.wholegraph._enums import (
@@ -13,6 +12,7 @@ from wholestore.compat.wholegraph._enums import (
     WholeMemoryMemoryType,
 )
 from wholestore.errors import InvalidValueError
+from wholestore.formats.wholegraph_parts import get_part_file_list, get_part_file_name
 
 __all__ = ["get_part_file_list", "get_part_file_name"]
 

@@ -7,9 +7,9 @@ from typing import Self
 
 import torch
 
-import wholestore as ws
 from wholestore.checks import whole_number
 from wholestore.device.host import CPU, as_bytes
+from wholestore.errors import FileError, InvalidValueError
 from wholestore.filesystem import make_durable, replace_file
 from wholestore.formats.open import PathLike, ReadOptions, as_path, open_source
 from wholestore.formats.source import Source, naming
@@ -19,7 +19,7 @@ MAX_PARTS = 65535
 WEIGHT = "embedding_tensor"  # follows an embedding's prefix, as the name of each state does
 
 
-class MissingPartError(ws.FileError, ws.InvalidValueError):
+class MissingPartError(FileError, InvalidValueError):
     """WholeGraph's callers expect a ValueError."""
 
 
@@ -74,7 +74,7 @@ class Drafts:
         target = Path(os.path.realpath(as_path(file)))
         with naming(file):
             if target.exists() and not target.is_file():
-                raise ws.FileError("it is not a regular file")
+                raise FileError("it is not a regular file")
             # Always the same name, so that the next save takes over what a killed one left.
             draft = self._drafts[target] = target.with_name(f".{target.name}.partial")
             with draft.open("wb") as stream:
