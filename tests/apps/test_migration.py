@@ -191,3 +191,29 @@ def test_only_a_timed_folder_is_migrated_and_never_in_place(comm, tmp_path):
         migrated(comm, tmp_path, source=migrated(comm, tmp_path, "--known", "user").data)
     with pytest.raises(ValueError, match="takes no --known"):
         files(comm, tmp_path, "e", "--known", e=[[0, 1]])
+
+
+def with_times(comm, tmp_path, **times):
+    """The timed folder with other times, as that release would have stored them."""
+
+    def change(old):
+        graph = old["graph"]
+        edges = {kind: graph.local_edges(kind)[:2] for kind in graph.edge_types}
+        options = {"num_nodes": graph.num_nodes, "node_time": times}
+        return {"graph": ws.HeteroGraph.from_local_edges(comm, edges, **options)}
+
+    return rewritten(comm, UNFINISHED / "timed-tables/data", tmp_path / "old", change)
+
+
+def test_times_that_could_show_the_future_are_moved_or_refused(comm, tmp_path):
+    days, known = 20_000 + torch.arange(160), ("--known", "user")
+    old = with_times(comm, tmp_path, orders=days * DAY + 3600, users=days[:8] * DAY)
+    times = ws.open(comm, migrated(comm, tmp_path, *known, source=old).data)["graph"].node_time
+    assert times["users"][:].equal(days[:8] * DAY + DAY - 1)
+    assert times["orders"][:].equal(days * DAY + 3600)
+    old = with_times(comm, tmp_path, orders=days * DAY, users=days[:8])
+    with pytest.raises(ValueError, match="different units"):
+        migrated(comm, tmp_path, *known, source=old)
+    old = with_times(comm, tmp_path, orders=20240101 + days % 28)
+    with pytest.raises(ValueError, match="look like dates"):
+        migrated(comm, tmp_path, *known, "--delay=30", source=old)
