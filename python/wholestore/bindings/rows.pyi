@@ -1,9 +1,20 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from torch import Tensor
 
 from wholestore.bindings.backend import Backend
+
+CLAIMS_BYTES: int
+
+class RowClaims:
+    def __init__(self, descriptor: int, creates: bool) -> None: ...
+
+class Turns:
+    def __init__(
+        self, claims: RowClaims, table: int, first_id: int, ranks: int, timeout: float
+    ) -> None: ...
+    def with_all_rows(self, work: Callable[[], object]) -> None: ...
 
 class PartitionView:
     def __init__(self, starts: Tensor, shard_rows: int) -> None: ...
@@ -49,10 +60,16 @@ def scatter(
     values: Tensor,
     element: int,
     assume_unique: bool,
+    turns: Turns | None = None,
     workspace: Tensor | None = None,
 ) -> None: ...
 def scatter_add(
-    backend: Backend, table: TableView, ids: Tensor, values: Tensor, workspace: Tensor | None = None
+    backend: Backend,
+    table: TableView,
+    ids: Tensor,
+    values: Tensor,
+    turns: Turns | None = None,
+    workspace: Tensor | None = None,
 ) -> None: ...
 def route(
     backend: Backend,

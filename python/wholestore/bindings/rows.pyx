@@ -2,10 +2,50 @@
 
 from contextlib import suppress
 
-from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libcpp.memory cimport unique_ptr
 from libcpp.vector cimport vector
 
 from wholestore.bindings.backend cimport Backend, Call, address, address_or_null, begin, id_view
+from wholestore.bindings.core cimport raise_error
+
+from wholestore.errors import DeadlineError
+
+
+cdef extern from "<chrono>" namespace "std::chrono" nogil:
+    cdef cppclass nanoseconds:
+        nanoseconds()
+        nanoseconds(int64_t)
+
+
+cdef extern from "cpu/claimed_writes.hpp" namespace "wholestore::cpu" nogil:
+    cdef cppclass Range "wholestore::cpu::RowClaims::Range":
+        uint32_t table
+
+    cdef cppclass NativeClaims "wholestore::cpu::RowClaims":
+        NativeClaims(int, bint) except +raise_error
+        @staticmethod
+        int64_t size()
+        int claim(Range, nanoseconds)
+        void release(int)
+
+    cdef cppclass NativeTurns "wholestore::cpu::Turns":
+        NativeClaims* claims
+        uint32_t table
+        int64_t first_id
+        int ranks
+        nanoseconds limit
+
+    bint scatter_in_turns(
+        core.TableView, core.IdView, core.DenseRows, core.Execution, NativeTurns
+    ) except +raise_error
+    bint add_in_turns(
+        core.TableView, core.IdView, core.byte*, core.Execution, NativeTurns
+    ) except +raise_error
+
+
+CLAIMS_BYTES = NativeClaims.size()
 
 
 cdef class PartitionView:
@@ -57,6 +97,57 @@ cdef class TableView:
         self.counters = counters
         self.tally.counters = <unsigned long long*>address(counters)
         self.tally.own_first, self.tally.own_end = own_first, own_end
+
+
+cdef class RowClaims:
+    """In the first CLAIMS_BYTES of a file. row_claims.hpp describes them."""
+
+    cdef unique_ptr[NativeClaims] native
+
+    def __init__(self, int descriptor, bint creates):
+        self.native.reset(new NativeClaims(descriptor, creates))
+
+
+cdef class Turns:
+    """How writes to a table's rows, from `first_id` on, take turns with other processes."""
+
+    cdef NativeTurns native
+    cdef RowClaims claims
+    cdef double timeout
+
+    def __init__(
+        self, RowClaims claims, uint32_t table, int64_t first_id, int ranks, double timeout
+    ):
+        self.claims, self.timeout = claims, timeout
+        self.native.claims, self.native.table = claims.native.get(), table
+        self.native.first_id, self.native.ranks = first_id, ranks
+        self.native.limit = nanoseconds(<int64_t>(min(timeout, 1e9) * 1e9))
+
+    def with_all_rows(self, work):
+        """Calls `work` under a claim of the whole table."""
+        cdef Range everything
+        cdef int seat = -1
+        cdef double waited = 0
+        everything.table = self.native.table
+        while True:
+            with nogil:
+                seat = self.native.claims.claim(everything, nanoseconds(50_000_000))
+            if seat >= 0:
+                break
+            PyErr_CheckSignals()
+            waited += 0.05
+            if waited > self.timeout:
+                raise self.overdue("")
+        try:
+            work()
+        finally:
+            self.native.claims.release(seat)
+
+    cdef overdue(self, str outcome):
+        return DeadlineError(
+            f"another process has been writing to the table for {self.timeout:g} s, and may be "
+            f"suspended{outcome}"
+        )
 
 
 cdef core.Skips skips_of(int flags) noexcept nogil:
@@ -138,11 +229,21 @@ def scatter(
     values,
     int32_t element,
     bint assume_unique,
+    Turns turns=None,
     workspace=None,
 ):
+    """Only the CPU takes `turns`."""
     cdef core.IdView targets = id_view(ids)
     cdef core.DenseRows rows = dense_rows(values, element)
     cdef Call call
+    cdef bint complete
+    if turns is not None:
+        call = begin_on(backend, table)
+        with nogil:
+            complete = scatter_in_turns(table.view, targets, rows, call.execution, turns.native)
+        if not complete:
+            raise turns.overdue("; some of this call's rows may have been written")
+        return
     with backend.writing():
         call = begin_on(backend, table)
         borrow(call, workspace)
@@ -153,10 +254,18 @@ def scatter(
                 )
 
 
-def scatter_add(Backend backend, TableView table, ids, values, workspace=None):
+def scatter_add(Backend backend, TableView table, ids, values, Turns turns=None, workspace=None):
     cdef core.IdView targets = id_view(ids)
     cdef core.byte* rows = <core.byte*>address(values)
     cdef Call call
+    cdef bint complete
+    if turns is not None:
+        call = begin_on(backend, table)
+        with nogil:
+            complete = add_in_turns(table.view, targets, rows, call.execution, turns.native)
+        if not complete:
+            raise turns.overdue("; some of this call's rows may have been added")
+        return
     with backend.writing():
         call = begin_on(backend, table)
         borrow(call, workspace)

@@ -1,6 +1,5 @@
 """Rows that this rank's processor reads and writes directly."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -70,18 +69,26 @@ class Rows:
         self.gather(ids, out)
         return out
 
-    def scatter(self, ids: torch.Tensor, values: torch.Tensor, assume_unique: bool) -> None:
+    def scatter(
+        self,
+        ids: torch.Tensor,
+        values: torch.Tensor,
+        assume_unique: bool,
+        turns: native.Turns | None = None,
+    ) -> None:
         if not is_fused(values.dtype, self.row.dtype):
             values = self.runtime.upload(values, self.row.dtype)
         element = element_of(values.dtype)
-        native.scatter(self.runtime.backend, self.view, ids, values, element, assume_unique)
+        native.scatter(self.runtime.backend, self.view, ids, values, element, assume_unique, turns)
 
-    def add(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+    def add(
+        self, ids: torch.Tensor, values: torch.Tensor, turns: native.Turns | None = None
+    ) -> None:
         values = self.runtime.upload(values, self.row.dtype)
-        native.scatter_add(self.runtime.backend, self.view, ids, values)
+        native.scatter_add(self.runtime.backend, self.view, ids, values, turns)
 
     def prepare_write(
-        self, ids: torch.Tensor, values: torch.Tensor, adds: bool
+        self, ids: torch.Tensor, values: torch.Tensor, adds: bool, turns: native.Turns | None = None
     ) -> Callable[[], None]:
         """`scatter` or `add`, as a call that allocates nothing and reads `ids` only then."""
         backend, view = self.runtime.backend, self.view
@@ -89,6 +96,6 @@ class Rows:
             values = self.runtime.upload(values, self.row.dtype)
         workspace = native.write_workspace(backend, view, ids, adds)
         if adds:
-            return functools.partial(native.scatter_add, backend, view, ids, values, workspace)
+            return lambda: native.scatter_add(backend, view, ids, values, turns, workspace)
         element = element_of(values.dtype)
-        return lambda: native.scatter(backend, view, ids, values, element, False, workspace)
+        return lambda: native.scatter(backend, view, ids, values, element, False, turns, workspace)

@@ -16,13 +16,13 @@ from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, export, make_room
 from wholestore.errors import OutOfMemoryError
-from wholestore.memory.additions import TableLock
 from wholestore.memory.budget import require_memory
 from wholestore.memory.descriptors import share_descriptors
 from wholestore.memory.layout import Layout, Segment, plan_layout
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.segment_file import SegmentFile, SegmentPath
+from wholestore.memory.write_locks import TableLock
 
 _COMMIT_STEP = 256 * 2**20
 _FILL_STEP = 4 * HUGE_PAGE  # so that the zeros which Linux has just written are still in the cache
@@ -65,7 +65,7 @@ class Storage:
     file: SegmentFile | None = None  # this rank's segment of a mapped host table
     segments: Segments | None = None  # of a mapped host table
     read_only: bool = False  # a write to it would end the process
-    lock: TableLock | None = None  # for additions to a mapped table
+    lock: TableLock | None = None  # for writes to a mapped table
 
 
 def allocate(

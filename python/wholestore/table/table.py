@@ -84,7 +84,7 @@ class Table:
         )
         self.row, self.keyed, self.lowest_id = codec.decoded, ids.keyed, ids.lowest
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
-        self.adds_one_sidedly = shards.additions.one_sided
+        self.adds_one_sidedly = shards.locks.adds_one_sidedly
         self.views, self.writes, self.origins = Views(), 0, Origins()
         self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
@@ -157,7 +157,7 @@ class Table:
         """Changes with whatever this rank does to the rows or keys. None where it cannot tell."""
         if "ids" not in vars(self) or self._is_written_by_graphs or self.views.any_alive():
             return None
-        if (lock := self.shards.additions.table_lock) is not None and lock.worker_has_written:
+        if (lock := self.shards.locks.table_lock) is not None and lock.worker_has_written:
             return None
         return self.writes, self.ids.changes, self.ids.clock, self.views.given
 
@@ -293,7 +293,7 @@ class Table:
             self.await_writes_to_host()
         if not self.frozen:
             self.views.add(raw)
-            if lock := self.shards.additions.workers_lock:
+            if lock := self.shards.locks.workers_lock:
                 lock.note_workers_write()
         return typed(raw, (rows, *self.row.shape), self.row.dtype)
 

@@ -18,6 +18,7 @@ from wholestore.memory.row_format import check_cast, check_dtype
 ArrayLike = Any
 
 _ID_DTYPES = (torch.int64, torch.int32)
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def refuse_tracers() -> None:
@@ -103,6 +104,16 @@ def as_values(
     values: ArrayLike, shape: Sequence[int], dtype: torch.dtype, runtime: Runtime, broadcast: bool
 ) -> torch.Tensor:
     """Rows for a table of `dtype`. They keep their own dtype, unless they come as a list."""
+    if (
+        type(values) is torch.Tensor
+        and (values.dtype == dtype or (values.dtype in _FLOATS and dtype in _FLOATS))
+        and values.layout is torch.strided
+        and not (values.requires_grad or values.is_nested or dtype.is_complex or values.is_neg())
+        and values.shape == shape
+        and values.device == runtime.device
+        and values.is_contiguous()
+    ):
+        return values
     if broadcast and isinstance(values, int | float):  # made on the device, so a graph can hold it
         tensor = torch.full((), values, dtype=dtype, device=runtime.device)
     else:

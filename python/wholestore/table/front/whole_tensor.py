@@ -203,7 +203,8 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
     def scatter(self, values: ArrayLike, ids: ArrayLike, *, assume_unique: bool = False) -> None:
         """Writes one row for each id. Other ranks see it after the next barrier.
 
-        Collective if the table is `collective`.
+        Collective if the table is `collective`. Otherwise two ranks that write one row need a
+        barrier between them, unless both work on the CPU and the row has 128 bytes or more.
 
         Args:
             values: The rows, which are cast to the table's dtype.
@@ -221,7 +222,7 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
         """Adds one row for each id.
 
         Collective if the table is `collective`, or is an `auto` table of ranks on several GPUs.
-        Otherwise ranks and workers take turns under a lock, so that no addition is lost.
+        Otherwise ranks and workers take turns at each row, so that no addition is lost.
 
         Args:
             values: The rows to add.

@@ -14,13 +14,13 @@ from wholestore.comm.job import Job
 from wholestore.device.host import copy_into, typed
 from wholestore.errors import InvalidTypeError
 from wholestore.exchange.meter import Meter
-from wholestore.memory.additions import Additions, LockPath, TableLock
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import BYTES, RowFormat, element_of
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import Block, Segments, Storage, map_in_worker
+from wholestore.memory.write_locks import LockPath, TableLock, WriteLocks
 from wholestore.table.sources.mapped import MappedSource
 from wholestore.table.sources.source import RowSource
 
@@ -53,15 +53,15 @@ class Shards:
         if counters is None:
             counters = job.runtime.empty(TALLY_SHAPE, torch.int64).zero_()
         self.counters, self.meter = counters, Meter(job, row.size, counters)
-        self.additions = Additions(job, placement, lock)
+        self.locks = WriteLocks(job, placement, row.size, lock)
         self.own = Rows.at(job.runtime, row, 0, 0, None)  # this rank's, numbered from 0
         self.mapped = Rows.at(job.runtime, row, 0, 0, None)  # by slot: all, the host's, or none
         self._uncounted = Rows.at(job.runtime, row, 0, 0, None)
-        self.source: RowSource = MappedSource(self.mapped, self.additions)  # by slot, if `direct`
+        self.source: RowSource = MappedSource(self.mapped, self.locks)  # by slot, if `direct`
 
     def own_source(self) -> RowSource:
         """By this rank's slots, numbered from 0. If `paged`, a read may fail, as a disk's does."""
-        return MappedSource(self.own, self.additions)
+        return MappedSource(self.own, self.locks, self.first)
 
     def resident(self, slots: torch.Tensor) -> AbstractContextManager[torch.Tensor]:
         """For changing rows in place: where this rank's slots, numbered from 0, lie in `own`.

@@ -4,31 +4,35 @@ import functools
 
 import torch
 
-from wholestore.memory.additions import Additions
 from wholestore.memory.rows import Rows
+from wholestore.memory.write_locks import WriteLocks
 from wholestore.table.sources.source import Plan, Write
 
 
 class MappedSource:
-    """With a plan, a write only allocates what it needs, and takes place as the plan starts."""
+    """`first` is the table's slot of the first of the rows."""
 
-    def __init__(self, rows: Rows, additions: Additions) -> None:
-        self.rows, self._additions = rows, additions
+    def __init__(self, rows: Rows, locks: WriteLocks, first: int = 0) -> None:
+        self.rows, self._locks, self._turns = rows, locks, locks.turns(first)
 
     def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
         self.rows.gather(ids, out, skips)
 
     def write(self, write: Write, plan: Plan | None) -> None:
-        ids, values, adds, assume_unique = write
-        if lock := self._additions.workers_lock:
+        """With a plan, it only allocates what it needs, and takes place as the plan starts."""
+        (ids, values, adds, assume_unique), locks = write, self._locks
+        if lock := locks.workers_lock:
             lock.note_workers_write()
+            return lock.apart_from_saves(self.rows.prepare_write(ids, values, adds, self._turns))
+        claims = (adds or locks.claims_scatters) and (locks.has_company or locks.may_have_workers)
+        turns = self._turns if claims else None
         if plan is not None:
-            prepared = self.rows.prepare_write(ids, values, adds)
-            in_turn = functools.partial(self._additions.in_turn, prepared)
-            plan.writes.append(in_turn if adds else prepared)
-        elif adds:
-            self._additions.in_turn(lambda: self.rows.add(ids, values))
-        elif lock:
-            lock.run(lambda: self.rows.scatter(ids, values, assume_unique))
+            prepared = self.rows.prepare_write(ids, values, adds, turns)
+            in_turn = functools.partial(locks.add_on_gpu, prepared)
+            plan.writes.append(in_turn if adds and locks.on_gpu else prepared)
+        elif not adds:
+            self.rows.scatter(ids, values, assume_unique, turns)
+        elif locks.on_gpu:
+            locks.add_on_gpu(functools.partial(self.rows.add, ids, values))
         else:
-            self.rows.scatter(ids, values, assume_unique)
+            self.rows.add(ids, values, turns)

@@ -1,6 +1,10 @@
-"""Taking turns to add to rows that several processes map, so that no addition is lost."""
+"""Taking turns to write rows that several processes map.
+
+Claims of rows keep two writes apart. A POSIX lock keeps a worker's whole write apart from a save.
+"""
 
 import fcntl
+import functools
 import os
 import time
 import weakref
@@ -8,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from wholestore.bindings.rows import CLAIMS_BYTES, RowClaims, Turns
 from wholestore.bindings.section import Section
 from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
@@ -18,6 +23,8 @@ from wholestore.memory.segment_file import SegmentFile, SegmentPath
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
 _TO_THE_END = 0  # as the length of a lock
+# A scatter of narrower rows claims none, since that would slow it by up to a third.
+_LEAST_CLAIMED_ROW = 128
 
 
 class LockFile(SegmentFile):
@@ -32,6 +39,11 @@ class LockFile(SegmentFile):
         self.threads = Section()
         _by_inode[self.path.inode] = self
 
+    @functools.cached_property
+    def claims(self) -> RowClaims:
+        """In a job's file, which begins with them."""
+        return RowClaims(self.fileno(), False)
+
     @classmethod
     def at(cls, path: SegmentPath) -> "LockFile":
         return _by_inode.get(path.inode) or cls.adopt(path.open())
@@ -45,27 +57,35 @@ class LockPath(NamedTuple):
     """What a worker needs to open a table's lock."""
 
     file: SegmentPath
-    byte: int
+    table: int
     timeout: float
 
 
 class TableLock:
-    def __init__(self, file: LockFile, byte: int, timeout: float) -> None:
-        self._file, self._path = file, LockPath(file.path, byte, timeout)
+    def __init__(self, file: LockFile, table: int, timeout: float) -> None:
+        self._file, self._path = file, LockPath(file.path, table, timeout)
+        self._byte = CLAIMS_BYTES + table
         self._forks_before, self._was_passed_on = _forks, False
 
     @classmethod
     def create(cls, job: Job, operation: str) -> "TableLock":
         """Collective, on one host. A job's tables share one file, since open files are few."""
+
+        def accept(rank: int, descriptor: int) -> None:
+            made.append(LockFile(descriptor))
+            made[0].claims = RowClaims(descriptor, False)  # here, where a failure is voted on
+
         known = _by_job.get(job)
         with job.vote(operation) as vote:
             file = known() if known else None
             lacking = vote.greatest(file is None)
             made = [LockFile.adopt(os.memfd_create("locks"))] if job.rank == 0 else []
+            if made:
+                made[0].claims = RowClaims(made[0].fileno(), True)
         if lacking.value[0]:
             own = made[0].fileno() if made else None
             if job.size > 1:
-                share_descriptors(job, operation, own, lambda _, sent: made.append(LockFile(sent)))
+                share_descriptors(job, operation, own, accept)
             file = made[0]
             _by_job[job] = weakref.ref(file)
         assert file is not None
@@ -73,11 +93,14 @@ class TableLock:
 
     @classmethod
     def open(cls, path: LockPath) -> "TableLock":
-        return cls(LockFile.at(path.file), path.byte, path.timeout)
+        return cls(LockFile.at(path.file), path.table, path.timeout)
 
     @property
     def may_have_workers(self) -> bool:
         return self._was_passed_on or _forks != self._forks_before
+
+    def turns(self, first_id: int, ranks: int) -> Turns:
+        return Turns(self._file.claims, self._path.table, first_id, ranks, self._path.timeout)
 
     def for_worker(self) -> LockPath:
         self._was_passed_on = True
@@ -85,19 +108,19 @@ class TableLock:
 
     def note_workers_write(self) -> None:
         """In the table's byte of the file, for good."""
-        os.pwrite(self._file.path.descriptor, b"\1", self._path.byte)
+        os.pwrite(self._file.path.descriptor, b"\1", self._byte)
 
     @property
     def worker_has_written(self) -> bool:
-        return os.pread(self._file.path.descriptor, 1, self._path.byte) == b"\1"
+        return os.pread(self._file.path.descriptor, 1, self._byte) == b"\1"
 
-    def run(self, work: Callable[[], None]) -> None:
-        with self._file.threads("scatter_add"):
+    def apart_from_saves(self, work: Callable[[], None]) -> None:
+        with self._file.threads("a worker's write"):
             try:
-                self._take(1, self._path.byte)
+                self._take(1, self._byte)
                 work()
             finally:
-                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN, 1, self._path.byte)
+                fcntl.lockf(self._file.path.descriptor, fcntl.LOCK_UN, 1, self._byte)
 
     @contextmanager
     def of_all_tables(self, operation: str) -> Iterator[None]:
@@ -123,17 +146,25 @@ class TableLock:
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
 
-class Additions:
+class WriteLocks:
     """One table's. `lock` is None where no other process reaches its rows."""
 
-    def __init__(self, job: Job, placement: Placement, lock: TableLock | None) -> None:
-        self._runtime = job.runtime
-        self._stream: object = None
-        self._on_host = placement.location == "cpu"
+    def __init__(
+        self, job: Job, placement: Placement, row_bytes: int, lock: TableLock | None
+    ) -> None:
+        self._runtime, self._ranks, self._channel = job.runtime, job.size, job.channel
+        self.table_lock, self.on_gpu = lock, isinstance(job.runtime, CudaRuntime)
+        self.claims_scatters = row_bytes >= _LEAST_CLAIMED_ROW
         # A GPU would have to be waited for, with all others standing by.
-        self.one_sided = len({peer.gpu for peer in job.peers} - {None}) <= 1
-        self._has_company = job.size > 1 or job.channel.in_worker
-        self.table_lock, self._channel = lock, job.channel
+        self.adds_one_sidedly = len({peer.gpu for peer in job.peers} - {None}) <= 1
+        self.has_company = job.size > 1 or job.channel.in_worker
+        self._on_host = placement.location == "cpu"
+        self._stream: object = None
+
+    def turns(self, first_id: int) -> Turns | None:
+        """For the CPU's writes to rows whose ids begin there."""
+        lock = None if self.on_gpu else self.table_lock
+        return lock and lock.turns(first_id, self._ranks)
 
     @property
     def workers_lock(self) -> TableLock | None:
@@ -144,13 +175,12 @@ class Additions:
     def may_have_workers(self) -> bool:
         return self._on_host and self.table_lock is not None and self.table_lock.may_have_workers
 
-    def in_turn(self, add: Callable[[], None]) -> None:
-        takes_turns = self.one_sided and (self._has_company or self.may_have_workers)
+    def add_on_gpu(self, add: Callable[[], None]) -> None:
+        """A kernel can claim no rows. So the host claims all, and waits for it."""
+        takes_turns = self.adds_one_sidedly and (self.has_company or self.may_have_workers)
         runtime, lock = self._runtime, self.table_lock if takes_turns else None
-        if not isinstance(runtime, CudaRuntime):
-            return add() if lock is None else lock.run(add)
         if runtime.capturing():
-            if lock is not None and self._has_company:
+            if lock is not None and self.has_company:
                 raise InvalidValueError(
                     "a CUDA graph cannot hold the lock under which ranks take turns to add; call "
                     "it outside the graph"
@@ -162,7 +192,7 @@ class Additions:
             add()
             runtime.synchronize()
 
-        return add() if lock is None else lock.run(add_and_wait)
+        return add() if lock is None else lock.turns(0, self._ranks).with_all_rows(add_and_wait)
 
 
 def _count_fork() -> None:

@@ -1,0 +1,192 @@
+"""No addition is lost and no row is torn, whoever writes at the same time."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import wholestore as ws
+from support.ranks import gathered
+from support.values import assert_same, everything, random_ids, random_rows
+from wholestore.comm.communicator import job_of
+from wholestore.memory.rows import Rows
+from wholestore.table.front.whole_tensor import table_of
+
+ROUNDS = 20
+
+
+def slowly(self, ids, values):
+    """Reads, waits and writes, so that two at a time are sure to lose one."""
+    sums = self.take(ids) + values
+    time.sleep(1e-3)
+    self.scatter(ids, sums, assume_unique=False)
+
+
+def add_slowly(table):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rows, "add", slowly)
+        for _ in range(ROUNDS):
+            table.scatter_add(torch.ones(4, dtype=torch.int64), range(4))
+
+
+def add_at_length(table, ids):
+    """Long enough that a rank is also overtaken in mid-call where the ranks share a core."""
+    ones = torch.ones(len(ids), *table.shape[1:], dtype=table.dtype, device=table.device)
+    for _ in range(ROUNDS):
+        table.scatter_add(ones, ids)
+
+
+def with_all_rows(table, work):
+    table_of(table, "table").shards.locks.table_lock.turns(0, 1).with_all_rows(work)
+
+
+def start(work):
+    if (child := os.fork()) == 0:
+        try:
+            work()
+        finally:
+            os._exit(0)
+    return child
+
+
+def several_gpus(comm):
+    return len({peer.gpu for peer in job_of(comm, "test").peers} - {None}) > 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("width", [1, 40])
+def test_ranks_lose_no_addition(comm, width):
+    table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [64, width])
+    add_at_length(table, torch.arange(64).repeat(1000))
+    assert table[:].min() >= 1000 * ROUNDS  # its own, with no barrier
+    comm.barrier()
+    assert everything(table).unique().tolist() == [2000 * ROUNDS]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("emulated", "cuda")
+def test_gpus_lose_no_addition_to_an_auto_table(comm):
+    table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
+    add_slowly(table)
+    comm.barrier()
+    assert everything(table).tolist() == [2 * ROUNDS] * 4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_ranks_that_scatter_to_one_row_leave_it_whole(comm, dtype):
+    table = ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 2**18])
+    values = torch.full(table.shape, comm.rank, dtype=dtype)
+    for _ in range(2 * ROUNDS):
+        comm.barrier()
+        table.scatter(values, [comm.rank, 1 - comm.rank] if dtype == torch.float16 else [0, 1])
+        comm.barrier()
+        low, high = table[:].aminmax(dim=1)
+        assert low.equal(high)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("write", ["scatter", "scatter_add"])
+def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
+    table = ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 32])
+
+    def hold():
+        comm.barrier()
+        time.sleep(0.1)
+        assert not table[[0]].any()
+
+    if comm.rank == 0:
+        with_all_rows(table, hold)
+    else:
+        comm.barrier()
+        getattr(table, write)(torch.ones(1, 32), [0])
+    comm.barrier()
+    assert table[[0]].all()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_claimed_writes_keep_the_order_of_their_ids(comm, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    for width, count in (32, 20_000), (33, 5000), (100, 6000), (100, 70), (9000, 70):
+        full, ids = random_rows(300, width), random_ids(300, count, seed=0)
+        ids[count // 2 :] = ids[count // 2 :].sort().values
+        table, values = ws.from_tensor(comm, full), random_rows(count, width, seed=1)
+        for given, its_ids in (values, ids), (values.half(), ids.int()):
+            if comm.rank == 1:
+                table.scatter(given, its_ids)
+                table.scatter_add(given, its_ids)
+            last = torch.zeros(300, dtype=torch.int64).scatter_reduce(
+                0, ids, torch.arange(count), "amax"
+            )
+            full[ids] = given.float()[last[ids]]
+            torch.set_num_threads(1)
+            full.index_add_(0, ids, given.float())
+            torch.set_num_threads(threads)
+            comm.barrier()
+            assert_same(table[:], full)
+            comm.barrier()
+    torch.set_num_threads(before)
+
+
+@pytest.mark.ranks(2)
+def test_a_mapped_table_adds_one_sidedly_unless_gpus_differ(comm):
+    table = ws.create_tensor(comm, "chunked", "cpu", torch.int64, [4])
+    if several_gpus(comm):
+        with pytest.raises(ws.InvalidValueError, match="collective=True"):
+            table.scatter_add([1], [0])
+        table.scatter_add([comm.rank], [0], collective=True)
+    elif comm.rank == 1:
+        table.scatter_add([1], [0])
+    comm.barrier()
+    assert gathered(comm, table[0].item()) == [1, 1]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_ranks_that_share_a_card_take_turns(comm, location):
+    job = job_of(comm, "test")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job, "peers", [peer._replace(gpu=job.peers[0].gpu) for peer in job.peers])
+        table = ws.create_tensor(comm, "chunked", location, torch.int64, [4])
+    add_slowly(table)
+    comm.barrier()
+    assert everything(table).tolist() == [2 * ROUNDS] * 4
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_workers_take_turns_and_a_killed_one_frees_its_rows(comm):
+    table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4]), torch.arange(20_000) % 4
+    killed = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    assert os.waitpid(killed, 0)[1] == signal.SIGKILL
+    worker = start(lambda: torch.set_num_threads(1) or add_at_length(table, ids))
+    add_at_length(table, ids)
+    os.waitpid(worker, 0)
+    assert table[:].tolist() == [10_000 * ROUNDS] * 4
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_write_gives_up_on_a_suspended_worker(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(job_of(comm, "test").channel, "timeout", 0.2)
+        table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
+    worker = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    try:
+        os.waitpid(worker, os.WUNTRACED)
+        with pytest.raises(ws.DeadlineError, match="may be suspended"):
+            table.scatter_add([1], [0])
+    finally:
+        os.kill(worker, signal.SIGKILL)
+        os.waitpid(worker, 0)
+    table.scatter_add([1], [0])
+    assert table[:].tolist() == [1, 0, 0, 0]
