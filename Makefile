@@ -10,8 +10,8 @@ CXX_FILES := $(shell find benchmarks cpp examples python/wholestore/bindings -ty
 TORCH ?= 2.11.0
 SIMULATED := WHOLESTORE_SIMULATOR_TORCH=$(CURDIR)/build/torch-$(TORCH) ci/simulated.sh
 DEMO := $(BIN)/wholestore train --ranks 2 --epochs 10 --batch-size 256
-# Tests run side by side, where OpenMP's idle threads must not spin.
-JOBS ?= 2
+# Tests often wait, so one more runs than CI has cores. OpenMP's idle threads must then not spin.
+JOBS ?= 3
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) --dist=worksteal
 export PATH := $(BIN):$(PATH)
 
@@ -35,7 +35,7 @@ ON_TWO_GPUS := WHOLESTORE_SIMULATOR_GPUS=2 $(SIMULATED) $(PYTEST) --backends=cud
 
 test-simulated: simulator
 	$(ON_ONE_GPU) -m on_ranks $(ARGS)
-	$(ON_TWO_GPUS) $(ARGS)
+	$(ON_TWO_GPUS) --min-ranks=2 $(ARGS)
 
 test-simulated-briefly: simulator
 	$(ON_TWO_GPUS) --max-ranks=2 --cases=2 -m on_ranks --ignore=tests/simulator $(ARGS)

@@ -135,7 +135,7 @@ part_speed() {
 
 part_ranks() {
   step 230 "The suite on ranks that share the card" on_one_card in_parallel 3 -m on_ranks \
-    -k "not cuda-1"
+    --min-ranks=2
   step 150 "The tests that start their own ranks, such as a GPU rank beside a CPU rank" \
     on_one_card in_parallel 3 -m "not on_ranks" tests/apps tests/loading tests/persist \
     tests/test_same_on_any_layout.py
@@ -168,7 +168,7 @@ two_cards() { "$PYTHON" -c 'import sys, torch; sys.exit(torch.cuda.device_count(
 
 part_cards() {
   step 10 "There are several GPUs" two_cards || return
-  step 170 "The suite on two GPUs" in_parallel 2 -m on_ranks --max-ranks=2 -k "not cuda-1"
+  step 170 "The suite on two GPUs" in_parallel 2 -m on_ranks --max-ranks=2 --min-ranks=2
   step 150 "Each memory type on all GPUs, beside WholeGraph" "${with_peer[@]}" \
     "${benchmark[@]}" gpu_cards
   step 40 "Training on two GPUs" "${train[@]}" --ranks 2

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from support import frozen, simulator
+from support.forked import ForkedRanks
 from support.ranks import Place, RankPool, why_unavailable
 
 pytest_plugins = ["support.early_failures", "support.selection"]
@@ -24,6 +25,7 @@ MEMORY_TYPES = ("continuous", "chunked", "hierarchy", "distributed")
 def pytest_addoption(parser):
     parser.addoption("--backends", default="cpu,emulated,cuda", help="those to test, with commas")
     parser.addoption("--max-ranks", type=int, default=4, help="run larger jobs with this many")
+    parser.addoption("--min-ranks", type=int, default=1, help="leave out smaller jobs")
 
 
 def pytest_configure(config):
@@ -83,6 +85,7 @@ def pytest_generate_tests(metafunc):
     counts = [count for count in (marker.args if marker else (2,)) if count <= most]
     if not marker and not counts:
         counts = [most]
+    counts = [count for count in counts if count >= metafunc.config.getoption("min_ranks")]
 
     jobs = [(backend, count) for backend in backends for count in counts]
     if "place" not in metafunc.fixturenames:
@@ -121,6 +124,13 @@ def pytest_report_header(config):
 def pool(request):
     with RankPool() as ranks:
         yield ranks
+
+
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """`launch` and the commands start forks, for a test that is not about how ranks start."""
+    for module in ("launching.launch", "apps.cli.ranks"):
+        monkeypatch.setattr(f"wholestore.{module}.Ranks", ForkedRanks)
 
 
 @pytest.hookimpl(tryfirst=True)
