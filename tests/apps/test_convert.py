@@ -29,7 +29,7 @@ def opened(path):
         }
 
 
-def test_a_converted_folder_trains(tmp_path, capsys):
+def test_a_converted_folder_trains(tmp_path, capsys, forked_ranks):
     data = planted_communities(0, nodes=8000)
     np.savetxt(tmp_path / "edges.csv", data.edge_index.T * 3, "%d", ",")
     np.save(tmp_path / "x.npy", data.x.repeat(3, 0).astype(np.float16))

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import wholestore as ws
 from support.graphs import skewed_edges
-from support.process import python
 from support.ranks import gathered, on_gpu
 from support.values import random_rows
 from wholestore.apps.cli.main import main
@@ -282,10 +281,10 @@ def test_a_gpu_rank_and_a_cpu_rank_train_together(pool):
     assert report.test_accuracy > 0.5  # of eight classes
 
 
-def test_the_command_splits_by_the_given_shares():
+def test_the_command_splits_by_the_given_shares(capsys, forked_ranks):
     options = ("--cpu-ranks=2", "--balance=static", "--shares=3,1", "--epochs=1", "--json")
-    done = python("-m", "wholestore", "train", "--fanouts=3,2", *options)
-    assert json.loads(done.stdout.splitlines()[-1])["shares"] == [0.75, 0.25], done.stderr
+    assert main(["train", "--fanouts=3,2", *options]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["shares"] == [0.75, 0.25]
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ def test_inductor_neither_merges_lookups_nor_writes_over_their_gradients(comm):
         return (first * second.exp()).sum()
 
     fused, gradients = compiled(loss, backend="inductor"), []
-    with torch._inductor.config.patch(force_disable_caches=True):
+    # Without the second, inductor first compiles and runs a trial for each instruction set.
+    with torch._inductor.config.patch({"force_disable_caches": True, "cpp.vec_isa_ok": True}):
         for run, model in (fused, small_model(comm)), (loss, small_model(comm, False)):
             run(model, random_ids(ROWS, 9, 0)).backward()
             gradients.append([parameter.grad.to_dense() for parameter in model.parameters()])

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from support.forked import ForkedRanks
 from support.values import shared_file
 
 
-def test_a_follower_answers_with_whole_saves_while_its_trainer_is_killed(monkeypatch, capsys):
+def test_a_follower_answers_with_whole_saves_while_its_trainer_is_killed(
+    monkeypatch, capsys, forked_ranks
+):
     pytest.importorskip("faiss")
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    monkeypatch.setattr("wholestore.launching.launch.Ranks", ForkedRanks)
     report = importlib.import_module("two_towers").main(shared_file("online_retail"), 8, 8)
     assert "the trainer was killed" in capsys.readouterr().out
     assert report.saves == sorted(report.saves)

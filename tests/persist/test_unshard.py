@@ -175,7 +175,8 @@ def test_weights_are_refused_where_the_model_refuses_them(comm, format):
 
 ELSEWHERE = """
 import sys, torch
-from torch._inductor import aoti_load_package
+from torch._inductor import aoti_load_package, config
+config.cpp.vec_isa_ok = True  # or loading compiles and runs a trial for each instruction set
 sys.modules["wholestore"] = None
 inputs, expected = torch.load("case.pt")
 for run in torch.export.load("model.pt2").module(), aoti_load_package("compiled.pt2"):
