@@ -17,9 +17,8 @@ class Ballot(NamedTuple):
         return encode_ballot(*self)
 
 
-class Tally(NamedTuple):
-    greatest: list[int]  # of each number, over the ranks
-    counts: list[list[int]]  # what each rank has sent to this one
+# The greatest of each number over the ranks, and the counts that each rank has sent to this one.
+Tally = tuple[list[int], list[list[int]]]
 
 
 class Control(Protocol):
@@ -32,7 +31,7 @@ class Control(Protocol):
 
 class OneRank:
     def vote(self, operation: str, ballot: Ballot, timeout: float | None) -> Tally | None:
-        return Tally([*map(int, ballot.numbers)], [list(counts) for counts in ballot.counts])
+        return [*map(int, ballot.numbers)], [*map(list, ballot.counts)]
 
     def all_gather(self, operation: str, value: object, timeout: float | None) -> list[Any]:
         return [json.loads(json.dumps(value))]
@@ -44,8 +43,7 @@ class OneHost:
 
     def vote(self, operation: str, ballot: Ballot, timeout: float | None) -> Tally | None:
         ballots = self._mailbox.all_gather(operation, ballot.encode(), timeout)
-        tally = tally_ballots(ballots, len(ballot.numbers), self._rank)
-        return None if tally is None else Tally(*tally)
+        return tally_ballots(ballots, len(ballot.numbers), self._rank)
 
     def all_gather(self, operation: str, value: object, timeout: float | None) -> list[Any]:
         texts = self._mailbox.all_gather(operation, json.dumps(value).encode(), timeout)

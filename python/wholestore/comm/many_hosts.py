@@ -29,7 +29,7 @@ class ManyHosts:
             return None
         words, end = np.frombuffer(result, np.int64), 1 + len(ballot.numbers)
         by_place = words[end:].reshape(self._hosts.most_ranks, len(ballot.counts), self._hosts.size)
-        return Tally(words[1:end].tolist(), by_place[self._hosts.place].tolist())
+        return words[1:end].tolist(), by_place[self._hosts.place].tolist()
 
     def all_gather(self, operation: str, value: object, timeout: float | None) -> list[Any]:
         texts, result = self._mailbox.all_gather(operation, _encode(value), timeout), b""

@@ -1,5 +1,6 @@
 """A collective of several transfers, in which no vote exists only to carry a failure."""
 
+import math
 from collections.abc import Sequence
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -19,7 +20,7 @@ class Parcel(NamedTuple):
 
     rows: torch.Tensor
     counts: Sequence[int]
-    most_arrivals: int | None = None  # where this rank can tell
+    inbox: torch.Tensor | None = None  # where this rank can tell how many rows may arrive
 
 
 class TransferChain:
@@ -30,47 +31,55 @@ class TransferChain:
     """
 
     def __init__(self, job: Job, operation: str, rooms: dict[int, int]) -> None:
-        self._job, self._operation, self._rooms, self._parcels = job, operation, rooms, 0
+        self._operation, self._rooms, self._parcels = operation, rooms, 0
         self._connection = job.connection
         self._vote: Vote | None = None
 
     def __enter__(self) -> Self:
-        self._vote = self._job.vote(self._operation).__enter__()
+        self._vote = Vote(self._connection.channel, self._operation).__enter__()
         return self
 
     def transfer(
         self, signature: str, *parcels: Parcel, number: int = 0
     ) -> tuple[list[tuple[torch.Tensor, list[int]]], int]:
-        """The rows that came with their counts by rank, and the greatest `number` of any rank."""
-        (channel, _, transport), vote = self._connection, self._vote
+        """Each parcel's inbox with its counts by rank, and the greatest `number` of any rank.
+
+        The rows that came are the first of an inbox, which may be longer.
+        """
+        (channel, runtime, transport), vote, rooms = self._connection, self._vote, self._rooms
         assert vote is not None
         vote.signature = signature
-        inboxes, announced, extremes = [], [], list[int]()
-        for place, (rows, counts, most) in enumerate(parcels, self._parcels):
-            guess = max(self._rooms.get(place, 0), 2 * sum(counts) + _SPARE_ROWS)
-            inboxes.append(self._like(rows, guess if most is None else most))
-            announced.append(vote.send_counts(counts))
-            extremes += max(counts), -guess if most is None else -_NO_LIMIT
-        greatest = vote.greatest(number, *extremes)
-        self.__exit__(None, None, None)
+        greatest, first, waiting = vote.greatest(number), self._parcels, []
+        for place, (rows, counts, inbox) in enumerate(parcels, first):
+            room = _NO_LIMIT
+            if inbox is None:
+                room = max(rooms.get(place, 0), 2 * sum(counts) + _SPARE_ROWS)
+                inbox = runtime.empty((room, *rows.shape[1:]), torch.int64)
+            waiting.append((inbox, vote.send_counts(counts), vote.greatest(max(counts), -room)))
+        self._vote, self._parcels = None, first + len(parcels)
+        vote.__exit__(None, None, None)
 
-        arrivals = [outcome.value for outcome in announced]
-        if self._might_overflow(arrivals, greatest.value[1::2], greatest.value[2::2]):
-            with self._job.vote(self._operation):
-                for place, counts in enumerate(arrivals):
-                    if sum(counts) > len(inboxes[place]):
-                        inboxes[place] = self._like(inboxes[place], sum(counts))
-        payloads = [
-            Payload(rows, counts, inbox, its_arrivals, 8 * rows.shape[1:].numel())
-            for (rows, counts, _), inbox, its_arrivals in zip(
-                parcels, inboxes, arrivals, strict=True
-            )
-        ]
-        if payloads:
+        arrived, might_overflow = [], False
+        for place, (inbox, arrivals, extremes) in enumerate(waiting, first):
+            bound = extremes.value[0] * channel.size
+            might_overflow |= bound > -extremes.value[1]
+            # The bound is what spares a vote, but it may be far beyond what this rank gets.
+            rooms[place] = min(2 * bound, 8 * sum(arrivals.value) + 32 * _SPARE_ROWS)
+            arrived.append((inbox, arrivals.value))
+        if might_overflow:
+            with Vote(channel, self._operation):
+                for place, (inbox, counts) in enumerate(arrived):
+                    if sum(counts) > len(inbox):
+                        shape = sum(counts), *inbox.shape[1:]
+                        arrived[place] = runtime.empty(shape, torch.int64), counts
+        if parcels:
+            payloads = [
+                Payload(rows, counts, *its, 8 * math.prod(rows.shape[1:]))
+                for (rows, counts, _), its in zip(parcels, arrived, strict=True)
+            ]
             with channel.committed(self._operation):
                 transport.start(self._operation, payloads)()
         self._vote = Vote(channel, self._operation).__enter__()
-        arrived = [(rows[: sum(its)], its) for rows, its in zip(inboxes, arrivals, strict=True)]
         return arrived, greatest.value[0]
 
     def finish(self, number: int) -> int:
@@ -86,19 +95,3 @@ class TransferChain:
         vote, self._vote = self._vote, None
         if vote is not None:
             vote.__exit__(kind, error, traceback)
-
-    def _might_overflow(
-        self, arrivals: list[list[int]], most_sent: list[int], negated_rooms: list[int]
-    ) -> bool:
-        """On any rank. It also chooses the next call's rooms."""
-        overflows = False
-        for counts, sent, negated in zip(arrivals, most_sent, negated_rooms, strict=True):
-            bound = sent * len(counts)
-            overflows |= bound > -negated
-            # The bound is what spares a vote, but it may be far beyond what this rank gets.
-            self._rooms[self._parcels] = min(2 * bound, 8 * sum(counts) + 32 * _SPARE_ROWS)
-            self._parcels += 1
-        return overflows
-
-    def _like(self, rows: torch.Tensor, count: int) -> torch.Tensor:
-        return self._connection.runtime.empty((count, *rows.shape[1:]), torch.int64)

@@ -80,7 +80,7 @@ class Vote:
         if error is not None and not isinstance(error, Exception):
             channel.give_up(f"{self.operation} was interrupted")
             return
-        if channel.failure is not None:
+        if channel.waits.failure is not None:
             if error is None:  # on another thread
                 channel.check(self.operation)
             return
@@ -93,7 +93,12 @@ class Vote:
             return
         call = f"{self.operation}({self.signature})"
         with channel.section(self.operation), channel.committed(self.operation):
-            unanimous = self._tally(call, error)
+            ballot = _FAILED
+            if error is None:
+                shape = f"{len(self._numbers)} {len(self._counts)} {len(self._shared)}"
+                ballot = Ballot(zlib.crc32((call + shape).encode()), self._numbers, self._counts)
+            tally = channel.control.vote(self.operation, ballot, self.timeout)
+            unanimous = error is None and self._adopt(tally)  # all made this call, and none failed
             if unanimous and not self._shared:
                 return
             failure = None if error is None else (errors.class_for(error).__name__, str(error))
@@ -106,23 +111,14 @@ class Vote:
         for (outcome, _), values in zip(self._shared, zip(*shared, strict=True), strict=True):
             outcome.value = list(values)
 
-    def _tally(self, call: str, error: Exception | None) -> bool:
-        """Whether all ranks have made this call, and none has failed."""
-        ballot = _FAILED
-        if error is None:
-            shape = len(self._numbers), len(self._counts), len(self._shared)
-            ballot = Ballot(zlib.crc32(f"{call}{shape}".encode()), self._numbers, self._counts)
-        tally = self._channel.control.vote(self.operation, ballot, self.timeout)
-        return error is None and self._adopt(tally)
-
     def _adopt(self, tally: Tally | None) -> bool:
         if tally is None:
             return False
-        first = 0
+        (greatest, counts), first = tally, 0
         for outcome, count in self._greatest:
-            outcome.value = tally.greatest[first : (first := first + count)]
+            outcome.value = greatest[first : (first := first + count)]
         for received, place in self._received:
-            received.value = tally.counts[place]
+            received.value = counts[place]
         return True
 
 

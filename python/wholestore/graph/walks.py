@@ -87,5 +87,6 @@ def _walk_at_owners(
         ((guests, hosted),), most = chain.transfer(signature, sent, number=len(rows))
         if most == 0:
             return
-        walks.advance(runtime.backend, guests)
-        ((walkers, _),), _ = chain.transfer("walkers", Parcel(guests, hosted, len(rows)))
+        walks.advance(runtime.backend, guests[: sum(hosted)])
+        walkers = runtime.empty((len(rows), WALKER_WORDS), torch.int64)
+        chain.transfer("walkers", Parcel(guests, hosted, walkers))

@@ -124,16 +124,20 @@ class Engine(ABC):
         return offsets, rows[:, 0].contiguous(), centres.long(), ids
 
     def _draw(
-        self, frontier: Callable[[str], native.Frontier], fanout: int, columns: Sequence[str]
+        self,
+        frontier: Callable[[str], native.Frontier],
+        fanout: int,
+        columns: Sequence[str],
+        bare: bool = False,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """As `draw`, from `frontier(column)`. A row has the source, and then those columns.
 
         The core gives only one of them at a time, but it picks the same edges each time.
         """
-        first, *others = columns or ["edge_ids"]
-        offsets, rows, items = draw(self.runtime, frontier(first), fanout, 1 + bool(columns))
+        runtime, (first, *others) = self.runtime, columns or ["edge_ids"]
+        offsets, rows, items = draw(runtime, frontier(first), fanout, 1 + bool(columns), bare)
         for column in others:
-            rows = torch.cat([rows, draw(self.runtime, frontier(column), fanout, 2)[1][:, 1:]], 1)
+            rows = torch.cat([rows, draw(runtime, frontier(column), fanout, 2, bare)[1][:, 1:]], 1)
         return offsets, rows, items
 
     def _replacing(

@@ -1,6 +1,6 @@
 """Single native steps: choosing edges, numbering nodes, and finding the edges within sets."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,20 +32,24 @@ class Picks(NamedTuple):
 
 
 def draw(
-    runtime: Runtime, frontier: native.Frontier, fanout: int, width: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    runtime: Runtime, frontier: native.Frontier, fanout: int, width: int, bare: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, Any]:
     """The items' offsets, a row of `width` for each pick, and its node's position as int32.
 
-    No item has more picks than `fanout`, unless that is -1.
+    No item has more picks than `fanout`, unless that is -1. A `bare` draw gives no positions, and
+    the other two may be longer than what they hold.
     """
     count = len(frontier)
-    offsets = runtime.empty((count + 3,), torch.int64)
-    room = count * fanout if 0 <= count * fanout <= MOST_UNCOUNTED else 0
+    offsets, fits = runtime.empty((count + 3,), torch.int64), 0 <= count * fanout <= MOST_UNCOUNTED
+    room = count * fanout if fits else 0
     while True:
-        rows, items = runtime.empty((room, width), torch.int64), runtime.empty((room,), torch.int32)
+        rows = runtime.empty((room, width), torch.int64)
+        items = None if bare else runtime.empty((room,), torch.int32)
         native.draw(runtime.backend, frontier, rows, offsets, items)
+        if bare and fits:
+            return offsets, rows, None
         if (picks := int(offsets[count])) <= room:
-            return offsets[: count + 1], rows[:picks], items[:picks]
+            return offsets[: count + 1], rows[:picks], None if items is None else items[:picks]
         room = check_batch_size(picks)
 
 

@@ -1,6 +1,6 @@
 """The engine for a collective graph, on which each node's owner draws its edges."""
 
-import functools
+import array
 import itertools
 from collections.abc import Sequence
 from types import TracebackType
@@ -10,7 +10,6 @@ import torch
 
 from wholestore.bindings import sampling as native
 from wholestore.comm.transfer_chain import Parcel, TransferChain
-from wholestore.device.host import CPU
 from wholestore.graph.csc import Csc
 from wholestore.sampling.engine import Engine, choosing, columns_of, most_edges
 from wholestore.sampling.engine_types import Ask, Induced, SampleCall, Sets
@@ -23,7 +22,7 @@ class OwnerEngine(Engine):
     _may_be_short = False
 
     def __enter__(self) -> Self:
-        self._job = self._tables[0].offsets.job
+        self._job, self._signature = self._tables[0].offsets.job, self._tables[0].offsets.name
         self._uploaded: dict[str, tuple[torch.Tensor, list[native.Relation]]] = {}
         self._chain = TransferChain(self._job, "sample", self._buffers.inbox_rooms).__enter__()
         return self
@@ -41,14 +40,15 @@ class OwnerEngine(Engine):
         csc, job = self.topology.edges[edge_type].csc, self._job
         owners = centres.ids // self._tables[edge_type].nodes_each
         centre_rows = self._tagged(centres)[owners.argsort(stable=True)]
-        ((theirs, _), (asked, asking)), _ = self._chain.transfer(
+        ((theirs, sending), (asked, asking)), _ = self._chain.transfer(
             f"induce in {self._signature}, type {edge_type}",
             Parcel(self._tagged(members).repeat(job.size, 1), [len(members.ids)] * job.size),
             Parcel(centre_rows, torch.bincount(owners, minlength=job.size).tolist()),
         )
-        found, items = self._induce_here(csc, theirs, asked)
+        found, items = self._induce_here(csc, theirs[: sum(sending)], asked[: sum(asking)])
         counts = torch.searchsorted(items, self._bounds(asking)).diff().tolist()
-        ((rows, _),), _ = self._chain.transfer("induced", Parcel(found, counts))
+        ((rows, arrivals),), _ = self._chain.transfer("induced", Parcel(found, counts))
+        rows = rows[: sum(arrivals)]
         return Induced(*rows[rows[:, 1].argsort(stable=True)].T.contiguous())
 
     def anyone(self, wants: bool) -> bool:
@@ -70,26 +70,28 @@ class OwnerEngine(Engine):
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
         def requested(column: str) -> native.Frontier:
-            return native.Frontier().of_requests(asked, self._relations(column))
+            return native.Frontier().of_requests(asked[: sum(asking)], self._relations(column))
 
-        offsets, picks, _ = self._draw(requested, most, columns)
-        answering = _differences(offsets.index_select(0, self._bounds(asking)).tolist())
-        bounds = [most_edges(ask.size, ask.fanout) for ask in asks]
-        ((counts, _), (rows, _)), _ = transfer(
-            "answers",
-            Parcel(offsets.diff(), asking, sum(sent)),
-            Parcel(picks, answering, sum(bounds) if sum(bounds) <= MOST_UNCOUNTED else None),
+        offsets, picks, _ = self._draw(requested, most, columns, bare=True)
+        answering = _differences(offsets.take(self._bounds(asking)).tolist())
+        bounds, inbox = [most_edges(ask.size, ask.fanout) for ask in asks], None
+        if sum(bounds) <= MOST_UNCOUNTED:
+            inbox = runtime.empty((sum(bounds), 1 + len(columns)), torch.int64)
+        ranges = runtime.empty((sum(sent) + 1,), torch.int64).zero_()
+        (_, (rows, arrivals)), _ = transfer(
+            "answers", Parcel(offsets.diff(), asking, ranges[1:]), Parcel(picks, answering, inbox)
         )
 
         # The answers are a small graph, with a node for each request. All its edges are taken.
-        ranges = counts.new_zeros(len(counts) + 1)
-        torch.cumsum(counts, 0, out=ranges[1:])
-        answers = native.Relation.of_answers(rows[:, :-1].contiguous() if with_times else rows)
+        ranges.cumsum_(0)
+        answers = native.Relation.of_answers(
+            rows[: sum(arrivals), :-1].contiguous() if with_times else rows
+        )
         found, first_slot = [], 0
         for ask, bound in zip(asks, bounds, strict=True):
             if ask.kept is None or ask.positions is None:
                 frontier = ask.frontier(answers).within(ranges, slots, first_slot)
-                found.append((frontier, min(bound, rows.shape[0])))
+                found.append((frontier, min(bound, sum(arrivals))))
             else:
                 own = slots[first_slot : first_slot + ask.size]
                 _, places, items = pick_in(runtime, own, ranges_of(ranges, own))
@@ -140,11 +142,8 @@ class OwnerEngine(Engine):
         return torch.stack([nodes.sets + (self._job.rank << 32), nodes.ids, places], 1)
 
     def _bounds(self, counts: list[int]) -> torch.Tensor:
-        return self.runtime.upload(torch.tensor([0, *itertools.accumulate(counts)], device=CPU))
-
-    @functools.cached_property
-    def _signature(self) -> str:
-        return self._tables[0].offsets.name
+        bounds = array.array("q", itertools.accumulate(counts, initial=0))
+        return self.runtime.upload(torch.frombuffer(bounds, dtype=torch.int64))
 
     def _relations(self, column: str) -> torch.Tensor:
         if column not in self._uploaded:
