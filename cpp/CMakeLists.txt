@@ -27,6 +27,8 @@ if(WHOLESTORE_BUILT_CORE)
 else()
   file(GLOB core_sources CONFIGURE_DEPENDS src/common/*.cpp src/cpu/*.cpp)
   add_library(wholestore SHARED ${core_sources})
+  # A shortlist's rounding is only bounded, and no result depends on it.
+  set_source_files_properties(src/cpu/shortlists.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
   target_link_libraries(wholestore PUBLIC wholestore_options PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   install(TARGETS wholestore LIBRARY DESTINATION ${WHOLESTORE_INSTALL_DIR})
 endif()

@@ -84,6 +84,31 @@ def test_ordinary_rows_need_no_second_pass(comm):
             check(table, full, queries, 20, metric)
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("first_pass", ["cpu", "portable", "cuda"])
+def test_each_first_pass_finds_the_best_rows_by_itself(comm, first_pass):
+    """Widths and counts lie around those of the core's vectors, tiles and panels."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(scoring.ShardScorer, "_score_all")
+        if first_pass == "portable":
+            patch.setenv("WHOLESTORE_PORTABLE", "1")
+        else:
+            patch.setitem(scoring._FIRST_PASSES, "cpu", scoring._FIRST_PASSES[first_pass])
+        try:
+            torch.set_num_threads(3)
+            for rows, width, count in [(5003, 3, 4), (2016, 59, 1), (1001, 16, 2), (2016, 35, 33)]:
+                full, queries = random_rows(rows, width), random_rows(count, width, seed=1)
+                full[-1] = queries[-1]
+                table = ws.from_tensor(comm, full)
+                for metric in METRICS:
+                    seen = plain_topk(full, queries, 60, metric)[1][:, 1::2]
+                    check(table, full, queries, 20, metric, seen)
+        finally:
+            torch.set_num_threads(threads)
+
+
 @pytest.mark.ranks(3)
 def test_too_few_rows_are_padded_and_a_rank_may_own_none(comm):
     full = torch.tensor([[1.0], [3.0], [2.0], [3.0]])
@@ -127,11 +152,12 @@ def test_a_mistake_on_one_rank_raises_on_all(comm, wrong, error, text):
     check(table, full, **right)
 
 
+@pytest.mark.parametrize("queries", [1, 9])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_a_row_that_is_not_finite_is_named(comm, value):
-    full = random_rows(100, 3)
+def test_a_row_that_is_not_finite_is_named(comm, value, queries):
+    full = random_rows(100, 16)
     full[77, 1] = value
     with pytest.raises(ws.InvalidValueError, match="row 77 holds NaN or an infinity"):
-        ws.from_tensor(comm, full).topk(torch.ones(1, 3), 1)
+        ws.from_tensor(comm, full).topk(torch.ones(queries, 16), 1)
     with pytest.raises(ws.InvalidValueError, match="table of vectors"):
         ws.from_tensor(comm, full[:, 0]).topk(torch.ones(1), 1)

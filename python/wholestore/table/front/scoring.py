@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings.shortlists import fill_shortlists
 from wholestore.errors import InvalidValueError
 from wholestore.table.ids.ranges import Listing
 from wholestore.table.table import Table
 
-METRICS = ("dot", "cosine", "l2")
+METRICS = ("dot", "cosine", "l2")  # in the order of the core's
 
 _BLOCK_NUMBERS = {"cpu": 2**22, "cuda": 2**25}  # of scores at a time, and twice those of rows
 _QUERIES_AT_A_TIME = 256
@@ -25,6 +26,9 @@ _SMALLEST_NORM = 1e-12
 _UNDERFLOW = 1e-18  # above any length or error that float32 loses for being too small
 _FLOAT32 = torch.finfo(torch.float32)
 _NONE = -torch.inf  # the score of no row, or of an excluded one
+
+# Each block's first place, its rows, and its pairs of a query's number and an excluded place.
+_Blocks = Iterator[tuple[int, torch.Tensor, torch.Tensor]]
 
 
 class Found(NamedTuple):
@@ -84,24 +88,16 @@ class ShardScorer:
         self, queries: torch.Tensor, size: int, excluded: torch.Tensor
     ) -> tuple[Found, torch.Tensor]:
         """The best by float32, and for each query a score that no other row exceeds, or NaN."""
-        found, longest = self._nothing(len(queries), size), queries.new_full((), _UNDERFLOW)
+        empty, first_pass = self._nothing(len(queries), size), _FIRST_PASSES[self._device.type]
         narrow = (_directions(queries) if self._metric == "cosine" else queries).float()
-        for first, rows, left_out in self._blocks(len(queries), size, torch.float32, excluded):
-            norms = torch.linalg.vector_norm(rows, dim=1)
-            longest = torch.maximum(longest, norms.max())
-            if self._metric == "l2":
-                scores = torch.addmm(norms.square(), narrow, rows.T, beta=-1, alpha=2)
-            else:
-                scores = narrow @ rows.T
-            if self._metric == "cosine":
-                scores /= norms.clamp_(min=_SMALLEST_NORM)
-            scores[left_out] = _NONE
-            scores, places = _leaders(scores, size, found.scores[:, -1:])
-            found = found.beside(Found(scores, places + first)).best(size)
+        blocks = self._blocks(len(queries), size, torch.float32, excluded)
+        found, longest, coarseness = first_pass(empty, narrow, self._metric, blocks)
+        longest = longest.double().clamp_(min=_UNDERFLOW)
+        relative_error = coarseness + (self._width + 8) * _FLOAT32.eps
         lengths = torch.linalg.vector_norm(queries, dim=1)
         reach = (lengths + longest).square()
         magnitude = {"dot": lengths * longest, "cosine": 1, "l2": reach}[self._metric]
-        ceilings = found.scores[:, -1] + self._relative_error() * magnitude + _UNDERFLOW
+        ceilings = found.scores.amin(1) + relative_error * magnitude + _UNDERFLOW
         if self._metric == "l2":
             ceilings -= lengths.square()
         return found, ceilings.where(reach < _FLOAT32.max / 4, torch.nan)
@@ -118,13 +114,13 @@ class ShardScorer:
 
     def _score_all(self, queries: torch.Tensor, k: int, excluded: torch.Tensor) -> Found:
         found = self._nothing(len(queries), k)
-        for first, rows, left_out in self._blocks(len(queries), k, torch.float64, excluded):
+        for first, rows, pairs in self._blocks(len(queries), k, torch.float64, excluded):
             for row in rows.isfinite().all(1).logical_not_().nonzero()[:1, 0]:
                 raise InvalidValueError(
                     f"row {int(self._listing.ids_at(first + row))} holds NaN or an infinity"
                 )
             scores = self._exact(queries, rows)
-            scores[left_out] = _NONE
+            scores[pairs[:, 0], pairs[:, 1] - first] = _NONE
             places = _sort_keys(scores).topk(min(k, len(rows))).indices
             found = found.beside(Found(scores.gather(1, places), places + first)).best(k)
         return found
@@ -140,21 +136,13 @@ class ShardScorer:
 
     def _blocks(
         self, queries: int, kept: int, dtype: torch.dtype, excluded: torch.Tensor
-    ) -> Iterator[tuple[int, torch.Tensor, tuple[torch.Tensor, ...]]]:
-        """Each block's first row, its rows, and the places among its scores that are excluded."""
+    ) -> _Blocks:
         step = math.ceil(max(kept, self._numbers // max(queries, 2 * self._width)) / _RUN) * _RUN
         firsts = torch.arange(0, self._count + step, step, device=self._device)
         bounds = torch.searchsorted(excluded[:, 1].contiguous(), firsts).tolist()
         for block, first in enumerate(range(0, self._count, step)):
             rows = self._table.span(self._listing, first, min(first + step, self._count), dtype)
-            query, row = excluded[bounds[block] : bounds[block + 1]].T
-            yield first, rows, (query, row - first)
-
-    def _relative_error(self) -> float:
-        """A bound for a float32 score, even where the program lets torch multiply more coarsely."""
-        library = torch.backends.mkldnn if self._device.type == "cpu" else torch.backends.cuda
-        of_products = {"tf32": 2**-8, "bf16": 2**-5}.get(library.matmul.fp32_precision, 0)
-        return of_products + (self._width + 8) * _FLOAT32.eps
+            yield first, rows, excluded[bounds[block] : bounds[block + 1]]
 
     def _nothing(self, queries: int, size: int) -> Found:
         shape, device = (queries, size), self._device
@@ -162,20 +150,53 @@ class ShardScorer:
         return Found(scores, torch.full(shape, -1, device=device))
 
 
-def _leaders(scores: torch.Tensor, size: int, floors: torch.Tensor) -> Found:
-    """Places among which are each query's `size` best scores, as far as those beat its floor."""
+class _FirstPass(NamedTuple):
+    found: Found  # in any order
+    longest: torch.Tensor  # the greatest norm of a row
+    coarseness: float = 0  # a product's relative error beyond that of float32
+
+
+def _first_pass_on_cpu(
+    found: Found, queries: torch.Tensor, metric: str, blocks: _Blocks
+) -> _FirstPass:
+    """The core reads each row once. torch would read it again for its norm."""
+    asked = queries.contiguous(), METRICS.index(metric), _SMALLEST_NORM
+    longest = fill_shortlists(*found, *asked, blocks, torch.get_num_threads())
+    return _FirstPass(found, queries.new_full((), longest))
+
+
+def _first_pass_on_gpu(
+    found: Found, queries: torch.Tensor, metric: str, blocks: _Blocks
+) -> _FirstPass:
+    longest, size = queries.new_zeros(()), found.ids.shape[1]
+    for first, rows, pairs in blocks:
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        longest = torch.maximum(longest, norms.max())
+        if metric == "l2":
+            scores = torch.addmm(norms.square(), queries, rows.T, beta=-1, alpha=2)
+        else:
+            scores = queries @ rows.T
+        if metric == "cosine":
+            scores /= norms.clamp_(min=_SMALLEST_NORM)
+        scores[pairs[:, 0], pairs[:, 1] - first] = _NONE
+        scores, places = _leaders(scores, size)
+        found = found.beside(Found(scores, places + first)).best(size)
+    precision = torch.backends.cuda.matmul.fp32_precision
+    return _FirstPass(found, longest, {"tf32": 2**-8, "bf16": 2**-5}.get(precision, 0))
+
+
+_FIRST_PASSES = {"cpu": _first_pass_on_cpu, "cuda": _first_pass_on_gpu}
+
+
+def _leaders(scores: torch.Tensor, size: int) -> Found:
+    """Each query's `size` best scores, and their places."""
     if scores.shape[1] % _RUN != 0:
         return Found(*scores.topk(min(size, scores.shape[1]), sorted=False))
-    # Maxima cost far less than `topk`, and once the floors have risen few runs reach them.
+    # Maxima cost far less than `topk`, and a GPU reads interleaved runs far faster.
     members, count = torch.arange(_RUN, device=scores.device), scores.shape[1] // _RUN
-    if scores.is_cpu:
-        peaks = scores.view(len(scores), count, _RUN).amax(2)
-        runs = peaks.topk(min(size, int((peaks > floors).sum(1).max())), sorted=False).indices
-        places = (runs[:, :, None] * _RUN + members).flatten(1)
-    else:  # interleaved runs are read far faster, and the floors are not worth a wait
-        peaks = scores.view(len(scores), _RUN, count).amax(1)
-        runs = peaks.topk(min(size, count), sorted=False).indices
-        places = runs[:, :, None].add(members, alpha=count).flatten(1)
+    peaks = scores.view(len(scores), _RUN, count).amax(1)
+    runs = peaks.topk(min(size, count), sorted=False).indices
+    places = runs[:, :, None].add(members, alpha=count).flatten(1)
     leading, among = scores.gather(1, places).topk(min(size, places.shape[1]), sorted=False)
     return Found(leading, places.gather(1, among))
 
