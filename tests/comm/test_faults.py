@@ -18,7 +18,7 @@ from support.forked import ForkedRanks
 from support.process import left_in_dev_shm, open_descriptors, segment_bytes, table_descriptors
 from support.ranks import gathered, on_hosts
 from wholestore.comm.mailbox import HostMailbox
-from wholestore.memory import descriptors
+from wholestore.memory import segment_file as descriptors
 
 
 @pytest.fixture(autouse=True)

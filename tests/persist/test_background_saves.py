@@ -232,7 +232,7 @@ def test_a_failed_save_lets_go_of_its_copy(comm, tmp_path):
 def test_a_copy_that_does_not_fit_is_refused_and_other_bad_calls_too(comm, tmp_path):
     things = {"table": ws.from_tensor(comm, torch.ones(2**10, 2**8))}
     tight = [Allowance("host", "the host", 64 * 2**20 + 3 * 2**18)]  # room for one rank's half
-    with mock.patch("wholestore.memory.budget.host_allowances", return_value=tight):
+    with mock.patch("wholestore.memory.memory_check.host_allowances", return_value=tight):
         with pytest.raises(ws.OutOfMemoryError, match=r"asked for 1.*copy of its rows.*wait=True"):
             ws.save(tmp_path, things, wait=False)
         assert not os.listdir(tmp_path)

@@ -8,8 +8,8 @@ import torch
 
 from wholestore.memory.placement import Place, Placement
 from wholestore.memory.rows import Rows
-from wholestore.table.shards.in_memory import Shards
 from wholestore.table.shards.paged.base import Base
+from wholestore.table.shards.shards import Shards
 from wholestore.table.sources.source import Write
 
 

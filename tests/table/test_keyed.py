@@ -20,7 +20,7 @@ from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_bits, random_rows
 from wholestore.memory.growing import GrowingRows
 from wholestore.table.front.whole_tensor import table_of
-from wholestore.table.ids import usage
+from wholestore.table.ids import key_set
 
 
 def locations(comm):
@@ -178,7 +178,7 @@ def test_a_rank_evicts_far_more_keys_than_it_adds(comm):
 
 def test_waiting_keys_take_bounded_memory(comm):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(usage, "MOST_WAITING", 50)
+        patch.setattr(key_set, "MOST_WAITING", 50)
         embedding = ws.Embedding(table := keyed(comm, admit_after=3))
     for step in range(8):
         embedding(torch.cat([torch.tensor([-1, -2]), torch.arange(40) + 40 * step]))

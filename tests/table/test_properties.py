@@ -11,8 +11,8 @@ from scipy.stats import chisquare
 import wholestore as ws
 from support.values import assert_same, random_bits
 from wholestore.loading.epochs import Schedule
-from wholestore.memory.layout import plan_layout
 from wholestore.memory.partition import Partition
+from wholestore.memory.storage import plan_layout
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

@@ -10,12 +10,12 @@ from support.values import assert_same, random_ids, random_rows
 from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE
 from wholestore.table.front.cache_policy import prepare_for_training
 from wholestore.table.front.whole_tensor import table_of
-from wholestore.table.sources.source import Plan, Write
+from wholestore.table.sources.source import CallPlan, Write
 
 
 def carry_out(table, ask):
     with table.job.vote("test") as vote:
-        ask(table.source, plan := Plan(vote))
+        ask(table.source, plan := CallPlan(vote))
         plan.prepare()
     plan.start()()
 

@@ -18,7 +18,7 @@ class Element(IntEnum):
     F64 = <int>core.Element.f64
 
 
-class Codec(IntEnum):
+class CodecKind(IntEnum):
     INT8 = <int>core.Codec.int8
     INT4 = <int>core.Codec.int4
     FP8 = <int>core.Codec.fp8

@@ -1,23 +1,27 @@
 """Bringing gradient rows to their owners. A rank sends one sum for each distinct id."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from wholestore.bindings.optimizer import GradientGroups
+from wholestore.bindings.constants import SUMMARY_FIRST_OWNER
+from wholestore.bindings.optimizer import GradientGroups, owners_workspace, with_allocator
 from wholestore.comm.transport import Payload
 from wholestore.comm.vote import Vote
+from wholestore.device.cpu import Runtime
 from wholestore.exchange.inbox import Inbox, open_inboxes
-from wholestore.exchange.owners import Owners
-from wholestore.exchange.relays import Relays
-from wholestore.exchange.room import Room
+from wholestore.exchange.owners import Owners, Relays
 from wholestore.exchange.route import Route, read_counts
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE
 
 EVERY_ID_WINS = -2  # among the winners, in a feature that is no maximum
+_ALIGNMENT = 256
+_BYTES_FOR_AN_ID = 8 + 8 + 4 + 4 + 4  # itself, and its entries in a route's arrays
+_ARRAYS = 9  # those, the route's summary, two workspaces, and the last entry of its `starts`
 
 
 class BagRows(NamedTuple):
@@ -71,7 +75,7 @@ class Grouped:
         return out
 
 
-class _InboxWithRoom(Inbox):
+class _InboxWithReserve(Inbox):
     """Also holds the memory for the update of as many rows as it can take, and of the own ones."""
 
     def __init__(self, vote: Vote, route: Route, row: RowFormat, tables: int) -> None:
@@ -79,10 +83,12 @@ class _InboxWithRoom(Inbox):
         super().__init__(vote, route, row)
 
     def allocate(self, count: int) -> None:
-        vars(self).pop("room", None)  # first, so that it makes room
+        vars(self).pop("reserve", None)  # first, so that it makes room
         super().allocate(count)
         route, (width,) = self.route, self.formats[0].shape
-        self.room = Room(route.owners, count + route.distinct - route.remote, width, self._tables)
+        self.reserve = _Reserve(
+            route.owners, count + route.distinct - route.remote, width, self._tables
+        )
 
 
 # From the owners and what has reached this one: the owners of its ids, and those ids.
@@ -110,7 +116,7 @@ class Push:
         """Once the route's counts have been read."""
         self.sums, row = self._own.sums(), RowFormat(torch.float32, (self._own.width,))
         if self._reserves_for:
-            self.inbox: Inbox = _InboxWithRoom(vote, self.route, row, self._reserves_for)
+            self.inbox: Inbox = _InboxWithReserve(vote, self.route, row, self._reserves_for)
             self._count()
         else:
             self.inbox = Inbox(vote, self.route, row)
@@ -125,9 +131,9 @@ class Push:
         if owners.job.size == 1:
             self._count()
             return self._own
-        if isinstance(self.inbox, _InboxWithRoom):
+        if isinstance(self.inbox, _InboxWithReserve):
             owners = copy.copy(owners)
-            owners.runtime = self.inbox.room
+            owners.runtime = self.inbox.reserve
         else:
             self._count()
         owners, ids = self._locate(owners, [self.inbox.ids, route.own_rows])
@@ -183,3 +189,34 @@ def deliver_pushes(operation: str, pushes: Sequence[Push]) -> list[Push]:
         prepare_pushes(vote, onward)
     delivered = iter(deliver_pushes(operation, onward))
     return [next(delivered) if push.to_relays else push for push in pushes]
+
+
+class _Reserve(Runtime):
+    """Memory that an owner sets aside before a vote, for its work on what arrives after it.
+
+    It stands for the runtime while the owner routes and updates, so that neither can fail.
+    """
+
+    def __init__(self, owners: Owners, ids: int, width: int, tables: int) -> None:
+        """For so many ids of a stack of so many tables."""
+        runtime = owners.runtime
+        size = owners_workspace(runtime.backend, ids, owners.partition.rows, width, tables)
+        size += ids * _BYTES_FOR_AN_ID + 8 * (SUMMARY_FIRST_OWNER + owners.job.size)
+        # Apart from this object, or the backend would close a cycle that keeps the memory.
+        self._bytes = _Bytes(runtime.scratch(size + _ARRAYS * _ALIGNMENT))
+        self.device, self.backend = runtime.device, with_allocator(runtime.backend, self._bytes.cut)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return self._bytes.cut(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+
+class _Bytes:
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._memory, self._used = memory, 0
+
+    def cut(self, size: int) -> torch.Tensor:
+        first = self._used
+        if first + size > len(self._memory):  # a library's sort may want more for fewer ids
+            return self._memory.new_empty(size)
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return self._memory[first : first + size]

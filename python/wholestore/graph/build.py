@@ -14,7 +14,7 @@ from wholestore.device.host import CPU, host_empty
 from wholestore.errors import InvalidValueError, OutOfMemoryError
 from wholestore.graph.csc import Csc, check_nodes, id_dtype, making_tables
 from wholestore.graph.edge_list import CHUNK_EDGES, EdgeList
-from wholestore.memory.budget import require_memory
+from wholestore.memory.memory_check import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 

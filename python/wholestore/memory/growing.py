@@ -18,14 +18,14 @@ from wholestore.errors import InvalidValueError, OutOfMemoryError
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
-from wholestore.memory.storage import Block, commit_in_steps
+from wholestore.memory.storage import MemoryBlock, commit_in_steps
 
 # Addresses for each byte. Rows that outgrow theirs are copied, unless they lie in one file.
 _ADDRESSES, _ADDRESSES_OF_A_FILE = 64, 8
 _MOST_COPIED = 1 / 16  # of the rank's memory; a larger range is made large enough for all of it
 
 
-class Growth(NamedTuple):
+class AddedSegment(NamedTuple):
     """A segment for other processes to map. One at the offset 0 begins a new address range."""
 
     reserved: int
@@ -44,12 +44,12 @@ class AddressRange:
         self.runtime, self.gpu = runtime, runtime if isinstance(runtime, CudaRuntime) else None
         self.on_host = location == "cpu" or self.gpu is None
         self.device = CPU if self.on_host else runtime.device
-        self.block = Block(None, 0, torch.empty(0, dtype=torch.uint8, device=self.device), 0)
+        self.block = MemoryBlock(None, 0, torch.empty(0, dtype=torch.uint8, device=self.device), 0)
 
     def _new_region(self, size: int) -> Region:
         return Region(None if self.on_host or self.gpu is None else self.gpu.backend, size)
 
-    def _block_of(self, region: Region, size: int) -> Block:
+    def _block_of(self, region: Region, size: int) -> MemoryBlock:
         """Its first bytes, which a GPU can then reach."""
         address, raw = region.address, export(region, 0, size, self.device)
         if self.gpu is not None and region is not self.block.memory:
@@ -57,7 +57,7 @@ class AddressRange:
         if self.gpu is not None and self.on_host:
             self.gpu.backend.synchronize()
             address = region.pin(self.gpu.backend, False, size)
-        return Block(region, 0, raw, address)
+        return MemoryBlock(region, 0, raw, address)
 
 
 class GrowingRows(AddressRange):
@@ -71,7 +71,7 @@ class GrowingRows(AddressRange):
         self, runtime: Runtime, location: str, row: RowFormat, shared: bool = False, peers: int = 0
     ) -> None:
         super().__init__(runtime, location)
-        self.row, self.unshared, self._has_peers = row, list[Growth](), shared and peers > 0
+        self.row, self.unshared, self._has_peers = row, list[AddedSegment](), shared and peers > 0
         self._file: SegmentFile | None = None
         self.reserved, self._in_one_file = 0, shared and self.gpu is None
         self._granule, physical = HUGE_PAGE, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -134,7 +134,7 @@ class GrowingRows(AddressRange):
             region, reserved = self._reserve(size, min(_ADDRESSES_OF_A_FILE * size, self._limit))
             os.ftruncate(descriptor, max(reserved, os.fstat(descriptor).st_size))
             region.import_segment(0, reserved, descriptor)
-            unshared = [Growth(reserved, 0, reserved, self._file)]
+            unshared = [AddedSegment(reserved, 0, reserved, self._file)]
         make_room(size - first)
         commit_in_steps(descriptor, region.address + first, size - first, first)
         self._describe(self._block_of(region, size), reserved, unshared)
@@ -149,7 +149,7 @@ class GrowingRows(AddressRange):
             (region, reserved), first, unshared = self._reserve(size, wanted), 0, []
         file = self._create_segment(region, first, size - first)
         if self._has_peers:
-            unshared = [*unshared, Growth(reserved, first, size - first, file)]
+            unshared = [*unshared, AddedSegment(reserved, first, size - first, file)]
         try:
             block = self._block_of(region, size)
         except BaseException:
@@ -185,7 +185,7 @@ class GrowingRows(AddressRange):
         export(region, offset, size, self.device).zero_()
         return file
 
-    def _describe(self, block: Block, reserved: int, unshared: list[Growth]) -> None:
+    def _describe(self, block: MemoryBlock, reserved: int, unshared: list[AddedSegment]) -> None:
         row = self.row
         room = len(block.raw) // row.size if row.size else MAX_IDS
         tensor = typed(block.raw, (room, *row.shape), row.dtype)

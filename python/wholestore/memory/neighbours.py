@@ -8,10 +8,9 @@ from wholestore.bindings.memory import Region
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Outcome
 from wholestore.device.cpu import Runtime
-from wholestore.memory.descriptors import share_descriptors
 from wholestore.memory.growing import AddressRange, GrowingRows, short_of_files
-from wholestore.memory.segment_file import SegmentPath
-from wholestore.memory.storage import Block
+from wholestore.memory.segment_file import SegmentPath, share_descriptors
+from wholestore.memory.storage import MemoryBlock
 
 FileRange = tuple[SegmentPath, int]  # a CPU rank's one file, and how many of its bytes to map
 
@@ -34,7 +33,7 @@ class NeighboursRows(AddressRange):
     def map(
         self, descriptor: int, path: Sequence[int], reserved: int, offset: int, size: int
     ) -> None:
-        """Takes the fields of a `Growth`, which may come again after a failure."""
+        """Takes the fields of an `AddedSegment`, which may come again after a failure."""
         region = self._new_region(reserved) if offset == 0 else self.block.memory
         assert isinstance(region, Region)
         if offset == 0 or offset >= self._mapped:
@@ -51,7 +50,7 @@ class SharedRows:
         self.own, self._rank = own, job.rank
         self.neighbours = [NeighboursRows(job.runtime, location) for _ in range(job.size)]
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[MemoryBlock]:
         blocks = [rows.block for rows in self.neighbours]
         blocks[self._rank] = self.own.block
         return blocks
@@ -64,7 +63,7 @@ class SharedRows:
         return files
 
 
-def open_in_worker(job: Job, files: Sequence[FileRange | None]) -> list[Block]:
+def open_in_worker(job: Job, files: Sequence[FileRange | None]) -> list[MemoryBlock]:
     return [NeighboursRows.open(job.runtime, whole).block for whole in files]
 
 

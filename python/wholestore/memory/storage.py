@@ -1,5 +1,7 @@
 """Allocating a table's memory across the ranks of a job."""
 
+import itertools
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +18,10 @@ from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.device.host import CPU, export, make_room
 from wholestore.errors import OutOfMemoryError
-from wholestore.memory.budget import require_memory
-from wholestore.memory.descriptors import share_descriptors
-from wholestore.memory.layout import Layout, Segment, plan_layout
+from wholestore.memory.memory_check import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
-from wholestore.memory.segment_file import SegmentFile, SegmentPath
+from wholestore.memory.segment_file import SegmentFile, SegmentPath, share_descriptors
 from wholestore.memory.write_locks import TableLock
 
 _COMMIT_STEP = 256 * 2**20
@@ -31,8 +31,41 @@ _FILL_STEP = 4 * HUGE_PAGE  # so that the zeros which Linux has just written are
 Contents = Callable[[int, memoryview], None]
 
 
+class Segment(NamedTuple):
+    region: int
+    offset: int
+    size: int
+
+
 @dataclass(frozen=True)
-class Block:
+class Layout:
+    region_sizes: list[int]
+    segments: list[Segment]  # by rank; one of size 0 does not exist
+
+
+def plan_layout(
+    memory_type: str, partition: Partition, row_bytes: int, gpu_granule: int | None
+) -> Layout:
+    """`gpu_granule` is None for host memory."""
+    unit = gpu_granule or mmap.PAGESIZE
+    if memory_type != "continuous":
+        sizes = [_round_up(count * row_bytes, unit) for count in partition.counts]
+        return Layout(sizes, [Segment(rank, 0, size) for rank, size in enumerate(sizes)])
+
+    # Segments meet at the granule boundary after a shard's end, so a row may straddle two.
+    total = _round_up(partition.rows * row_bytes, unit)
+    granule = gpu_granule or HUGE_PAGE
+    bounds = [min(_round_up(start * row_bytes, granule), total) for start in partition.starts]
+    segments = [Segment(0, first, end - first) for first, end in itertools.pairwise(bounds)]
+    return Layout([total], segments)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+@dataclass(frozen=True)
+class MemoryBlock:
     """Bytes in one address range. Their memory lives at least as long as this does."""
 
     memory: Memory | None
@@ -40,7 +73,7 @@ class Block:
     raw: torch.Tensor
     address: int  # where the rank's backend sees them, which for a GPU may differ from `raw`
 
-    def part(self, first: int, end: int) -> "Block":
+    def part(self, first: int, end: int) -> "MemoryBlock":
         """A part, whose tensor has a storage of just that size."""
         return _block(
             self.memory, self.offset + first, end - first, self.raw.device, self.address + first
@@ -57,8 +90,8 @@ class Segments(NamedTuple):
 
 @dataclass(frozen=True)
 class Storage:
-    own: Block  # this rank's rows
-    blocks: list[Block]  # what this rank maps: all rows, or each neighbour's, or only its own
+    own: MemoryBlock  # this rank's rows
+    blocks: list[MemoryBlock]  # what this rank maps: all rows, or each neighbour's, or only its own
     starts: torch.Tensor  # the partition, on the rank's device
     origins: torch.Tensor | None  # with a block for each neighbour, TableView's array of that name
     counters: torch.Tensor  # a Tally's, on the rank's device
@@ -257,7 +290,7 @@ class _Allocation:
         self.companions.append(buffer)
         self.memories[segment.region] = Borrowed(buffer.ptr)
 
-    def _block(self, index: int, size: int) -> Block:
+    def _block(self, index: int, size: int) -> MemoryBlock:
         if size == 0:
             return _block(None, 0, 0, self.device, 0)
         address = self.memories[index].address
@@ -268,10 +301,10 @@ class _Allocation:
 
 def _block(
     memory: Memory | None, offset: int, size: int, device: torch.device, address: int
-) -> Block:
+) -> MemoryBlock:
     if memory is None or size == 0:
-        return Block(None, 0, torch.empty(0, dtype=torch.uint8, device=device), 0)
-    return Block(memory, offset, export(memory, offset, size, device), address)
+        return MemoryBlock(None, 0, torch.empty(0, dtype=torch.uint8, device=device), 0)
+    return MemoryBlock(memory, offset, export(memory, offset, size, device), address)
 
 
 def commit_in_steps(descriptor: int, address: int, size: int, start: int = 0) -> None:

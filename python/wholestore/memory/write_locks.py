@@ -17,9 +17,8 @@ from wholestore.bindings.section import Section
 from wholestore.comm.job import Job
 from wholestore.device.cuda import CudaRuntime
 from wholestore.errors import DeadlineError, InvalidValueError
-from wholestore.memory.descriptors import share_descriptors
 from wholestore.memory.placement import Placement
-from wholestore.memory.segment_file import SegmentFile, SegmentPath
+from wholestore.memory.segment_file import SegmentFile, SegmentPath, share_descriptors
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
 _TO_THE_END = 0  # as the length of a lock

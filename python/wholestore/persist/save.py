@@ -17,7 +17,7 @@ from wholestore.errors import FileError, OutOfMemoryError
 from wholestore.filesystem import exists_now, make_durable
 from wholestore.formats.open import PathLike, as_path
 from wholestore.formats.source import naming
-from wholestore.memory.budget import require_memory
+from wholestore.memory.memory_check import require_memory
 from wholestore.persist.objects.arguments import check_table, entry_for, named_objects
 from wholestore.persist.stored import folder as data_folders
 from wholestore.persist.stored.manifest import Manifest

@@ -24,9 +24,12 @@ from wholestore.persist.stored.values import arrays_in, decode
 from wholestore.sharing.catalog import Catalog
 from wholestore.sharing.client import Client, connect
 from wholestore.table.front.keyed_tensor import front_of
-from wholestore.table.ids.keys import FixedKeys, KeyRules
-from wholestore.table.ids.ranges import Ids, RangeIds
-from wholestore.table.shards.in_memory import MemoryShards, Shards
+from wholestore.table.ids.fixed_keys import FixedKeys
+from wholestore.table.ids.ids import Ids
+from wholestore.table.ids.keys import KeyRules
+from wholestore.table.ids.ranges import RangeIds
+from wholestore.table.shards.in_memory import MemoryShards
+from wholestore.table.shards.shards import Shards
 from wholestore.table.table import Table
 
 _PLACEMENT = Placement("continuous", "cpu")

@@ -30,7 +30,7 @@ from wholestore.table.front.create import from_tensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.ids.directory import BUCKET
 from wholestore.table.ids.key_set import KeySet
-from wholestore.table.shards.in_memory import Shards
+from wholestore.table.shards.shards import Shards
 
 _LONGEST_REQUEST = 2**20
 _SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python names it from 3.13 on

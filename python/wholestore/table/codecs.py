@@ -29,7 +29,7 @@ class Codec(Protocol):
         """Whether the pooling kernels read the stored rows. Otherwise `decode` comes first."""
 
     @property
-    def kind(self) -> constants.Codec | None:
+    def kind(self) -> constants.CodecKind | None:
         """How those kernels decode them, if they have to."""
 
     @property
@@ -91,7 +91,7 @@ class Coded:
     why_read_only, in_kernels = "is quantized", False
 
     @cached_property
-    def kind(self) -> constants.Codec | None:
+    def kind(self) -> constants.CodecKind | None:
         return None
 
     @cached_property
@@ -124,8 +124,8 @@ class Quantized(Coded):
         return math.prod(self.shape)
 
     @cached_property
-    def kind(self) -> constants.Codec:
-        return constants.Codec[self.name.upper()]
+    def kind(self) -> constants.CodecKind:
+        return constants.CodecKind[self.name.upper()]
 
     @cached_property
     def stored(self) -> RowFormat:

@@ -11,10 +11,10 @@ from wholestore.memory.placement import choose_placement
 from wholestore.table.codecs import Codec, Plain, codec_for
 from wholestore.table.gather import gather_together
 from wholestore.table.ids.ranges import RangeIds
-from wholestore.table.shards.in_memory import Shards
 from wholestore.table.shards.paged.disk import PagedShards
 from wholestore.table.shards.paged.resizing import resized
-from wholestore.table.table import Caching, RowBlock, Table
+from wholestore.table.shards.shards import Shards
+from wholestore.table.table import Caching, RowBlock, Table, allocate_shards
 
 _BLOCK_BYTES = 4 * 2**20  # encoding takes a few copies of these
 
@@ -35,7 +35,7 @@ def copy_table(table: Table, operation: str, format: str | None) -> Table:
     if into_memory:
         placement = choose_placement(job, operation, "auto", "cpu")
     ids, placement = table.ids.copy(operation, placement)
-    copy = Table(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
+    copy = Table(job, ids, allocate_shards(job, operation, ids, placement, codec.stored), codec)
     filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
     # A copy of quantized rows is rounded, where a load of the floats would not be.
     is_exact = table.codec.name is None
@@ -84,10 +84,8 @@ def resize(table: Table, rows: int) -> None:
     else:
         moved = []
         for each, value in moving:
-            if moved and (place := each.placement.place) is not None:
-                shards = place.beside(moved[0], "resize", ids, each.row, value)
-            else:
-                shards = ids.allocate("resize", each.placement, each.row, value)
+            first = moved[0] if moved else None
+            shards = allocate_shards(job, "resize", ids, each.placement, each.row, value, first)
             moved.append(_copy_rows(each, ids, shards))
     for (each, _), shards in zip(moving, moved, strict=True):
         each.replace_parts(ids, shards, Caching(at_owner=each.caching.at_owner))

@@ -6,7 +6,7 @@ import torch
 
 from wholestore.bindings.gate import Gate
 from wholestore.errors import Explaining
-from wholestore.table.sources.source import Plan
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 
@@ -16,14 +16,14 @@ def gather_together(
     """The rows for each table's ids, which are ready for a source. Collective if any table is."""
     results: dict[int, torch.Tensor] = {}
 
-    def read(place: int, plan: Plan | None) -> None:
+    def read(place: int, plan: CallPlan | None) -> None:
         results[place] = read_rows(*requests[place], plan)
 
     read_together(operation, [table for table, _ in requests], read)
     return [results[place] for place in range(len(requests))]
 
 
-def read_rows(table: Table, ids: torch.Tensor, plan: Plan | None) -> torch.Tensor:
+def read_rows(table: Table, ids: torch.Tensor, plan: CallPlan | None) -> torch.Tensor:
     """A new tensor, which holds the rows once the plan is complete."""
     rows = table.runtime.empty((*ids.shape, *table.row.shape), table.row.dtype)
     table.source.read(ids, rows, 0, plan)
@@ -33,7 +33,7 @@ def read_rows(table: Table, ids: torch.Tensor, plan: Plan | None) -> torch.Tenso
 def read_together(
     operation: str,
     tables: Sequence[Table],
-    read: Callable[[int, Plan | None], None],
+    read: Callable[[int, CallPlan | None], None],
     training: Container[Table] = (),
 ) -> None:
     """Calls `read` with each table's place. It takes one vote for those of each communicator.
@@ -50,7 +50,7 @@ def read_together(
             continue
         with job.section(operation), job.moving_keys(operation, moves_keys):
             with job.vote(operation) as vote:
-                plan = Plan(vote)
+                plan = CallPlan(vote)
                 if moves_keys:
                     job.runtime.before_write()
                 for place in places:

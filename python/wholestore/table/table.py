@@ -16,20 +16,20 @@ from wholestore.device.cuda import CudaRuntime
 from wholestore.device.cuda_graphs import keep_for_graph, retire_graphs
 from wholestore.device.host import export, typed
 from wholestore.errors import BackendError, ClosedError, InvalidTypeError, InvalidValueError
-from wholestore.exchange.ways import Exchange
+from wholestore.exchange.exchange import Exchange
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.storage import Block
+from wholestore.memory.storage import MemoryBlock
 from wholestore.table.codecs import Codec, Plain
-from wholestore.table.ids.ranges import Dependent, Ids, Listing, RangeIds
+from wholestore.table.ids.ids import Dependent, Ids, Listing
+from wholestore.table.ids.ranges import RangeIds
 from wholestore.table.origins import Origins
-from wholestore.table.shards.in_memory import Shards
-from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import CachedSource, Warmable
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.cache import Cache, CachedSource, Warmable
 from wholestore.table.sources.decoded import decoding
 from wholestore.table.sources.exchanged import ExchangedSource
-from wholestore.table.sources.source import Plan, RowSource, Write
+from wholestore.table.sources.source import CallPlan, RowSource, Write
 from wholestore.table.views import Views
 from wholestore.table.workers import Ticket, Workers
 
@@ -76,14 +76,11 @@ class Table:
 
     def __init__(self, job: Job, ids: Ids, shards: Shards, codec: Codec) -> None:
         """Every rank makes it, so that they number their tables alike."""
-        self.job, self.runtime, self.codec, self.placement = (
-            job,
-            job.runtime,
-            codec,
-            shards.placement,
-        )
+        self.job, self.runtime = job, job.runtime
+        self.codec, self.placement = codec, shards.placement
         self.row, self.keyed, self.lowest_id = codec.decoded, ids.keyed, ids.lowest
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
+        self.writes_at_owners = self.exchanges or ids.keyed  # since those insert keys
         self.adds_one_sidedly = shards.locks.adds_one_sidedly
         self.views, self.writes, self.origins = Views(), 0, Origins()
         self._loads, self._is_written_by_graphs = 0, False
@@ -110,18 +107,15 @@ class Table:
     ) -> Self:
         """Collective. Zeros in memory, which other ranks may use after a barrier."""
         ids = RangeIds(job, partition)
-        return cls(job, ids, ids.allocate(operation, placement, codec.stored, None), codec)
+        return cls(job, ids, allocate_shards(job, operation, ids, placement, codec.stored), codec)
 
     def beside(self, operation: str, row: RowFormat, value: float) -> "Table":
         """Collective. A table whose rows come and go with this one's, and begin full of `value`."""
         # Only owners train it. But where one rank can save the rows alone, it can save this too.
-        placement = Placement("distributed", self.placement.location)
+        placement = Placement("distributed", self.placement.location, place=self.placement.place)
         if self.placement.mapped:
             placement = replace(self.placement, memory_type="chunked", for_workers=False)
-        if (place := self.placement.place) is not None:
-            shards = place.beside(self.shards, operation, self.ids, row, value)
-        else:
-            shards = self.ids.allocate(operation, placement, row, value)
+        shards = allocate_shards(self.job, operation, self.ids, placement, row, value, self.shards)
         companion = Table(self.job, self.ids, shards, Plain(row))
         self.companions[companion], companion.is_companion = value, True
         return companion
@@ -191,7 +185,7 @@ class Table:
             keep_for_graph([self])
         return shards
 
-    def write_at_owners(self, write: Write, plan: Plan) -> None:
+    def write_at_owners(self, write: Write, plan: CallPlan) -> None:
         """Whatever the memory type."""
         self.at_owners.write(write, plan)
         if (cache := self.caching.cache) is not None:
@@ -281,7 +275,7 @@ class Table:
             )
         return self.shards
 
-    def _expose(self, block: Block, rows: int, on_device: bool) -> torch.Tensor:
+    def _expose(self, block: MemoryBlock, rows: int, on_device: bool) -> torch.Tensor:
         # A storage of its own, so that nothing done to the tensor reaches the table's.
         raw = block.part(0, rows * self.row.size).raw
         # A GPU sees registered host memory at the host's own address, on all but old systems.
@@ -405,6 +399,26 @@ class Table:
     def _for_worker(self) -> tuple[Ticket | None, Callable[[Job], Ids], Callable[[Job], Shards]]:
         recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
         return self.workers.ticket() if self.workers else None, *recipes
+
+
+def allocate_shards(
+    job: Job,
+    operation: str,
+    ids: Ids,
+    placement: Placement,
+    row: RowFormat,
+    value: float | None = None,
+    beside: Shards | None = None,
+) -> Shards:
+    """Collective. As `Ids.allocate`, in any place. A companion's lie `beside` its table's."""
+    if (place := placement.place) is None:
+        return ids.allocate(operation, placement, row, value)
+    shards: Shards = (
+        place.allocate(job, operation, ids, row)
+        if beside is None
+        else place.beside(beside, operation, ids, row, value or 0.0)
+    )
+    return shards
 
 
 _PARTS = "ids", "shards", "caching", "exchange", "source", "at_owners", "cached"

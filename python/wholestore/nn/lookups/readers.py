@@ -11,17 +11,17 @@ import torch
 from wholestore.bindings.pooling import FeaturePlan, PackedCall
 from wholestore.bindings.rows import TableView
 from wholestore.exchange.bags import BagFetch, BagRoute
+from wholestore.exchange.exchange import RelayedExchange
 from wholestore.exchange.fetch import Fetch, Served
 from wholestore.exchange.keys import KeyBatch
 from wholestore.exchange.route import Route
-from wholestore.exchange.ways import RelayedExchange
 from wholestore.memory.row_format import RowFormat, element_of
 from wholestore.memory.rows import ABSENT, NEGATIVE, Rows
 from wholestore.table.codecs import Plain
 from wholestore.table.ids.finder import KeyStage, key_stage
-from wholestore.table.sources.distinct import distinct_ids
+from wholestore.table.ids.ranges import distinct_ids
 from wholestore.table.sources.mapped import MappedSource
-from wholestore.table.sources.source import Plan, afterwards
+from wholestore.table.sources.source import CallPlan, afterwards
 from wholestore.table.stack import Stack, stacking
 from wholestore.table.table import Table
 
@@ -61,7 +61,7 @@ class Reader:
     def mapped(self, table: Table) -> TableView | None:
         return table.shards.mapped.view
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
+    def locate(self, lookup: "SetLookup", plan: CallPlan | None) -> Callable[[], LocatedRows]:
         """Inside the vote, if there is one. The result is called once the plan is complete."""
         if self.stage is None:
             return LocatedRows
@@ -97,7 +97,7 @@ class SourceReader(_Buffered):
         super().__init__(tables, features, own)
         self.codec = Plain(self.table.row)  # since a source decodes
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
+    def locate(self, lookup: "SetLookup", plan: CallPlan | None) -> Callable[[], LocatedRows]:
         table, (first, ids) = self.table, lookup.ids_of(self.features[0])
         source, runtime = table.source, table.runtime
         distinct, slots, skips = table.ids.distinct(ids, table.exchange.owners, plan)
@@ -133,7 +133,7 @@ class StackReader(_Buffered):
         near = stack.host_rows(row) if self._relayed else self._own
         self._served = Served(self._own.gather, near, row)
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
+    def locate(self, lookup: "SetLookup", plan: CallPlan | None) -> Callable[[], LocatedRows]:
         assert plan is not None
         plan.vote.signature += f"{self._name}; "
         runtime = self.table.runtime
@@ -171,7 +171,7 @@ class OwnerReader(StackReader):
         self._at_owner = FeaturePlan(runtime.backend, [feature], width or 1, runtime.constant)
         self._sum = RowFormat(self.table.row.dtype, (width,))
 
-    def locate(self, lookup: "SetLookup", plan: Plan | None) -> Callable[[], LocatedRows]:
+    def locate(self, lookup: "SetLookup", plan: CallPlan | None) -> Callable[[], LocatedRows]:
         assert plan is not None
         if lookup.weighs:  # whose gradient needs each id's row
             return super().locate(lookup, plan)

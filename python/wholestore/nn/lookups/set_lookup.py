@@ -19,7 +19,7 @@ from wholestore.table.call_gradient import CallGradient, Trace
 from wholestore.table.codecs import Codec
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.ids.holds import Hold
-from wholestore.table.ids.training import Training
+from wholestore.table.ids.training_stage import TrainingStage
 from wholestore.table.table import Table
 
 Gradient = torch.Tensor | Sequence[torch.Tensor | None]  # None for a result that went unused
@@ -73,7 +73,7 @@ class SetLookup:
     """Readers take its ids, and `pool` ends it. If it is `tracked`, autograd then keeps it."""
 
     hold: list[Hold] | None = None  # which keep its keys from eviction
-    trainings: Sequence[Training] = ()  # which may give keys their rows before it reads them
+    trainings: Sequence[TrainingStage] = ()  # which may give keys their rows before it reads them
     weights: torch.Tensor | None = None  # flat, and of the plan's precise dtype
     given_weights: torch.Tensor | None = None  # the caller's, if any of them takes a gradient
     _labels: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None

@@ -22,8 +22,8 @@ from wholestore.nn.weights.record import Record
 from wholestore.nn.weights.trainable import TRAINABLE_DTYPES, Trainable
 from wholestore.table.front.arguments import refuse_tracers
 from wholestore.table.gather import read_rows, read_together
-from wholestore.table.ids.training import Learning, Training
-from wholestore.table.sources.source import Plan
+from wholestore.table.ids.training_stage import TrainingMode, TrainingStage
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 Check = Callable[[], Given]  # packed bags, for one result, or else each feature's, for one each
@@ -73,7 +73,7 @@ class TableSet:
         self.keyed = bool(jobs)
         self._key_lock = jobs[0].key_lock if len(jobs) == 1 else functools.partial(_key_locks, jobs)
         # By whether `backward` repeats the lookup, with the record's count of refreshes.
-        self._known_trainings: dict[bool, tuple[int, list[Training]]] = {}
+        self._known_trainings: dict[bool, tuple[int, list[TrainingStage]]] = {}
         self._plan: SetPlan | None = None
         self._changes = 0
         for table in self.tables:
@@ -164,7 +164,7 @@ class TableSet:
         operation: str,
         check: Check,
         trains: bool,
-        trainings: Sequence[Training],
+        trainings: Sequence[TrainingStage],
         gathers: Gathers = (),
     ) -> tuple[list[torch.Tensor], SetLookup]:
         if self._exchanging or trainings or gathers:
@@ -188,7 +188,7 @@ class TableSet:
         operation: str,
         check: Check,
         trains: bool,
-        trainings: Sequence[Training],
+        trainings: Sequence[TrainingStage],
         gathers: Gathers,
     ) -> tuple[list[torch.Tensor], SetLookup]:
         moving = [each.table for each in trainings if each.involves_owners]
@@ -201,7 +201,7 @@ class TableSet:
         readers, located, gathered, holds = lookup.plan.readers, {}, {}, []
         tables = [*(reader.table for reader in readers), *(table for table, _ in gathers)]
 
-        def read(place: int, plan: Plan | None) -> None:
+        def read(place: int, plan: CallPlan | None) -> None:
             if place < len(readers):
                 located[place] = readers[place].locate(lookup, plan)
             elif place < len(tables):
@@ -224,11 +224,11 @@ class TableSet:
         with (voting or self.tables)[0].job.vote_if(operation, bool(voting)):
             raise error
 
-    def _trainings(self) -> Sequence[Training]:
+    def _trainings(self) -> Sequence[TrainingStage]:
         """One for each job that has keyed tables which may change."""
         known, repeated = self._known_trainings, backward_pass() >= 0
         if (found := known.get(repeated)) is None or found[0] != self.record.refreshes:
-            members, by_job = self.record.members(), dict[Job, dict[int, Learning]]()
+            members, by_job = self.record.members(), dict[Job, dict[int, TrainingMode]]()
             for number, _, padding in self.features:
                 member, table = members[number], self.tables[number]
                 if member and member.requires_grad and table.keyed and not table.frozen:
@@ -237,9 +237,9 @@ class TableSet:
                             "a keyed table leaves its padding key out of all training; give every "
                             f"module that trains it padding_idx={key}"
                         )
-                    learning = Learning(self._inserts[number], member.is_stepped())
+                    learning = TrainingMode(self._inserts[number], member.is_stepped())
                     by_job.setdefault(table.job, {})[number] = learning
-            trainings = [Training(self.tables, each, repeated) for each in by_job.values()]
+            trainings = [TrainingStage(self.tables, each, repeated) for each in by_job.values()]
             found = known[repeated] = self.record.refreshes, trainings
         return found[1]
 

@@ -13,7 +13,8 @@ from wholestore.memory.placement import Place, Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.persist.stored.data_files import DataFiles
 from wholestore.table.codecs import Codec
-from wholestore.table.ids.ranges import Ids, RangeIds
+from wholestore.table.ids.ids import Ids
+from wholestore.table.ids.ranges import RangeIds
 from wholestore.table.table import RowBlock, Table
 
 INT64, NO_VALUES = RowFormat(torch.int64, ()), RowFormat(torch.uint8, (0,))

@@ -26,8 +26,8 @@ from wholestore.table.codecs import Codec
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.keyed_tensor import build_keyed
 from wholestore.table.front.whole_tensor import table_of
-from wholestore.table.ids.keys import FixedKeys, KeyRules, keys_of
-from wholestore.table.ids.usage import scores_of
+from wholestore.table.ids.fixed_keys import FixedKeys
+from wholestore.table.ids.keys import KeyRules, keys_of, scores_of
 from wholestore.table.shards.disk_files import DiskFiles
 from wholestore.table.table import RowBlock, Table
 

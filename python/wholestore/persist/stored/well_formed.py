@@ -16,7 +16,7 @@ from wholestore.graph.topology import Topology
 from wholestore.memory.row_format import check_dtype
 from wholestore.persist.stored.values import ARRAY_TAGS, decode
 from wholestore.table.front.whole_tensor import read_local
-from wholestore.table.ids.usage import MOST_USES, POLICIES
+from wholestore.table.ids.keys import MOST_USES, POLICIES
 
 _IDS, _INT64 = (torch.int32, torch.int64), (torch.int64,)
 _GRAPH_DTYPES = {

@@ -16,7 +16,7 @@ from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.dtensors import whole
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.ids.keys import Keys
-from wholestore.table.ids.slots import Column
+from wholestore.table.ids.slots import SlotColumn
 from wholestore.table.table import Table
 
 
@@ -96,7 +96,11 @@ def add_keys(saved: dict[str, OwnRows], tables: Mapping[str, Table]) -> None:
     described: dict[Keys, dict[str, Any]] = {}
 
     def describe(
-        name: str, keys: torch.Tensor | None, usage: Column | None, partition: Partition, rank: int
+        name: str,
+        keys: torch.Tensor | None,
+        usage: SlotColumn | None,
+        partition: Partition,
+        rank: int,
     ) -> dict[str, Any]:
         (first, end), names = partition.range_of(rank), {}
         for part, numbers in ("keys", keys), ("uses", usage.tensor if usage else None):

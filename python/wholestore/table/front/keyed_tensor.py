@@ -20,11 +20,9 @@ from wholestore.table.front.create import check_shape, draw_seed
 from wholestore.table.front.whole_tensor import WholeTensor
 from wholestore.table.ids.admission import set_capacity
 from wholestore.table.ids.key_set import KeySet, choose_keyed_placement
-from wholestore.table.ids.keys import KeyRules
-from wholestore.table.ids.keys import keys_of as keys_of
+from wholestore.table.ids.keys import MOST_USES, POLICIES, KeyRules, keys_of
 from wholestore.table.ids.membership import contains, remove
-from wholestore.table.ids.usage import MOST_USES, POLICIES
-from wholestore.table.table import Table
+from wholestore.table.table import Table, allocate_shards
 from wholestore.tracing import traced
 
 
@@ -292,5 +290,5 @@ def build_keyed(
     placement = choose_keyed_placement(job, operation, memory_type, location)
     with job.vote(operation):
         keys = KeySet(job, rules, seed, placement.mapped)
-    shards = keys.allocate(operation, placement, codec.stored, None)
+    shards = allocate_shards(job, operation, keys, placement, codec.stored)
     return KeyedTensor(Table(job, keys, shards, codec))

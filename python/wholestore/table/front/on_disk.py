@@ -12,7 +12,8 @@ from wholestore.table.front.cache_policy import CachePolicy, set_policy
 from wholestore.table.front.create import build
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
-from wholestore.table.ids.ranges import Ids, RangeIds
+from wholestore.table.ids.ids import Ids
+from wholestore.table.ids.ranges import RangeIds
 from wholestore.table.shards.file_rows import FileRows, RowsOnDisk
 from wholestore.table.shards.in_files import FileShards
 from wholestore.table.shards.paged.base import Base

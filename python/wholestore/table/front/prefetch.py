@@ -7,7 +7,7 @@ import torch
 from wholestore.exchange.fetch import Served
 from wholestore.memory.row_format import RowFormat
 from wholestore.table.front.arguments import ArrayLike, as_ids
-from wholestore.table.sources.source import Plan
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 
@@ -21,14 +21,14 @@ def prefetch_rows(tables: Sequence[Table], ids_at: Callable[[int], ArrayLike]) -
         its = [(place, table) for place, table in paged if table.job is job]
         with job.section("prefetch"):
             with job.vote("prefetch") as vote:
-                plan = Plan(vote)
+                plan = CallPlan(vote)
                 for place, table in its:
                     _hint(table, as_ids(ids_at(place), table.runtime).view(-1), plan)
                 plan.prepare()
             plan.start()()
 
 
-def _hint(table: Table, ids: torch.Tensor, plan: Plan) -> None:
+def _hint(table: Table, ids: torch.Tensor, plan: CallPlan) -> None:
     """It is a gather of rows without bytes. A bad id is left to the lookup that has it."""
     shards, first = table.shards, 0
     if not table.keyed:

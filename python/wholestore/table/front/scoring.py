@@ -13,7 +13,7 @@ import torch
 
 from wholestore.bindings.shortlists import fill_shortlists
 from wholestore.errors import InvalidValueError
-from wholestore.table.ids.ranges import Listing
+from wholestore.table.ids.ids import Listing
 from wholestore.table.table import Table
 
 METRICS = ("dot", "cosine", "l2")  # in the order of the core's

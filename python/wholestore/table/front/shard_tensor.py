@@ -11,7 +11,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.table.front.create import put_own_rows, rows_per_chunk
 from wholestore.table.front.operators import InPlace
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
-from wholestore.table.ids.ranges import Listing
+from wholestore.table.ids.ids import Listing
 from wholestore.table.table import RowBlock
 
 # The copy of a table that a raw pointer was given out for. Savers find tied weights by its address.

@@ -13,10 +13,9 @@ from wholestore.exchange.meter import TableStats
 from wholestore.memory.row_format import BYTES, check_cast, check_dtype, element_of
 from wholestore.table.copies import copy_table, resize
 from wholestore.table.front.arguments import ArrayLike, as_ids, as_output, as_values, refuse_tracers
-from wholestore.table.front.cache_policy import CachePolicy, set_policy
+from wholestore.table.front.cache_policy import CachePolicy, set_policy, warm
 from wholestore.table.front.search import topk
-from wholestore.table.front.warm import warm
-from wholestore.table.sources.source import Plan, Write
+from wholestore.table.sources.source import CallPlan, Write
 from wholestore.table.table import Table
 from wholestore.tracing import traced
 
@@ -215,7 +214,9 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.
             InvalidValueError: The values have the wrong shape, or the table is frozen.
         """
-        self._write("scatter", values, ids, self._table.exchanges, assume_unique=assume_unique)
+        self._write(
+            "scatter", values, ids, self._table.writes_at_owners, assume_unique=assume_unique
+        )
 
     @traced("scatter_add")
     def scatter_add(self, values: ArrayLike, ids: ArrayLike, *, collective: bool = False) -> None:
@@ -235,15 +236,15 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
                 `chunked` or `continuous` among several GPUs and the call is not `collective`.
         """
         table = self._table
-        exchanges = table.exchanges or table.keyed or (bool(collective) and table.job.size > 1)
-        if not (exchanges or table.why_frozen or table.adds_one_sidedly):
+        at_owners = table.writes_at_owners or (bool(collective) and table.job.size > 1)
+        if not (at_owners or table.why_frozen or table.adds_one_sidedly):
             if not table.placement.automatic:
                 raise InvalidValueError(
                     "scatter_add: ranks on different GPUs would lose each other's additions to a "
                     f"{self.memory_type} table; pass collective=True on every rank"
                 )
-            exchanges = True
-        self._write("scatter_add", values, ids, exchanges)
+            at_owners = True
+        self._write("scatter_add", values, ids, at_owners)
 
     @traced("topk")
     def topk(
@@ -390,7 +391,9 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
 
     @traced("scatter")
     def __setitem__(self, ids: ArrayLike, values: ArrayLike) -> None:
-        self._write("scatter", values, self._index(ids), self._table.exchanges, broadcast=True)
+        self._write(
+            "scatter", values, self._index(ids), self._table.writes_at_owners, broadcast=True
+        )
 
     def __iter__(self) -> NoReturn:
         raise InvalidTypeError("a WholeTensor is not iterable; use gather(), local() or view()")
@@ -471,7 +474,7 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
         table, runtime = self._table, self._table.runtime
         with table.job.section("gather"):
             with table.job.vote("gather") as vote:
-                source, plan = table.source, Plan(vote)
+                source, plan = table.source, CallPlan(vote)
                 wanted, result = self._prepare_gather(ids, out, dtype)
                 source.read(wanted, result, bool(skip_negative), plan)
                 plan.prepare()
@@ -490,18 +493,18 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
         operation: str,
         values: ArrayLike,
         ids: ArrayLike,
-        exchanges: bool,
+        at_owners: bool,
         *,
         assume_unique: bool = False,
         broadcast: bool = False,
     ) -> None:
         table, options = self._table, (operation == "scatter_add", assume_unique, broadcast)
         with table.job.section(operation):
-            if exchanges or table.keyed:
+            if at_owners:
                 with table.job.moving_keys(operation, table.keyed):
                     with table.job.vote(operation) as vote:
                         write = self._prepare_write(values, ids, *options)
-                        table.write_at_owners(write, plan := Plan(vote))
+                        table.write_at_owners(write, plan := CallPlan(vote))
                     plan.start()()
             else:
                 try:

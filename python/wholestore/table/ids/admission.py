@@ -13,13 +13,13 @@ from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote
 from wholestore.errors import Explaining, InvalidValueError
+from wholestore.exchange.exchange import Exchange
 from wholestore.exchange.keys import Announcement, KeyBatch, arrived_keys
-from wholestore.exchange.ways import Exchange
 from wholestore.table.ids.holds import Hold, Holds
+from wholestore.table.ids.ids import Arrived, PrepareWrite
 from wholestore.table.ids.key_set import KeySet, changing, key_set_of
-from wholestore.table.ids.ranges import Arrived, PrepareWrite
 from wholestore.table.ids.slots import group_of
-from wholestore.table.sources.source import Plan
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 _TABLES_GROWN_AT_ONCE = 32  # whose new segments are open files until the others have mapped them
@@ -51,7 +51,7 @@ class Admission:
         self._group: KeyGroup | None = None
 
     @classmethod
-    def of(cls, job: Job, plan: Plan, use: int = TRAIN) -> Self:
+    def of(cls, job: Job, plan: CallPlan, use: int = TRAIN) -> Self:
         plan.once_ids_arrive = admission = cls(job, plan.vote, use)
         plan.last_steps.append(admission.conclude)
         return admission
@@ -152,7 +152,7 @@ def _grow(operation: str, key_sets: Sequence[KeySet]) -> None:
                 key_set.slots.reserve(key_set.slots.wanted)
 
 
-def announce(plan: Plan, exchange: Exchange, keys: torch.Tensor) -> Callable[[], KeyBatch]:
+def announce(plan: CallPlan, exchange: Exchange, keys: torch.Tensor) -> Callable[[], KeyBatch]:
     """Sends keys to their owners, and asks for no rows. Returns what gives those that have come."""
     if exchange.owners.job.size == 1:
         return lambda: KeyBatch(keys)
@@ -166,11 +166,11 @@ def writer(key_set: KeySet, vote: Vote, blank: object) -> Callable[[Arrived, Pre
     admission = Admission(job, vote, WRITE)
 
     def write(arrived: Arrived, prepare_write: PrepareWrite) -> None:
-        prepared: list[tuple[Arrived, Plan]] = []
+        prepared: list[tuple[Arrived, CallPlan]] = []
 
         def prepare() -> None:
             by_slot = [(job.runtime.empty(keys.shape, torch.int64), rows) for keys, rows in arrived]
-            prepared[:] = [(by_slot, plan := Plan(admission.vote))]
+            prepared[:] = [(by_slot, plan := CallPlan(admission.vote))]
             prepare_write(by_slot, plan)
 
         batches = [KeyBatch(keys) for keys, _ in arrived]

@@ -16,7 +16,7 @@ from wholestore.bindings.keys import (
 )
 from wholestore.device.cpu import Runtime
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.storage import Block
+from wholestore.memory.storage import MemoryBlock
 
 BUCKET = RowFormat(torch.uint8, (BUCKET_BYTES,))
 NO_SHARD = bytes(40)  # in place of `Index.native`
@@ -25,7 +25,7 @@ _LOAD_WHEN_NEW, _MOST_LOAD = 0.5, 0.68  # which bound an index to 26 bytes a key
 
 
 class Index(NamedTuple):
-    memory: Block
+    memory: MemoryBlock
     buckets: int
 
     @property

@@ -20,18 +20,20 @@ from wholestore.memory.neighbours import SharedRows, share_growth
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Place, Placement, choose_placement
 from wholestore.memory.row_format import RowFormat
-from wholestore.table.ids import usage
 from wholestore.table.ids.directory import Directory, Index
+from wholestore.table.ids.fixed_keys import FixedKeys
 from wholestore.table.ids.holds import Holds
-from wholestore.table.ids.keys import FixedKeys, KeyRules, Keys, deviation_of
-from wholestore.table.ids.ranges import Arrived, Ids, Listing, PrepareWrite
-from wholestore.table.ids.slots import Column, Follower, KeySlots
+from wholestore.table.ids.ids import Arrived, Ids, Listing, PrepareWrite
+from wholestore.table.ids.keys import KeyRules, Keys, deviation_of
+from wholestore.table.ids.slots import Follower, KeySlots, SlotColumn
 from wholestore.table.shards.growing import GrowingShards
-from wholestore.table.shards.in_memory import Shards
+from wholestore.table.shards.shards import Shards
 from wholestore.table.sources.cache import Cache
 
 if TYPE_CHECKING:
     from wholestore.table.table import Table
+
+MOST_WAITING = 2**20
 
 Told = Outcome[list[list[int]]]
 
@@ -71,7 +73,7 @@ class KeySet(Keys):
             slots.limit(rules.capacity, slots.new_usage())
         if rules.admit_after > 1:
             slots.waiting = waiting = KeySlots(job)
-            waiting.limit(usage.MOST_WAITING, waiting.new_usage())
+            waiting.limit(MOST_WAITING, waiting.new_usage())
         self.counts_known = True  # unless a change was interrupted, until the next one
         self.holds = Holds.of(job)
         self._indexes = SharedRows(job, "device", self.slots.buckets) if self._shared else None
@@ -109,7 +111,7 @@ class KeySet(Keys):
         return Partition.from_counts(self.slots.counts)
 
     @property
-    def usage(self) -> Column | None:
+    def usage(self) -> SlotColumn | None:
         return self.slots.usage
 
     @property
@@ -144,13 +146,11 @@ class KeySet(Keys):
     def allocate(
         self, operation: str, placement: Placement, row: RowFormat, value: float | None
     ) -> Shards:
-        if placement.place is not None:
-            return placement.place.allocate(self.job, operation, self, row)  # type: ignore[no-any-return]
         if value is not None:  # only the table's own rows are mapped
             placement = Placement("distributed", placement.location)
         with changing(operation, [self]):
             job, shared = self.job, self._shared and value is None
-            column = Column(job.runtime, placement.location, row, shared, job.size - 1)
+            column = SlotColumn(job.runtime, placement.location, row, shared, job.size - 1)
             column.value, column.deviation = value or 0, deviation_of(row) if value is None else 0
             self.slots.add_column(column)
             if value:

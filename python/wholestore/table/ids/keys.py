@@ -1,41 +1,33 @@
-"""Ids that are any int64, with an owner by their hash. `FixedKeys` never come or go."""
+"""Ids that are any int64, with an owner by their hash."""
 
-import functools
 import itertools
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import torch
 
 from wholestore.bindings.key_ledger import KeyLedger
-from wholestore.bindings.keys import SLOTS_OF_RANK
-from wholestore.checks import MAX_IDS, whole_number
+from wholestore.bindings.keys import SLOTS_OF_RANK, USE_BITS
+from wholestore.checks import whole_number
 from wholestore.comm.job import Job
-from wholestore.comm.vote import Vote
-from wholestore.errors import InvalidTypeError, InvalidValueError
-from wholestore.exchange.fetch import Locator
+from wholestore.errors import InvalidValueError
+from wholestore.exchange.exchange import Exchange
 from wholestore.exchange.keys import KeyRouter, numbered, owners_of, refuse_skips
 from wholestore.exchange.owners import Owners
-from wholestore.exchange.ways import Exchange
-from wholestore.memory.growing import GrowingRows
-from wholestore.memory.neighbours import FileRange, open_in_worker
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
-from wholestore.table.ids.directory import BUCKET, Directory, Index, buckets_for
-from wholestore.table.ids.ranges import Arrived, Dependent, Ids, Listing, PrepareWrite
-from wholestore.table.ids.slots import Column, Follower, KeySlots
-from wholestore.table.shards.in_memory import Shards
+from wholestore.table.ids.directory import Directory
+from wholestore.table.ids.ids import Dependent, Distinct, Ids, Listing
+from wholestore.table.ids.slots import Follower, KeySlots, SlotColumn
 from wholestore.table.shards.paged.base import Base
-from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import Warmable
-from wholestore.table.sources.distinct import Distinct
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.cache import Cache, Warmable
 from wholestore.table.sources.hashed import HashedSource
-from wholestore.table.sources.source import Plan, ReadOnly, RowSource
+from wholestore.table.sources.source import CallPlan, ReadOnly, RowSource
 
 if TYPE_CHECKING:
     from wholestore.table.table import Table
@@ -49,6 +41,8 @@ class KeyRules(NamedTuple):
 
 Value = TypeVar("Value")
 
+POLICIES = ("lru", "lfu")
+MOST_USES = 2**USE_BITS - 1
 EVENTS = "inserts", "evictions", "too_rare", "without_room"
 
 _layouts = itertools.count(1)
@@ -87,8 +81,8 @@ class Keys:
         self._ascending: dict[bool, tuple[int, Listing]] = {}  # with the `changes` until then
 
     @property
-    def usage(self) -> Column | None:
-        """A number for each of this rank's keys, where there is a capacity."""
+    def usage(self) -> SlotColumn | None:
+        """With a capacity, for each own key the clock of its last use, above its count of uses."""
         return None
 
     @property
@@ -180,7 +174,7 @@ class Keys:
     def may_exist(self, ids: torch.Tensor) -> torch.Tensor:
         return torch.ones_like(ids, dtype=torch.bool)
 
-    def distinct(self, ids: torch.Tensor, owners: Owners, plan: Plan | None) -> Distinct:
+    def distinct(self, ids: torch.Tensor, owners: Owners, plan: CallPlan | None) -> Distinct:
         runtime = self.job.runtime
         firsts = numbered(runtime, ids)
         positions = (firsts == torch.arange(len(ids), device=ids.device)).nonzero()[:, 0]
@@ -227,97 +221,12 @@ class LocatedSource(ReadOnly):
     def __init__(self, keys: Keys, by_slot: RowSource) -> None:
         self._keys, self.by_slot = keys, by_slot
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         keys = self._keys
         refuse_skips(skips)
         keys.check_outside_graphs()
         with keys.job.key_lock("gather"):
             self.by_slot.read(keys.directory().find(ids), out, NEGATIVE, None)
-
-
-class FixedKeys(Keys):
-    """Those of read-only rows, which every rank reaches: on disk, attached, or in a worker."""
-
-    def __init__(
-        self, job: Job, rules: KeyRules, seed: int, count: int, indexes: Sequence[Index]
-    ) -> None:
-        super().__init__(job, rules, seed, KeyLedger(job.size))
-        self.count, self._directory = count, Directory(job.runtime, indexes)
-        self.index_shards: Shards | None = None  # of an attached table, for its workers
-        self._listing: Listing | None = None
-
-    @classmethod
-    def of(
-        cls, job: Job, rules: KeyRules, seed: int, count: int, parts: Iterable[torch.Tensor]
-    ) -> "FixedKeys":
-        """The parts hold the keys in the order of their slots."""
-        if count > MAX_IDS:
-            raise InvalidValueError(f"a table on disk has at most {MAX_IDS} keys, not {count}")
-        runtime, first = job.runtime, 0
-        memory = GrowingRows(runtime, "device", BUCKET)
-        memory.reserve(buckets_for(count))
-        index = Index(memory.block, len(memory.tensor))
-        for keys in parts:
-            index.insert(runtime, runtime.upload(keys), first)
-            first += len(keys)
-        runtime.synchronize()
-        return cls(job, rules, seed, count, [index])
-
-    @classmethod
-    def attached(
-        cls, rules: KeyRules, seed: int, count: int, index: Callable[[Job], Shards], job: Job
-    ) -> "FixedKeys":
-        """`index` maps the buckets, as a table's rows."""
-        shards = index(job)
-        keys = cls(job, rules, seed, count, [Index(shards.blocks()[0], shards.slots.rows)])
-        keys.index_shards = shards
-        return keys
-
-    @classmethod
-    def of_ranks(
-        cls,
-        rules: KeyRules,
-        seed: int,
-        count: int,
-        files: Sequence[FileRange | None],
-        buckets: Sequence[int],
-        job: Job,
-    ) -> "FixedKeys":
-        """In a worker."""
-        return cls(job, rules, seed, count, list(map(Index, open_in_worker(job, files), buckets)))
-
-    @functools.cached_property
-    def partition(self) -> Partition:
-        owners = owners_of(self.job, self._directory.entries()[0])
-        return Partition.from_counts(owners.bincount(minlength=self.job.size).tolist())
-
-    def directory(self) -> Directory:
-        return self._directory
-
-    def locator(self) -> Locator:
-        raise AssertionError("no call goes to the owners")
-
-    def writer(self, vote: Vote, shards: Shards) -> Callable[[Arrived, PrepareWrite], None]:
-        raise AssertionError("no call goes to the owners")
-
-    def allocate(
-        self, operation: str, placement: Placement, row: RowFormat, value: float | None
-    ) -> Shards:
-        raise AssertionError("a read-only table has no optimizer")
-
-    def for_worker(self, frozen: bool) -> Callable[[Job], Ids]:
-        if self.index_shards is None:
-            raise InvalidTypeError("a worker process cannot use a keyed table on disk")
-        facts = self.rules, self.seed, self.count, self.index_shards.for_worker()
-        return functools.partial(FixedKeys.attached, *facts)
-
-    def _own(self) -> Listing:
-        if self._listing is None:
-            keys, slots = self._directory.entries()
-            own = owners_of(self.job, keys) == self.job.rank
-            slots, order = slots[own].sort()
-            self._listing = Listing(len(slots), 0, slots, keys[own][order])
-        return self._listing
 
 
 def keys_of(table: "Table") -> Keys:
@@ -328,6 +237,14 @@ def keys_of(table: "Table") -> Keys:
 
 def slots_of_ranks(job: Job) -> Partition:
     return Partition.even(job.size * SLOTS_OF_RANK, job.size)
+
+
+def scores_of(numbers: torch.Tensor, policy: str) -> torch.Tensor:
+    """From their `usage`. The keys with the lowest go first."""
+    if policy == "lru":
+        return numbers
+    scores: torch.Tensor = (numbers & MOST_USES) << (63 - USE_BITS) | numbers >> USE_BITS
+    return scores
 
 
 def deviation_of(row: RowFormat) -> float:

@@ -11,7 +11,7 @@ from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.table.ids.admission import Admission, Arrival, announce
 from wholestore.table.ids.key_set import key_set_of
-from wholestore.table.sources.source import Plan
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 _FLAG = RowFormat(torch.bool, ())
@@ -33,7 +33,7 @@ def remove(table: Table, check: Callable[[], torch.Tensor]) -> None:
         with job.vote("remove") as vote:
             vote.signature, keys, key_set = table.name, check(), key_set_of(table)
             job.runtime.before_write()
-            plan = Plan(vote)
+            plan = CallPlan(vote)
             batch = announce(plan, table.exchange, keys)
             Admission.of(job, plan, REMOVE).changing = Arrival([key_set], batch)
             plan.prepare()

@@ -26,7 +26,7 @@ NUMBER = RowFormat(torch.int64, ())
 _BUFFER_BYTES = 4 * 2**20
 
 
-class Column(GrowingRows):
+class SlotColumn(GrowingRows):
     """A new row is normal with the `deviation`, or else full of the `value`."""
 
     deviation = value = 0.0
@@ -63,10 +63,10 @@ class Column(GrowingRows):
 class Follower(Protocol):
     """Keeps rows by key that lie in no column."""
 
-    def follow(self, change: "Change") -> None: ...
+    def follow(self, change: "KeyTurnover") -> None: ...
 
 
-class Change(NamedTuple):
+class KeyTurnover(NamedTuple):
     """This rank's keys that have lost their rows, and those that have got one."""
 
     dropped: torch.Tensor
@@ -81,12 +81,12 @@ class KeySlots(KeyLedger):
         super().__init__(job.size)
         self.runtime, self._rank, self._ranks = job.runtime, job.rank, job.size
         self.after_growth: Callable[[], Callable[[], None] | None] = lambda: None
-        self.usage: Column | None = None
-        self._columns: weakref.WeakSet[Column] = weakref.WeakSet()
+        self.usage: SlotColumn | None = None
+        self._columns: weakref.WeakSet[SlotColumn] = weakref.WeakSet()
         self._caches: weakref.WeakSet[Cache] = weakref.WeakSet()
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         self._moves_seen = 0
-        self.key_column = Column(job.runtime, "device", NUMBER)
+        self.key_column = SlotColumn(job.runtime, "device", NUMBER)
         self.buckets = GrowingRows(job.runtime, "device", BUCKET, shared, job.size - 1)
         self.index = Index(self.buckets.block, 0)
         self.directory = Directory(job.runtime, [self.index])
@@ -96,20 +96,20 @@ class KeySlots(KeyLedger):
         """By slot, without a copy."""
         return self.key_column.tensor[: self.count]
 
-    def add_column(self, column: Column) -> None:
+    def add_column(self, column: SlotColumn) -> None:
         """It follows the keys for as long as the caller keeps it. Those so far get zeros."""
         column.reserve(self.count)
         self._columns.add(column)
         self._describe()
 
-    def limit(self, capacity: int | None, usage: Column | None) -> None:
+    def limit(self, capacity: int | None, usage: SlotColumn | None) -> None:
         """`usage` has a number for each key, if there is a capacity."""
         self.capacity, self.usage = capacity or 0, usage
         self.spare_anew()
         self._describe()
 
-    def new_usage(self) -> Column:
-        (usage := Column(self.runtime, "device", NUMBER)).reserve(self.count)
+    def new_usage(self) -> SlotColumn:
+        (usage := SlotColumn(self.runtime, "device", NUMBER)).reserve(self.count)
         return usage
 
     def watch(self, cache: Cache) -> None:
@@ -120,7 +120,7 @@ class KeySlots(KeyLedger):
         self._followers.add(follower)
         self.watched = self.followed = True
 
-    def reset(self, column: Column) -> None:
+    def reset(self, column: SlotColumn) -> None:
         """Gives every key its initial row."""
         column.reset(torch.arange(self.count, device=self.runtime.device), self.keys, self.seed)
 
@@ -167,7 +167,7 @@ class KeySlots(KeyLedger):
         if keys is not None:
             keys = keys.view(torch.int64)
             for follower in self._followers:
-                follower.follow(Change(keys[dropped], keys[added], blank))
+                follower.follow(KeyTurnover(keys[dropped], keys[added], blank))
         # A cache in front of an exchange also holds the zeros of keys that had no row.
         if self._ranks > 1 or self.moves != self._moves_seen:
             self.expire_caches()
@@ -177,7 +177,7 @@ class KeySlots(KeyLedger):
             cache.expire()
         self._moves_seen = self.moves
 
-    def _all_columns(self) -> list[Column]:
+    def _all_columns(self) -> list[SlotColumn]:
         return [self.key_column, *self._columns, *filter(None, [self.usage])]
 
     def _complete_growth(self) -> None:

@@ -13,10 +13,10 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
-from wholestore.memory.storage import Block
+from wholestore.memory.storage import MemoryBlock
 from wholestore.table.ids.keys import slots_of_ranks
-from wholestore.table.ids.slots import Column, KeySlots
-from wholestore.table.shards.in_memory import Shards
+from wholestore.table.ids.slots import KeySlots, SlotColumn
+from wholestore.table.shards.shards import Shards
 
 
 class _ByRank(Shards):
@@ -24,9 +24,9 @@ class _ByRank(Shards):
 
     def __init__(self, job: Job, placement: Placement, row: RowFormat) -> None:
         super().__init__(job, placement, slots_of_ranks(job), row)
-        self._blocks: Sequence[Block] = ()
+        self._blocks: Sequence[MemoryBlock] = ()
 
-    def map_blocks(self, blocks: Sequence[Block]) -> None:
+    def map_blocks(self, blocks: Sequence[MemoryBlock]) -> None:
         """Each rank's rows, wherever they lie by now."""
         if len(blocks) == len(self._blocks) and all(map(operator.is_, blocks, self._blocks)):
             return
@@ -46,7 +46,7 @@ class _ByRank(Shards):
 class GrowingShards(_ByRank):
     """A column of a `KeySet`, which tells it to `follow` after each change."""
 
-    def __init__(self, job: Job, placement: Placement, column: Column, keys: KeySlots) -> None:
+    def __init__(self, job: Job, placement: Placement, column: SlotColumn, keys: KeySlots) -> None:
         super().__init__(job, placement, column.row)
         self.column, self._keys = column, keys
         self.shared = SharedRows(job, placement.location, column) if self.direct else None
@@ -67,10 +67,10 @@ class GrowingShards(_ByRank):
     def renew(self) -> None:
         self._keys.reset(self.column)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[MemoryBlock]:
         return [self.column.block]
 
-    def own_block(self) -> Block:
+    def own_block(self) -> MemoryBlock:
         return self.column.block
 
     def file(self) -> SegmentFile | None:

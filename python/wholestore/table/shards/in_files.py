@@ -16,8 +16,8 @@ from wholestore.memory.placement import ON_DISK
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import ABSENT, ABSENT_ID, NEGATIVE, Rows
 from wholestore.table.shards.file_rows import RowsOnDisk
-from wholestore.table.shards.in_memory import Shards
-from wholestore.table.sources.source import Plan, ReadOnly
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.source import CallPlan, ReadOnly
 
 
 class FileShards(Shards):
@@ -49,7 +49,7 @@ class DiskSource(ReadOnly):
     def __init__(self, runtime: Runtime, files: RowsOnDisk, row: RowFormat, meter: Meter) -> None:
         self._runtime, self._files, self._row, self._meter = runtime, files, row, meter
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         runtime = self._runtime
         if runtime.capturing():
             raise InvalidValueError("a CUDA graph cannot read from a disk; gather before it")

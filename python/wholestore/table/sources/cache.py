@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -14,7 +14,8 @@ from wholestore.comm.job import Job
 from wholestore.device.cpu import Runtime
 from wholestore.device.host import CPU
 from wholestore.memory.row_format import RowFormat
-from wholestore.memory.rows import ABSENT, Rows
+from wholestore.memory.rows import ABSENT, ABSENT_ID, Rows
+from wholestore.table.sources.source import CallPlan, RowSource, Write, afterwards
 from wholestore.table.views import Views
 
 # Counts are halved once both have passed. Longer periods find the hot set better, but later.
@@ -143,3 +144,35 @@ class Cache:
         slots, misses, wanted = (self._runtime.empty(ids.shape, kind) for kind in kinds)
         self._view.probe(ids, slots, misses, wanted, for_write)
         return slots, Misses(misses, wanted, self._version)
+
+
+class Warmable(RowSource, Protocol):
+    def warm(self, ids: torch.Tensor, uses: int, plan: CallPlan | None) -> None:
+        """Reads past the cache, and offers it the rows as if each had been used so often."""
+
+
+class CachedSource:
+    def __init__(self, source: RowSource, cache: Cache) -> None:
+        self._source, self._cache = source, cache
+
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
+        cache = self._cache
+        # A cast would fill all of `out`, also the rows that are another source's.
+        if cache.bypassed or (skips & ABSENT and out.dtype != cache.rows.row.dtype):
+            return self._source.read(ids, out, skips, plan)
+        rows = cache.landing(out)
+        misses = cache.look_up(ids, rows)
+        if skips & ABSENT:
+            misses.ids.masked_fill_(ids == ABSENT_ID, ABSENT_ID)
+        self._source.read(misses.ids, rows, skips | ABSENT, plan)
+        afterwards(plan, lambda: cache.admit(misses, rows, out))
+
+    def warm(self, ids: torch.Tensor, uses: int, plan: CallPlan | None) -> None:
+        cache, row = self._cache, self._cache.rows.row
+        rows = cache.rows.runtime.empty((len(ids), *row.shape), row.dtype)
+        self._source.read(ids, rows, 0, plan)
+        afterwards(plan, lambda: cache.offer(ids, rows, uses))
+
+    def write(self, write: Write, plan: CallPlan | None) -> None:
+        self._source.write(write, plan)
+        afterwards(plan, self._cache.expire)

@@ -6,7 +6,7 @@ from wholestore.device.cpu import Runtime
 from wholestore.memory.rows import Rows
 from wholestore.table.codecs import Codec, places_of
 from wholestore.table.sources.mapped import MappedSource
-from wholestore.table.sources.source import Plan, ReadOnly, RowSource, afterwards
+from wholestore.table.sources.source import CallPlan, ReadOnly, RowSource, afterwards
 
 
 def decoding(runtime: Runtime, source: RowSource, codec: Codec) -> RowSource:
@@ -24,7 +24,7 @@ class DecodedSource(ReadOnly):
     def __init__(self, runtime: Runtime, source: RowSource, codec: Codec) -> None:
         self._runtime, self._source, self._codec = runtime, source, codec
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         codec, count = self._codec, ids.numel()
         stored = self._runtime.empty((*ids.shape, *codec.stored.shape), torch.uint8)
         rows = Rows.at(self._runtime, codec.stored, count, stored.data_ptr(), stored)
@@ -39,5 +39,5 @@ class MappedDecodedSource(ReadOnly):
     def __init__(self, rows: Rows, codec: Codec) -> None:
         self._rows, self._codec = rows, codec
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         self._codec.decode(self._rows, ids, out, skips)

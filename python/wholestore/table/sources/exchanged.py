@@ -5,14 +5,14 @@ import functools
 import torch
 
 from wholestore.errors import OutOfMemoryError, class_for
+from wholestore.exchange.exchange import Exchange
 from wholestore.exchange.fetch import Served
-from wholestore.exchange.ways import Exchange
-from wholestore.exchange.write import WriteExchange
+from wholestore.exchange.scatter import Scatter
 from wholestore.memory.row_format import RowFormat, is_fused, narrower
 from wholestore.memory.rows import NEGATIVE
-from wholestore.table.ids.ranges import Arrived, Ids, PrepareWrite
-from wholestore.table.shards.in_memory import Shards
-from wholestore.table.sources.source import Plan, RowSource, Write
+from wholestore.table.ids.ids import Arrived, Ids, PrepareWrite
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.source import CallPlan, RowSource, Write
 
 
 class ExchangedSource:
@@ -33,7 +33,7 @@ class ExchangedSource:
         self._name, self._ids, self._shards, self._exchange = name, ids, shards, exchange
         self._own, self._as_stored = own, as_stored
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         assert plan is not None
         wire = self._shards.row
         if not self._as_stored and narrower(wire.dtype, out.dtype) != wire.dtype:
@@ -54,7 +54,7 @@ class ExchangedSource:
         plan.routed[key] = fetch, ids
         plan.last_steps.append(lambda: fetch.expand(out))
 
-    def write(self, write: Write, plan: Plan | None) -> None:
+    def write(self, write: Write, plan: CallPlan | None) -> None:
         assert plan is not None
         vote, shards = plan.vote, self._shards
         vote.signature += self._name
@@ -66,7 +66,7 @@ class ExchangedSource:
                     shards.page_in(torch.cat([ids.view(-1).long() for ids, _ in arrived]))
             writer(arrived, prepare)
 
-        def prepare(arrived: Arrived, prepared: Plan) -> None:
+        def prepare(arrived: Arrived, prepared: CallPlan) -> None:
             for slots, rows in arrived:
                 self._own.write(Write(slots, rows, write.adds), prepared)
 
@@ -74,7 +74,7 @@ class ExchangedSource:
             shards.meter.count_own(write.ids.numel())
             return plan.writes.append(lambda: at_owners([(write.ids, write.values)], prepare))
         route = self._exchange.route(write.ids)
-        exchange = WriteExchange(vote, route, shards.row, write.values, write.adds)
+        exchange = Scatter(vote, route, shards.row, write.values, write.adds)
         plan.writes.append(lambda: at_owners(exchange.deliver(vote.operation), prepare))
 
     def _serve_or_note(

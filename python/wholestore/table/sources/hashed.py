@@ -10,9 +10,8 @@ from wholestore.device.host import as_bytes, typed
 from wholestore.exchange.keys import refuse_skips
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import ABSENT_ID
-from wholestore.table.sources.cache import Cache
-from wholestore.table.sources.cached import CachedSource
-from wholestore.table.sources.source import Plan, ReadOnly, RowSource, afterwards
+from wholestore.table.sources.cache import Cache, CachedSource
+from wholestore.table.sources.source import CallPlan, ReadOnly, RowSource, afterwards
 
 HASHES = 2**47
 
@@ -30,7 +29,7 @@ class HashedSource(ReadOnly):
     def __init__(self, source: RowSource, cache: Cache, row: RowFormat) -> None:
         self._source, self._cache, self._row = source, cache, row
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         refuse_skips(skips)
         keys, row, empty = ids.view(-1).long(), self._row, self._cache.rows.runtime.empty
         entries = empty((len(keys), row.size + _KEY_BYTES), torch.uint8)
@@ -42,7 +41,7 @@ class HashedSource(ReadOnly):
 
         afterwards(plan, complete)
 
-    def warm(self, ids: torch.Tensor, uses: int, plan: Plan | None) -> None:
+    def warm(self, ids: torch.Tensor, uses: int, plan: CallPlan | None) -> None:
         self._cached(ids).warm(_hashes(ids), uses, plan)
 
     def _cached(self, keys: torch.Tensor) -> CachedSource:
@@ -58,7 +57,7 @@ class _Entries(ReadOnly):
     ) -> None:
         self._runtime, self._source, self._row, self._keys = runtime, source, row, keys
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         row = self._row
         others = (out[:, row.size :] != _bytes_of(self._keys, _KEY_BYTES)).any(1)
         places = (others | (ids != ABSENT_ID)).nonzero()[:, 0]

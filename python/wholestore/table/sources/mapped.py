@@ -6,7 +6,7 @@ import torch
 
 from wholestore.memory.rows import Rows
 from wholestore.memory.write_locks import WriteLocks
-from wholestore.table.sources.source import Plan, Write
+from wholestore.table.sources.source import CallPlan, Write
 
 
 class MappedSource:
@@ -15,10 +15,10 @@ class MappedSource:
     def __init__(self, rows: Rows, locks: WriteLocks, first: int = 0) -> None:
         self.rows, self._locks, self._turns = rows, locks, locks.turns(first)
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         self.rows.gather(ids, out, skips)
 
-    def write(self, write: Write, plan: Plan | None) -> None:
+    def write(self, write: Write, plan: CallPlan | None) -> None:
         """With a plan, it only allocates what it needs, and takes place as the plan starts."""
         (ids, values, adds, assume_unique), locks = write, self._locks
         if lock := locks.workers_lock:

@@ -19,22 +19,24 @@ class Write(NamedTuple):
 
 
 class RowSource(Protocol):
-    """Tensors are contiguous and on the rank's device. A collective source needs a `Plan`."""
+    """Tensors are contiguous and on the rank's device. A collective source needs a `CallPlan`."""
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: "Plan | None") -> None:
+    def read(
+        self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: "CallPlan | None"
+    ) -> None:
         """Fills the row of `out` for each id that is not absent, at once or through the plan."""
 
-    def write(self, write: Write, plan: "Plan | None") -> None: ...
+    def write(self, write: Write, plan: "CallPlan | None") -> None: ...
 
 
 class ReadOnly:
     """For a source of a frozen table."""
 
-    def write(self, write: Write, plan: "Plan | None") -> None:
+    def write(self, write: Write, plan: "CallPlan | None") -> None:
         raise InvalidValueError("these rows are read-only")
 
 
-class Plan:
+class CallPlan:
     """Made inside a vote. Sources add to it, `prepare` ends the block, and `start` follows."""
 
     def __init__(self, vote: Vote) -> None:
@@ -82,7 +84,7 @@ class Plan:
             step()
 
 
-def afterwards(plan: Plan | None, step: Callable[[], None]) -> None:
+def afterwards(plan: CallPlan | None, step: Callable[[], None]) -> None:
     """Takes the step once all that was asked of sources so far is done."""
     if plan is None:
         step()

@@ -20,13 +20,13 @@ from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError
 from wholestore.memory.placement import Allocator, Place, Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import NEGATIVE, Rows
-from wholestore.table.ids.ranges import Ids
-from wholestore.table.ids.slots import Change
-from wholestore.table.shards.in_memory import Shards
+from wholestore.table.ids.ids import Ids
+from wholestore.table.ids.slots import KeyTurnover
 from wholestore.table.shards.paged.base import Base
 from wholestore.table.shards.paged.folder import WorkingFolder
-from wholestore.table.shards.paged.pages import Budget, Column, Pages, Wanted
-from wholestore.table.sources.source import Plan, RowSource, Write
+from wholestore.table.shards.paged.pages import Budget, PagedColumn, Pages, Wanted
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.source import CallPlan, RowSource, Write
 
 _budgets: weakref.WeakValueDictionary[tuple[object, str], Budget] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_budgets.clear)
@@ -81,7 +81,7 @@ class _DiskAllocator:
             with job.vote(operation):
                 budget = self._budget_of(job)
                 most = ids.slot_ranges.counts[job.rank]
-                column = Column(job.runtime, row, ids.initial_rows(row))
+                column = PagedColumn(job.runtime, row, ids.initial_rows(row))
                 pages = Pages(job.runtime, budget, min(most, MAX_IDS), column)
                 on_failure.callback(pages.close)
                 job.tables.add(pages)
@@ -102,7 +102,7 @@ class _DiskAllocator:
         self, shards: "PagedShards", operation: str, ids: Ids, row: RowFormat, value: float
     ) -> "PagedShards":
         with shards.job.vote(operation):
-            shards.pages.add(column := Column(shards.job.runtime, row, Base(value)))
+            shards.pages.add(column := PagedColumn(shards.job.runtime, row, Base(value)))
         return PagedShards(shards.job, self, ids, shards.pages, column)
 
 
@@ -111,7 +111,9 @@ class PagedShards(Shards):
 
     in_memory, paged = False, True
 
-    def __init__(self, job: Job, place: Allocator, ids: Ids, pages: Pages, column: Column) -> None:
+    def __init__(
+        self, job: Job, place: Allocator, ids: Ids, pages: Pages, column: PagedColumn
+    ) -> None:
         placement = Placement("distributed", place.name, place=place)
         super().__init__(job, placement, ids.slot_ranges, column.row)
         self.pages, self.column, self.own = pages, column, column.rows
@@ -120,7 +122,7 @@ class PagedShards(Shards):
         self.source = _PagedSource(ids, pages, column, self.meter.count_own)
         ids.add_follower(self)
 
-    def follow(self, change: Change) -> None:
+    def follow(self, change: KeyTurnover) -> None:
         """A key that comes back begins anew."""
         if len(change.dropped):
             self.pages.forget(change.dropped.cpu())
@@ -164,7 +166,7 @@ class PagedShards(Shards):
     @contextmanager
     def rewriting(self, operation: str) -> Iterator[None]:
         """The new rows lie beside the old ones, until every rank has written all of its own."""
-        draft = Column(self.job.runtime, self.row, Base())
+        draft = PagedColumn(self.job.runtime, self.row, Base())
         try:
             with self.job.publishing(operation):
                 self.pages.add(draft)
@@ -222,7 +224,7 @@ class _PagedSource:
         self,
         ids: Ids,
         pages: Pages,
-        column: Column,
+        column: PagedColumn,
         count: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._ids, self._pages, self._column, self._count = ids, pages, column, count
@@ -233,13 +235,13 @@ class _PagedSource:
             keys = listing.keys[slots.clamp(0, listing.size - 1)].cpu()
         return Wanted(slots.cpu(), keys, listing.first, listing.size, skips)
 
-    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: Plan | None) -> None:
+    def read(self, ids: torch.Tensor, out: torch.Tensor, skips: int, plan: CallPlan | None) -> None:
         for slots, rows in self._pieces(ids, out):
             with self._pages.holding(self.wanted(slots, skips), writes=False) as frames:
                 self._column.rows.gather(frames, rows, skips)
         self._count(ids.numel())
 
-    def write(self, write: Write, plan: Plan | None) -> None:
+    def write(self, write: Write, plan: CallPlan | None) -> None:
         if plan is not None:
             return plan.writes.append(functools.partial(self.write, write, None))
         slots, values, adds, assume_unique = write

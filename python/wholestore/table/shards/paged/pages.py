@@ -38,7 +38,7 @@ _MOST_HINTS = 64
 _tags = itertools.count()
 
 
-class Column:
+class PagedColumn:
     """The table's rows, or one state of its optimizer. Records know it by its `tag`."""
 
     def __init__(self, runtime: Runtime, row: RowFormat, base: Base) -> None:
@@ -79,7 +79,7 @@ class Budget:
         self.folder, self.memory = folder, memory
         self.members: weakref.WeakSet[Pages] = weakref.WeakSet()
         self.reader = ThreadPoolExecutor(1, "wholestore-disk")
-        self.others: weakref.WeakSet[Column] = weakref.WeakSet()  # beside each member's first
+        self.others: weakref.WeakSet[PagedColumn] = weakref.WeakSet()  # beside each member's first
 
     @property
     def sharers(self) -> int:
@@ -105,9 +105,11 @@ class Pages:
     Prefetch takes only the second, so a call whose rows are resident never waits for the disk.
     """
 
-    def __init__(self, runtime: Runtime, budget: Budget, most_rows: int, first: Column) -> None:
+    def __init__(
+        self, runtime: Runtime, budget: Budget, most_rows: int, first: PagedColumn
+    ) -> None:
         self._runtime, self._budget, self.most_rows = runtime, budget, most_rows
-        self._first, self._others = first, weakref.WeakSet[Column]()
+        self._first, self._others = first, weakref.WeakSet[PagedColumn]()
         self._frames: Frames | None = None
         self._sharers, self._has_dead_records, self._maker = 0, False, os.getpid()
         self._using, self._loading = Section(), threading.RLock()
@@ -127,7 +129,7 @@ class Pages:
     def frame_bytes(self) -> int:
         return BYTES_PER_FRAME + sum(each.row.size for each in (self._first, *self._others))
 
-    def is_first(self, column: Column) -> bool:
+    def is_first(self, column: PagedColumn) -> bool:
         return column is self._first
 
     def counts(self) -> dict[str, int]:
@@ -225,19 +227,19 @@ class Pages:
 
     # Changing what there is.
 
-    def add(self, column: Column) -> None:
+    def add(self, column: PagedColumn) -> None:
         with self._alone():
             self._vacate()
             self._others.add(column)
             self._budget.others.add(column)
         self._budget.divide_anew()
 
-    def drop(self, column: Column) -> None:
+    def drop(self, column: PagedColumn) -> None:
         """Its share of memory is free at once, whatever still refers to it."""
         self._others.discard(column)
         self._budget.others.discard(column)
 
-    def renew(self, column: Column, base: Base) -> None:
+    def renew(self, column: PagedColumn, base: Base) -> None:
         """Every row of the column is as `base` has it from now on."""
         with self._alone():
             self._vacate(keeps_rows=len(self._others) > 0)
@@ -249,7 +251,7 @@ class Pages:
         with self._alone():
             self._vacate()
 
-    def adopt(self, column: Column, draft: Column) -> None:
+    def adopt(self, column: PagedColumn, draft: PagedColumn) -> None:
         """The draft's rows become the column's. After `flush` it needs no disk, and cannot fail."""
         with self._alone():
             self.drop(draft)
@@ -262,7 +264,7 @@ class Pages:
             self._pager.forget(ids)
             self._has_dead_records = True
 
-    def written_ids(self, column: Column) -> torch.Tensor:
+    def written_ids(self, column: PagedColumn) -> torch.Tensor:
         """Ascending."""
         with self._alone():
             self._write_back()
@@ -337,7 +339,7 @@ class Pages:
         self._frames = frames
 
 
-def _initial_row(column: Column) -> torch.Tensor:
+def _initial_row(column: PagedColumn) -> torch.Tensor:
     """With a spare element, so that a row of no bytes has an address too."""
     count, row = column.row.size // column.row.dtype.itemsize + 1, column.row
     return torch.full((count,), column.base.value, dtype=row.dtype, device=CPU)

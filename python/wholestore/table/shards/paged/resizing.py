@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from wholestore.checks import MAX_IDS
 from wholestore.table.ids.ranges import RangeIds
-from wholestore.table.shards.in_memory import Shards
 from wholestore.table.shards.paged.disk import PagedShards, paged_shards
-from wholestore.table.sources.source import Plan, Write
-from wholestore.table.table import Table
+from wholestore.table.shards.shards import Shards
+from wholestore.table.sources.source import CallPlan, Write
+from wholestore.table.table import Table, allocate_shards
 
 _MOST_BYTES = 32 * 2**20  # that a rank sends at a time
 
@@ -16,15 +16,16 @@ _MOST_BYTES = 32 * 2**20  # that a rank sends at a time
 def resized(tables: Sequence[tuple[Table, float]], ids: RangeIds) -> list[Shards]:
     """Collective. New shards for a table and its companions, whose rows begin as the values."""
     (first, _), *companions = tables
-    job, disk = first.job, first.placement.place
-    assert disk is not None
-    made = [disk.allocate(job, "resize", ids, first.row)]
+    job, placement = first.job, first.placement
+    made = [own := paged_shards(allocate_shards(job, "resize", ids, placement, first.row))]
     try:
-        made += [disk.beside(made[0], "resize", ids, old.row, value) for old, value in companions]
+        for old, value in companions:
+            shards = allocate_shards(job, "resize", ids, placement, old.row, value, own)
+            made.append(paged_shards(shards))
         with job.vote("resize"):
             base = paged_shards(first.shards).column.base
             end = min(first.count, ids.count, first.count if base.end is None else base.end)
-            made[0].renew(replace(base, end=end))
+            own.renew(replace(base, end=end))
         for (old, _), shards in zip(tables, made, strict=True):
             new = Table(job, ids, shards, old.codec)
             try:
@@ -32,9 +33,9 @@ def resized(tables: Sequence[tuple[Table, float]], ids: RangeIds) -> list[Shards
             finally:
                 new.close()
     except BaseException:
-        made[0].abandon()
+        own.abandon()
         raise
-    return made
+    return [*made]
 
 
 def _move(old: Table, new: Table, shards: PagedShards) -> None:
@@ -49,5 +50,5 @@ def _move(old: Table, new: Table, shards: PagedShards) -> None:
     for start in range(0, most, step):
         with job.vote("resize") as vote:
             some = job.runtime.upload(written[start : start + step])
-            new.write_at_owners(Write(some, old.take(some)), plan := Plan(vote))
+            new.write_at_owners(Write(some, old.take(some)), plan := CallPlan(vote))
         plan.start()()

@@ -17,27 +17,27 @@ from wholestore.table.ids.holds import Hold
 from wholestore.table.ids.key_set import KeySet
 from wholestore.table.ids.keys import Keys, keys_of
 from wholestore.table.ids.membership import contains
-from wholestore.table.sources.source import Plan
+from wholestore.table.sources.source import CallPlan
 from wholestore.table.table import Table
 
 _steps_of, _is_closed = operator.attrgetter("ids.ledger.steps"), operator.attrgetter("closed")
 
 
-class Learning(NamedTuple):
+class TrainingMode(NamedTuple):
     """How a keyed table of a set takes a gradient."""
 
     inserts: bool
     until_step: bool  # whether an optimizer's step will follow
 
 
-class Training:
+class TrainingStage:
     """For the tables of one job that may change, by their numbers in a set. It is prepared once.
 
     A lookup that `backward` has `repeated`, for activation checkpointing, inserts nothing.
     """
 
     def __init__(
-        self, tables: Sequence[Table], learning: Mapping[int, Learning], repeated: bool
+        self, tables: Sequence[Table], learning: Mapping[int, TrainingMode], repeated: bool
     ) -> None:
         self._tables = {number: tables[number] for number in sorted(learning)}
         self.table, self._all, self._repeated = tables[min(learning)], tables, repeated
@@ -64,7 +64,7 @@ class Training:
         """Whether its keys may get rows before the lookup reads them."""
         return self.involves_owners and table.ids in self._distinct_keys
 
-    def begin(self, batch: KeyBatch, plan: Plan | None) -> Callable[[], Hold]:
+    def begin(self, batch: KeyBatch, plan: CallPlan | None) -> Callable[[], Hold]:
         """After the set's readers, inside the vote if it `involves_owners`.
 
         What it returns is called once the plan is complete.
@@ -114,7 +114,7 @@ class Training:
         self._finder = Finder(job, len(self._all), sorted(self._tables), own=sends)
         self._is_prepared = True
 
-    def _carrier(self, batch: KeyBatch, plan: Plan, admission: Admission) -> Fetch:
+    def _carrier(self, batch: KeyBatch, plan: CallPlan, admission: Admission) -> Fetch:
         """What brings the keys to their owners: a reader's fetch, if one has just these tables."""
         carrier = None
         for fetch in plan.fetches:
@@ -128,7 +128,7 @@ class Training:
         return announcement
 
     def _ask_for_verdicts(
-        self, fetch: Fetch, arrived: Callable[[], KeyBatch], plan: Plan, admission: Admission
+        self, fetch: Fetch, arrived: Callable[[], KeyBatch], plan: CallPlan, admission: Admission
     ) -> Verdicts:
         def find(slots: torch.Tensor) -> bool:
             if wanted := self._evaluates or admission.refuses:

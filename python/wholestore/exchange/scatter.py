@@ -12,7 +12,7 @@ from wholestore.memory.row_format import RowFormat, narrower
 from wholestore.memory.rows import Rows
 
 
-class WriteExchange:
+class Scatter:
     """Made inside the call's vote, where it does all that can fail on one rank alone."""
 
     def __init__(

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch
 
 from wholestore.exchange.fetch import Fetch, RelayedFetch, Served
-from wholestore.exchange.owners import Owners
+from wholestore.exchange.owners import Owners, Relays
 from wholestore.exchange.push import Gradients, Push, RelayedPush
-from wholestore.exchange.relays import Relays
 from wholestore.exchange.route import Route
 from wholestore.memory.rows import ABSENT
 
