@@ -64,12 +64,11 @@ def test_runs_predict_what_they_did(comm, tmp_path, name):
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("name", ["embedding", "timed-tables"])
 def test_runs_on_labels_end_as_that_release_ended_them(comm, tmp_path, name):
-    settings, then = unfinished(comm, name, tmp_path)
+    settings, then = unfinished(comm, name, tmp_path, *["--all-known"] * (name == "timed-tables"))
     train(comm, settings, epochs=3)  # so that the last epoch starts from today's checkpoint
     report, _ = train(comm, settings)
     for key, value in report.as_json().items():
         assert key not in then or value == pytest.approx(then[key], abs=1e-5), key
-    assert ("may be too high" in report.lines()[-1]) == (name == "timed-tables")
     assert len(predict(comm, settings, "p.npy")) == {"embedding": 90, "timed-tables": 160}[name]
 
 
@@ -146,8 +145,9 @@ def migrated(comm, tmp_path, *options, source=UNFINISHED / "timed-tables/data"):
 def test_a_timed_folder_trains_only_without_what_gives_its_outcome_away(comm, tmp_path):
     """An order's label is a coin flip. Its link `reason` and its column `refund` follow from it."""
     old, _ = unfinished(comm, "timed-tables", tmp_path)
-    with pytest.raises(ValueError, match=r"wholestore convert \S+ NEW"):
-        train(comm, old, output=None)
+    for output in (None, old.output):
+        with pytest.raises(ValueError, match=r"wholestore convert \S+ NEW"):
+            train(comm, old, output=output)
     for wrong in ((), ("--known", "price")):
         with pytest.raises(ValueError, match="pass --known user reason"):
             migrated(comm, tmp_path, *wrong)

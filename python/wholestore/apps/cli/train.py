@@ -81,6 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--train-embedding", action="store_true", help="learn a row for each node, in place of x")
     add("--output", type=Path, metavar="DIR", help="save the best model there, and resume from it")
     add("--deterministic", action="store_true", help="on a GPU, add numbers in a fixed order")
+    add("--all-known", action="store_true", help="state that a timed folder of 0.1 cannot leak")
     add("--plot", type=Path, metavar="FILE", help="draw the loss, the score and the times")
     add("--json", action="store_true", help="end with the results as one line of JSON")
 

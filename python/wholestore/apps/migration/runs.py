@@ -20,9 +20,6 @@ from wholestore.graph.graph import topology_of
 
 _LEAST_FALL = 0.05  # of an accuracy; another --quantize may cost a little
 
-_CAN_LEAK = "a prediction can see its outcome through its own links or through earlier rows"
-_MIGRATE = "`wholestore convert {} NEW`"
-
 
 def is_old(about: dict[str, Any]) -> bool:
     """`about` is what a checkpoint says of its run."""
@@ -70,22 +67,14 @@ def why_other_accuracy(then: float, now: float, examples: int) -> str | None:
 
 
 def refuse_leak(settings: Settings, data: TaskData) -> None:
-    """For a new run."""
-    if data.labels is not None and _may_leak(data):
+    """Only the user knows whether such a folder leaks. A model must keep the inputs that it had."""
+    if data.labels is not None and _may_leak(data) and not settings.all_known:
         raise ws.InvalidValueError(
-            f"{settings.source}: release 0.1 converted it, so {_CAN_LEAK}; make a folder without "
-            f"those with {_MIGRATE.format(settings.source)}"
+            f"{settings.source}: release 0.1 converted it, so a prediction can see its outcome "
+            "through its own links or through earlier rows. Train anew on the folder from "
+            f"`wholestore convert {settings.source} NEW`. Or, if all of a row's links are known "
+            "before its outcome, and outcomes take no time, pass --all-known"
         )
-
-
-def caveat(settings: Settings, data: TaskData) -> str | None:
-    """A model must go on with the inputs that it was trained on."""
-    if data.labels is None or not _may_leak(data):
-        return None
-    return (
-        f"These scores may be too high: the run began with release 0.1, where {_CAN_LEAK}. To rule "
-        f"that out, train anew on the folder from {_MIGRATE.format(settings.source)}."
-    )
 
 
 def hide_own_outcomes(data: TaskData, rows: dict[Any, torch.Tensor], seeds: int) -> None:

@@ -38,7 +38,6 @@ class RunReport:
     memory_type: str
     memory_location: str
     instruction_set: str
-    caveat: str | None  # about the scores
 
     @property
     def test_accuracy(self) -> float:
@@ -66,7 +65,7 @@ class RunReport:
         ]
         chosen = f"The model is epoch {self.best_epoch}'s, by validation {SCORES[self.chosen_by]}."
         ranked = self.ranked and f"The test ranks {self.ranked}."
-        return [*lines, *filter(None, [ranked, chosen, self.caveat])]
+        return [*lines, *filter(None, [ranked, chosen])]
 
 
 class Display:

@@ -35,6 +35,7 @@ class Settings:
     quantize: str | None = None
     deterministic: bool = False
     y_kind: str | None = None
+    all_known: bool = False
 
     @property
     def source(self) -> object:

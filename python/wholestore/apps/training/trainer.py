@@ -72,8 +72,7 @@ class GnnTrainer:
         usual = FANOUTS_OF_TIMED_LINKS if timed_links else FANOUTS
         fanouts = settings.fanouts or list(saved[-1]["settings"]["fanouts"] if saved else usual)
         self.settings = settings = replace(settings, fanouts=fanouts)
-        if not saved:
-            old_runs.refuse_leak(settings, data)
+        old_runs.refuse_leak(settings, data)
         design = None if output is None else saved_design(comm, output, saved, settings, data)
         self.task = task(comm, settings, data, design)
         self.train, network = self.task.loaders[TRAINING], self.task.network
@@ -293,7 +292,6 @@ class GnnTrainer:
             memory_type=x.memory_type,
             memory_location=x.memory_location,
             instruction_set=instruction_set(),
-            caveat=old_runs.caveat(self.settings, self.task.network.data),
             **times,
         )
 
