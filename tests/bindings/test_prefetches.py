@@ -16,6 +16,7 @@ LOOPS = [
     "CpuBackend::gather_decoded(",
     "CpuBackend::scatter(",
     "CpuBackend::scatter_add(",
+    "write_in_turns<",
     "CpuBackend::pool(",
     "CpuBackend::sum_gradients(",
     "update_table<",

@@ -93,7 +93,7 @@ def test_ranks_that_scatter_to_one_row_leave_it_whole(comm, dtype):
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("write", ["scatter", "scatter_add"])
 def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
-    table = ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 32])
+    table = ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 3])
 
     def hold():
         comm.barrier()
@@ -104,7 +104,7 @@ def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
         with_all_rows(table, hold)
     else:
         comm.barrier()
-        getattr(table, write)(torch.ones(1, 32), [0])
+        getattr(table, write)(torch.ones(1, 3), [0])
     comm.barrier()
     assert table[[0]].all()
 
@@ -115,7 +115,15 @@ def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
 def test_claimed_writes_keep_the_order_of_their_ids(comm, threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
-    for width, count in (32, 20_000), (33, 5000), (100, 6000), (100, 70), (9000, 70):
+    for width, count in (
+        (1, 9000),
+        (4, 9000),
+        (32, 20_000),
+        (33, 5000),
+        (100, 6000),
+        (100, 70),
+        (9000, 70),
+    ):
         full, ids = random_rows(300, width), random_ids(300, count, seed=0)
         ids[count // 2 :] = ids[count // 2 :].sort().values
         table, values = ws.from_tensor(comm, full), random_rows(count, width, seed=1)

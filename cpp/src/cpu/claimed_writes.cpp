@@ -13,9 +13,10 @@ constexpr uint32_t kHeldRows = 8192, kStep = 64, kMostGroups = kHeldRows / (4 * 
 constexpr int64_t kBytesOfClaim = 64 << 10;  // whose writing takes far longer than claiming them
 constexpr int64_t kStreamedBytes = 2 << 20;  // from which on a call's rows outgrow a core's cache
 
-// A writer says how one row is fetched and written.
+// A writer says how one row is fetched and written. Its sizes may be constants.
+template <class Size = int64_t>
 struct Copier {
-  int64_t row_bytes, value_bytes;
+  Size row_bytes, value_bytes;
 
   void prefetch(const std::byte* row) const { prefetch_row(row, row_bytes); }
   void write(auto, std::byte* row, const std::byte* from) const { copy_row(row, from, row_bytes); }
@@ -23,14 +24,14 @@ struct Copier {
 };
 
 template <class Mover>
-struct Caster : Copier {
+struct Caster : Copier<> {
   void write(auto simd, std::byte* row, const std::byte* from) const {
     Mover::move(simd, row, from, row_bytes / Mover::kToSize);
   }
 };
 
 template <class T>
-struct Adder : Copier {
+struct Adder : Copier<> {
   void write(auto, std::byte* row, const std::byte* from) const {
     T* __restrict sum = reinterpret_cast<T*>(row);
     const T* __restrict term = reinterpret_cast<const T*>(from);
@@ -41,7 +42,7 @@ struct Adder : Copier {
 
 // Writes whole cache lines without reading them first, which saves more than the claims cost. A row
 // has at least one.
-struct Streamer : Copier {
+struct Streamer : Copier<> {
   void prefetch(const std::byte* row) const {
     if (row_bytes % kCacheLine != 0) prefetch_line(row), prefetch_line(row + row_bytes - 1);
   }
@@ -133,7 +134,8 @@ class Share {
 
   // Returns false if another process has the group's range.
   bool flush(auto simd, const auto writer, uint32_t group, bool waits) {
-    const int64_t value_bytes = writer.value_bytes, count = sizes_[group];
+    const auto value_bytes = writer.value_bytes;
+    const int64_t count = sizes_[group];
     const int64_t ahead =
         std::min<int64_t>(count, std::clamp<int64_t>(6144 / writer.row_bytes, 1, 96));
     std::byte* const* rows = rows_ + group * room_;
@@ -224,12 +226,13 @@ bool scatter_in_turns(const TableView& table, IdView ids, DenseRows values,
   const bool streams =
       has_avx2(instructions()) && bytes >= 2 * kCacheLine && ids.count * bytes >= kStreamedBytes;
   if (values.element == table.element) {
-    streams ? write(Streamer{{bytes, bytes}}) : write(Copier{bytes, bytes});
+    const auto copy = [&]<class Size>(Size size) { write(Copier<Size>{size, size}); };
+    streams ? write(Streamer{{bytes, bytes}}) : with_row_size(bytes, copy);
     return complete;
   }
   with_cast_types(values.element, table.element, [&]<class From, class To>(From, To) {
     using Streamed = CastStreamer<CastMover<From, To>>;
-    const Copier sizes = {bytes, static_cast<int64_t>(bytes / sizeof(To) * sizeof(From))};
+    const Copier<> sizes = {bytes, static_cast<int64_t>(bytes / sizeof(To) * sizeof(From))};
     streams&& bytes <= Streamed::kMostBytes ? write(Streamed{{sizes}})
                                             : write(Caster<CastMover<From, To>>{sizes});
   });

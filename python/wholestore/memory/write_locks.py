@@ -22,8 +22,6 @@ from wholestore.memory.segment_file import SegmentFile, SegmentPath, share_descr
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
 _TO_THE_END = 0  # as the length of a lock
-# A scatter of narrower rows claims none, since that would slow it by up to a third.
-_LEAST_CLAIMED_ROW = 128
 
 
 class LockFile(SegmentFile):
@@ -148,12 +146,9 @@ class TableLock:
 class WriteLocks:
     """One table's. `lock` is None where no other process reaches its rows."""
 
-    def __init__(
-        self, job: Job, placement: Placement, row_bytes: int, lock: TableLock | None
-    ) -> None:
+    def __init__(self, job: Job, placement: Placement, lock: TableLock | None) -> None:
         self._runtime, self._ranks, self._channel = job.runtime, job.size, job.channel
         self.table_lock, self.on_gpu = lock, isinstance(job.runtime, CudaRuntime)
-        self.claims_scatters = row_bytes >= _LEAST_CLAIMED_ROW
         # A GPU would have to be waited for, with all others standing by.
         self.adds_one_sidedly = len({peer.gpu for peer in job.peers} - {None}) <= 1
         self.has_company = job.size > 1 or job.channel.in_worker

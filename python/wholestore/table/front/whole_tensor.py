@@ -202,8 +202,8 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
     def scatter(self, values: ArrayLike, ids: ArrayLike, *, assume_unique: bool = False) -> None:
         """Writes one row for each id. Other ranks see it after the next barrier.
 
-        Collective if the table is `collective`. Otherwise two ranks that write one row need a
-        barrier between them, unless both work on the CPU and the row has 128 bytes or more.
+        Collective if the table is `collective`. Otherwise CPU ranks take turns at each row, and a
+        GPU rank needs a barrier between its write and another rank's to the same row.
 
         Args:
             values: The rows, which are cast to the table's dtype.

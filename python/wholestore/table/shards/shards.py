@@ -53,7 +53,7 @@ class Shards:
         if counters is None:
             counters = job.runtime.empty(TALLY_SHAPE, torch.int64).zero_()
         self.counters, self.meter = counters, Meter(job, row.size, counters)
-        self.locks = WriteLocks(job, placement, row.size, lock)
+        self.locks = WriteLocks(job, placement, lock)
         self.own = Rows.at(job.runtime, row, 0, 0, None)  # this rank's, numbered from 0
         self.mapped = Rows.at(job.runtime, row, 0, 0, None)  # by slot: all, the host's, or none
         self._uncounted = Rows.at(job.runtime, row, 0, 0, None)

@@ -24,8 +24,7 @@ class MappedSource:
         if lock := locks.workers_lock:
             lock.note_workers_write()
             return lock.apart_from_saves(self.rows.prepare_write(ids, values, adds, self._turns))
-        claims = (adds or locks.claims_scatters) and (locks.has_company or locks.may_have_workers)
-        turns = self._turns if claims else None
+        turns = self._turns if locks.has_company or locks.may_have_workers else None
         if plan is not None:
             prepared = self.rows.prepare_write(ids, values, adds, turns)
             in_turn = functools.partial(locks.add_on_gpu, prepared)
