@@ -12,6 +12,7 @@ from benchmarks.measure import Scale
 ON_THE_CPU = {
     "gather": "table.gather",
     "rows": "table.rows",
+    "shared_writes": "table.shared_writes",
     "keyed": "table.keyed",
     "search": "table.search",
     "two_ranks": "exchange.two_ranks",

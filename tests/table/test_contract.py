@@ -16,9 +16,13 @@ from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_ids, random_rows
 from wholestore.comm.hosts import Peer
 from wholestore.comm.job import Job
+from wholestore.device.select import cpu_runtime
 from wholestore.sharing.server import Server
+from wholestore.table.codecs import CODECS
 
 ROWS = 60
+# One of the formats that kernels decode stands for them all.
+FORMATS = [None, "int8", *(name for name, codec in CODECS.items() if not codec((4,)).in_kernels)]
 # For each kind of shards, given a folder, the options with which `ws.open` makes it.
 SHARDS = {
     "mapped": lambda _: {},
@@ -63,6 +67,12 @@ def serving(comm, folder):
         server.shutdown()
 
 
+def as_read(rows, format):
+    if (codec := CODECS[format]((4,))).in_kernels:
+        return round_trip(rows, format)
+    return codec.numbers(cpu_runtime(), codec.encode(rows, range(ROWS)))
+
+
 def make(comm, folder, keyed, shards, format, cached):
     rows = random_rows(ROWS, 4)
     if keyed:
@@ -74,7 +84,7 @@ def make(comm, folder, keyed, shards, format, cached):
     else:
         ids, table = torch.arange(ROWS), ws.from_tensor(comm, rows)
     if format:
-        table, rows = table.quantize(format), round_trip(rows, format)
+        table, rows = table.quantize(format), as_read(rows, format)
     ws.save(folder, {"t": table})
     if shards == "attached":
         with serving(comm, folder) as name:
@@ -165,7 +175,7 @@ def check_writes(comm, case):
 
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("cached", [False, True])
-@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("shards", SHARDS)
 @pytest.mark.parametrize("keyed", [False, True])
 def test_every_operation_works_on_every_table(comm, tmp_path, keyed, shards, format, cached):
