@@ -1,3 +1,5 @@
+#include <numeric>
+#include <span>
 #include <utility>
 
 #include "common/walking.hpp"
@@ -20,14 +22,17 @@ void prefetch_span(const void* first, int64_t bytes) {
   }
 }
 
+// Its edges end at the next offset, which for one node in eight lies in the next cache line.
 void prefetch_node(const Relation& relation, int64_t node) {
-  prefetch_line(relation.offsets.row(std::max<int64_t>(node, 0)));
+  const std::byte* offset = relation.offsets.row(std::max<int64_t>(node, 0));
+  prefetch_line(offset), prefetch_line(offset + sizeof(int64_t));
 }
 
-// Without a bias, every turn is a step.
+// For walks that never search the edges of the node before. All lanes take each step together.
 void walk_in_step(const Walks& walks, int64_t first, int lanes) {
   Walker walkers[kLanes];
   WalkEdges edges[kLanes];
+  const std::byte* proposed[kLanes];
   const int64_t stride = walks.length + 1;
   int64_t* out = walks.out + first * stride;
   for (int i = 0; i < lanes; ++i) {
@@ -36,8 +41,11 @@ void walk_in_step(const Walks& walks, int64_t first, int lanes) {
   }
   const auto propose = [&](int i) {
     if (edges[i].degree == 0) return;
-    edges[i].sources.data = edges[i].sources.address(edges[i].propose(walkers[i]));
-    prefetch_line(edges[i].sources.data);
+    prefetch_line(proposed[i] = edges[i].sources.address(edges[i].propose(walkers[i])));
+  };
+  const auto proposal = [&](int i) {
+    return edges[i].degree == 0 ? Walker::kNone
+                                : IdColumn{proposed[i], 0, edges[i].sources.wide}[0];
   };
   for (int64_t step = 1; step < stride; ++step) {
     for (int i = 0; i < lanes; ++i) {
@@ -45,77 +53,109 @@ void walk_in_step(const Walks& walks, int64_t first, int lanes) {
       walks.weighted ? prefetch_span(edges[i].weights, 4 * edges[i].degree) : propose(i);
     }
     for (int i = 0; walks.weighted && i < lanes; ++i) edges[i].weigh(), propose(i);
-    for (int i = 0; i < lanes; ++i) {
-      const int64_t node = edges[i].degree == 0 ? Walker::kNone : edges[i].sources[0];
-      prefetch_node(walks.relation, out[i * stride + step] = walkers[i].current = node);
+    const auto arrive = [&](int i) {
+      prefetch_node(walks.relation, out[i * stride + step] = walkers[i].current);
+    };
+    if (walks.bias.is_flat()) {
+      for (int i = 0; i < lanes; ++i) walkers[i].current = proposal(i), arrive(i);
+      continue;
+    }
+    int waiting[kLanes];
+    std::iota(waiting, waiting + lanes, 0);
+    for (int count = lanes; count > 0;) {
+      for (const int i : std::span(waiting, std::exchange(count, 0))) {
+        Walker& walker = walkers[i];
+        edges[i].degree == 0 ? walker.move(Walker::kNone) : walks.bias.judge(walker, proposal(i));
+        walker.steps == step ? arrive(i) : propose(waiting[count++] = i);
+      }
     }
   }
 }
 
+// `come_from` for the usual degrees, without the branches that it mispredicts at the list's end.
+template <class Id>
+bool is_among(const WalkEdges& edges, Id node) {
+  using Ids [[gnu::vector_size(32), gnu::aligned(sizeof(Id)), gnu::may_alias]] = Id;
+  constexpr int64_t kInVector = sizeof(Ids) / sizeof(Id), kRun = 4 * kInVector;
+  if (edges.degree < kInVector || edges.degree > 256) return edges.come_from(node);
+  const auto* sources = reinterpret_cast<const Id*>(edges.sources.data);
+  Ids found = {};
+  for (int64_t run = 0; run < edges.degree; run += kRun) {
+    for (int64_t k = 0; k < kRun; k += kInVector) {
+      const int64_t first = std::min(run + k, edges.degree - kInVector);
+      found |= *reinterpret_cast<const Ids*>(sources + first) == node;
+    }
+  }
+  Id any = 0;
+  for (int k = 0; k < kInVector; ++k) any |= found[k];
+  return any != 0;
+}
+
+// Takes one walk after another. A step has three turns, each of which prefetches for the next.
 struct Lane {
   Walker walker;
   WalkEdges edges, edges_before;
-  const std::byte* proposed;
-  int64_t* row;
+  int64_t proposed = 0;
+  int64_t* row = nullptr;  // or null between walks
+
+  void find_edges(const Walks& walks) {
+    edges_before = edges;
+    edges.set(walks.relation, walker.current, walks.weighted);
+    if (walks.weighted) prefetch_span(edges.weights, 4 * edges.degree);
+  }
+
+  // The first edges come with the proposed one, since the next step will search them.
+  void propose() {
+    edges.weigh();
+    if (edges.degree == 0) return;
+    prefetch_line(edges.sources.address(proposed = edges.propose(walker)));
+    const int64_t last = (edges.degree - 1) * edges.sources.stride;
+    for (int line = 0; line < 3; ++line) {
+      prefetch_line(edges.sources.data + std::min(line * kCacheLine, last));
+    }
+  }
+
+  void step(const WalkBias& bias) {
+    if (edges.degree == 0) return walker.move(Walker::kNone);
+    for (const int64_t steps = walker.steps;; proposed = edges.propose(walker)) {
+      bias.judge(walker, edges.sources[proposed]);
+      if (walker.candidate != Walker::kNone) {  // as `WalkBias::settle` does
+        const int64_t node = std::exchange(walker.candidate, Walker::kNone);
+        const bool near = edges.sources.wide ? is_among(edges_before, node)
+                                             : is_among(edges_before, static_cast<int32_t>(node));
+        if (near == (bias.near > bias.far)) walker.move(node);
+      }
+      if (walker.steps > steps) return;
+    }
+  }
 };
 
-// Lanes wait in a list for each kind of turn, and take the next walk when theirs ends.
-void walk_biased(const Walks& walks, int64_t next, int64_t end) {
-  Lane lanes[kLanes];
-  Lane *arrived[kLanes], *proposing[kLanes], *asking[kLanes];
-  int arrivals = 0, proposals = 0;
-  const auto arrive = [&](Lane& lane) {
+// The lanes form a ring, in which the three kinds of turn go round one behind the other. That
+// spaces the misses evenly.
+void walk_in_ring(const Walks& walks, int64_t next, int64_t end) {
+  constexpr int kRing = 16;  // enough to hide a miss, and more are slower
+  // Without weights to wait for, a lane proposes as soon as it has found its edges.
+  const int to_find = walks.weighted ? 12 : 8, to_propose = walks.weighted ? 6 : 8;
+  Lane lanes[kRing];
+  for (uint64_t turn = 0, unfinished = end - next; unfinished > 0; ++turn) {
+    if (Lane& lane = lanes[(turn + to_find) % kRing]; lane.row) lane.find_edges(walks);
+    if (Lane& lane = lanes[(turn + to_propose) % kRing]; lane.row) lane.propose();
+    Lane& lane = lanes[turn % kRing];
     Walker& walker = lane.walker;
-    lane.row[walker.steps] = walker.current;
-    if (walker.current == Walker::kNone || walker.steps == walks.length) {
-      std::fill(lane.row + walker.steps + 1, lane.row + walks.length + 1, Walker::kNone);
-      if (next == end) return;
+    if (lane.row != nullptr) {
+      lane.step(walks.bias);
+      lane.row[walker.steps] = walker.current;
+      if (walker.current == Walker::kNone || walker.steps == walks.length) {
+        std::fill(lane.row + walker.steps + 1, lane.row + walks.length + 1, Walker::kNone);
+        lane.row = nullptr, --unfinished;
+      }
+    }
+    if (lane.row == nullptr) {
+      if (next == end) continue;
       walker = walks.start(next);
       *(lane.row = walks.out + next++ * (walks.length + 1)) = walker.current;
     }
     prefetch_node(walks.relation, walker.current);
-    arrived[arrivals++] = &lane;
-  };
-  const auto propose = [&](Lane& lane) {
-    prefetch_line(lane.proposed = lane.edges.sources.address(lane.edges.propose(lane.walker)));
-    proposing[proposals++] = &lane;
-  };
-  for (; arrivals < kLanes && next < end; ++next) {
-    lanes[arrivals].walker = walks.start(next);
-    lanes[arrivals].row = walks.out + next * (walks.length + 1);
-    arrive(lanes[arrivals]);
-  }
-  while (arrivals + proposals > 0) {
-    for (int i = 0, count = std::exchange(arrivals, 0); i < count; ++i) {
-      Lane& lane = *arrived[i];
-      lane.edges_before = lane.edges;
-      lane.edges.set(walks.relation, lane.walker.current, walks.weighted);
-      lane.edges.weigh();
-      if (lane.edges.degree > 0) {
-        propose(lane);
-      } else {
-        lane.walker.move(Walker::kNone), arrive(lane);
-      }
-    }
-    int questions = 0;
-    for (int i = 0, count = std::exchange(proposals, 0); i < count; ++i) {
-      Lane& lane = *proposing[i];
-      const int64_t steps = lane.walker.steps;
-      walks.bias.judge(lane.walker, IdColumn{lane.proposed, 0, lane.edges.sources.wide}[0]);
-      if (lane.walker.candidate != Walker::kNone) {
-        const WalkEdges& before = lane.edges_before;
-        prefetch_span(before.sources.data, before.degree * before.sources.stride);
-        asking[questions++] = &lane;
-      } else {
-        lane.walker.steps > steps ? arrive(lane) : propose(lane);
-      }
-    }
-    for (int i = 0; i < questions; ++i) {
-      Lane& lane = *asking[i];
-      const int64_t steps = lane.walker.steps;
-      walks.bias.settle(lane.walker, lane.edges_before);
-      lane.walker.steps > steps ? arrive(lane) : propose(lane);
-    }
   }
 }
 
@@ -127,12 +167,12 @@ void CpuBackend::walk(const Walks& given, const Execution& execution) {
     const Walks walks = given;  // which no store can alias
     if (walks.out == nullptr || walks.length == 0) {
       for (int64_t i = begin; i < end; ++i) walks.run(i);
-    } else if (walks.bias.is_flat()) {
+    } else if (walks.bias.near == walks.bias.far) {
       for (int64_t i = begin; i < end; i += kLanes) {
         walk_in_step(walks, i, std::min<int64_t>(kLanes, end - i));
       }
     } else {
-      walk_biased(walks, begin, end);
+      walk_in_ring(walks, begin, end);
     }
   });
 }
