@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.measure import take_turns
 
-FORMS = 4  # of bare_loop.cpp, which differ in their prefetch hints and stores
+FORMS = 7  # of bare_loop.cpp, which differ in their prefetch hints and stores
 LINES_AHEAD = (16, 32, 64, 128)
+ROWS_AHEAD = 16  # tried as well, however long the rows are
 
 
 def fastest_bare_loop(
@@ -27,7 +28,7 @@ def fastest_bare_loop(
         loop(form, rows.data_ptr(), ids.data_ptr(), len(ids), ahead, out.data_ptr())
         return out
 
-    distances = {max(1, lines // -(-row_bytes // 64)) for lines in LINES_AHEAD}
+    distances = {ROWS_AHEAD} | {max(1, lines // -(-row_bytes // 64)) for lines in LINES_AHEAD}
     loops = {
         f"{form}, {ahead}": functools.partial(gather, form, ahead)
         for form in range(FORMS)

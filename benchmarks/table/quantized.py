@@ -41,7 +41,7 @@ def run(scale: Scale) -> Iterator[Result]:
         target = 1.5 if name == "int8" else None
         yield speedup(f"{name} gather, over float32", seconds, name, "float32", target)
     yield speedup("int8 gather, over torch's quantized lookup", beside_torch, "int8", "torch", 2)
-    yield speedup(f"int8 sums of {BAG}, over torch's quantized bag", pooled, "int8", "torch", None)
+    yield speedup(f"int8 sums of {BAG}, over torch's quantized bag", pooled, "int8", "torch", 1)
 
 
 def _bags_in(packed: torch.Tensor, count: int, size: int) -> Callable[[torch.Tensor], torch.Tensor]:
