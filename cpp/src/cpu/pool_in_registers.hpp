@@ -2,8 +2,7 @@
 
 #include "common/pooling.hpp"
 #include "cpu/decode.hpp"
-#include "cpu/prefetch.hpp"
-#include "cpu/simd.hpp"
+#include "cpu/row_access.hpp"
 
 namespace wholestore::cpu {
 
@@ -81,6 +80,7 @@ struct Int8Row {
 // For rows that are aligned to 8 bytes.
 template <int64_t kBytes>
 void prefetch_bytes(uintptr_t first) {
+  if (kBytes > 128 && kBytes <= 256) return prefetch_out_of_order<CacheLevel::first>(first, kBytes);
   for (int64_t at = 0; at < kBytes - 8; at += kCacheLine) {
     prefetch_line(reinterpret_cast<void*>(first + at));
   }

@@ -8,12 +8,24 @@
 
 namespace wholestore::cpu {
 
+// For rows of 129 to 256 bytes. Three lines in order would start the processor's own prefetcher,
+// which then fetches far past the end of so short a row.
+template <CacheLevel kLevel>
+void prefetch_out_of_order(uintptr_t row, int64_t bytes) {
+  const auto fetch = [=](int64_t at) { prefetch_line<kLevel>(reinterpret_cast<void*>(row + at)); };
+  fetch(64), fetch(bytes - 1), fetch(0);
+  // A row that is aligned to 8 bytes has no other lines below these sizes.
+  if (bytes > 136) fetch(128);
+  if (bytes > 200 && bytes != 256) fetch(192);
+}
+
 // Into the second-level cache, which can have more misses under way than the first. Past one page,
 // the processor's own prefetcher has caught up.
 inline void prefetch_row(const std::byte* row, int64_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(row);  // which may be null
   // Single numbers, such as a node's neighbours, are mostly in that cache already.
   if (bytes <= 8) return prefetch_line(row);
+  if (bytes > 128 && bytes <= 256) return prefetch_out_of_order<CacheLevel::second>(address, bytes);
   const auto fetch = [=](int64_t at) {
     prefetch_line<CacheLevel::second>(reinterpret_cast<void*>(address + at));
   };
