@@ -16,7 +16,7 @@ from support.ranks import gathered, on_gpu, record_votes
 from support.values import assert_same, awkward_keys, random_ids, random_rows
 from wholestore.comm.hosts import Peer
 from wholestore.comm.job import Job
-from wholestore.device.select import cpu_runtime
+from wholestore.device import select
 from wholestore.sharing.server import Server
 from wholestore.table.codecs import CODECS
 
@@ -70,7 +70,7 @@ def serving(comm, folder):
 def as_read(rows, format):
     if (codec := CODECS[format]((4,))).in_kernels:
         return round_trip(rows, format)
-    return codec.numbers(cpu_runtime(), codec.encode(rows, range(ROWS)))
+    return codec.numbers(select.cpu_runtime(), codec.encode(rows, range(ROWS)))
 
 
 def make(comm, folder, keyed, shards, format, cached):
