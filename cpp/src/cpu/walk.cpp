@@ -73,9 +73,9 @@ void walk_in_step(const Walks& walks, int64_t first, int lanes) {
 }
 
 // `come_from` for the usual degrees, without the branches that it mispredicts at the list's end.
-template <class Id>
-bool is_among(const WalkEdges& edges, Id node) {
-  using Ids [[gnu::vector_size(32), gnu::aligned(sizeof(Id)), gnu::may_alias]] = Id;
+template <class Simd, class Id>
+bool is_among(Simd, const WalkEdges& edges, Id node) {
+  using Ids [[gnu::vector_size(Simd::kVectorBytes), gnu::aligned(sizeof(Id)), gnu::may_alias]] = Id;
   constexpr int64_t kInVector = sizeof(Ids) / sizeof(Id), kRun = 4 * kInVector;
   if (edges.degree < kInVector || edges.degree > 256) return edges.come_from(node);
   const auto* sources = reinterpret_cast<const Id*>(edges.sources.data);
@@ -115,14 +115,15 @@ struct Lane {
     }
   }
 
-  void step(const WalkBias& bias) {
+  void step(auto simd, const WalkBias& bias) {
     if (edges.degree == 0) return walker.move(Walker::kNone);
     for (const int64_t steps = walker.steps;; proposed = edges.propose(walker)) {
       bias.judge(walker, edges.sources[proposed]);
       if (walker.candidate != Walker::kNone) {  // as `WalkBias::settle` does
         const int64_t node = std::exchange(walker.candidate, Walker::kNone);
-        const bool near = edges.sources.wide ? is_among(edges_before, node)
-                                             : is_among(edges_before, static_cast<int32_t>(node));
+        const bool near = edges.sources.wide
+                              ? is_among(simd, edges_before, node)
+                              : is_among(simd, edges_before, static_cast<int32_t>(node));
         if (near == (bias.near > bias.far)) walker.move(node);
       }
       if (walker.steps > steps) return;
@@ -132,7 +133,7 @@ struct Lane {
 
 // The lanes form a ring, in which the three kinds of turn go round one behind the other. That
 // spaces the misses evenly.
-void walk_in_ring(const Walks& walks, int64_t next, int64_t end) {
+void walk_in_ring(auto simd, const Walks& walks, int64_t next, int64_t end) {
   constexpr int kRing = 16;  // enough to hide a miss, and more are slower
   // Without weights to wait for, a lane proposes as soon as it has found its edges.
   const int to_find = walks.weighted ? 12 : 8, to_propose = walks.weighted ? 6 : 8;
@@ -143,7 +144,7 @@ void walk_in_ring(const Walks& walks, int64_t next, int64_t end) {
     Lane& lane = lanes[turn % kRing];
     Walker& walker = lane.walker;
     if (lane.row != nullptr) {
-      lane.step(walks.bias);
+      lane.step(simd, walks.bias);
       lane.row[walker.steps] = walker.current;
       if (walker.current == Walker::kNone || walker.steps == walks.length) {
         std::fill(lane.row + walker.steps + 1, lane.row + walks.length + 1, Walker::kNone);
@@ -163,7 +164,7 @@ void walk_in_ring(const Walks& walks, int64_t next, int64_t end) {
 
 void CpuBackend::walk(const Walks& given, const Execution& execution) {
   const int64_t grain = round_up(ceil_div(kStepsOfAThread, given.length + 1), kLanes);
-  for_ranges(execution, given.count, grain, [&](auto, int64_t begin, int64_t end) {
+  for_ranges(execution, given.count, grain, [&](auto simd, int64_t begin, int64_t end) {
     const Walks walks = given;  // which no store can alias
     if (walks.out == nullptr || walks.length == 0) {
       for (int64_t i = begin; i < end; ++i) walks.run(i);
@@ -172,7 +173,7 @@ void CpuBackend::walk(const Walks& given, const Execution& execution) {
         walk_in_step(walks, i, std::min<int64_t>(kLanes, end - i));
       }
     } else {
-      walk_in_ring(walks, begin, end);
+      walk_in_ring(simd, walks, begin, end);
     }
   });
 }
