@@ -171,15 +171,25 @@ def test_shares_come_near_the_best_and_leave_out_ranks_that_only_slow_the_job(se
 
 @pytest.mark.parametrize("every", [3, 4, 6])
 @pytest.mark.parametrize("slowdown", [3, 10])
-def test_pauses_of_the_whole_job_do_not_starve_a_slow_rank(every, slowdown):
+@pytest.mark.parametrize("length", [600, 5000])
+def test_pauses_of_the_whole_job_do_not_starve_a_slow_rank(every, slowdown, length):
     """Such as those for an evaluation or a checkpoint."""
 
     def seconds(step, n):
-        pause = 5000 * (step % every == every - 1)
+        pause = length * (step % every == every - 1)
         return [pause + n[0], pause + slowdown * n[1]]
 
     taken = [seeds[1] for seeds, _ in simulate(seconds, 2)[100:]]
     assert np.median(taken) == pytest.approx(1000 / (1 + slowdown), rel=0.2)
+
+
+@pytest.mark.parametrize("every", [3, 4])
+def test_pauses_of_the_whole_job_do_not_hold_a_share_down(every):
+    def seconds(step, n):
+        pause = 20_000 * (step % every == every - 1)
+        return [pause + n[0], pause + (9 if step < 30 else 3) * n[1]]
+
+    assert simulate(seconds, 2, steps=50)[-1][0][1] == pytest.approx(250, rel=0.1)
 
 
 def test_a_rank_that_recovers_gets_seeds_again():

@@ -29,6 +29,7 @@ class Speeds:
     def __init__(self, ranks: int) -> None:
         self.idle: Idle = ()
         self._speeds: list[deque[float]] = [deque(maxlen=_RECENT_STEPS) for _ in range(ranks)]
+        self._top_speeds: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._costs: deque[float] = deque(maxlen=_LONG_TRIAL)  # the job's time for a unit of work
         self._incumbent: tuple[Idle, float] | None = None  # during a trial, with its cost
         self._pause = self._countdown = _FIRST_PAUSE
@@ -43,13 +44,7 @@ class Speeds:
 
     def record(self, idle: Idle, work: Sequence[int], busy: Sequence[int], elapsed: int) -> None:
         """One step that was split under `idle`: each rank's work and time, and the job's time."""
-        measured = [done / max(time, 1) for done, time in zip(work, busy, strict=True)]
-        # Relative to the step's fastest. A pause of all ranks, as for an evaluation, would else
-        # count only against the slow ones, whose lower quantile finds it, and starve them.
-        fastest = max(measured)
-        for speeds, speed in zip(self._speeds, measured, strict=True):
-            if speed > 0:
-                speeds.append(speed / fastest)
+        self._note_speeds([done / max(time, 1) for done, time in zip(work, busy, strict=True)])
         if idle != self.idle:  # it was prefetched before the last change
             return
         self._costs.append(elapsed / sum(work))
@@ -60,6 +55,19 @@ class Speeds:
             self._incumbent = self.idle, median(self._costs)
             self._change(options[self._trials % len(options)])
             self._trials += 1
+
+    def _note_speeds(self, measured: Sequence[float]) -> None:
+        """A pause of all ranks, as for an evaluation, must not count against the slow ones.
+
+        Their lower quantile would find it, and starve them. So speeds are relative to the step's
+        fastest, and a step that was mostly a pause is left out.
+        """
+        self._top_speeds.append(top := max(measured))
+        if 2 * top < median(self._top_speeds):
+            return
+        for speeds, speed in zip(self._speeds, measured, strict=True):
+            if speed > 0:
+                speeds.append(speed / top)
 
     def _judge(self, before: Idle, cost_before: float) -> None:
         gain = cost_before / median(self._costs)
