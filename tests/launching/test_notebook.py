@@ -1,6 +1,7 @@
 """`launch` and `Cluster`, also in a real Jupyter kernel."""
 
 import os
+import sys
 import time
 
 import psutil
@@ -67,6 +68,11 @@ def test_tables_outlive_an_error_on_one_rank(cluster):
     with pytest.raises(TypeError, match="WholeTensor belongs to its job"):
         cluster.run(lambda comm: comm.state["table"])
     assert cluster.run(use_everything) == [[29, 0]] * 3
+
+
+def test_ranks_see_the_callers_command_line(cluster, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--lr", "0.5"])
+    assert cluster.run(lambda comm: sys.argv) == [["train.py", "--lr", "0.5"]] * 3
 
 
 def test_a_function_may_use_torchs_settings(cluster):

@@ -75,7 +75,7 @@ class Ranks:
         holding = nullcontext() if patience is None else interrupt.holding()
         with forwarding_stops(self.processes), holding:
             self._busy = True
-            self._send(pickle.dumps((take_held_signals(), task)))
+            self._send(pickle.dumps((take_held_signals(), sys.argv, task)))
             failures = self._collect(running, results, limit, _GRACE_SECONDS, interrupt)
             died = any(isinstance(failure, _RankDiedError) for failure in failures)
             if (failures or interrupt.error) and running and patience is not None and not died:

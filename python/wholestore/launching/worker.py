@@ -43,7 +43,8 @@ def serve(descriptor: int) -> None:
     tasks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, tasks), daemon=True).start()
     while message := tasks.get():
-        held, task = pickle.loads(message)
+        # Before the task is unpickled, which imports modules that may parse the command line.
+        held, sys.argv, task = pickle.loads(message)
         hold_signals(held)
         outcome = _run(task)
         _State.busy = False
