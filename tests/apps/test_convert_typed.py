@@ -88,6 +88,8 @@ def test_a_saved_graph_knows_its_keys_and_times(comm, tmp_path):
     assert "users" not in graph.node_time
     with pytest.raises(IndexError, match="'kim'"):
         graph.find_nodes(["kim"], "users")
+    with pytest.raises(IndexError, match="original_ids: nodes holds id -1"):
+        graph.original_ids([0, -1], "users")
     with pytest.raises(ValueError, match="no ids for 'orders'"):
         graph.original_ids([0], "orders")
     with pytest.raises(ValueError, match="no node type 'user'"):

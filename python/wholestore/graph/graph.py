@@ -10,7 +10,7 @@ from wholestore.comm.communicator import Communicator, job_of
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.formats.edges.options import EdgeOptions
 from wholestore.formats.open import PathLike
-from wholestore.graph.csc import Csc
+from wholestore.graph.csc import Csc, check_nodes
 from wholestore.graph.from_csc import copy_csc
 from wholestore.graph.from_edges import BuildOptions, GraphArrays, assemble
 from wholestore.graph.from_file import read_edges
@@ -18,7 +18,7 @@ from wholestore.graph.original_ids import ids_of_nodes, nodes_of_ids
 from wholestore.graph.topology import Topology
 from wholestore.graph.walks import random_walks
 from wholestore.memory.placement import choose_placement
-from wholestore.table.front.arguments import ArrayLike
+from wholestore.table.front.arguments import ArrayLike, check_ids
 from wholestore.table.front.whole_tensor import WholeTensor
 
 
@@ -49,7 +49,10 @@ class GraphFront:
 
     def _ids_of(self, nodes: ArrayLike, node_type: str | None) -> np.ndarray:
         with self._topology.section("original_ids"):
-            return ids_of_nodes(self._original_ids("original_ids", node_type), nodes)
+            table = self._original_ids("original_ids", node_type)
+            with self._topology.job.vote_if("original_ids", table.collective):
+                check_nodes("nodes", check_ids(nodes, "nodes"), len(table))
+            return ids_of_nodes(table, nodes)
 
     def _nodes_of(self, original_ids: ArrayLike, node_type: str | None) -> torch.Tensor:
         with self._topology.section("find_nodes"):
