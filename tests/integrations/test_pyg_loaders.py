@@ -109,6 +109,22 @@ def test_times_come_from_an_attribute(comm, kind, time_attr):
                 assert store.num_sampled_edges[0] == count > 0
 
 
+@alone
+def test_a_window_leaves_out_old_edges(comm):
+    from torch_geometric.data import Data
+    from torch_geometric.loader import NodeLoader
+
+    pyg, star = integration(), torch.stack([torch.arange(1, 7), torch.zeros(6, dtype=torch.int64)])
+    stores = pyg.from_data(comm, Data(edge_index=star, time=torch.arange(6), num_nodes=7))
+    options, seed, now = {"time_attr": "time", "window": 2}, torch.tensor([0]), torch.tensor([4])
+    for (batch,) in (
+        pyg.NeighborLoader(stores, [-1], seed, input_time=now, **options),
+        pyg.LinkNeighborLoader(stores, [-1], star[:, :1], edge_label_time=now, **options),
+        NodeLoader(stores, pyg.NeighborSampler(stores, [-1], **options), seed, input_time=now),
+    ):
+        assert sorted(batch.e_id.tolist()) == [3, 4]
+
+
 @both_kinds
 @pytest.mark.ranks(2)
 def test_links_between_two_types(comm, kind):
@@ -268,6 +284,7 @@ def test_pygs_keywords_work_or_get_a_message(comm):
     for text, options in [
         ("sampler= is not taken", {"sampler": [0, 1]}),
         ("input_time needs time_attr", {"input_time": [1]}),
+        ("window needs time_attr", {"window": 3}),
         ("neither nodes nor edges", {"time_attr": "time"}),
         ("the edges have no 'w'", {"weight_attr": "w"}),
         (r"train_mask\[:, 0\]", {"input_nodes": torch.ones(4, 2, dtype=torch.bool)}),

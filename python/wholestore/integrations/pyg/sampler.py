@@ -30,6 +30,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         edge_type: Keeps to that one type.
         seed: Of the draws. None takes one from rank 0's torch generator.
         weighted: Draws by the graph's weights, or else by the feature `edge_weight`.
+        window: With `time_attr`, leaves out edges that are at least this much older than the seed.
         replace, disjoint, subgraph_type: As for PyG's `NeighborSampler`.
         temporal_strategy, time_attr, weight_attr: As for PyG's `NeighborSampler`.
         is_sorted, share_memory: Ignored, since they concern PyG's own copy of the graph.
@@ -49,6 +50,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
         seed: int | None = 0,
         replace: bool = False,
         weighted: bool = False,
+        window: int | None = None,
         subgraph_type: Any = "directional",
         disjoint: bool = False,
         temporal_strategy: str = "uniform",
@@ -72,6 +74,7 @@ class NeighborSampler(pyg.BaseSampler):  # type: ignore[misc]
             weight_attr,
             True,
             weighted,
+            window,
         )
         sampler = make_sampler(
             _OPERATION, (features, graphs), num_neighbors, options, seed, edge_type

@@ -23,7 +23,7 @@ from wholestore.table.front.whole_tensor import WholeTensor, read_local
 
 
 class SamplerOptions(NamedTuple):
-    """PyG's, and `weighted`."""
+    """PyG's, `weighted` and `window`."""
 
     replace: bool = False
     subgraph_type: Any = "directional"
@@ -33,6 +33,7 @@ class SamplerOptions(NamedTuple):
     weight_attr: str | None = None
     directed: bool = True
     weighted: bool = False
+    window: int | None = None
 
 
 def make_sampler(
@@ -74,6 +75,8 @@ def make_sampler(
         if options.time_attr is not ... and options.time_attr is not None:
             temporal = options.temporal_strategy
             topology = _timed(operation, topology, features, options.time_attr)
+        elif options.window is not None:
+            raise InvalidValueError(f"{operation}: window needs time_attr")
         fanouts = _fanouts(topology, num_neighbors)
         if unsampled is not None:
             topology = _with_empty_type(operation, topology, unsampled)
@@ -89,6 +92,7 @@ def make_sampler(
         edge_ids=True,
         disjoint=options.disjoint,
         temporal=temporal,
+        window=options.window,
         subgraph_type=subgraph_type if options.directed else "induced",
     )
 
