@@ -30,9 +30,9 @@ def _compare(comm: ws.Communicator, scale: Scale, row_bytes: int) -> Iterator[Re
         "scatter_add": lambda ids: mapped.add(ids, values),
     }
     for name, bare in unclaimed.items():
-        contenders = {"ours": functools.partial(getattr(table, name), values), "bare": bare}
+        ours: Callable[[torch.Tensor], object] = functools.partial(getattr(table, name), values)
+        contenders = {"ours": ours, "bare": bare}
         new_ids = id_source("uniform", rows, count, comm.rank)
         seconds = slowest_rank(take_turns(contenders, new_ids, scale.rounds, comm.barrier))
-        most = 1.05 if name == "scatter" and row_bytes >= 256 else None
         work = f"{name}, {row_bytes}-byte rows, over one that claims none"
-        yield slowdown(work, seconds, "ours", "bare", most)
+        yield slowdown(work, seconds, "ours", "bare", 1.05)

@@ -138,7 +138,7 @@ cdef class Located:
 
 
 cdef class UpdatePlan:
-    """An optimizer's targets, as in embedding/rule.py. There may be hundreds of them."""
+    """An optimizer's targets, as in nn/optimizers/rule.py. There may be hundreds of them."""
 
     cdef list targets, tables, states
     cdef vector[Py_ssize_t] groups

@@ -158,7 +158,7 @@ class WriteLocks:
     def turns(self, first_id: int) -> Turns | None:
         """For the CPU's writes to rows whose ids begin there."""
         lock = None if self.on_gpu else self.table_lock
-        return lock and lock.turns(first_id, self._ranks)
+        return None if lock is None else lock.turns(first_id, self._ranks)
 
     @property
     def workers_lock(self) -> TableLock | None:

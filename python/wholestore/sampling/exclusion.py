@@ -99,7 +99,8 @@ def choose_visible(
     if call.rereads and weighted:
         weights = rows[:, 1 + plan.edge_ids].int().view(torch.float32) * visible
         columns = rows[:, 0].contiguous(), rows[:, int(plan.edge_ids)].contiguous(), weights
-        relation = Relation(None, *(Rows.of(csc.runtime, column).view for column in columns))
+        sources, edge_ids, chances = (Rows.of(csc.runtime, column).view for column in columns)
+        relation = Relation(None, sources, edge_ids, chances)
         frontier = ask.frontier(relation).within(torch.stack(_ranges(centres, positions), 1))
         state = anew if plan.replace else call.state
         frontier.choosing(ask.edge_type, fanout, state, plan.replace, True)

@@ -197,7 +197,7 @@ class Stack:
         self.first_rows = [piece - pieces[first] for piece in pieces[first : first + count]]
         self.exchange, self._pieces = self._exchange_type(owners), pieces
 
-    def _map(self, tables: Sequence[object], wanted: Sequence[bool]) -> torch.Tensor | None:
+    def _map(self, tables: Sequence[Any], wanted: Sequence[bool]) -> torch.Tensor | None:
         members = [
             self._members.get(t, -1) if w else -1 for t, w in zip(tables, wanted, strict=True)
         ]

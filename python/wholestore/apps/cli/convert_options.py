@@ -17,7 +17,7 @@ from wholestore.formats.edges.options import LAYOUTS, EdgeOptions
 from wholestore.formats.roles.nodes import NodeOptions
 from wholestore.formats.tables.table import TextOptions
 
-_Stated = TypeVar("Options", NodeOptions, TextOptions)
+_Stated = TypeVar("_Stated", NodeOptions, TextOptions)
 
 OF_TEXT = ("header", "separator", "encoding", "skip_rows")
 _OF_EDGES = ("num_nodes", "weight", "relabel", "columns", "key", "layout", *OF_TEXT)

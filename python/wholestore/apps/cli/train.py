@@ -6,6 +6,7 @@ import importlib.util
 import json
 import math
 from pathlib import Path
+from typing import Any
 
 import wholestore as ws
 from wholestore.apps.cli.ranks import add_ranks_argument, at_least, run_on_mixed_ranks, run_on_ranks
@@ -131,7 +132,7 @@ def settings_of(options: argparse.Namespace) -> Settings:
     if options.y_kind is not None and options.task != "node":
         raise ws.InvalidValueError("--y-kind needs --task node")
     epochs = options.epochs or (None if options.task == "link" else 40)
-    given = vars(options) | {"epochs": epochs, "balance": _balance(options)}
+    given: dict[str, Any] = vars(options) | {"epochs": epochs, "balance": _balance(options)}
     if options.attach is not None and options.data is not None:
         raise ws.InvalidValueError("pass either DATA or --attach")
     return Settings(**{field.name: given[field.name] for field in dataclasses.fields(Settings)})

@@ -37,8 +37,9 @@ def design_of(about: dict[str, Any], settings: Settings, data: TaskData) -> Desi
 def why_other_data(about: dict[str, Any], settings: Settings, data: TaskData) -> str | None:
     """As far as the sizes tell. A folder that has a recipe was converted since."""
     widths = outline(settings, data).widths
-    then = {"its sizes": about["sizes"]["rows"]}
-    now = {"its sizes": {str(kind): [count, widths[kind]] for kind, count in data.counts.items()}}
+    then: dict[str, Any] = {"its sizes": about["sizes"]["rows"]}
+    sizes = {str(kind): [count, widths[kind]] for kind, count in data.counts.items()}
+    now: dict[str, Any] = {"its sizes": sizes}
     if data.labels is not None:
         then["its classes"] = max(about["sizes"]["classes"], len(data.conversion.classes or ()))
         now["its classes"] = data.labels.outputs

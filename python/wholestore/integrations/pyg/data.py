@@ -126,7 +126,8 @@ def loader_tables(features: FeatureStore, maker: BatchMaker) -> dict[str, Any]:
 
 def as_data(sample: Sample, maker: BatchMaker, features: FeatureStore) -> Any:
     """The sample's `fields` are left for the caller to place, but for `loss_weight`."""
-    data, ids = pyg.HeteroData() if maker.topology.typed else pyg.Data(), {}
+    data = pyg.HeteroData() if maker.topology.typed else pyg.Data()
+    ids: dict[Any, Any] = {}
     (node_sets, edge_sets), (nodes, edges, _) = maker.topology, sample.subgraph
     by_hop = maker.plan.subgraph_type == "directional"
 

@@ -161,7 +161,7 @@ def _first_pass_on_cpu(
 ) -> _FirstPass:
     """The core reads each row once. torch would read it again for its norm."""
     asked = queries.contiguous(), METRICS.index(metric), _SMALLEST_NORM
-    longest = fill_shortlists(*found, *asked, blocks, torch.get_num_threads())
+    longest = fill_shortlists(found.scores, found.ids, *asked, blocks, torch.get_num_threads())
     return _FirstPass(found, queries.new_full((), longest))
 
 
