@@ -139,8 +139,8 @@ def _load(checkpoint: CheckpointReader, given: dict[str, Any], misfits: Misfits)
                 _load_part(given[name], decode(entries[name]["value"], fetch_if_wanted))
         values = {name: decode(entries[name]["value"], fetch) for name in plain}
     filling.run()
-    for saved, table in holding.items():
-        note_origin(saved, table)
+    for held, table in holding.items():
+        note_origin(held, table)
     job.raise_deferred()
     for misfit in misfits if job.rank == 0 else ():
         _log.warning("load: %s", misfit)
