@@ -8,6 +8,7 @@ card for each rank. A test that takes `place` also runs for each memory type and
 import gc
 import os
 import sys
+from pathlib import Path
 
 import cloudpickle
 import pytest
@@ -20,6 +21,7 @@ from support.ranks import Place, RankPool, why_unavailable
 pytest_plugins = ["support.early_failures", "support.selection"]
 
 MEMORY_TYPES = ("continuous", "chunked", "hierarchy", "distributed")
+QUICK_START = Path(__file__).parent / "support/quick_start"
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the backends that a test applies to")
     config.addinivalue_line("markers", "on_ranks: given to each test that takes `comm`")
     config.addinivalue_line("markers", "real_gpu(reason): the simulated GPU cannot run a test")
+    # Last, so that the simulator's sitecustomize is still the one that is found.
+    paths = os.environ.get("PYTHONPATH"), str(QUICK_START)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if simulator.ACTIVE:  # a log of its own, in case there are several pytests
         os.environ[simulator.FAULTS_VARIABLE] += f"-{os.getpid()}"
         open(os.environ[simulator.FAULTS_VARIABLE], "w").close()

@@ -1,5 +1,6 @@
 """Puts each Python process that ci/simulated.sh starts on the simulated GPU."""
 
+import gc
 import importlib
 import importlib.abc
 import importlib.machinery
@@ -10,13 +11,23 @@ from pathlib import Path
 
 def route_operators(torch):
     importlib.import_module("simulated_gpu.operators").install()
+    freeze(torch)
+
+
+def freeze(library):
+    """As quick_start/sitecustomize.py does, which this file hides."""
+    gc.freeze()
 
 
 def choose_backend(cuda):
     cuda.CUDA_LIBRARY = cuda.CudaRuntime.library = Path(os.environ["WHOLESTORE_SIMULATOR_BACKEND"])
 
 
-AFTER_IMPORT = {"torch": route_operators, "wholestore.device.cuda": choose_backend}
+AFTER_IMPORT = {
+    "torch": route_operators,
+    "wholestore.device.cuda": choose_backend,
+    "torch_geometric": freeze,
+}
 
 
 class Finder(importlib.abc.MetaPathFinder):
