@@ -8,7 +8,7 @@ from wholestore.table.front.whole_tensor import WholeTensor, table_of
 
 def get_include() -> str:
     """The folder to add to the include path, for `<wholestore/table_view.hpp>`."""
-    return str(Path(__file__).parents[1] / "include")
+    return str(Path(__file__).parents[2] / "include")
 
 
 class TableView:
