@@ -59,10 +59,16 @@ def run_commands(code, comm):
             print(*Path(arguments[1]).read_text().splitlines()[: -int(arguments[0])], sep="\n")
 
 
+def names_given_to(page):
+    """A tutorial is typed into an empty file, so it must show its imports."""
+    imported = {} if page.stem.startswith("tutorial") else {"torch": torch, "ws": ws}
+    return {"__name__": "__main__", **imported}
+
+
 @each(page for page in PAGES if marked(page, ""))
 @pytest.mark.backends("cpu")
 def test_a_page_runs_on_two_ranks(comm, path, tmp_path):
-    names = {"__name__": "__main__", "comm": comm, "torch": torch, "ws": ws}
+    names = names_given_to(path)
     setup = ROOT / "tests/manual" / f"{path.stem}.py"
     with contextlib.chdir(tmp_path), contextlib.ExitStack() as cleanup:
         cleanup.callback(ws.finalize)
@@ -85,7 +91,7 @@ def test_a_page_runs_on_two_ranks(comm, path, tmp_path):
 
 @each(page for page in PAGES if marked(page, "one process"))
 def test_a_page_runs_in_one_process(path, tmp_path):
-    names = {"__name__": "__main__", "torch": torch, "ws": ws}
+    names = names_given_to(path)
     with contextlib.chdir(tmp_path), contextlib.ExitStack() as cleanup:
         cleanup.callback(ws.finalize)
         for code in marked(path, "one process"):

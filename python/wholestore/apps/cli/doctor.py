@@ -40,6 +40,7 @@ def try_memory_types(comm: ws.Communicator) -> list[str]:
     rows = torch.arange(1000 * 8).view(1000, 8)
     ids = torch.arange(999, -1, -1)
     lines = [f"tried on {comm.size} ranks, the first on {comm.device}"]
+    last_reason = None
     for location in MEMORY_LOCATIONS:
         for memory_type in MEMORY_TYPES:
             try:
@@ -50,7 +51,9 @@ def try_memory_types(comm: ws.Communicator) -> list[str]:
                 if memory_type == "auto":
                     verdict += f", as {table.memory_type}"
             except ws.WholeStoreError as error:
-                verdict = f"no: {str(error).partition(': ')[2]}"
+                reason = str(error).partition(": ")[2]
+                verdict = "no: as above" if reason == last_reason else f"no: {reason}"
+                last_reason = reason
             lines.append(f"{memory_type + ' on ' + location:<20} {verdict}")
     return lines
 
