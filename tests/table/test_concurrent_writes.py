@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -198,3 +199,35 @@ def test_a_write_gives_up_on_a_suspended_worker(comm):
         os.waitpid(worker, 0)
     table.scatter_add([1], [0])
     assert table[:].tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_long_wait_runs_signal_handlers_and_then_goes_on_or_ends(comm, threads):
+    table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [500]), torch.arange(100_000)
+    ids, ones = ids % 500, torch.ones_like(ids)
+    worker = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    os.waitpid(worker, os.WUNTRACED)
+
+    def add_with_handler(handler):
+        before = signal.signal(signal.SIGUSR1, handler)
+        timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1))
+        timer.start()
+        try:
+            table.scatter_add(ones, ids)
+        finally:
+            timer.join()
+            signal.signal(signal.SIGUSR1, before)
+
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            add_with_handler(signal.default_int_handler)
+        add_with_handler(lambda *_: os.kill(worker, signal.SIGCONT))
+    finally:
+        torch.set_num_threads(threads_before)
+        os.kill(worker, signal.SIGKILL)
+        os.waitpid(worker, 0)
+    assert table[:].unique().tolist() == [200]

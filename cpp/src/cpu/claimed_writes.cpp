@@ -1,6 +1,7 @@
 #include "cpu/claimed_writes.hpp"
 
 #include <atomic>
+#include <thread>
 
 #include "cpu/row_access.hpp"
 #include "cpu/tally.hpp"
@@ -69,24 +70,55 @@ struct CastStreamer : Streamer {
   }
 };
 
+// The waits of one call's threads. All end once one is interrupted or reaches its limit.
+class Waits {
+ public:
+  explicit Waits(const Turns& turns) : turns_(turns) {}
+
+  bool have_ended() const { return have_ended_; }
+
+  [[gnu::noinline]] int claim(RowClaims::Range range) {
+    constexpr std::chrono::milliseconds kSlice{50};
+    for (auto waited = kSlice; !have_ended_; waited += kSlice) {
+      const int seat = turns_.claims->claim(range, kSlice);
+      if (seat != RowClaims::kBusy) return seat;
+      one_was_long_ = true;
+      heed_interruptions();
+      if (waited >= turns_.limit) have_ended_ = true;
+    }
+    return RowClaims::kBusy;
+  }
+
+  void heed_interruptions() {
+    if (!one_was_long_ || have_ended_ || std::this_thread::get_id() != caller_) return;
+    if (turns_.is_interrupted()) have_ended_ = true;
+  }
+
+ private:
+  const Turns& turns_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  std::atomic<bool> one_was_long_ = false, have_ended_ = false;
+};
+
 // The rows of a call that fall to one of `shares` threads, which are those of a range of the
 // hashes. They queue in groups, each for a part of that range, and a group is written under one
 // claim once it has enough rows. While another process has a group's range, the other groups go on.
 class Share {
  public:
   Share(const TableView& table, IdView ids, const std::byte* values, const Turns& turns,
-        uint32_t share, uint32_t shares, uint32_t groups)
+        Waits& waits, uint32_t share, uint32_t shares, uint32_t groups)
       : table_(table),
         ids_(ids),
         values_(values),
         turns_(turns),
+        waits_(waits),
         groups_(groups),
         parts_(shares * groups),
         first_part_(share * groups),
         room_(kHeldRows / groups) {}
 
-  // Returns false if a wait has reached its limit.
-  bool write(auto simd, auto writer) {
+  // It stops early if the waits have ended.
+  void write(auto simd, auto writer) {
     const auto enough = std::clamp<int64_t>(kBytesOfClaim / writer.row_bytes, 16, room_ / 2);
     // At the end each group that is left has one try, and is then waited for.
     for (int last_passes = 0; last_passes < 2;) {
@@ -96,11 +128,10 @@ class Share {
       for (uint32_t group = 0; group < groups_; ++group) {
         if (sizes_[group] < (is_last ? 1 : enough)) continue;
         const bool waits = is_last ? last_passes == 1 : sizes_[group] + kStep > room_;
-        if (!flush(simd, writer, group, waits) && waits) return false;
+        if (!flush(simd, writer, group, waits) && waits) return;
       }
       last_passes += is_last;
     }
-    return true;
   }
 
  private:
@@ -146,7 +177,7 @@ class Share {
 
     const auto range = RowClaims::range_of(turns_.table, first_part_ + group, parts_);
     RowClaims& claims = *turns_.claims;
-    const int seat = waits ? claims.claim(range, turns_.limit) : claims.try_claim(range);
+    const int seat = waits ? waits_.claim(range) : claims.try_claim(range);
     if (seat == RowClaims::kBusy) return false;
     const auto write = [=](int64_t k) {
       writer.write(simd, rows[k], values + positions[k] * value_bytes);
@@ -179,6 +210,7 @@ class Share {
   const IdView ids_;
   const std::byte* const values_;
   const Turns turns_;
+  Waits& waits_;
   const uint32_t groups_, parts_, first_part_, room_;
   int64_t next_ = 0, fetched_ = 0;  // the positions up to which ids are queued, and values fetched
   uint32_t sizes_[kMostGroups] = {};
@@ -204,14 +236,14 @@ bool write_in_turns(const TableView& table, IdView ids, const std::byte* values,
   const auto wanted = std::clamp<int64_t>(2 * turns.ranks - 1, 3, kMostGroups);
   const int64_t bytes = ids.count / shares * (table.row_bytes + kCacheLine);
   const auto groups = std::clamp<int64_t>(4 * bytes / kBytesOfClaim, 1, wanted);
-  std::atomic<bool> complete = true;
-  run_tasks(execution.threads, shares, [&](int64_t share) {
+  Waits waits(turns);
+  const auto write_share = [&](int64_t share) {
     with_instruction_set(instructions(), [&](auto simd) {
-      if (!Share(table, ids, values, turns, share, shares, groups).write(simd, writer))
-        complete = false;
+      Share(table, ids, values, turns, waits, share, shares, groups).write(simd, writer);
     });
-  });
-  return complete;
+  };
+  run_tasks(execution.threads, shares, write_share, [&] { waits.heed_interruptions(); });
+  return !waits.have_ended();
 }
 
 }  // namespace

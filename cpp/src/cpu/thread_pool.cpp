@@ -1,6 +1,7 @@
 #include "cpu/thread_pool.hpp"
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
@@ -23,7 +24,7 @@ struct Job {
 
 class ThreadPool {
  public:
-  void run(Job& job, int helpers) {
+  void run(Job& job, int helpers, const std::function<void()>& meanwhile) {
     std::unique_lock lock(mutex_);
     if (job_ != nullptr) {
       lock.unlock();
@@ -37,7 +38,13 @@ class ThreadPool {
     job.work();
     lock.lock();
     vacancies_ = 0;
-    finished_.wait(lock, [&] { return working_ == 0; });
+    const auto is_done = [&] { return working_ == 0; };
+    while (meanwhile && !finished_.wait_for(lock, std::chrono::milliseconds(50), is_done)) {
+      lock.unlock();
+      meanwhile();
+      lock.lock();
+    }
+    finished_.wait(lock, is_done);
     job_ = nullptr;
   }
 
@@ -73,11 +80,12 @@ class ThreadPool {
 
 }  // namespace
 
-void run_tasks(int threads, int64_t tasks, const std::function<void(int64_t)>& task) {
+void run_tasks(int threads, int64_t tasks, const std::function<void(int64_t)>& task,
+               const std::function<void()>& meanwhile) {
   Job job{task, tasks};
   const int helpers = static_cast<int>(std::min<int64_t>(threads, tasks)) - 1;
   if (helpers <= 0) return job.work();
-  fork_local<ThreadPool>().run(job, helpers);
+  fork_local<ThreadPool>().run(job, helpers, meanwhile);
 }
 
 }  // namespace wholestore::cpu

@@ -9,8 +9,10 @@
 namespace wholestore::cpu {
 
 // Runs task(0) to task(tasks - 1) on up to `threads` threads, the caller's among them. Tasks must
-// not throw. While another caller has the pool, they all run on the caller's thread.
-void run_tasks(int threads, int64_t tasks, const std::function<void(int64_t)>& task);
+// not throw. While another caller has the pool, they all run on the caller's thread. If the caller
+// waits long for the other threads, it calls `meanwhile` now and then.
+void run_tasks(int threads, int64_t tasks, const std::function<void(int64_t)>& task,
+               const std::function<void()>& meanwhile = {});
 
 // Calls body(begin, end) on ranges that cover [0, count), each starting at a multiple of `grain`.
 template <class Body>

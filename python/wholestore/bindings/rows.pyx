@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 
-from cpython.exc cimport PyErr_CheckSignals
+from cpython.exc cimport PyErr_CheckSignals, PyErr_Occurred
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libcpp cimport bool
 from libcpp.memory cimport unique_ptr
 from libcpp.vector cimport vector
 
@@ -11,6 +12,19 @@ from wholestore.bindings.backend cimport Backend, Call, address, address_or_null
 from wholestore.bindings.core cimport raise_error
 
 from wholestore.errors import DeadlineError
+
+
+cdef extern from *:
+    """
+    // Runs the handlers of signals, and leaves their exception set.
+    static bool handler_has_raised() {
+      const PyGILState_STATE state = PyGILState_Ensure();
+      const bool raised = PyErr_CheckSignals() != 0;
+      PyGILState_Release(state);
+      return raised;
+    }
+    """
+    bool handler_has_raised() noexcept nogil
 
 
 cdef extern from "<chrono>" namespace "std::chrono" nogil:
@@ -36,6 +50,7 @@ cdef extern from "cpu/claimed_writes.hpp" namespace "wholestore::cpu" nogil:
         int64_t first_id
         int ranks
         nanoseconds limit
+        bool (*is_interrupted)() noexcept
 
     bint scatter_in_turns(
         core.TableView, core.IdView, core.DenseRows, core.Execution, NativeTurns
@@ -122,6 +137,7 @@ cdef class Turns:
         self.native.claims, self.native.table = claims.native.get(), table
         self.native.first_id, self.native.ranks = first_id, ranks
         self.native.limit = nanoseconds(<int64_t>(min(timeout, 1e9) * 1e9))
+        self.native.is_interrupted = handler_has_raised
 
     def with_all_rows(self, work):
         """Calls `work` under a claim of the whole table."""
@@ -142,6 +158,12 @@ cdef class Turns:
             work()
         finally:
             self.native.claims.release(seat)
+
+    cdef int give_up(self, str outcome) except -1:
+        """After a write that did not end its wait."""
+        if PyErr_Occurred():
+            return -1
+        raise self.overdue(outcome)
 
     cdef overdue(self, str outcome):
         return DeadlineError(
@@ -242,7 +264,7 @@ def scatter(
         with nogil:
             complete = scatter_in_turns(table.view, targets, rows, call.execution, turns.native)
         if not complete:
-            raise turns.overdue("; some of this call's rows may have been written")
+            turns.give_up("; some of this call's rows may have been written")
         return
     with backend.writing():
         call = begin_on(backend, table)
@@ -264,7 +286,7 @@ def scatter_add(Backend backend, TableView table, ids, values, Turns turns=None,
         with nogil:
             complete = add_in_turns(table.view, targets, rows, call.execution, turns.native)
         if not complete:
-            raise turns.overdue("; some of this call's rows may have been added")
+            turns.give_up("; some of this call's rows may have been added")
         return
     with backend.writing():
         call = begin_on(backend, table)
