@@ -231,3 +231,35 @@ def test_a_long_wait_runs_signal_handlers_and_then_goes_on_or_ends(comm, threads
         os.kill(worker, signal.SIGKILL)
         os.waitpid(worker, 0)
     assert table[:].unique().tolist() == [200]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_a_resize_leaves_no_worker_with_the_old_rows(comm):
+    table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
+
+    def pause():
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def begin_late():
+        pause()
+        with pytest.raises(ws.BackendError, match="resized"):
+            table.scatter_add([1], [1])
+        os._exit(7)
+
+    early, late = start(lambda: (table.scatter_add([1], [0]), pause())), start(begin_late)
+    try:
+        for worker in early, late:
+            os.waitpid(worker, os.WUNTRACED)
+        with pytest.raises(ws.InvalidValueError, match="end the workers"):
+            table.resize(5)
+        os.kill(early, signal.SIGCONT)
+        os.waitpid(early, 0)
+        early = None
+        table.resize(5)
+    finally:
+        for worker in filter(None, (early, late)):
+            os.kill(worker, signal.SIGCONT)
+    assert os.waitstatus_to_exitcode(os.waitpid(late, 0)[1]) == 7
+    os.waitpid(start(lambda: table.scatter_add([1], [4])), 0)
+    assert table[:].tolist() == [1, 0, 0, 0, 1]

@@ -70,12 +70,20 @@ def resize(table: Table, rows: int) -> None:
         table.writable()
         if table.is_companion:
             raise InvalidValueError("an optimizer's state follows its table; resize that")
+        if table.workers and table.workers.are_reading():
+            raise InvalidValueError(
+                "a worker process uses the table, and would be left with its old rows; end the "
+                "workers first, such as a DataLoader's persistent ones"
+            )
         ids = RangeIds(job, Partition.even(whole_number("rows", rows, 0, MAX_ROWS), job.size))
         for check in table.cut_checks.values():
             check(ids.count)
         # An optimizer that was dropped may still await the collector on some ranks.
         numbers = vote.share([each.number for each in table.companions if not each.closed])
         vote.signature = f"{table.name}, {rows} rows"
+    with job.vote("resize"):
+        if table.workers:
+            table.workers.shut_out()
     everyones = set.intersection(*map(set, numbers.value))
     companions = sorted(table.companions.items(), key=lambda pair: pair[0].number)
     moving = [(table, 0.0), *(pair for pair in companions if pair[0].number in everyones)]

@@ -86,8 +86,8 @@ class Table:
         self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
         self.why_frozen = shards.why_read_only or codec.why_read_only
-        # Where it is frozen, and yet a load may change it.
-        self.workers = Workers() if self.frozen and shards.why_read_only is None else None
+        # Where a load or a resize may change it.
+        self.workers = Workers() if shards.why_read_only is None else None
         self.settled = self.frozen  # whether no view is left through which rows might change
         # The tables that have a row for each of its rows, and what a new one of theirs is full of.
         self.companions: weakref.WeakKeyDictionary[Table, float] = weakref.WeakKeyDictionary()
@@ -169,7 +169,7 @@ class Table:
     def freeze(self, has_views: bool) -> None:
         """An earlier view can still be written to, so caches then go on expiring at barriers."""
         if not self.frozen:
-            self.why_frozen, self.workers = "was frozen", Workers()
+            self.why_frozen = "was frozen"
         self.settled = not has_views
 
     def writable(self) -> Shards:
@@ -381,10 +381,10 @@ class Table:
             if on_gpu:
                 self._take_parts(functools.partial(_map_again, *self._for_worker()))
             elif self.workers is not None:
+                if not self.frozen:  # it goes on with its parent's mappings, if the ids allow that
+                    self.ids.for_worker(False)
                 parts = {name: vars(self)[name] for name in _PARTS}
                 self._take_parts(functools.partial(_go_on, self.workers.ticket(), parts))
-            elif not self.frozen:  # it goes on with its parent's mappings, if the ids allow that
-                self.ids.for_worker(False)
         except InvalidTypeError as error:
             self._take_parts(functools.partial(_refuse_worker, str(error)))
         if on_gpu:

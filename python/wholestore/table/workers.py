@@ -1,4 +1,4 @@
-"""Keeping a load from changing a frozen table under a worker process, which passes no gate."""
+"""Keeping a resize, or a frozen table's load, away from worker processes, which pass no gate."""
 
 import fcntl
 import itertools
@@ -22,23 +22,25 @@ class Ticket(NamedTuple):
 
     file: SegmentPath
     offset: int
-    loads: bytes
+    changes: bytes
 
     def redeem(self) -> None:
         """In a worker, before it first reads."""
         _held.append(file := LockFile.at(self.file))
         fcntl.lockf(file, fcntl.LOCK_SH, _COUNT_BYTES, self.offset)
-        if os.pread(file.fileno(), _COUNT_BYTES, self.offset) != self.loads:
+        if os.pread(file.fileno(), _COUNT_BYTES, self.offset) != self.changes:
             fcntl.lockf(file, fcntl.LOCK_UN, _COUNT_BYTES, self.offset)
-            raise BackendError("the table was loaded after this worker began; start a new worker")
+            raise BackendError(
+                "the table was resized or loaded after this worker began; start a new worker"
+            )
 
 
 class Workers:
-    """One frozen table's. It has a count of its loads in a file, which a worker locks for life."""
+    """One table's. It has a count of such changes in a file, which a worker locks for life."""
 
     def __init__(self) -> None:
         self._file: LockFile | None = None  # one for all tables, from the first worker on
-        self._offset, self._loads = next(_offsets), 0
+        self._offset, self._changes = next(_offsets), 0
         _all.add(self)
 
     def ticket(self) -> Ticket:
@@ -46,7 +48,7 @@ class Workers:
             files = (each._file for each in list(_all) if each._file)  # noqa: SLF001
             self._file = next(files, None) or LockFile.adopt(os.memfd_create("workers"))
             self._write_count()
-        return Ticket(self._file.path, self._offset, self._loads.to_bytes(_COUNT_BYTES))
+        return Ticket(self._file.path, self._offset, self._changes.to_bytes(_COUNT_BYTES))
 
     def are_reading(self) -> bool:
         if self._file is None:
@@ -59,15 +61,15 @@ class Workers:
         return False
 
     def shut_out(self) -> None:
-        """Before a load. A worker that has yet to read then raises when it does."""
-        self._loads += 1
+        """Before a change. A worker that has yet to read then raises when it does."""
+        self._changes += 1
         self._write_count()
         if self.are_reading():
-            raise BackendError("a worker process has begun to read a frozen table; end it first")
+            raise BackendError("a worker process has begun to use the table; end it first")
 
     def _write_count(self) -> None:
         if self._file is not None:
-            os.pwrite(self._file.fileno(), self._loads.to_bytes(_COUNT_BYTES), self._offset)
+            os.pwrite(self._file.fileno(), self._changes.to_bytes(_COUNT_BYTES), self._offset)
 
 
 def _before_fork() -> None:

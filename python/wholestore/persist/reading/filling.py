@@ -56,8 +56,9 @@ class Filling:
             with job.vote(operation):  # after which no rank reads any rank's rows
                 gate = Gate(*(table.gate for table in tables))
                 closed.enter_context(gate.closed(operation, job.channel.timeout / 2))
-                for workers in (table.workers for table in tables if table.workers):
-                    workers.shut_out()
+                for table in tables:
+                    if table.frozen and table.workers:
+                        table.workers.shut_out()
                 job.runtime.before_write()
                 if isinstance(job.runtime, CudaRuntime):
                     job.runtime.backend.synchronize()  # lookups on other threads' streams

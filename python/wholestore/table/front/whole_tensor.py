@@ -368,7 +368,8 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
             rows: How many it has afterwards.
 
         Raises:
-            InvalidValueError: The table is frozen, or a row to be cut has a gradient or is padding.
+            InvalidValueError: The table is frozen or a worker process uses it, or a row to be cut
+                has a gradient or is padding.
             OutOfMemoryError: The old rows and the new do not fit together. Nothing has changed.
         """
         table = self._table
