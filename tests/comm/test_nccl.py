@@ -86,6 +86,7 @@ def test_nccl_connects_at_once_and_has_two_communicators_only_if_it_orders_them(
             ws.init(timeout=60)
 
     monkeypatch.setenv("WHOLESTORE_SIMULATOR_GPUS", "2")
+    monkeypatch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)  # an earlier `init` here set it
     with ForkedRanks(2) as ranks:
         for options, expected in [
             ({}, (1, 1, "1", "=lo")),

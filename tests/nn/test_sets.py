@@ -124,7 +124,7 @@ def test_packed_weights(comm, layout, learned):
 @pytest.mark.parametrize("memory_type", ["chunked", "distributed"])
 def test_dtypes_codecs_and_keys_share_one_result(comm, memory_type):
     def table(dtype, owner=None):
-        partition = owner and [ROWS * (rank == owner) for rank in range(comm.size)]
+        partition = None if owner is None else [ROWS * (r == owner) for r in range(comm.size)]
         full = random_rows(ROWS, 8).to(dtype)
         return ws.from_tensor(comm, full, memory_type=memory_type, partition=partition)
 
@@ -193,6 +193,7 @@ def test_a_dropped_collection_frees_its_tables_at_once(comm):
         gc.enable()
 
 
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("whole", [False, True])
 def test_bad_packed_input_on_one_rank_raises_on_all(comm, whole):
     plain = {"a": nn.EmbeddingBag(ROWS, 4, mode="sum"), "b": nn.EmbeddingBag(ROWS, 4)}
