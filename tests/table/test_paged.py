@@ -17,6 +17,7 @@ import wholestore as ws
 from support.paged import ROWS, WIDTH, Twins, await_prefetch, counts_of, files_in, small_disk, train
 from support.process import MemoryPeak
 from support.values import assert_same, random_ids, random_rows
+from wholestore.bindings.memory import trim_buffers
 from wholestore.table.shards import disk_files
 
 OPTIMIZERS = {
@@ -170,6 +171,21 @@ def test_all_tables_of_a_disk_stay_within_its_memory(comm, tmp_path):
         for table in tables:
             table(ids[0])
     assert peak.extra < 2**24 + 2**24
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_the_index_takes_no_more_memory_than_the_manual_says(comm, tmp_path):
+    rows, batch = 1_800_000, 2**13  # just after the index has grown
+    table = ws.create_tensor(comm, "auto", ws.Disk(tmp_path, memory=2**20), torch.uint8, [rows])
+    torch.ones(2**24, dtype=torch.uint8)  # malloc then keeps freed blocks of up to that size
+    batches, ones = torch.arange(rows).split(batch), torch.ones(batch, dtype=torch.uint8)
+    table.scatter(ones, batches[0])
+    trim_buffers()
+    with MemoryPeak() as peak:
+        for ids in batches:
+            table.scatter(ones[: len(ids)], ids)
+    assert peak.extra < 27 * rows + 2**23  # with the buffers
 
 
 @pytest.mark.ranks(1)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/random.hpp"
+#include "cpu/page_allocator.hpp"
 #include "cpu/prefetch.hpp"
 
 namespace wholestore::cpu {
@@ -18,6 +19,7 @@ class IdTable {
   struct Entry {
     int64_t id = 0, value = kNone;
   };
+  using Entries = std::vector<Entry, PageAllocator<Entry>>;
 
   explicit IdTable(int64_t entries = 1) : entries_(entries) {}
 
@@ -25,7 +27,7 @@ class IdTable {
   static uint64_t hash(int64_t id) { return derive(0, id); }
 
   int64_t size() const { return size_; }
-  const std::vector<Entry>& entries() const { return entries_; }
+  const Entries& entries() const { return entries_; }
   void prefetch(int64_t id) const { prefetch_line(&entries_[home(id)]); }
   int64_t find(int64_t id) const { return entries_[place(id)].value; }
 
@@ -62,7 +64,7 @@ class IdTable {
     return at;
   }
 
-  std::vector<Entry> entries_;
+  Entries entries_;
   int64_t size_ = 0;
 };
 
@@ -90,7 +92,7 @@ class IdMap {
   template <class Visit>
   void for_each(Visit&& visit) const {
     for (const IdTable& part : parts_) {
-      for (const IdTable::Entry& entry : std::vector(part.entries())) {
+      for (const IdTable::Entry& entry : IdTable::Entries(part.entries())) {
         if (entry.value != IdTable::kNone) visit(entry.id, entry.value);
       }
     }
