@@ -1,6 +1,7 @@
 """Ranks with unequal numbers of batches under DDP's join(), beside their twins in plain torch."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -44,6 +45,25 @@ def test_the_rank_that_runs_out_goes_on_serving_its_rows(comm, batches, memory_t
                     optimizer.step()
                     schedule.step()
         assert optimizer.param_groups[-1]["lr"] == 0.1 * 0.5 ** (batches[comm.rank] // 2)
+        return model
+
+    assert_twins(run)
+
+
+def test_a_rank_with_no_batch_finds_its_optimizer_after_gc_freeze(comm):
+    def run(ours):
+        ddp = DistributedDataParallel(model := new_model(comm, ours))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        gc.freeze()
+        try:
+            with ddp.join():
+                for step in range(2 * comm.rank):
+                    optimizer.zero_grad()
+                    ddp(batch(comm, step)).square().mean().backward()
+                    optimizer.step()
+            assert gc.get_freeze_count() > 0
+        finally:
+            gc.unfreeze()
         return model
 
     assert_twins(run)

@@ -133,8 +133,7 @@ class Announcements:
 
     def prepare_step(self, name: str, settings: list[Any], scaler: dict[str, float]) -> Repeat:
         if name not in self._stepped:  # this rank had no batch at all
-            gc.collect()
-            found = [each for each in gc.get_objects() if self._is_named(each, name)]
+            found = [each for each in _live_objects() if self._is_named(each, name)]
             if len(found) != 1:
                 raise InvalidValueError(f"it has {len(found)} optimizers like the others', not one")
             self._stepped[name] = found[0]
@@ -162,6 +161,17 @@ class Announcements:
 
     def _no_gradients(self, tables: Any) -> list[TableGradient]:
         return [TableGradient(self._weights[n].trained.table, averaged) for n, averaged in tables]
+
+
+def _live_objects() -> list[Any]:
+    """With those that `gc.freeze()` hides."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()
+    gc.collect()
+    found = gc.get_objects()
+    if was_frozen:
+        gc.freeze()
+    return found
 
 
 def _step_tables(optimizer: Any, settings: list[dict[str, Any]], scaler: dict[str, float]) -> None:
