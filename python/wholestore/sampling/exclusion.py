@@ -39,6 +39,9 @@ from wholestore.sampling.engine_types import (
 _SPREAD = 0x2545F4914F6CDD1D  # odd, with well mixed bits
 _SPARE = 8  # more hidden edges than that seldom lie in one random draw
 
+# A draw, the most edges that it gives, and the short nodes, if any.
+_Choice = tuple[Frontier, int, torch.Tensor | None]
+
 
 class Hidden(NamedTuple):
     """Of one type, on the host."""
@@ -84,28 +87,48 @@ def split_ask(ask: Ask, call: SampleCall) -> list[Ask]:
 
 def choose_visible(
     csc: Csc, ask: Ask, call: SampleCall, rows: torch.Tensor, centres: torch.Tensor
-) -> tuple[Frontier, int, torch.Tensor | None]:
-    """The draw among an ask's visible picks, the most that it gives, and the short nodes, if any.
+) -> _Choice:
+    """Chooses among an ask's visible picks.
 
     `rows` has each pick's source and `columns_of` the call, and `centres` its node's position.
     """
-    plan, positions, fanout = call.plan, ask.positions, ask.kept
-    assert positions is not None
-    assert fanout is not None
     visible = _visible(rows, centres, ask.targets, call, call.replaced[ask.edge_type])
-    weighted = plan.weighted and csc.weights is not None
-    # A choice within an earlier choice needs other random numbers. A race must be the same race.
-    anew = RandomState(call.state.seed ^ 1, call.state.subsequence)
-    if call.rereads and weighted:
-        weights = rows[:, 1 + plan.edge_ids].int().view(torch.float32) * visible
-        columns = rows[:, 0].contiguous(), rows[:, int(plan.edge_ids)].contiguous(), weights
-        sources, edge_ids, chances = (Rows.of(csc.runtime, column).view for column in columns)
-        relation = Relation(None, sources, edge_ids, chances)
-        frontier = ask.frontier(relation).within(torch.stack(_ranges(centres, positions), 1))
-        state = anew if plan.replace else call.state
-        frontier.choosing(ask.edge_type, fanout, state, plan.replace, True)
-        return frontier, ask.size * fanout if plan.replace else len(rows), None
+    rereads_weights = call.rereads and call.plan.weighted and csc.weights is not None
+    choose = _choose_by_weight if rereads_weights else _choose_among_picks
+    return choose(csc, ask, call, rows, centres, visible)
 
+
+def _choose_by_weight(
+    csc: Csc,
+    ask: Ask,
+    call: SampleCall,
+    rows: torch.Tensor,
+    centres: torch.Tensor,
+    visible: torch.Tensor,
+) -> _Choice:
+    """Among all of a node's edges, of which the hidden ones weigh nothing."""
+    plan, (positions, fanout) = call.plan, _asked(ask)
+    weights = rows[:, 1 + plan.edge_ids].int().view(torch.float32) * visible
+    columns = rows[:, 0].contiguous(), rows[:, int(plan.edge_ids)].contiguous(), weights
+    sources, edge_ids, chances = (Rows.of(csc.runtime, column).view for column in columns)
+    relation = Relation(None, sources, edge_ids, chances)
+    frontier = ask.frontier(relation).within(torch.stack(_ranges(centres, positions), 1))
+    state = _other_numbers(call) if plan.replace else call.state  # a race must be the same race
+    frontier.choosing(ask.edge_type, fanout, state, plan.replace, True)
+    return frontier, ask.size * fanout if plan.replace else len(rows), None
+
+
+def _choose_among_picks(
+    csc: Csc,
+    ask: Ask,
+    call: SampleCall,
+    rows: torch.Tensor,
+    centres: torch.Tensor,
+    visible: torch.Tensor,
+) -> _Choice:
+    """Evenly, or the latest."""
+    plan, (positions, fanout) = call.plan, _asked(ask)
+    weighted = plan.weighted and csc.weights is not None
     left, short = visible.nonzero()[:, 0], None
     starts, ends = _ranges(centres.index_select(0, left), positions)
     may_be_short = ask.waiting is not None or len(rows) - len(left) > ask.fanout - fanout
@@ -125,7 +148,18 @@ def choose_visible(
     frontier = ask.frontier(answers).within(torch.stack([starts, ends], 1))
     replace = plan.replace and call.rereads
     most = ask.size * fanout if replace else len(left)
-    return frontier.choosing(ask.edge_type, fanout, anew, replace), most, short
+    return frontier.choosing(ask.edge_type, fanout, _other_numbers(call), replace), most, short
+
+
+def _asked(ask: Ask) -> tuple[torch.Tensor, int]:
+    assert ask.positions is not None
+    assert ask.kept is not None
+    return ask.positions, ask.kept
+
+
+def _other_numbers(call: SampleCall) -> RandomState:
+    """For a choice within an earlier choice."""
+    return RandomState(call.state.seed ^ 1, call.state.subsequence)
 
 
 def drop_hidden(
