@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from wholestore.bindings.key_ledger import shares
+from wholestore.bindings.key_group import shares
 from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.transport import Payload

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import torch
 
-from wholestore.bindings.key_ledger import REMOVE, TRAIN, WRITE, KeyGroup
+from wholestore.bindings.key_group import REMOVE, TRAIN, WRITE, KeyGroup
 from wholestore.checks import whole_number
 from wholestore.comm.job import Job
 from wholestore.comm.vote import Vote

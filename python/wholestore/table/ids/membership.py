@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from wholestore.bindings.key_ledger import REMOVE
+from wholestore.bindings.key_group import REMOVE
 from wholestore.errors import Explaining
 from wholestore.exchange.fetch import Served, prepare_fetches, start_fetches
 from wholestore.memory.row_format import RowFormat

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from wholestore.bindings.key_ledger import KeyGroup, KeyLedger
+from wholestore.bindings.key_group import KeyGroup
+from wholestore.bindings.key_ledger import KeyLedger
 from wholestore.bindings.rows import fill_normal
 from wholestore.checks import MAX_IDS
 from wholestore.comm.job import Job
