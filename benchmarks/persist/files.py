@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -32,22 +32,22 @@ def run(scale: Scale) -> Iterator[Result]:
             with path.open("rb") as file:
                 file.readinto(buffer.data)
 
-        contenders = {
-            "reread": read_into_buffer,
-            "ours": lambda _: ws.from_files(comm, path, progress=False),
-            "read": lambda _: np.fromfile(path, np.uint8),
-        }
-        seconds = take_turns(contenders, lambda: None, min(scale.rounds, 5))
-        yield speedup("from_files over numpy.fromfile", seconds, "ours", "read", 0.8)
-        yield speedup(
-            "from_files over a read that allocates nothing", seconds, "ours", "reread", None
-        )
+        def compare(work: str, peer: Callable[[None], object], target: float | None) -> Result:
+            """In pairs, so that each takes the memory that the other has just freed.
+
+            A virtual machine may give idle memory back to its host, and is slow to use it again.
+            """
+            pair = {"ours": lambda _: ws.from_files(comm, path, progress=False), "peer": peer}
+            seconds = take_turns(pair, lambda: None, min(scale.rounds, 9))
+            return speedup(work, seconds, "ours", "peer", target)
+
+        def read_anew(_: None) -> np.ndarray:
+            return np.fromfile(path, np.uint8)
+
+        yield compare("from_files over numpy.fromfile", read_anew, 0.8)
+        yield compare("from_files over a read that allocates nothing", read_into_buffer, None)
         torch.set_num_threads(threads)
-        del contenders["reread"]
-        seconds = take_turns(contenders, lambda: None, min(scale.rounds, 5))
-        yield speedup(
-            f"from_files on {threads} threads over numpy.fromfile", seconds, "ours", "read", 0.8
-        )
+        yield compare(f"from_files on {threads} threads over numpy.fromfile", read_anew, 0.8)
 
         write_sparse_table(Path(folder), scale.of(NGRAM_SHAPE[0]), NGRAM_SHAPE[1])
 
