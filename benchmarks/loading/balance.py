@@ -3,6 +3,7 @@
 Apart, each takes whole global batches, both at the same time, and shares no gradients.
 """
 
+import ctypes
 import itertools
 import statistics
 import time
@@ -19,6 +20,7 @@ from wholestore.apps.training.models import Gnn
 
 SLOWDOWNS = (1, 3)
 WIDTH, CLASSES, FANOUTS = 100, 47, [15, 10]
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # as in malloc.h
 
 
 class Loop:
@@ -56,6 +58,13 @@ def run(scale: Scale) -> Iterator[Result]:
         yield from ws.launch(_on_each_rank, 2, scale, size, device="cpu")[0]
 
 
+def _reuse_freed_memory() -> None:
+    """glibc maps large tensors anew each time, which would slow whole batches more than parts."""
+    mallopt = ctypes.CDLL(None).mallopt
+    if not (mallopt(M_MMAP_MAX, 0) and mallopt(M_TRIM_THRESHOLD, -1)):
+        raise RuntimeError("this C library cannot be told to keep freed memory")
+
+
 def _on_each_rank(comm: ws.Communicator, scale: Scale, size: int) -> list[Result]:
     ws.pin_cores(comm)
     torch.set_num_threads(1)
@@ -69,6 +78,7 @@ def _on_each_rank(comm: ws.Communicator, scale: Scale, size: int) -> list[Result
         "features": {"x": x, "degree": ws.from_tensor(comm, degree)},
         "seed_features": {"y": ws.from_tensor(comm, torch.arange(nodes) % CLASSES)},
     }
+    _reuse_freed_memory()
     results: list[Result] = []
     own_group, _ = dist.new_subgroups(1)
     samplers = (ws.NeighborSampler, ws.ShadowSampler)
