@@ -104,3 +104,24 @@ def test_a_copied_collection_trains_its_own_tables(comm):
     torch.optim.SGD(copied.parameters(), 1).step()
     assert everything(tables["f0"].weight).equal(rows[0])
     assert (everything(copied["f0"].weight) - rows[0]).sum().item() == pytest.approx(-4)
+
+
+@pytest.mark.ranks(1)
+def test_hundreds_of_small_lookups_train_as_one_large_one(comm):
+    rows, ids = random_rows(5, 4), random_ids(5, 1200, 0).to(comm.device)
+    gradient = random_rows(1200, 4, seed=1).to(comm.device)
+    many, one = (ws.Embedding.from_pretrained(rows, False) for _ in range(2))
+    optimizer = ws.optim.SGD([many, one], 0.1)
+    one(ids).backward(gradient)
+    for part, its in zip(ids.split(2), gradient.split(2), strict=True):
+        many(part).backward(its)
+    optimizer.step()
+    assert torch.equal(everything(many.weight), everything(one.weight))
+    expected = rows.index_add(0, ids.cpu(), gradient.cpu(), alpha=-0.1)
+    torch.testing.assert_close(everything(many.weight), expected, atol=1e-4, rtol=1e-4)
+
+    given = [its.clone() for its in gradient.split(2)]
+    torch.autograd.backward([many(part) for part in ids.split(2)], given)
+    given[300].zero_()
+    with pytest.raises(ValueError, match="changed in place"):
+        optimizer.step()

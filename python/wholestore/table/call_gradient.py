@@ -5,7 +5,7 @@ Nothing here communicates. Only `part` and `by_id` wait for a GPU, and only tool
 
 import math
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from types import MappingProxyType
@@ -20,6 +20,7 @@ from wholestore.table.table import Table
 
 Factor = float | torch.Tensor  # a tensor while it lies on a GPU, so that nothing waits for it
 
+_SMALL_ELEMENTS = 2**12  # larger gradients are not worth a copy
 
 # The tables whose `backward` a CUDA graph has captured, and not yet their step.
 captured_without_step: weakref.WeakSet[Table] = weakref.WeakSet()
@@ -176,3 +177,40 @@ class CallGradient:
         if trace.factors is not None:
             total += trace.factors.sum()
         return total.mul_(0 * self.factor)
+
+
+def join_small(calls: Sequence[CallGradient]) -> Iterator[CallGradient]:
+    """Joins small lookups, each of which would cost a step more than its rows do.
+
+    Each table's stay in their order, so that the sums have the same bits.
+    """
+    runs: dict[Table, tuple[object, list[CallGradient]]] = {}
+    for call in calls:
+        if (form := _form_if_small(call)) is None:
+            yield from (_as_one(run) for _, run in runs.values())
+            yield call
+            runs.clear()
+        elif (found := runs.get(table := call.trace.tables[0])) and found[0] == form:
+            found[1].append(call)
+        else:
+            if found:
+                yield _as_one(found[1])
+            runs[table] = form, [call]
+    yield from (_as_one(run) for _, run in runs.values())
+
+
+def _as_one(run: list[CallGradient]) -> CallGradient:
+    if len(run) == 1:
+        return run[0]
+    trace = run[0].trace._replace(ids=torch.cat([call.trace.ids for call in run]), routes={})
+    rows, holds = torch.cat([call.rows for call in run]), [call.hold for call in run]
+    return CallGradient(trace, rows, holds, run[0].factor, None, run[0].captured)
+
+
+def _form_if_small(call: CallGradient) -> tuple[object, ...] | None:
+    trace, rows = call.trace, call.rows
+    if trace.table_of is not None or trace.cell_of is not None or trace.factors is not None:
+        return None
+    if not (shape := tuple(rows.shape)) or math.prod(shape) > _SMALL_ELEMENTS:
+        return None
+    return call.factor, call.captured, trace.padded, rows.dtype, shape[1:]

@@ -1,22 +1,19 @@
 """Which of an optimizer's tables a step treats as one, and which gradients go to each stack."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
 
-import torch
-
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.bag_push import BagPush
-from wholestore.table.call_gradient import CallGradient
+from wholestore.table.call_gradient import CallGradient, join_small
 from wholestore.table.stack import Stack, stacking
 from wholestore.table.table import Table
 
 _LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner", "exchange.owners.takes_bags")
 _FEW_LOOKUPS = 16
-_SMALL_ELEMENTS = 2**12  # larger gradients are not worth a copy
 
 
 class Stacked(NamedTuple):
@@ -55,7 +52,7 @@ class Stacks:
 
     def divide(self, calls: list[CallGradient]) -> tuple[list[int], list[list[CallGradient]]]:
         """Whether the calls train each table, and those of them that each stack has a part in."""
-        calls = list(_joined(calls)) if len(calls) > _FEW_LOOKUPS else calls
+        calls = list(join_small(calls)) if len(calls) > _FEW_LOOKUPS else calls
         known, used, sizes = self._last
         key = (calls[0].trace.tables, calls[0].trace.trained) if len(calls) == 1 else ()
         if key == known:  # as in most steps
@@ -120,40 +117,3 @@ class Stacks:
             scale = 1 / self.job.size if average else 1
             stacks.append(Stacked(stack, places, width, scale, way is BagPush))
         return stacks
-
-
-def _joined(calls: Sequence[CallGradient]) -> Iterator[CallGradient]:
-    """Joins small lookups, each of which would cost a step more than its rows do.
-
-    Each table's stay in their order, so that the sums have the same bits.
-    """
-    runs: dict[Table, tuple[object, list[CallGradient]]] = {}
-    for call in calls:
-        if (form := _form_if_small(call)) is None:
-            yield from (_as_one(run) for _, run in runs.values())
-            yield call
-            runs.clear()
-        elif (found := runs.get(table := call.trace.tables[0])) and found[0] == form:
-            found[1].append(call)
-        else:
-            if found:
-                yield _as_one(found[1])
-            runs[table] = form, [call]
-    yield from (_as_one(run) for _, run in runs.values())
-
-
-def _as_one(run: list[CallGradient]) -> CallGradient:
-    if len(run) == 1:
-        return run[0]
-    trace = run[0].trace._replace(ids=torch.cat([call.trace.ids for call in run]), routes={})
-    rows = torch.cat([call.rows for call in run])
-    return CallGradient(trace, rows, [call.hold for call in run], run[0].factor)
-
-
-def _form_if_small(call: CallGradient) -> tuple[float, object, object] | None:
-    trace, rows = call.trace, call.rows
-    if trace.table_of is not None or trace.cell_of is not None or trace.factors is not None:
-        return None
-    if rows.dim() == 0 or rows.numel() > _SMALL_ELEMENTS:
-        return None
-    return call.factor, rows.dtype, rows.shape[1:]

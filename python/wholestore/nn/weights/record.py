@@ -15,12 +15,14 @@ import torch
 from wholestore import _torch
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.weights.table_gradient import MANY_BYTES, MANY_CALLS, TableGradient, bytes_of
-from wholestore.table.call_gradient import CallGradient, Factor
+from wholestore.table.call_gradient import CallGradient, Factor, join_small
 
 if TYPE_CHECKING:
     from wholestore.nn.weights.trainable import Trainable
 
 Results = TypeVar("Results", torch.Tensor, tuple[torch.Tensor, ...])
+
+_CALLS_AT_ONCE = 512  # whose objects fit in the processor's cache
 
 _running: dict[int, list[CallGradient]] = {}  # the latest `backward`, and its calls so far
 
@@ -123,6 +125,8 @@ class Record:
 
     def scaled(self, unscale: Factor | None = None) -> list[CallGradient]:
         """The calls. `unscale` replaces what a GradScaler has passed."""
+        if len(self.calls) > _CALLS_AT_ONCE:
+            self._join_small()
         for call in self.calls:
             call.check_unchanged()
         if unscale is None and self.scaled_by is not None:
@@ -132,6 +136,18 @@ class Record:
     def keep_only(self, wanted: Sequence[bool]) -> None:
         self.calls = [kept for call in self.calls if (kept := call.only(wanted))]
         self._bytes = self._counted = 0
+
+    def _join_small(self) -> None:
+        """Checks, joins and frees a few at a time, so that each is read from memory only once."""
+        calls = self.calls
+        if calls[0].trace.tables[0].runtime.capturing():  # the copies would be made only later
+            return
+        self._bytes = self._counted = 0
+        for first in reversed(range(0, len(calls), _CALLS_AT_ONCE)):
+            some = slice(first, first + _CALLS_AT_ONCE)
+            for call in calls[some]:
+                call.check_unchanged()
+            calls[some] = join_small(calls[some])
 
     def _reopen(self) -> None:
         for member in [member() for member in self.touched]:
