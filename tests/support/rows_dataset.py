@@ -12,3 +12,18 @@ class RowsDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, row):
         return [table.gather_async(row).wait() for table in self.tables]
+
+
+class LookupDataset(torch.utils.data.Dataset):
+    """Each item is what one module gives for its input."""
+
+    def __init__(self, *calls):
+        self.calls = calls
+
+    def __len__(self):
+        return len(self.calls)
+
+    @torch.no_grad()
+    def __getitem__(self, index):
+        module, given = self.calls[index]
+        return module(given)

@@ -3,10 +3,11 @@
 import pickle
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import wholestore as ws
-from support.rows_dataset import RowsDataset
+from support.rows_dataset import LookupDataset, RowsDataset
 from support.values import assert_same, random_rows
 
 FULL = random_rows(12, 3)
@@ -46,4 +47,27 @@ def test_so_is_a_spawned_worker(comm):
         pickle.dumps(tables[0])
     if comm.rank == 0:
         tables[0].close()
+    comm.barrier()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_modules_look_up_rows_in_a_spawned_worker(comm):
+    table, ids = ws.from_tensor(comm, FULL), torch.tensor([[0, 11], [7, 7]])
+    keyed = ws.create_keyed_tensor(comm, "cpu", FULL.dtype, [3])
+    keyed.scatter(FULL, torch.arange(12))
+    keyed.freeze()
+    bags = {"a": ws.EmbeddingBag(table, mode="sum"), "b": ws.EmbeddingBag(keyed, mode="sum")}
+    calls = [
+        (ws.Embedding(table).double(), ids),
+        (ws.Embedding(keyed), ids),
+        (ws.shard_embeddings(comm, torch.nn.Embedding.from_pretrained(FULL.clone())), ids),
+        (ws.EmbeddingCollection(bags), dict.fromkeys(bags, ids)),
+    ]
+    if comm.rank == 1:
+        options = {"num_workers": 1, "multiprocessing_context": "spawn", "timeout": 60}
+        found = list(DataLoader(LookupDataset(*calls), batch_size=None, **options))
+        rows = FULL[ids]
+        expected = [rows.double(), rows, rows, dict.fromkeys(bags, rows.sum(1))]
+        torch.testing.assert_close(found, expected)
     comm.barrier()

@@ -207,8 +207,8 @@ class Weight(WrapperTensor):
         return memo.setdefault(id(self), copy)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if get_spawning_popen() is not None:  # as for a DataLoader's worker
-            return self.table.__reduce__()
+        if get_spawning_popen() is not None:  # as for a DataLoader's worker, which cannot train
+            return Weight.over, (self.table, False, self.dtype)
         if _is_parameter(self):
             raise InvalidTypeError(
                 "a table belongs to its job and cannot be pickled; save the model with ws.save, "
