@@ -44,6 +44,17 @@ def test_replacing_hidden_edges_takes_no_more_votes(comm):
     assert len(votes) == 2 * 2 + 1
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.backends("cpu")
+def test_with_replacement_a_leaf_whose_edge_is_hidden_does_not_repeat_the_sample(comm):
+    ends = [1, 2, 3], [0, 0, 0]
+    graph = ws.Graph.from_edges(comm, *ends, undirected=True, memory_type="distributed")
+    sampler = ws.NeighborSampler(graph, [2, 2], replace=True)
+    loader, votes = ws.LinkLoader(sampler, [[1], [0]], negatives=0, prefetch=0), record_votes(comm)
+    list(loader)
+    assert len(votes) == (2 * 2 + 1) + 2 + 2  # each hop asks who came short, and the first rereads
+
+
 @pytest.mark.backends("cpu")
 def test_an_inbox_that_had_to_grow_is_remembered(comm):
     graph = ws.Graph.from_edges(comm, *skewed_edges(9000, 9000), memory_type="distributed")

@@ -68,6 +68,8 @@ class BatchMaker:
 
     def engine(self, thorough: bool = False) -> Engine:
         """For one `with` block, which is collective if the graph is, and lies in a `section`."""
+        # With replacement, a node whose only edge is hidden comes short, and most batches have one.
+        thorough = thorough or self.plan.replace
         return self._engine(self.topology, self._tables, self._buffers, thorough)
 
     def has_edge_ids(self, edge_type: int) -> bool:
