@@ -157,9 +157,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--attach", metavar="NAME", help="only recommend, from served tables")
     options = parser.parse_args()
-    if options.folder is None and "WHOLESTORE_DATA" not in os.environ:
+    data = options.folder or Path(os.getenv("WHOLESTORE_DATA", ""), "online_retail")
+    if not (data / "purchases.csv.gz").is_file():
         sys.exit(__doc__)
-    data = options.folder or Path(os.environ["WHOLESTORE_DATA"], "online_retail")
     with ws.init() as world:
         if options.attach:
             print(recall_of(Model(**ws.attach(world, options.attach)), read_baskets(data)[1]))

@@ -130,10 +130,13 @@ def main(comm: Any, folder: Path, seed: int = 0, epochs: int = 2) -> float:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plain", action="store_true")
-    if (arguments := parser.parse_args()).plain:
+    arguments = parser.parse_args()
+    if not (arguments.folder / "results.csv.gz").is_file():
+        parser.error(f"{arguments.folder} has no results.csv.gz")
+    if arguments.plain:
         print(f"test AUROC {main(None, arguments.folder):.3f}")
     else:
         import wholestore as ws

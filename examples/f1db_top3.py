@@ -2,6 +2,7 @@
 
     python f1db_top3.py F1DB FOLDER [--until YEAR]
 
+F1DB is the folder of its tables, and docs/datasets.md says where they come from.
 FOLDER gets F1DB's tables up to that season, f1db.toml, and questions.csv, which asks every 30 days
 about each driver who takes part in a qualifying in the next 30.
 """
@@ -43,11 +44,13 @@ def questions(qualifying: list[dict[str, str]], last_day: date) -> list[dict[str
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Prepares F1DB for `wholestore convert`.")
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("f1db", type=Path, help="the folder of its tables")
     parser.add_argument("folder", type=Path, help="the folder to write")
     parser.add_argument("--until", type=int, default=9999, metavar="YEAR", help="the last season")
     options = parser.parse_args()
+    if not (options.f1db / "qualifying.csv.gz").is_file():
+        parser.error(f"{options.f1db} has no qualifying.csv.gz")
 
     last_day, paths = date(options.until, 12, 31), options.f1db.glob("*.csv.gz")
     tables = {path.name.removesuffix(".gz"): read(path, last_day) for path in paths}

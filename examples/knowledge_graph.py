@@ -97,6 +97,8 @@ def main(comm: ws.Communicator | None, folder: Path, epochs: int = 10) -> float:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2 or not Path(sys.argv[1], "train.tsv.gz").is_file():
+        sys.exit(__doc__)
     if sys.argv[2:] == ["--plain"]:
         mrr = main(None, Path(sys.argv[1]))
     else:

@@ -57,6 +57,8 @@ def main(path: str, device: torch.device) -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or "RANK" not in os.environ:
+        sys.exit(__doc__)
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group()

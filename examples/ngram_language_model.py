@@ -105,7 +105,7 @@ def fine_tune(
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--table-mib", type=int, default=256)
     parser.add_argument("--memory-mib", type=int, default=16, help="of rows, on each rank")

@@ -72,6 +72,8 @@ def main(comm: ws.Communicator, path: Path, epochs: int = 15, seed: int = 0) -> 
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
+        sys.exit(__doc__)
     with ws.init() as world:
         score = main(world, Path(sys.argv[1]))
         if world.rank == 0:

@@ -123,6 +123,8 @@ def main(comm: Any, folder: Path, seed: int = 0, epochs: int = 3) -> float:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2 or not Path(sys.argv[1], "purchases.csv.gz").is_file():
+        sys.exit(__doc__)
     if sys.argv[2:] == ["--plain"]:
         recall = main(None, Path(sys.argv[1]))
     else:

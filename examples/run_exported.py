@@ -8,6 +8,8 @@ import sys
 import torch
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     sys.modules["wholestore"] = None  # type: ignore[assignment]
     model, request, result = sys.argv[1:]
     with torch.no_grad():

@@ -2,10 +2,13 @@
 
 python examples/two_towers.py FOLDER
 
-FOLDER is as for baskets.py, and the example needs faiss-cpu. Two ranks train on the shop's baskets
-as they came, by raw ids and in tables too small for all of them, and save as they go. This process
-follows the saves, keeps a FAISS index of the items in step, and answers all the while. The trainer
-is killed in the middle of a save, and another resumes. Then run_exported.py runs the model alone.
+FOLDER has purchases.csv.gz, and is by default online_retail under the variable WHOLESTORE_DATA.
+docs/datasets.md says where the file comes from. The example also needs faiss-cpu.
+
+Two ranks train on the shop's baskets as they came, by raw ids and in tables too small for all of
+them, and save as they go. This process follows the saves, keeps a FAISS index of the items in step,
+and answers all the while. The trainer is killed in the middle of a save, and another resumes. Then
+run_exported.py runs the model alone.
 """
 
 import os
@@ -222,9 +225,10 @@ def main(data: Path, saves: int = 40, steps: int = 15) -> Report:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 and "WHOLESTORE_DATA" not in os.environ:
+    shop = Path(*sys.argv[1:2] or (os.getenv("WHOLESTORE_DATA", ""), "online_retail"))
+    if not (shop / "purchases.csv.gz").is_file():
         sys.exit(__doc__)
-    report = main(Path(*sys.argv[1:2] or (os.environ["WHOLESTORE_DATA"], "online_retail")))
+    report = main(shop)
     print(f"followed {len(report.saves)} saves, and updated the index {report.updates} times")
     print(f"the index holds the table's rows: {report.index_is_in_step}")
     print(f"{report.answers_of_no_save} of {report.answers} answers were not those of a save")

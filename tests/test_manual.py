@@ -144,3 +144,34 @@ def examples_without_a_test():
 def test_an_example_runs_on_two_ranks(comm, path, tmp_path):
     with contextlib.chdir(tmp_path), mock.patch.object(sys, "argv", [str(path)]):
         runpy.run_path(str(path), run_name="__main__")
+
+
+READ_DATA = (
+    "baskets",
+    "f1db",
+    "f1db_top3",
+    "knowledge_graph",
+    "node2vec",
+    "online_retail",
+    "two_towers",
+)
+WRITE_FILES = "lightgcn", "ngram_language_model", "recommender", "run_exported", "tied_gpt2"
+
+
+@pytest.mark.parametrize("name", [*READ_DATA, *WRITE_FILES])
+def test_an_example_says_what_it_needs(name, tmp_path, monkeypatch, capsys):
+    def complaint(*arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+        assert stopped.value.code
+        return f"{stopped.value}{capsys.readouterr().err}"
+
+    if package := {"two_towers": "faiss", "ngram_language_model": "peft"}.get(name):
+        pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("WHOLESTORE_DATA", raising=False)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    assert f"{name}.py " in complaint()
+    if name in READ_DATA:
+        assert "docs/datasets.md" in complaint("missing", *["out"] * (name == "f1db_top3"))
