@@ -1,9 +1,18 @@
 """The CPU backend, the GPUs of the CUDA backend, and what a call borrows from Python."""
 
 import os
-from contextlib import nullcontext
 
 from libcpp.string cimport string
+
+
+cdef class NoWait:
+    """As `nullcontext`, without its three Python calls."""
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        pass
 
 
 cdef class Backend:
@@ -16,7 +25,7 @@ cdef class Backend:
         self.native = &core.cpu_backend()
         self.allocate = allocate
         self.thread_count = thread_count
-        self.writing = nullcontext
+        self.writing = NoWait
 
     def raise_deferred(self):
         self.native.raise_deferred()
@@ -30,7 +39,7 @@ cdef class Gpu(Backend):
         self.native = self.gpu
         self.allocate = allocate
         self.current_stream = current_stream
-        self.writing = nullcontext
+        self.writing = NoWait
 
     def uuid(self):
         return self.gpu.uuid().decode()

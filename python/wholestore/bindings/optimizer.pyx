@@ -140,13 +140,14 @@ cdef class Located:
 cdef class UpdatePlan:
     """An optimizer's targets, as in nn/optimizers/rule.py. There may be hundreds of them."""
 
-    cdef list targets, tables, states
+    cdef list targets, tables, fields, states
     cdef vector[Py_ssize_t] groups
     cdef Located located
 
     def __init__(self, list targets):
         self.targets, self.states = targets, [target.state for target in targets]
         self.tables = [table for target in targets for table in target.tables if table is not None]
+        self.fields = list(map(vars, self.tables))  # which are faster to reach than attributes
         self.groups = [target.group for target in targets]
 
     def forget(self):
@@ -162,11 +163,13 @@ cdef class UpdatePlan:
         step.plan, step.located = self, self.located
         if step.located is None:
             self.located = step.located = Located(self.targets)
-        for table in self.tables:
-            if recorded or table.why_frozen:
-                table.writable()
+        cdef dict fields
+        cdef Py_ssize_t place
+        for place, fields in enumerate(self.fields):
+            if recorded or fields["why_frozen"]:
+                self.tables[place].writable()
             else:
-                table.writes += 1
+                fields["writes"] += 1
         step.keep = rules
         step.rules.resize(len(rules))
         step.settings.resize(len(rules))

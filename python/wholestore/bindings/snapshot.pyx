@@ -1,5 +1,6 @@
 """Noticing that users have assigned to any of many objects, without running Python for each."""
 
+cimport cython
 from cpython.dict cimport PyDict_GetItemWithError
 from cpython.ref cimport PyObject
 
@@ -19,6 +20,8 @@ cdef class Snapshot:
         for holder, name in attributes:
             self.attributes += holder, name, getattr(holder, name, None)
 
+    @cython.boundscheck(False)
+    @cython.wraparound(False)
     def is_current(self):
         """Whether each is still the same object. One that is missing counts as None."""
         cdef list entries = self.entries, attributes = self.attributes
@@ -30,6 +33,16 @@ cdef class Snapshot:
             if getattr(attributes[n], attributes[n + 1], None) is not attributes[n + 2]:
                 return False
         return True
+
+
+def same_objects(list these, list those):
+    if len(these) != len(those):
+        return False
+    cdef Py_ssize_t n
+    for n in range(len(these)):
+        if these[n] is not those[n]:
+            return False
+    return True
 
 
 cdef inline object value_in(holder, key):

@@ -21,7 +21,7 @@ from wholestore.comm.transport import Transport
 from wholestore.comm.vote import Vote
 from wholestore.device.cpu import Runtime
 from wholestore.device.select import cpu_runtime
-from wholestore.errors import Explaining
+from wholestore.errors import Explaining, explained
 
 
 class OpenTable(Protocol):
@@ -132,10 +132,12 @@ class Job:
     def publish_alone(self, operation: str, waits: bool) -> None:
         """Follows writes that only this rank reads. With `waits`, until its GPU has made them."""
         Job.barriers += 1
-        with Explaining(operation):
+        try:  # here and below, `Explaining` would cost more than the block
             if waits:
                 self.runtime.synchronize()
             self.runtime.release_dropped()
+        except Exception as error:
+            raise explained(operation, error)  # noqa: B904
 
     def barrier(self, operation: str) -> None:
         with self.section(operation), self.publishing(operation):
@@ -145,8 +147,10 @@ class Job:
     def raise_deferred(self) -> None:
         """Raises for a bad id that a kernel has met. Only the rank that passed it knows."""
         if not self.background.here.inside:  # whose results may never be looked at
-            with Explaining("an earlier call on the GPU"):
+            try:
                 self.runtime.backend.raise_deferred()
+            except Exception as error:
+                raise explained("an earlier call on the GPU", error)  # noqa: B904
 
 
 def sections_of(operation: str, jobs: Sequence[Job]) -> AbstractContextManager[object]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -38,8 +38,12 @@ class Runtime:
     def activate(self) -> None:
         """Makes this the device of the calling thread."""
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return host_empty(shape, dtype)
+    if TYPE_CHECKING:
+
+        def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
+
+    else:
+        empty = staticmethod(host_empty)  # which spares a small call many frames
 
     def scratch(self, size: int) -> torch.Tensor:
         return self.empty((size,), torch.uint8)

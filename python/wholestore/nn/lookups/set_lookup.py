@@ -131,7 +131,7 @@ class SetLookup:
         if self.tracked:
             sizes = empty((self.cells,), torch.int32)
             winners = empty((out.numel(),), torch.int32) if "max" in plan.modes else None
-        located = [each() for each in found]
+        located = list(map(operator.call, found))
         for number, (buffer, slots, first_slot, summed, table_of) in enumerate(located):
             reader, call = plan.readers[number], self._call
             if plan.copies and slots is not None and self._form[1] is None:

@@ -10,7 +10,6 @@ import torch
 from wholestore._torch import backward_pass
 from wholestore.bindings.gate import Gate
 from wholestore.comm.job import Job
-from wholestore.device.cpu import Runtime
 from wholestore.device.cuda_graphs import keep_for_graph
 from wholestore.errors import Explaining, InvalidTypeError, InvalidValueError, explained
 from wholestore.nn.join.announced import announced
@@ -59,7 +58,7 @@ class TableSet:
             Feature(numbers[member], mode, use.padding)
             for member, use, mode in zip(members, uses, modes, strict=True)
         )
-        self.modes = list(modes)
+        self.modes, self.runtime = list(modes), self.tables[0].runtime
         self.record: Record = weights[0].record if len(weights) == 1 else Record(weights)
         self._limited = {
             place: (use.trained.front, use.max_norm, use.norm_type)
@@ -86,10 +85,6 @@ class TableSet:
         if (found := known.get(key)) is None:
             found = known[key] = TableSet([use], [mode])
         return found
-
-    @property
-    def runtime(self) -> Runtime:
-        return self.tables[0].runtime
 
     def uses(self) -> list[WeightUse]:
         """Those that it was made of, while their weights live."""

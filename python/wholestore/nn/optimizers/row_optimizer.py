@@ -1,6 +1,5 @@
 """What all row optimizers share."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 
 from wholestore._torch import with_grad_mode
 from wholestore._torch_patches import with_hooks_if_any
+from wholestore.bindings.snapshot import same_objects
 from wholestore.comm.job import Job, sections_of
 from wholestore.memory.row_format import RowFormat
 from wholestore.nn.join.announced import announced
@@ -225,8 +225,7 @@ class RowOptimizer(torch.optim.Optimizer):
         # A GradScaler sets these two for the time of the call.
         scaler = Scaler(getattr(self, "found_inf", None), getattr(self, "grad_scale", None))
         with sections_of("step", self._jobs):
-            values, known = self._values(), self._constants or ()
-            if len(values) != len(known) or not all(map(operator.is_, values, known)):
+            if not same_objects(self._values(), self._constants or []):
                 self._constants = None
                 self._complete_all()
             with_grad_mode(False, step_tables, self._claims, self._plan, scaler)
@@ -245,7 +244,10 @@ class RowOptimizer(torch.optim.Optimizer):
         return self._prepared.plan(job, self._described, rules)
 
     def _values(self) -> list[object]:
-        return [value for group in self.param_groups for value in map(group.get, self.defaults)]
+        values: list[object] = []
+        for group in self.param_groups:
+            values += map(group.get, self.defaults)
+        return values
 
     def _read_settings(self, capturing: bool) -> None:
         groups = self.param_groups

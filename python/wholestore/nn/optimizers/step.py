@@ -9,7 +9,7 @@ import torch
 
 from wholestore.bindings.optimizer import StepTables, UpdatePlan
 from wholestore.bindings.section import refuse_handler
-from wholestore.bindings.snapshot import Snapshot
+from wholestore.bindings.snapshot import Snapshot, same_objects
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidValueError, explained
 from wholestore.nn.optimizers.cuda_graphs import GroupOnDevice
@@ -89,8 +89,7 @@ class PreparedTables:
         self, state: Mapping[Any, State], groups: Sequence[Group], rules: Sequence[UpdateRule]
     ) -> bool:
         """Trainers replace parts of an optimizer's state, as when they move it to a device."""
-        parts = [*groups, *state.values()]
-        if len(parts) != len(self._parts) or not all(map(operator.is_, parts, self._parts)):
+        if not same_objects([*groups, *state.values()], self._parts):
             return False
         if rules is not self._rules and _layout(groups, rules) != self._layout:
             return False
