@@ -116,11 +116,11 @@ cdef class Frontier:
         self.keep.append((ranges, slots))
         return self
 
-    def of_requests(self, requests, relations):
-        """`relations` holds the bytes of a Relation for each edge type."""
+    def of_requests(self, requests, int64_t count, relations):
+        """The first `count`. `relations` holds the bytes of a Relation for each edge type."""
         self.native.requests = <core.Request*>address(requests)
         self.native.relations = <core.Relation*>address(relations)
-        self.native.end.value = requests.shape[0]
+        self.native.end.value = count
         self.keep.append((requests, relations))
         return self
 

@@ -75,6 +75,10 @@ class Runtime:
     def _copy(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return copy_into(self.empty(tensor.shape, dtype), tensor)
 
+    def read_at(self, numbers: torch.Tensor, places: list[int]) -> list[int]:
+        """A few elements of a vector. On a GPU the host waits for them."""
+        return list(map(numbers.numpy().item, places))
+
     def hand_back(self, *arguments: object) -> None:
         """Follows a call with the caller's arrays, in case their library has streams of its own."""
 

@@ -95,6 +95,9 @@ class CudaRuntime(Runtime):
             tensor = copy_into(staged, tensor)
         return copy_into(self.empty(tensor.shape, dtype), tensor, non_blocking=True)
 
+    def read_at(self, numbers: torch.Tensor, places: list[int]) -> list[int]:
+        return numbers.take(self.upload(torch.tensor(places, device="cpu"))).tolist()
+
     def hand_back(self, *arguments: object) -> None:
         """DLPack makes our stream wait for CuPy's, but not CuPy's for ours."""
         cupy = sys.modules.get("cupy")

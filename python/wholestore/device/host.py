@@ -32,7 +32,8 @@ def host_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if size >= _SMALLEST_CHECKED:
             make_room(size)
         buffer = memory.new_buffer(size)
-    return typed(export(buffer, 0, size, CPU), shape, dtype)
+    raw = export(buffer, 0, size, CPU)
+    return raw if dtype is torch.uint8 and len(shape) == 1 else typed(raw, shape, dtype)
 
 
 def share_idle_buffers(ranks: int) -> None:

@@ -70,10 +70,11 @@ class OwnerEngine(Engine):
         ((asked, asking),), most = transfer(signature, Parcel(requests, sent), number=most)
 
         def requested(column: str) -> native.Frontier:
-            return native.Frontier().of_requests(asked[: sum(asking)], self._relations(column))
+            return native.Frontier().of_requests(asked, sum(asking), self._relations(column))
 
         offsets, picks, _ = self._draw(requested, most, columns, bare=True)
-        answering = _differences(offsets.take(self._bounds(asking)).tolist())
+        firsts = list(itertools.accumulate(asking, initial=0))
+        answering = _differences(runtime.read_at(offsets, firsts))
         bounds, inbox = [most_edges(ask.size, ask.fanout) for ask in asks], None
         if sum(bounds) <= MOST_UNCOUNTED:
             inbox = runtime.empty((sum(bounds), 1 + len(columns)), torch.int64)
