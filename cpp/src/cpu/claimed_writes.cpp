@@ -142,7 +142,7 @@ class Share {
     const int64_t end = ids_.count, first_id = turns_.first_id;
     const uint32_t groups = groups_, parts = parts_, first_part = first_part_, room = room_;
     const auto group_of = [=](int64_t id) {
-      return RowClaims::part_of(static_cast<uint64_t>(id) + first_id, parts) - first_part;
+      return HashPart::number_of(static_cast<uint64_t>(id) + first_id, parts) - first_part;
     };
     const auto queue = [&](int64_t position) {
       const int64_t id = ids[position];

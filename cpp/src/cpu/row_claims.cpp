@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <utility>
 
 #include "common/error.hpp"
 
@@ -16,8 +17,12 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr int kSeats = 256;
+constexpr int kSeats = 256, kNobody = -1;
 constexpr auto kSpin = 50us;  // most claims are over sooner than a sleeper could be woken
+constexpr auto kNap = 1ms;    // after which the awaited seat may be another writer's
+// A sleeper lets others pass for so long for each seat in use, and only then stays in the queue. A
+// queue of sleepers moves slowly, and so must have the time to empty.
+constexpr auto kPatience = 150us;
 
 // Tries for a short while, with pauses in which others may use the same cache lines.
 template <class Try>
@@ -45,14 +50,10 @@ struct alignas(64) RobustMutex {
 
   bool try_lock() { return has_locked(pthread_mutex_trylock(&mutex)); }
 
-  // In slices, since a wait goes by the wall clock, which may be set.
-  bool lock_by(Clock::time_point deadline) {
-    do {
-      const auto end = std::chrono::system_clock::now().time_since_epoch() + 50ms;
-      const timespec slice = {end / 1s, end % 1s / 1ns};
-      if (has_locked(pthread_mutex_timedlock(&mutex, &slice))) return true;
-    } while (Clock::now() < deadline);
-    return false;
+  bool lock_within_nap() {
+    const auto end = std::chrono::system_clock::now().time_since_epoch() + kNap;
+    const timespec time = {end / 1s, end % 1s / 1ns};
+    return has_locked(pthread_mutex_timedlock(&mutex, &time));
   }
 
   void unlock() { pthread_mutex_unlock(&mutex); }
@@ -77,12 +78,15 @@ bool overlap(uint64_t a, uint64_t b) {
 
 }  // namespace
 
-// Claims are made one at a time, under the `door`, which a sleeper keeps so as not to starve.
-// The holder of a claim holds its seat's mutex, so a claim whose mutex is free is a dead thread's.
+// A writer shows its claim at a seat, draws a ticket, and waits for the overlapping claims that
+// have lower tickets. So none starves, and one that waits or is suspended holds up only its own
+// rows. It holds its seat's mutex throughout, so a claim whose mutex is free is a dead thread's.
 struct RowClaims::Shared {
-  RobustMutex door;
-  int seats_used;
-  std::atomic<uint64_t> claims[kSeats];
+  std::atomic<uint64_t> tickets_drawn;
+  std::atomic<int> seats_used;
+  struct {
+    std::atomic<uint64_t> range, ticket;
+  } claims[kSeats];
   RobustMutex seats[kSeats];
 };
 
@@ -96,7 +100,7 @@ RowClaims::RowClaims(int descriptor, bool creates) {
   if (mapped == MAP_FAILED) throw_system_error("map the locks of writes");
   shared_ = static_cast<Shared*>(mapped);
   if (!creates) return;
-  int code = shared_->door.create();
+  int code = 0;
   for (RobustMutex& seat : shared_->seats) code = code != 0 ? code : seat.create();
   if (code != 0) {
     munmap(mapped, size());
@@ -108,47 +112,55 @@ RowClaims::RowClaims(int descriptor, bool creates) {
 RowClaims::~RowClaims() { munmap(shared_, size()); }
 
 int RowClaims::try_claim(Range range) {
-  if (!spin([&] { return shared_->door.try_lock(); })) return kBusy;
-  return attempt(range, [](RobustMutex& seat) { return seat.try_lock(); });
+  const int own = join_queue(range);
+  if (own == kBusy || seat_ahead_of(own) == kNobody) return own;
+  release(own);
+  return kBusy;
 }
 
 int RowClaims::claim(Range range, std::chrono::nanoseconds limit) {
   int own;
   if (spin([&] { return (own = try_claim(range)) != kBusy; })) return own;
-  const auto deadline = Clock::now() + limit;
-  if (!shared_->door.lock_by(deadline)) return kBusy;
-  return attempt(range, [&](RobustMutex& seat) { return seat.lock_by(deadline); });
+  for (const auto start = Clock::now();;) {
+    if (own == kBusy) own = join_queue(range);
+    const int ahead = own == kBusy ? kSeats - 1 : seat_ahead_of(own);
+    if (ahead == kNobody) return own;
+    const auto waited = Clock::now() - start;
+    const bool stays = waited >= kPatience * shared_->seats_used.load() && waited < limit;
+    if (own != kBusy && !stays) release(std::exchange(own, kBusy));
+    if (waited >= limit) return kBusy;
+    if (shared_->seats[ahead].lock_within_nap()) release(ahead);
+  }
 }
 
-// Called with the door locked, which it unlocks. `lock` takes a seat that is in the way.
-template <class Lock>
-int RowClaims::attempt(Range range, Lock&& lock) {
-  auto& [door, seats_used, claims, seats] = *shared_;
-  const uint64_t wanted = packed(range);
-  int own = kBusy;
-  for (int seat = 0; seat < seats_used; ++seat) {
-    const uint64_t held = claims[seat].load(std::memory_order_acquire);
-    if (overlap(held, wanted) || (own == kBusy && seat == kSeats - 1)) {
-      if (!lock(seats[seat])) {
-        if (own != kBusy) seats[own].unlock();
-        door.unlock();
-        return kBusy;
-      }
-      claims[seat].store(kNoClaim, std::memory_order_relaxed);
-      if (own == kBusy) own = seat;
-      if (own != seat) seats[seat].unlock();
-    } else if (own == kBusy && held == kNoClaim && seats[seat].try_lock()) {
-      own = seat;
-    }
+// Returns kBusy if all seats are taken. The second round finds those of dead threads.
+int RowClaims::join_queue(Range range) {
+  auto& [tickets_drawn, seats_used, claims, seats] = *shared_;
+  for (int tries = 0; tries < 2 * kSeats; ++tries) {
+    const int own = tries % kSeats;
+    if ((tries < kSeats && claims[own].range != kNoClaim) || !seats[own].try_lock()) continue;
+    for (int used = seats_used; used <= own;) seats_used.compare_exchange_weak(used, own + 1);
+    // Whoever draws a later ticket sees this range, and beside it this ticket or an older one.
+    claims[own].range.store(packed(range), std::memory_order_release);
+    claims[own].ticket.store(++tickets_drawn, std::memory_order_release);
+    return own;
   }
-  if (own == kBusy) seats[own = seats_used++].try_lock();  // which nobody has had yet
-  claims[own].store(wanted, std::memory_order_relaxed);
-  door.unlock();
-  return own;
+  return kBusy;
+}
+
+int RowClaims::seat_ahead_of(int own) {
+  auto& [tickets_drawn, seats_used, claims, seats] = *shared_;
+  const uint64_t range = claims[own].range, ticket = claims[own].ticket;
+  for (int seat = 0, end = seats_used; seat < end; ++seat) {
+    if (!overlap(claims[seat].range, range) || claims[seat].ticket >= ticket) continue;
+    if (!seats[seat].try_lock()) return seat;
+    release(seat);
+  }
+  return kNobody;
 }
 
 void RowClaims::release(int seat) {
-  shared_->claims[seat].store(kNoClaim, std::memory_order_release);
+  shared_->claims[seat].range.store(kNoClaim, std::memory_order_release);
   shared_->seats[seat].unlock();
 }
 

@@ -3,7 +3,7 @@
 #include <chrono>
 #include <cstdint>
 
-#include "common/views.hpp"
+#include "common/hash_part.hpp"
 
 namespace wholestore::cpu {
 
@@ -12,22 +12,15 @@ namespace wholestore::cpu {
 // the same table still work side by side. It ends if its thread dies.
 class RowClaims {
  public:
-  static constexpr uint32_t kHashes = 1 << 16;
   static constexpr int kBusy = -1;
 
   struct Range {
     uint32_t table;
-    uint16_t first = 0, last = kHashes - 1;
+    uint16_t first = 0, last = HashPart::kHashes - 1;
   };
 
-  // Which of so many equal parts of the hashes has the id. Neighbouring narrow rows share a cache
-  // line, so they have one hash.
-  static uint32_t part_of(uint64_t id, uint32_t parts) {
-    return (static_cast<uint32_t>(id >> 4) * 0x9e3779b9 >> 16) * uint64_t{parts} / kHashes;
-  }
-
   static Range range_of(uint32_t table, int64_t part, int64_t parts) {
-    const auto start = [=](int64_t number) { return ceil_div(number * kHashes, parts); };
+    const auto start = [=](int64_t number) { return ceil_div(number * HashPart::kHashes, parts); };
     return {table, static_cast<uint16_t>(start(part)), static_cast<uint16_t>(start(part + 1) - 1)};
   }
 
@@ -48,8 +41,8 @@ class RowClaims {
  private:
   struct Shared;
 
-  template <class Lock>
-  int attempt(Range, Lock&& lock);
+  int join_queue(Range);
+  int seat_ahead_of(int own);
 
   Shared* shared_;
 };
