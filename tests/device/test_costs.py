@@ -29,15 +29,24 @@ def test_a_mapped_gather_is_one_launch_and_no_wait(comm, location):
         (lambda: table[many], 3 if location == "cpu" else 1),  # a key for each id, and their sort
         (lambda: table.gather(ids, dtype=torch.float16), 1),
         (lambda: table.scatter(values[:1], ids[:1], assume_unique=True), 1),
-        (lambda: table.scatter(values, ids), 3),
     ]:
         assert cost(call) == (launches, 0)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_a_scatter_beside_other_ranks_waits_before_its_claim_and_under_it(comm, location):
+    table = ws.from_tensor(comm, random_rows(100, 16), memory_location=location)
+    ids, values = random_ids(100, 50, seed=0), random_rows(50, 16)
+    assert cost(lambda: table.scatter(values, ids)) == (3, 2)
+
+
 @pytest.mark.ranks(1)
-def test_a_lone_rank_adds_without_a_wait(comm):
-    table, ids = ws.from_tensor(comm, random_rows(100, 16)), random_ids(100, 50, seed=0)
-    values = random_rows(50, 16)
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_a_lone_rank_writes_without_a_wait(comm, location):
+    table = ws.from_tensor(comm, random_rows(100, 16), memory_location=location)
+    ids, values = random_ids(100, 50, seed=0), random_rows(50, 16)
+    assert cost(lambda: table.scatter(values, ids)) == (3, 0)
     assert cost(lambda: table.scatter_add(values, ids)) == (3, 0)
 
 

@@ -12,6 +12,7 @@ import wholestore as ws
 from support.ranks import gathered
 from support.values import assert_same, everything, random_ids, random_rows
 from wholestore.comm.communicator import job_of
+from wholestore.memory import write_locks
 from wholestore.memory.rows import Rows
 from wholestore.table.front.whole_tensor import table_of
 
@@ -39,8 +40,8 @@ def add_at_length(table, ids):
         table.scatter_add(ones, ids)
 
 
-def with_all_rows(table, work):
-    table_of(table, "table").shards.locks.table_lock.turns(0, 1).with_all_rows(work)
+def with_rows(table, work, *part):
+    table_of(table, "table").shards.locks.table_lock.turns(0, 1).with_rows(work, *part)
 
 
 def start(work):
@@ -91,9 +92,24 @@ def test_ranks_that_scatter_to_one_row_leave_it_whole(comm, dtype):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.backends("cpu")
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_gpus_that_scatter_to_the_same_rows_leave_them_whole(comm, location):
+    table = ws.create_tensor(comm, "chunked", location, torch.float32, [64, 2**13])
+    values = torch.full(table.shape, comm.rank, dtype=table.dtype, device=comm.device)
+    for _ in range(3):
+        comm.barrier()
+        table.scatter(values, range(64))
+        comm.barrier()
+        low, high = table[:].aminmax(dim=1)
+        assert low.equal(high)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("write", ["scatter", "scatter_add"])
 def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
+    if write == "scatter_add" and several_gpus(comm):
+        pytest.skip("it is collective there")
     table = ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 3])
 
     def hold():
@@ -102,12 +118,41 @@ def test_a_write_waits_for_the_rows_that_another_rank_has_claimed(comm, write):
         assert not table[[0]].any()
 
     if comm.rank == 0:
-        with_all_rows(table, hold)
+        with_rows(table, hold)
     else:
         comm.barrier()
         getattr(table, write)(torch.ones(1, 3), [0])
     comm.barrier()
     assert table[[0]].all()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.parametrize("location", ["cpu", "cuda"])
+def test_a_gpu_writes_one_part_while_another_gpu_has_the_other(comm, location):
+    if not several_gpus(comm):
+        pytest.skip("ranks on one GPU write in one part")
+    table = ws.create_tensor(comm, "chunked", location, torch.float32, [300, 4])
+    ids, values = torch.arange(300).repeat(2), torch.arange(1.0, 2401).view(600, 4)
+
+    def hold():
+        comm.barrier()
+        deadline = time.monotonic() + 30
+        while not table[:].any() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        assert 100 < table[:].any(dim=1).sum() < 200
+
+    if comm.rank == 0:
+        with_rows(table, hold, 0, 2)
+    else:
+        comm.barrier()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(write_locks, "_BYTES_OF_PART", 1000)
+            table.scatter(values, ids)
+        assert (stats := table.stats()).local_rows + stats.same_host_rows == 600
+    comm.barrier()
+    assert_same(table[:], values[300:])
 
 
 @pytest.mark.ranks(2)
@@ -175,7 +220,7 @@ def test_ranks_that_share_a_card_take_turns(comm, location):
 @pytest.mark.backends("cpu")
 def test_workers_take_turns_and_a_killed_one_frees_its_rows(comm):
     table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4]), torch.arange(20_000) % 4
-    killed = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    killed = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert os.waitpid(killed, 0)[1] == signal.SIGKILL
     worker = start(lambda: torch.set_num_threads(1) or add_at_length(table, ids))
     add_at_length(table, ids)
@@ -189,7 +234,7 @@ def test_a_write_gives_up_on_a_suspended_worker(comm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(job_of(comm, "test").channel, "timeout", 0.2)
         table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
-    worker = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    worker = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
     try:
         os.waitpid(worker, os.WUNTRACED)
         with pytest.raises(ws.DeadlineError, match="may be suspended"):
@@ -203,11 +248,36 @@ def test_a_write_gives_up_on_a_suspended_worker(comm):
 
 @pytest.mark.ranks(1)
 @pytest.mark.backends("cpu")
+def test_those_who_wait_for_one_table_hold_up_no_other(comm):
+    with pytest.MonkeyPatch.context() as patch:
+        stalled = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
+        patch.setattr(job_of(comm, "test").channel, "timeout", 0.2)
+        other = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
+    holder = start(lambda: with_rows(stalled, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    os.waitpid(holder, os.WUNTRACED)
+    waiter = start(lambda: stalled.scatter_add([1], [0]))
+    try:
+        while not table_of(stalled, "table").shards.locks.table_lock.worker_has_written:
+            time.sleep(0.01)
+        time.sleep(0.07)
+        os.kill(waiter, signal.SIGSTOP)  # as by Ctrl-Z, so that no clock has to show the delay
+        os.waitpid(waiter, os.WUNTRACED)
+        other.scatter_add([1], [0])
+    finally:
+        for worker in holder, waiter:
+            os.kill(worker, signal.SIGKILL)
+            os.waitpid(worker, 0)
+    stalled.scatter_add([1], [1])
+    assert (other[:].tolist(), stalled[:].tolist()) == ([1, 0, 0, 0], [0, 1, 0, 0])
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_long_wait_runs_signal_handlers_and_then_goes_on_or_ends(comm, threads):
     table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [500]), torch.arange(100_000)
     ids, ones = ids % 500, torch.ones_like(ids)
-    worker = start(lambda: with_all_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    worker = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
     os.waitpid(worker, os.WUNTRACED)
 
     def add_with_handler(handler):

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/hash_part.hpp"
 #include "common/views.hpp"
 
 namespace wholestore {
@@ -31,6 +32,7 @@ struct Execution {
   size_t workspace_bytes = 0;
   Tally tally = {};
   bool table_on_host = false;  // so a GPU reaches it over a bus that is far slower than its memory
+  HashPart part = {};          // of the ids, to which a GPU's scatter keeps
 };
 
 inline constexpr size_t kDone = 0;

@@ -1,6 +1,6 @@
 # Declarations of the C++ core.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libcpp cimport bool
 from libcpp.memory cimport shared_ptr
 from libcpp.span cimport span
@@ -82,6 +82,9 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
     cdef cppclass Ageing:
         bool halve, expire
 
+    cdef cppclass HashPart:
+        uint32_t number, parts
+
     cdef cppclass Execution:
         void* stream
         int threads
@@ -89,6 +92,7 @@ cdef extern from "common/backend.hpp" namespace "wholestore" nogil:
         size_t workspace_bytes
         Tally tally
         bool table_on_host
+        HashPart part
 
     cdef cppclass Routing:
         PartitionView partition

@@ -14,7 +14,7 @@ class Turns:
     def __init__(
         self, claims: RowClaims, table: int, first_id: int, ranks: int, timeout: float
     ) -> None: ...
-    def with_all_rows(self, work: Callable[[], object]) -> None: ...
+    def with_rows(self, work: Callable[[], object], part: int = 0, parts: int = 1) -> None: ...
 
 class PartitionView:
     def __init__(self, starts: Tensor, shard_rows: int) -> None: ...
@@ -62,6 +62,8 @@ def scatter(
     assume_unique: bool,
     turns: Turns | None = None,
     workspace: Tensor | None = None,
+    part: int = 0,
+    parts: int = 1,
 ) -> None: ...
 def scatter_add(
     backend: Backend,

@@ -35,12 +35,14 @@ cdef extern from "<chrono>" namespace "std::chrono" nogil:
 
 cdef extern from "cpu/claimed_writes.hpp" namespace "wholestore::cpu" nogil:
     cdef cppclass Range "wholestore::cpu::RowClaims::Range":
-        uint32_t table
+        pass
 
     cdef cppclass NativeClaims "wholestore::cpu::RowClaims":
         NativeClaims(int, bint) except +raise_error
         @staticmethod
         int64_t size()
+        @staticmethod
+        Range range_of(uint32_t, int64_t, int64_t)
         int claim(Range, nanoseconds)
         void release(int)
 
@@ -139,15 +141,14 @@ cdef class Turns:
         self.native.limit = nanoseconds(<int64_t>(min(timeout, 1e9) * 1e9))
         self.native.is_interrupted = handler_has_raised
 
-    def with_all_rows(self, work):
-        """Calls `work` under a claim of the whole table."""
-        cdef Range everything
+    def with_rows(self, work, uint32_t part=0, uint32_t parts=1):
+        """Calls `work` under a claim of the whole table, or of one of so many parts of it."""
+        cdef Range rows = NativeClaims.range_of(self.native.table, part, parts)
         cdef int seat = -1
         cdef double waited = 0
-        everything.table = self.native.table
         while True:
             with nogil:
-                seat = self.native.claims.claim(everything, nanoseconds(50_000_000))
+                seat = self.native.claims.claim(rows, nanoseconds(50_000_000))
             if seat >= 0:
                 break
             PyErr_CheckSignals()
@@ -253,8 +254,10 @@ def scatter(
     bint assume_unique,
     Turns turns=None,
     workspace=None,
+    uint32_t part=0,
+    uint32_t parts=1,
 ):
-    """Only the CPU takes `turns`."""
+    """Only the CPU takes `turns`. Only a GPU keeps to a `part`, as in `Turns.with_rows`."""
     cdef core.IdView targets = id_view(ids)
     cdef core.DenseRows rows = dense_rows(values, element)
     cdef Call call
@@ -268,6 +271,7 @@ def scatter(
         return
     with backend.writing():
         call = begin_on(backend, table)
+        call.execution.part.number, call.execution.part.parts = part, parts
         borrow(call, workspace)
         while call.pending():
             with nogil:

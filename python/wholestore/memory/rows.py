@@ -1,5 +1,6 @@
 """Rows that this rank's processor reads and writes directly."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -89,13 +90,16 @@ class Rows:
 
     def prepare_write(
         self, ids: torch.Tensor, values: torch.Tensor, adds: bool, turns: native.Turns | None = None
-    ) -> Callable[[], None]:
-        """`scatter` or `add`, as a call that allocates nothing and reads `ids` only then."""
+    ) -> Callable[..., None]:
+        """`scatter` or `add`, as a call that allocates nothing and reads `ids` only then.
+
+        A GPU's scatter may be given a part and the number of parts, and then writes only that.
+        """
         backend, view = self.runtime.backend, self.view
         if adds or not is_fused(values.dtype, self.row.dtype):
             values = self.runtime.upload(values, self.row.dtype)
         workspace = native.write_workspace(backend, view, ids, adds)
         if adds:
             return lambda: native.scatter_add(backend, view, ids, values, turns, workspace)
-        element = element_of(values.dtype)
-        return lambda: native.scatter(backend, view, ids, values, element, False, turns, workspace)
+        arguments = backend, view, ids, values, element_of(values.dtype), False, turns, workspace
+        return functools.partial(native.scatter, *arguments)

@@ -22,6 +22,7 @@ from wholestore.memory.segment_file import SegmentFile, SegmentPath, share_descr
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 20e-6, 1e-3
 _TO_THE_END = 0  # as the length of a lock
+_BYTES_OF_PART = 4 << 20  # which take longer to cross a bus than their launches and a wait do
 
 
 class LockFile(SegmentFile):
@@ -149,8 +150,9 @@ class WriteLocks:
     def __init__(self, job: Job, placement: Placement, lock: TableLock | None) -> None:
         self._runtime, self._ranks, self._channel = job.runtime, job.size, job.channel
         self.table_lock, self.on_gpu = lock, isinstance(job.runtime, CudaRuntime)
+        self._rank, self._gpus = job.rank, len({peer.gpu for peer in job.peers} - {None})
         # A GPU would have to be waited for, with all others standing by.
-        self.adds_one_sidedly = len({peer.gpu for peer in job.peers} - {None}) <= 1
+        self.adds_one_sidedly = self._gpus <= 1
         self.has_company = job.size > 1 or job.channel.in_worker
         self._on_host = placement.location == "cpu"
         self._stream: object = None
@@ -181,12 +183,39 @@ class WriteLocks:
                 )
             return add()
         self._stream = runtime.order_after(self._stream)  # which may be another thread's
+        return add() if lock is None else self._claimed(lock, add)
 
-        def add_and_wait() -> None:
-            add()
-            runtime.synchronize()
+    def scatter_on_gpu(self, scatter: Callable[[int, int], None], size: int) -> None:
+        """Of `size` bytes, beside other processes. Ranks begin at different parts of the rows.
 
-        return add() if lock is None else lock.turns(0, self._ranks).with_all_rows(add_and_wait)
+        A CUDA graph runs without the host, and so claims nothing.
+        """
+        if (lock := self.table_lock) is None or size == 0 or self._runtime.capturing():
+            return scatter(0, 1)
+        # The stream may hold a collective, whose other ranks must not wait for our claim.
+        self._runtime.synchronize()
+        parts = max(1, min(self._gpus, size // _BYTES_OF_PART))
+        for turn in range(parts):
+            part = (self._rank + turn) % parts
+            self._claimed(lock, functools.partial(scatter, part, parts), part, parts)
+
+    def write_through_views(self, write: Callable[[], None]) -> None:
+        """In turn with all other writes. The caller has waited for the stream."""
+        if (lock := self.table_lock) is None:
+            return write()
+        claimed = functools.partial(self._claimed, lock, write)
+        return lock.apart_from_saves(claimed) if self.workers_lock else claimed()
+
+    def _claimed(
+        self, lock: TableLock, write: Callable[[], None], part: int = 0, parts: int = 1
+    ) -> None:
+        def write_and_wait() -> None:
+            try:
+                write()
+            finally:
+                self._runtime.synchronize()
+
+        lock.turns(0, self._ranks).with_rows(write_and_wait, part, parts)
 
 
 def _count_fork() -> None:

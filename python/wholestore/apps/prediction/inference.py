@@ -65,7 +65,7 @@ def _sampled(
         if table is None:
             sizes = len(nodes), rows.shape[1]
             table = ws.create_tensor(comm, dtype=rows.dtype, sizes=sizes, **settings.memory)
-        table.scatter(rows, batch.input_id)
+        table.scatter(rows, batch.input_id, assume_unique=True)
     comm.barrier()
     assert table is not None
     return table

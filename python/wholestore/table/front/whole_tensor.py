@@ -202,13 +202,14 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
     def scatter(self, values: ArrayLike, ids: ArrayLike, *, assume_unique: bool = False) -> None:
         """Writes one row for each id. Other ranks see it after the next barrier.
 
-        Collective if the table is `collective`. Otherwise CPU ranks take turns at each row, and a
-        GPU rank needs a barrier between its write and another rank's to the same row.
+        Collective if the table is `collective`. Otherwise ranks and workers take turns at each row,
+        for which a GPU rank waits for its stream. A CUDA graph takes no turns.
 
         Args:
             values: The rows, which are cast to the table's dtype.
             ids: As for `gather`. Of equal ids, the last wins.
-            assume_unique: Spares the search for equal ids, whose rows may then be mixed.
+            assume_unique: Promises that no row is written twice, by this call or by another process
+                before the next barrier. It spares a GPU the search for equal ids and the wait.
 
         Raises:
             InvalidIdError: An id is out of range. On a GPU, a later call may raise it.

@@ -24,11 +24,15 @@ class MappedSource:
         if lock := locks.workers_lock:
             lock.note_workers_write()
             return lock.apart_from_saves(self.rows.prepare_write(ids, values, adds, self._turns))
-        turns = self._turns if locks.has_company or locks.may_have_workers else None
+        shared = locks.has_company or locks.may_have_workers
+        turns = self._turns if shared else None
         if plan is not None:
             prepared = self.rows.prepare_write(ids, values, adds, turns)
             in_turn = functools.partial(locks.add_on_gpu, prepared)
             plan.writes.append(in_turn if adds and locks.on_gpu else prepared)
+        elif shared and locks.on_gpu and not (adds or assume_unique):
+            size = ids.numel() * self.rows.row.size
+            locks.scatter_on_gpu(self.rows.prepare_write(ids, values, False), size)
         elif not adds:
             self.rows.scatter(ids, values, assume_unique, turns)
         elif locks.on_gpu:
