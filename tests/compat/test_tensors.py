@@ -8,6 +8,7 @@ import wholestore as ws
 from support.ranks import gathered, on_gpu
 from support.wholegraph import numbered, rows_of, tensor_of
 from wholestore.compat import wholegraph as wgth
+from wholestore.table.front.whole_tensor import table_of
 
 
 @pytest.mark.ranks(3)
@@ -91,6 +92,26 @@ def test_ranks_write_different_columns_of_the_same_rows(comm, place):
         comm.barrier()
     with pytest.raises(IndexError, match="id 2000"):
         view.scatter(torch.ones(1, 2), torch.tensor([2000]))
+
+
+@pytest.mark.ranks(2)
+def test_a_write_of_some_columns_waits_for_another_ranks_claim(comm, place):
+    if not place.mapped:
+        pytest.skip("its owners write")
+    tensor = tensor_of(torch.zeros(4, 3), place)
+
+    def hold():
+        comm.barrier()
+        time.sleep(0.1)
+        assert not tensor.table[:].any()
+
+    if comm.rank == 0:
+        table_of(tensor.table, "table").shards.locks.table_lock.turns(0, 1).with_rows(hold)
+    else:
+        comm.barrier()
+        tensor.get_sub_tensor([0, 1], [-1, 3]).scatter(torch.ones(4, 2), torch.arange(4))
+    comm.barrier()
+    assert rows_of(tensor).tolist() == [[0, 1, 1]] * 4
 
 
 @pytest.mark.ranks(2)

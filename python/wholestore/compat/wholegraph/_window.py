@@ -10,7 +10,9 @@ import torch
 
 from wholestore import InvalidValueError, WholeTensor
 from wholestore.compat.wholegraph._checks import check_below, checking
+from wholestore.device.select import cpu_runtime
 from wholestore.errors import Explaining
+from wholestore.memory.rows import Rows
 from wholestore.table.front.whole_tensor import table_of
 from wholestore.table.table import Table
 
@@ -122,18 +124,23 @@ class Window:
             self.table.scatter(rows, ids[turn])
 
     def _write_in_place(self, ids: torch.Tensor, values: torch.Tensor) -> None:
+        """A table's view has no stride, so the core scatters to a buffer, and torch from there."""
         table, on_device = self.stored, self.table.memory_location == "cuda"
-        table.writable()
+        locks, starts = table.writable().locks, table.partition.starts
         check_below(ids, table.count)
         table.runtime.before_write()
         shards = [table.rows_of(rank, on_device) for rank in range(table.job.size)]
-        ids, order = ids.to(shards[0].device, torch.int64).sort(stable=True)
-        is_last = ids.diff(append=ids[-1:] + 1) != 0  # among equal ids
-        ids, values = ids[is_last], values.to(shards[0])[order[is_last]]
-        starts = table.partition.starts
+        ids, places = ids.to(shards[0].device, torch.int64).unique(return_inverse=True)
+        rows = shards[0].new_empty(len(ids), values.shape[1])
+        runtime = table.runtime if on_device else cpu_runtime()
+        Rows.of(runtime, rows).scatter(places, runtime.upload(values.to(rows)), False)
         cuts = torch.searchsorted(ids, ids.new_tensor(starts)).tolist()
-        for shard, start, first, end in zip(shards, starts, cuts, cuts[1:], strict=False):
-            self.columns_of(shard)[ids[first:end] - start] = values[first:end]
+
+        def write() -> None:
+            for shard, start, first, end in zip(shards, starts, cuts, cuts[1:], strict=False):
+                self.columns_of(shard)[ids[first:end] - start] = rows[first:end]
+
+        locks.write_through_views(write)
         self._expire_cache()
 
     def _expire_cache(self) -> None:
