@@ -33,21 +33,15 @@ def test_a_mapped_gather_is_one_launch_and_no_wait(comm, location):
         assert cost(call) == (launches, 0)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("location", ["cpu", "cuda"])
-def test_a_scatter_beside_other_ranks_waits_before_its_claim_and_under_it(comm, location):
+def test_a_write_waits_only_beside_other_ranks(comm, location):
     table = ws.from_tensor(comm, random_rows(100, 16), memory_location=location)
     ids, values = random_ids(100, 50, seed=0), random_rows(50, 16)
-    assert cost(lambda: table.scatter(values, ids)) == (3, 2)
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("location", ["cpu", "cuda"])
-def test_a_lone_rank_writes_without_a_wait(comm, location):
-    table = ws.from_tensor(comm, random_rows(100, 16), memory_location=location)
-    ids, values = random_ids(100, 50, seed=0), random_rows(50, 16)
-    assert cost(lambda: table.scatter(values, ids)) == (3, 0)
-    assert cost(lambda: table.scatter_add(values, ids)) == (3, 0)
+    waits = 2 if comm.size > 1 else 0  # before its claim, and under it
+    assert cost(lambda: table.scatter(values, ids)) == (3, waits)
+    if comm.size == 1:
+        assert cost(lambda: table.scatter_add(values, ids)) == (3, 0)
 
 
 @pytest.mark.ranks(1, 2)
