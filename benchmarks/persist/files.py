@@ -33,13 +33,15 @@ def run(scale: Scale) -> Iterator[Result]:
                 file.readinto(buffer.data)
 
         def compare(work: str, peer: Callable[[None], object], target: float | None) -> Result:
-            """In pairs, so that each takes the memory that the other has just freed.
+            """By the fastest round of each.
 
-            A virtual machine may give idle memory back to its host, and is slow to use it again.
+            A virtual machine may give freed memory back to its host every few seconds. The round
+            that uses it again then takes twice as long, whoever's it is.
             """
             pair = {"ours": lambda _: ws.from_files(comm, path, progress=False), "peer": peer}
             seconds = take_turns(pair, lambda: None, min(scale.rounds, 9))
-            return speedup(work, seconds, "ours", "peer", target)
+            fastest = {name: [min(times)] for name, times in seconds.items()}
+            return speedup(work, fastest, "ours", "peer", target)._replace(spread=None)
 
         def read_anew(_: None) -> np.ndarray:
             return np.fromfile(path, np.uint8)
