@@ -85,6 +85,29 @@ def test_the_programs_own_handler_waits_only_for_ranks_that_catch_the_signal(clu
     cluster.run(go_on_until_the_handler_has_run)
 
 
+def test_a_rank_that_has_stopped_with_the_others_is_not_signalled(cluster, monkeypatch):
+    parent, kill = os.getpid(), os.kill
+
+    def work(comm):
+        with ws.StopRequest(comm) as stop:
+            comm.barrier()
+            if comm.rank == 0:
+                os.kill(parent, signal.SIGTERM)
+            while not stop.received():
+                pass
+        return "stopped"
+
+    def kill_and_lose_the_processor(process, number):
+        kill(process, number)
+        time.sleep(0.3)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "kill", kill_and_lose_the_processor)
+        assert cluster.run(work) == ["stopped", "stopped"]
+    assert cluster.run(lambda comm: comm.rank) == [0, 1]
+
+
 def test_a_signal_after_the_last_question_stops_the_next_run_on_any_ranks(cluster):
     def signalled_late(comm):
         with ws.StopRequest(comm) as stop:

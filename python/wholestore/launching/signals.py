@@ -24,11 +24,14 @@ def forwarding_stops(ranks: Sequence[subprocess.Popen[bytes]]) -> Iterator[None]
     forwarded: set[int] = set()
 
     def forward(number: int, frame: FrameType | None) -> None:
-        catching = [rank for rank in ranks if rank.poll() is None and _catches(rank.pid, number)]
-        for rank in catching:
-            with suppress(ProcessLookupError):
-                os.kill(rank.pid, number)
-        if catching:
+        caught = False
+        # Each is asked at the last moment, since the first one's signal can stop them all.
+        for rank in ranks:
+            if rank.poll() is None and _catches(rank.pid, number):
+                caught = True
+                with suppress(ProcessLookupError):
+                    os.kill(rank.pid, number)
+        if caught:
             forwarded.add(number)
         elif callable(handler := before[number]):
             handler(number, frame)
