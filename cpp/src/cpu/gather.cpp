@@ -89,22 +89,26 @@ void CpuBackend::gather(const TableView& table, IdView ids, DenseRows out, Skips
         execution.threads, ids.count, rows_per_task(table.row_bytes),
         [&](int64_t begin, int64_t end) { wide(table, ids, out.data, begin, end); });
   }
+  const auto in_parallel = [&](auto&& loop) {
+    for_ranges(execution, ids.count, rows_per_task(table.row_bytes), loop);
+  };
   with_mover(table.element, out.element, [&]<class Mover>(Mover) {
-    for_ranges(execution, ids.count, rows_per_task(table.row_bytes),
-               [&](auto simd, int64_t begin, int64_t end) {
-                 if (skips.absent) {
-                   return gather_present<Mover>(simd, table, ids, out.data, streaming, begin, end);
-                 }
-                 const auto run = [&](auto row_bytes) {
-                   gather_range<Mover>(simd, row_bytes, table, ids, out.data, streaming, begin,
-                                       end);
-                 };
-                 if constexpr (std::is_same_v<Mover, ByteMover>) {
-                   with_row_size(table.row_bytes, run);
-                 } else {
-                   run(table.row_bytes);
-                 }
-               });
+    if (skips.absent) {
+      return in_parallel([&](auto simd, int64_t begin, int64_t end) {
+        gather_present<Mover>(simd, table, ids, out.data, streaming, begin, end);
+      });
+    }
+    // A function for each size. With all sizes in one, gcc keeps the loops' counters in memory.
+    const auto run = [&](auto row_bytes) {
+      in_parallel([&](auto simd, int64_t begin, int64_t end) {
+        gather_range<Mover>(simd, row_bytes, table, ids, out.data, streaming, begin, end);
+      });
+    };
+    if constexpr (std::is_same_v<Mover, ByteMover>) {
+      with_row_size(table.row_bytes, run);
+    } else {
+      run(table.row_bytes);
+    }
   });
 }
 
