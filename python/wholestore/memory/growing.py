@@ -1,6 +1,5 @@
 """Rows of one rank that grow, as memory joins a reserved address range."""
 
-import fcntl
 import mmap
 import os
 import resource
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from wholestore.bindings import memory_files
 from wholestore.bindings.constants import HUGE_PAGE
 from wholestore.bindings.memory import Region
 from wholestore.checks import MAX_IDS, size_text
@@ -119,8 +119,8 @@ class GrowingRows(AddressRange):
         if 0 < self.nbytes < self._granule < size:  # memory has huge pages only if it is aligned
             self._extend(self._granule)
         if self._in_one_file and self._file is None:
-            file = SegmentFile.adopt(os.memfd_create("wholestore", _MEMFD_FLAGS))
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            file = SegmentFile.create("wholestore")
+            memory_files.forbid_shrinking(file.fileno())
             # A new descriptor is the lowest that is free.
             self._in_one_file = file.fileno() < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
             self._file = file if self._in_one_file else None
@@ -201,6 +201,3 @@ def short_of_files() -> InvalidValueError:
         "another process cannot map this keyed table, since half of a rank's open files were in "
         "use when it got its first keys; raise `ulimit -n` to four for each keyed table"
     )
-
-
-_MEMFD_FLAGS = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
+from wholestore.bindings import memory_files
 from wholestore.comm.descriptor_sockets import DescriptorListener, send_descriptor
 from wholestore.comm.job import Job
 from wholestore.errors import BackendError, ClosedError
@@ -50,6 +51,11 @@ class SegmentFile:
             return cls(descriptor)
         finally:
             os.close(descriptor)
+
+    @classmethod
+    def create(cls, name: str) -> Self:
+        """An empty one."""
+        return cls.adopt(memory_files.create(name))
 
     def fileno(self) -> int:
         return self.path.descriptor

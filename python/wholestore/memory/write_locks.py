@@ -77,7 +77,7 @@ class TableLock:
         with job.vote(operation) as vote:
             file = known() if known else None
             lacking = vote.greatest(file is None)
-            made = [LockFile.adopt(os.memfd_create("locks"))] if job.rank == 0 else []
+            made = [LockFile.create("locks")] if job.rank == 0 else []
             if made:
                 made[0].claims = RowClaims(made[0].fileno(), True)
         if lacking.value[0]:

@@ -5,7 +5,6 @@ name in JSON, it gets one byte with that array's descriptor.
 """
 
 import errno
-import fcntl
 import gc
 import json
 import os
@@ -15,6 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from wholestore.bindings import memory_files
 from wholestore.bindings.memory import trim_buffers
 from wholestore.comm.communicator import Communicator
 from wholestore.comm.descriptor_sockets import is_own_user
@@ -33,7 +33,6 @@ from wholestore.table.ids.key_set import KeySet
 from wholestore.table.shards.shards import Shards
 
 _LONGEST_REQUEST = 2**20
-_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; Python names it from 3.13 on
 
 
 class Server(socketserver.ThreadingUnixStreamServer):
@@ -89,8 +88,7 @@ class Server(socketserver.ThreadingUnixStreamServer):
     def _offer(self, array: str, file: SegmentFile | None) -> None:
         self.segments[array] = file
         if file is not None:
-            # From here on the kernel refuses every write and every writable mapping.
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
+            memory_files.forbid_writing(file.fileno())
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return is_own_user(request)

@@ -46,7 +46,7 @@ class Workers:
     def ticket(self) -> Ticket:
         if self._file is None:
             files = (each._file for each in list(_all) if each._file)  # noqa: SLF001
-            self._file = next(files, None) or LockFile.adopt(os.memfd_create("workers"))
+            self._file = next(files, None) or LockFile.create("workers")
             self._write_count()
         return Ticket(self._file.path, self._offset, self._changes.to_bytes(_COUNT_BYTES))
 
