@@ -212,6 +212,32 @@ def test_a_failed_last_save_fails_the_program_however_that_ends(tmp_path):
     assert done.stderr.count("wholestore: the background save to") == 3
 
 
+CHILDREN = """
+import multiprocessing, resource, sys, torch
+import wholestore as ws
+
+def save():
+    ws.init(device="cpu")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    ws.save(sys.argv[1], {"rows": torch.ones(100_000)}, wait=False)
+
+if __name__ == "__main__":
+    for method in "spawn", "forkserver":
+        child = multiprocessing.get_context(method).Process(target=save)
+        child.start()
+        child.join()
+        print(method, child.exitcode)
+"""
+
+
+def test_it_fails_a_child_however_that_was_started(tmp_path):
+    (script := tmp_path / "children.py").write_text(CHILDREN)
+    command = [sys.executable, script, tmp_path / "saved"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "spawn 1\nforkserver 1\n", done.stderr
+    assert done.stderr.count("wholestore: the background save to") == 2
+
+
 @pytest.mark.backends("cpu")
 def test_a_failed_save_lets_go_of_its_copy(comm, tmp_path):
     copies = []

@@ -159,32 +159,27 @@ def _error_of(failed: FailedSaves, remark: str = "") -> Exception:
     return class_for(first)(". ".join(filter(None, [*texts, remark])))
 
 
-def _report_failures() -> bool:
-    if failed := _failed(lambda _: True):
-        print(f"wholestore: {_error_of(failed)}", file=sys.stderr)
-    return bool(failed)
-
-
 @atexit.register
 def _fail_at_exit() -> None:
-    """Python's exit handlers cannot set the status. C's can, and they run after all of those."""
-    if _report_failures():
-        libc = ctypes.CDLL(None)
-        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
+    """Python's exit handlers cannot set the status, so this takes over the calls that end it."""
+    if not (failed := _failed(lambda _: True)):
+        return
+    print(f"wholestore: {_error_of(failed)}", file=sys.stderr)
+    _unseen.clear()
+    # C's exit handlers run after all of Python's.
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+    # `multiprocessing` ends a forked process without them.
+    leave = os._exit
+    vars(os)["_exit"] = lambda status: leave(status or 1)
 
 
 @functools.cache
 def _await_saves_before_a_child_exits(process: int) -> None:
     """A process that `multiprocessing` has forked runs only that module's exit handlers."""
-
-    def finish() -> None:
-        if _report_failures():
-            _unseen.clear()
-            sys.exit(1)
-
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, finish, exitpriority=-1000)
+        multiprocessing.util.Finalize(None, _fail_at_exit, exitpriority=-1000)
 
 
 def _run(work: Callable[[], None]) -> None:
