@@ -79,7 +79,8 @@ def _dates(
     period = "D"
     if options.format is not None and not re.search("%-?[dejFDxcuwaA]", options.format):
         period = "M" if re.search("%[mbB]", options.format) else "Y"
-    following = (times.astype("M8[s]").astype(f"M8[{period}]") + 1).astype("M8[s]")
+    periods = times.astype("M8[s]").astype(f"M8[{period}]")
+    following = (periods + np.ones((), f"m8[{period}]")).astype("M8[s]")
     ends = np.where(times % DAY, times, following.astype(np.int64) - 1)
     for column in (times, ends) if options.zone not in (None, "UTC") else ():
         local = pa.array(column[~zoned], pa.timestamp("s"))
