@@ -49,7 +49,7 @@ def check_against_lone_modules(comm):
             result.backward(random_rows(4, 36, seed=step).round().to(comm.device))
         for optimizer in optimizers:
             optimizer.step()
-    for name in together.keys() - {"plain"}:
+    for name in sorted(together.keys() - {"plain"}):
         ours, theirs = together[name].table, apart[name].table
         assert_same(ours[KEYS], theirs[KEYS])
         assert [*vars(ours.stats()).values()][-4:] == [*vars(theirs.stats()).values()][-4:]
