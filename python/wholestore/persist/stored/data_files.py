@@ -111,7 +111,8 @@ class DataFiles:
     def locate(self, file: str, key: str) -> tuple[int, dict[str, Any]]:
         """Where a tensor begins in the file, and its entry in the safetensors header."""
         if file not in self._headers:  # which is read once, as it may list thousands
-            with safe_open(path := self.folder / file, "pt"), path.open("rb") as raw:  # a check
+            path = self.folder / file
+            with safe_open(path, "pt"), path.open("rb", buffering=0) as raw:  # the first is a check
                 length = raw.read(8)
                 text = raw.read(int.from_bytes(length, "little"))
                 check_crc32(length + text, self.entries[file].get("header_crc32"))
