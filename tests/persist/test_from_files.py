@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
-from tqdm import tqdm
 
 import wholestore as ws
-from support.process import MemoryPeak
+from support.process import MemoryPeak, python
 from support.values import assert_same, everything, random_rows
+from wholestore.progress import ProgressBar
 
 pytestmark = pytest.mark.backends("cpu")
 
@@ -141,10 +141,10 @@ def test_rank_zero_shows_progress(comm, tmp_path):
     shown = io.StringIO()
 
     def without_delay(**options):
-        return tqdm(**{**options, "delay": 0, "file": shown})
+        return ProgressBar(**{**options, "delay": 0, "file": shown})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("wholestore.persist.from_files.tqdm", without_delay)
+        patch.setattr("wholestore.persist.from_files.ProgressBar", without_delay)
         ws.from_files(comm, path)
     assert ("240/240" in shown.getvalue()) == (comm.rank == 0)
 
@@ -271,3 +271,14 @@ def test_rows_and_parts_may_straddle_huge_pages(comm, tmp_path, memory_type):
     for partition in (None, [5, 7, 1_599_988], [1_599_990, 0, 10]):
         table = ws.from_files(comm, tmp_path, memory_type=memory_type, partition=partition)
         assert torch.equal(table.local(), full[slice(*table.row_range)])
+
+
+def test_a_program_can_still_choose_its_start_method(tmp_path):
+    np.save(tmp_path / "x.npy", np.arange(4))
+    script = (
+        "import multiprocessing, sys, wholestore as ws\n"
+        "ws.from_files(ws.init(device='cpu'), sys.argv[1])\n"
+        "print(multiprocessing.get_start_method(allow_none=True))"
+    )
+    done = python("-c", script, tmp_path / "x.npy")
+    assert done.stdout == "None\n", done.stderr

@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any, TypeGuard
 
 import torch
-from tqdm import tqdm
 
 from wholestore.comm.communicator import Communicator, collective, job_of
 from wholestore.comm.job import Job
@@ -22,6 +21,7 @@ from wholestore.memory.placement import choose_placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import Contents, allocate
 from wholestore.persist.scales import Scale, refuse_unscaled, rows_in_place
+from wholestore.progress import ProgressBar
 from wholestore.table.codecs import codec_or_plain
 from wholestore.table.copies import encoded, filled, rows_per_block
 from wholestore.table.front.cache_policy import CachePolicy, set_policy
@@ -130,7 +130,9 @@ def from_files(
     first, end = owners.range_of(job.rank)
     title, size = f"reading {model.path.name}", (end - first) * row.size
     hidden = not progress or job.rank > 0
-    with tqdm(desc=title, total=size, unit="B", unit_scale=True, delay=1, disable=hidden) as bar:
+    with ProgressBar(
+        desc=title, total=size, unit="B", unit_scale=True, delay=1, disable=hidden
+    ) as bar:
 
         def advance(elements: int) -> None:
             bar.update(elements * row.dtype.itemsize)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import wholestore as ws
 from wholestore.device.host import as_bytes, host_empty
 from wholestore.filesystem import replacing
 from wholestore.formats.source import naming
 from wholestore.persist.stored.manifest import Manifest
+from wholestore.progress import ProgressBar
 from wholestore.table.front.create import rows_per_chunk
 
 
@@ -66,7 +66,8 @@ def _write(manifest: Manifest, array: str, written: torch.dtype, path: Path) -> 
         np.lib.format.write_array_header_1_0(
             file, {"descr": descr, "fortran_order": False, "shape": shape}
         )
-        for first in tqdm(range(0, rows, step), desc=f"exporting {array}", unit="part", delay=1):
+        firsts = range(0, rows, step)
+        for first in ProgressBar(firsts, desc=f"exporting {array}", unit="part", delay=1):
             part = host_empty((min(step, rows - first), *row_shape), dtype)
             saved.read(first, part)
             file.write(as_bytes(part.to(written)).numpy().data)

@@ -4,9 +4,8 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from tqdm import tqdm
-
 from wholestore.apps.training.scores import SCORES, as_text
+from wholestore.progress import ProgressBar
 
 _GROUPS = ("test", "validation", "baseline_test", "baseline_validation")
 
@@ -75,7 +74,9 @@ class Display:
         """`done` and `total` are in steps."""
         live = shown and sys.stderr.isatty()
         self._in_lines = shown and not live
-        self._bar = tqdm(desc=title, initial=done, total=total, unit="step", disable=not live)
+        self._bar = ProgressBar(
+            desc=title, initial=done, total=total, unit="step", disable=not live
+        )
         self.say(f"Training on {title}, from step {done + 1:,}")
 
     def end_step(self) -> None:
