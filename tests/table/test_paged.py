@@ -104,6 +104,7 @@ def test_a_table_of_any_size_opens_at_once_and_takes_no_disk(comm, tmp_path):
     assert_same(before[:2], small.weight.gather(ids[:2]))
     torch.testing.assert_close(huge.weight.gather(ids), before - 1e-3)
     assert not files_in(tmp_path)
+    comm.barrier()  # a rank that returns removes its folder, which the other may be listing
 
 
 @pytest.mark.ranks(1, 2)
