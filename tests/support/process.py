@@ -46,6 +46,16 @@ def left_in_dev_shm(before):
     return new
 
 
+def fork(work):
+    """The id of a child that does the work and ends."""
+    if (child := os.fork()) == 0:
+        try:
+            work()
+        finally:
+            os._exit(0)
+    return child
+
+
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import wholestore as ws
+from support.process import fork
 from support.ranks import gathered
 from support.values import assert_same, everything, random_ids, random_rows
 from wholestore.comm.communicator import job_of
@@ -42,15 +43,6 @@ def add_at_length(table, ids):
 
 def with_rows(table, work, *part):
     table_of(table, "table").shards.locks.table_lock.turns(0, 1).with_rows(work, *part)
-
-
-def start(work):
-    if (child := os.fork()) == 0:
-        try:
-            work()
-        finally:
-            os._exit(0)
-    return child
 
 
 def several_gpus(comm):
@@ -220,9 +212,9 @@ def test_ranks_that_share_a_card_take_turns(comm, location):
 @pytest.mark.backends("cpu")
 def test_workers_take_turns_and_a_killed_one_frees_its_rows(comm):
     table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4]), torch.arange(20_000) % 4
-    killed = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    killed = fork(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGKILL)))
     assert os.waitpid(killed, 0)[1] == signal.SIGKILL
-    worker = start(lambda: torch.set_num_threads(1) or add_at_length(table, ids))
+    worker = fork(lambda: torch.set_num_threads(1) or add_at_length(table, ids))
     add_at_length(table, ids)
     os.waitpid(worker, 0)
     assert table[:].tolist() == [10_000 * ROUNDS] * 4
@@ -234,7 +226,7 @@ def test_a_write_gives_up_on_a_suspended_worker(comm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(job_of(comm, "test").channel, "timeout", 0.2)
         table = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
-    worker = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    worker = fork(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
     try:
         os.waitpid(worker, os.WUNTRACED)
         with pytest.raises(ws.DeadlineError, match="may be suspended"):
@@ -253,9 +245,9 @@ def test_those_who_wait_for_one_table_hold_up_no_other(comm):
         stalled = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
         patch.setattr(job_of(comm, "test").channel, "timeout", 0.2)
         other = ws.create_tensor(comm, "auto", "cpu", torch.int64, [4])
-    holder = start(lambda: with_rows(stalled, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    holder = fork(lambda: with_rows(stalled, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
     os.waitpid(holder, os.WUNTRACED)
-    waiter = start(lambda: stalled.scatter_add([1], [0]))
+    waiter = fork(lambda: stalled.scatter_add([1], [0]))
     try:
         while not table_of(stalled, "table").shards.locks.table_lock.worker_has_written:
             time.sleep(0.01)
@@ -277,7 +269,7 @@ def test_those_who_wait_for_one_table_hold_up_no_other(comm):
 def test_a_long_wait_runs_signal_handlers_and_then_goes_on_or_ends(comm, threads):
     table, ids = ws.create_tensor(comm, "auto", "cpu", torch.int64, [500]), torch.arange(100_000)
     ids, ones = ids % 500, torch.ones_like(ids)
-    worker = start(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
+    worker = fork(lambda: with_rows(table, lambda: os.kill(os.getpid(), signal.SIGSTOP)))
     os.waitpid(worker, os.WUNTRACED)
 
     def add_with_handler(handler):
@@ -317,7 +309,7 @@ def test_a_resize_leaves_no_worker_with_the_old_rows(comm):
             table.scatter_add([1], [1])
         os._exit(7)
 
-    early, late = start(lambda: (table.scatter_add([1], [0]), pause())), start(begin_late)
+    early, late = fork(lambda: (table.scatter_add([1], [0]), pause())), fork(begin_late)
     try:
         for worker in early, late:
             os.waitpid(worker, os.WUNTRACED)
@@ -331,5 +323,5 @@ def test_a_resize_leaves_no_worker_with_the_old_rows(comm):
         for worker in filter(None, (early, late)):
             os.kill(worker, signal.SIGCONT)
     assert os.waitstatus_to_exitcode(os.waitpid(late, 0)[1]) == 7
-    os.waitpid(start(lambda: table.scatter_add([1], [4])), 0)
+    os.waitpid(fork(lambda: table.scatter_add([1], [4])), 0)
     assert table[:].tolist() == [1, 0, 0, 0, 1]

@@ -22,7 +22,7 @@ from wholestore.memory.memory_check import require_memory
 from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.segment_file import SegmentFile, SegmentPath, share_descriptors
-from wholestore.memory.write_locks import TableLock
+from wholestore.memory.table_lock import TableLock
 
 _COMMIT_STEP = 256 * 2**20
 _FILL_STEP = 4 * HUGE_PAGE  # so that the zeros which Linux has just written are still in the cache

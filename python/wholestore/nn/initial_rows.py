@@ -12,7 +12,7 @@ from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.table.front.create import draw_seed, rows_per_chunk
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.ids.key_set import KeySet
-from wholestore.table.table import RowBlock
+from wholestore.table.table import RowBlock, pausing_workers
 
 Init = Callable[[torch.Tensor], object]
 
@@ -36,7 +36,8 @@ def reset_rows(
         if init is None and not (weight.dtype.is_floating_point or weight.dtype.is_complex):
             raise InvalidTypeError(f"a table of {weight.dtype} needs an `init`")
         vote.signature, seeds = f"{table.name}, default {init is None}", draw_seed(vote)
-    with table.job.publishing("reset_parameters"):
+    pause = pausing_workers(table.job, "reset_parameters", [table])
+    with pause, table.job.publishing("reset_parameters"):
         if isinstance(keys := table.ids, KeySet):
             keys.reseed(seeds.value[0], shards)
         else:

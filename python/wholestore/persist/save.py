@@ -31,7 +31,7 @@ from wholestore.persist.writing.part_writer import PartWriter
 from wholestore.table.front.dtensors import is_dtensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
 from wholestore.table.origins import Origin
-from wholestore.table.table import Table
+from wholestore.table.table import Table, pausing_workers
 from wholestore.tracing import traced
 
 
@@ -129,14 +129,8 @@ def _save(
         vote.signature = f"{list(entries)}, tables { {n: t.number for n, t in tables.items()} }"
         vote.signature += f", DTensors {list(of_fsdp)}" * bool(of_fsdp)
         vote.signature += ", wait=False" * (not wait) + ", incremental=True" * bool(incremental)
-        locks = [table.shards.locks for table in tables.values()]
-        has_workers = vote.greatest(any(each.may_have_workers for each in locks))
     own |= joined(of_fsdp, copies)
-    if has_workers.value[0]:
-        with job.vote("save"):  # only now, since another rank may have been adding
-            if job.rank == 0:
-                lock = next(each.table_lock for each in locks if each.table_lock)
-                held.enter_context(lock.of_all_tables("save"))
+    held.enter_context(pausing_workers(job, "save", tables.values()))
     by_rank = keep_each_ranks(job, things, entries, arrays)
     saving = _Save(folder, entries, own, by_rank, linked)
     for name, table in tables.items():

@@ -3,7 +3,7 @@
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -21,6 +21,7 @@ from wholestore.memory.partition import Partition
 from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.storage import MemoryBlock
+from wholestore.memory.write_locks import WorkersPause
 from wholestore.table.codecs import Codec, Plain
 from wholestore.table.ids.ids import Dependent, Ids, Listing
 from wholestore.table.ids.ranges import RangeIds
@@ -81,7 +82,6 @@ class Table:
         self.row, self.keyed, self.lowest_id = codec.decoded, ids.keyed, ids.lowest
         self.exchanges = not shards.direct  # whether reading goes through the other ranks
         self.writes_at_owners = self.exchanges or ids.keyed  # since those insert keys
-        self.adds_one_sidedly = shards.locks.adds_one_sidedly
         self.views, self.writes, self.origins = Views(), 0, Origins()
         self._loads, self._is_written_by_graphs = 0, False
         self.gate = Gate()  # which a read passes unless it holds the job's section, as a load does
@@ -399,6 +399,11 @@ class Table:
     def _for_worker(self) -> tuple[Ticket | None, Callable[[Job], Ids], Callable[[Job], Shards]]:
         recipes = self.ids.for_worker(self.frozen), self.shards.for_worker()
         return self.workers.ticket() if self.workers else None, *recipes
+
+
+def pausing_workers(job: Job, operation: str, tables: Iterable[Table]) -> WorkersPause:
+    """For the job's tables, which a load may have left half filled."""
+    return WorkersPause(job, operation, [table.stand_in().shards.locks for table in tables])
 
 
 def allocate_shards(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from wholestore.errors import BackendError
 from wholestore.memory.segment_file import SegmentPath
-from wholestore.memory.write_locks import LockFile
+from wholestore.memory.table_lock import LockFile
 
 _COUNT_BYTES = 8
 

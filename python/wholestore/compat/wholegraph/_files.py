@@ -22,6 +22,7 @@ from wholestore.formats.wholegraph_parts import (
 )
 from wholestore.persist.from_files import read_rows
 from wholestore.table.front.create import rows_per_chunk
+from wholestore.table.table import pausing_workers
 
 
 class Load(NamedTuple):
@@ -54,7 +55,8 @@ def read_files(job: Job, operation: str, loads: Sequence[Load]) -> None:
             vote.signature = (
                 f"{[count_rows(parts) for parts in sources]} rows in the files, {deals}"
             )
-        with job.vote(operation):
+        pause = pausing_workers(job, operation, [load.window.stored for load in loads])
+        with pause, job.vote(operation):
             for load, parts, deal in zip(loads, sources, deals, strict=True):
                 target, first = load.window.local(load.window.table.memory_location == "cpu")
                 if deal is None:

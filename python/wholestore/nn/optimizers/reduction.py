@@ -108,17 +108,18 @@ class Reduction:
             tables.count_step(self.used)
             apply_updates(job.runtime.backend, updates)
 
-        with ExitStack() as held:
-            if stacks.reserves:
-                with job.channel.committed(operation), Explaining(operation):
-                    write(prepare(held))
-            else:
-                with job.vote(operation):
-                    updates = prepare(held)
-                with job.channel.committed(operation), Explaining(operation):
-                    write(updates)
-        # Other ranks reach the rows of an exchanged table only in a later collective call.
-        job.publish(operation, waits=stacks.mapped)
+        with stacks.pause:
+            with ExitStack() as held:
+                if stacks.reserves:
+                    with job.channel.committed(operation), Explaining(operation):
+                        write(prepare(held))
+                else:
+                    with job.vote(operation):
+                        updates = prepare(held)
+                    with job.channel.committed(operation), Explaining(operation):
+                        write(updates)
+            # Other ranks reach the rows of an exchanged table only in a later collective call.
+            job.publish(operation, waits=stacks.mapped)
 
 
 def update_alone(

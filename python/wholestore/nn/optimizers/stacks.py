@@ -1,5 +1,6 @@
 """Which of an optimizer's tables a step treats as one, and which gradients go to each stack."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import compress
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 from wholestore.errors import InvalidValueError
 from wholestore.exchange.bag_push import BagPush
+from wholestore.memory.write_locks import WorkersPause
 from wholestore.table.call_gradient import CallGradient, join_small
 from wholestore.table.stack import Stack, stacking
-from wholestore.table.table import Table
+from wholestore.table.table import Table, pausing_workers
 
 _LAYOUT = attrgetter("number", "caching.rows", "caching.at_owner", "exchange.owners.takes_bags")
 _FEW_LOOKUPS = 16
@@ -39,16 +41,25 @@ class Stacks:
         self._by_width = for_sums or self.job.size > 1
         self._for_sums = for_sums
         self._layout: Sequence[object] = []
-        self.is_stale = True  # whoever keeps it sets this when a table changes its parts
+        self._is_stale = True
         self.refresh()
+
+    @functools.cached_property
+    def pause(self) -> WorkersPause:
+        return pausing_workers(self.job, "step", self.tables)
+
+    def forget(self) -> None:
+        """Whoever keeps it calls this when a table changes its parts."""
+        self._is_stale = True
+        vars(self).pop("pause", None)
 
     def refresh(self) -> None:
         """It raises for a table that is closed."""
         # Among several ranks a lookup may also have changed how the gradients travel.
-        if self.is_stale or self.job.size > 1:
+        if self._is_stale or self.job.size > 1:
             if (layout := list(map(_LAYOUT, self.tables))) != self._layout:
                 self._prepare()
-            self._layout, self.is_stale = layout, False
+            self._layout, self._is_stale = layout, False
 
     def divide(self, calls: list[CallGradient]) -> tuple[list[int], list[list[CallGradient]]]:
         """Whether the calls train each table, and those of them that each stack has a part in."""

@@ -82,7 +82,7 @@ class PreparedTables:
     def forget(self) -> None:
         """One of the tables has changed its parts, or put them away."""
         for job, stacks in self._stacks.items():
-            stacks.is_stale = True
+            stacks.forget()
             self._updates[job].forget()
 
     def is_current(
@@ -152,14 +152,18 @@ def _step_alone(
             raise InvalidValueError(f"{_NO_CAPTURE} a GradScaler decides on the host")
         stacks = (plan := make_plan(job)).stacks
         calls, tables = _begin(plan, claim, scaler, capturing)
-        if not (overflowed := overflowed or bool(scaler.found_inf)):
-            update_alone(stacks, calls, tables, functools.partial(_use_up, claim, stacks))
+        overflowed = overflowed or bool(scaler.found_inf)
     except Exception as error:
         raise explained("step", error)  # noqa: B904
     if overflowed:
         return _skip(claim, stacks)
-    # No stream puts the host's use of a view behind the GPU's writes.
-    job.publish_alone("step", stacks.on_host and not capturing)
+    with stacks.pause:
+        try:
+            update_alone(stacks, calls, tables, functools.partial(_use_up, claim, stacks))
+        except Exception as error:
+            raise explained("step", error)  # noqa: B904
+        # No stream puts the host's use of a view behind the GPU's writes.
+        job.publish_alone("step", stacks.on_host and not capturing)
     return False
 
 

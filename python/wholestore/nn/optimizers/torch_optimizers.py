@@ -9,6 +9,7 @@ import functools
 import numbers
 import weakref
 from collections.abc import Callable, Container, Mapping
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -34,7 +35,7 @@ from wholestore.nn.weights.writes import expire_cache
 from wholestore.table.call_gradient import captured_without_step
 from wholestore.table.front.shard_tensor import ShardTensor
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
-from wholestore.table.table import RowBlock
+from wholestore.table.table import RowBlock, pausing_workers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -64,6 +65,7 @@ class _Loan:
         self.optimizer, self.frame = optimizer, frame
         self.places: list[ListedWeight] = []
         self.swapped: list[ListedWeight] = []
+        self.paused = ExitStack()  # keeps workers from writing until the rows are back
         self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
@@ -85,14 +87,20 @@ class _Loan:
         trained = [place for place in places if _may_move(place.weight)]
         self._agree(trained)
         moving = [place for place in trained if place.moves]
-        if self.by_shard:
-            gradients = [place.weight.trained.gradient() for place in moving]
-            for place, sums in zip(moving, at_owners("step", gradients), strict=True):
-                self._lend_shard(place, sums)
-        else:
-            for place in trained:
-                self._lend_copy(place)
-                _give_memory(self.optimizer.state.get(place.weight, {}))
+        with ExitStack() as paused:
+            tables = [place.table for place in (moving if self.by_shard else trained)]
+            for job in dict.fromkeys(table.job for table in tables):
+                its = [table for table in tables if table.job is job]
+                paused.enter_context(pausing_workers(job, "step", its))
+            if self.by_shard:
+                gradients = [place.weight.trained.gradient() for place in moving]
+                for place, sums in zip(moving, at_owners("step", gradients), strict=True):
+                    self._lend_shard(place, sums)
+            else:
+                for place in trained:
+                    self._lend_copy(place)
+                    _give_memory(self.optimizer.state.get(place.weight, {}))
+            self.paused = paused.pop_all()
         self.places = places
         _loans.append(self)
         for place in places:
@@ -111,17 +119,18 @@ class _Loan:
         """Collective, as `begin` was. All ranks then see the new rows."""
         moved = [place for place in self.places if place.moves]
         lent = [self.optimizer.state.get(place.stand_in, {}) for place in moved]
-        self.take_back()
-        for place, state in zip(moved, lent, strict=True):
-            with place.table.job.section("step"):
-                if self.by_shard:
-                    self._keep_state(place, state)
-                else:
-                    _keep_copy(place)
-                place.table.ids.end_step()
-                expire_cache(place.table)
-        for job in dict.fromkeys(place.table.job for place in moved):
-            job.barrier("step")
+        with self.paused.pop_all():
+            self.take_back()
+            for place, state in zip(moved, lent, strict=True):
+                with place.table.job.section("step"):
+                    if self.by_shard:
+                        self._keep_state(place, state)
+                    else:
+                        _keep_copy(place)
+                    place.table.ids.end_step()
+                    expire_cache(place.table)
+            for job in dict.fromkeys(place.table.job for place in moved):
+                job.barrier("step")
 
     def take_back(self) -> None:
         """Local, and so all that can be done after a failure."""
@@ -133,6 +142,7 @@ class _Loan:
             place.group["params"][place.index] = place.weight
             self.optimizer.state.pop(place.stand_in, None)
         self.places = []
+        self.paused.close()
         if self in _loans:
             _loans.remove(self)
 

@@ -13,7 +13,7 @@ from wholestore.table.copies import rows_per_block
 from wholestore.table.front.create import digest_of
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
-from wholestore.table.table import RowBlock, Table
+from wholestore.table.table import RowBlock, Table, pausing_workers
 
 _OPERATION = "a write to a weight"
 
@@ -63,7 +63,7 @@ def write_elements(trained: Trainable, call: TorchCall) -> None:
             for operand in operands.values():
                 if not isinstance(operand, Table):
                     _check_fits(table, operand, call.name)
-        with table.shards.rewriting(call.name):
+        with pausing_workers(job, call.name, [table]), table.shards.rewriting(call.name):
             done = 0
             for ids, stored in table.blocks(rows_per_block(table)):
                 rows = stored.to(target.dtype, copy=True) if _widens(trained) else stored.clone()

@@ -15,7 +15,7 @@ from wholestore.persist.reading.restoring_keys import KeyRestorer
 from wholestore.persist.stored.array import SavedArray
 from wholestore.persist.stored.ids import OwnIds
 from wholestore.table.codecs import Plain
-from wholestore.table.table import Table
+from wholestore.table.table import Table, pausing_workers
 
 
 class Filling:
@@ -52,7 +52,7 @@ class Filling:
         job, operation, tables = self._job, self._operation, self._tables.values()
         if not tables:
             return job.barrier(operation)
-        with ExitStack() as closed:
+        with pausing_workers(job, operation, tables), ExitStack() as closed:
             with job.vote(operation):  # after which no rank reads any rank's rows
                 gate = Gate(*(table.gate for table in tables))
                 closed.enter_context(gate.closed(operation, job.channel.timeout / 2))

@@ -12,7 +12,7 @@ from wholestore.table.front.create import put_own_rows, rows_per_chunk
 from wholestore.table.front.operators import InPlace
 from wholestore.table.front.whole_tensor import WholeTensor, read_local, table_of
 from wholestore.table.ids.ids import Listing
-from wholestore.table.table import RowBlock
+from wholestore.table.table import RowBlock, pausing_workers
 
 # The copy of a table that a raw pointer was given out for. Savers find tied weights by its address.
 _lasting: "weakref.WeakValueDictionary[WholeTensor, torch.Tensor]" = weakref.WeakValueDictionary()
@@ -251,12 +251,13 @@ def load_rows(table: WholeTensor, value: Any, name: str) -> None:
         if isinstance(value, ShardTensor) and value.table is table:
             return job.barrier("load_state_dict")
         own = table_of(table, name)
-        stand_in = WholeTensor(own.begin_load())
-        with job.publishing("load_state_dict"):
-            if isinstance(value, ShardTensor):
-                _copy_blocks(value.table, stand_in)
-            else:
-                put_own_rows(stand_in, value.detach()[slice(*table.row_range)])
+        with pausing_workers(job, "load_state_dict", [own]):
+            stand_in = WholeTensor(own.begin_load())
+            with job.publishing("load_state_dict"):
+                if isinstance(value, ShardTensor):
+                    _copy_blocks(value.table, stand_in)
+                else:
+                    put_own_rows(stand_in, value.detach()[slice(*table.row_range)])
         own.end_load()
 
 

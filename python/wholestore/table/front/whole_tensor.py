@@ -238,7 +238,7 @@ class WholeTensor(metaclass=ABCMeta):  # noqa: B024
         """
         table = self._table
         at_owners = table.writes_at_owners or (bool(collective) and table.job.size > 1)
-        if not (at_owners or table.why_frozen or table.adds_one_sidedly):
+        if not (at_owners or table.why_frozen or table.shards.locks.adds_one_sidedly):
             if not table.placement.automatic:
                 raise InvalidValueError(
                     "scatter_add: ranks on different GPUs would lose each other's additions to a "

@@ -19,6 +19,7 @@ from wholestore.memory.placement import Placement
 from wholestore.memory.row_format import RowFormat
 from wholestore.memory.rows import ABSENT
 from wholestore.memory.storage import allocate
+from wholestore.memory.write_locks import WorkersPause
 from wholestore.table.ids.ids import Arrived, Dependent, Distinct, Ids, Listing, PrepareWrite
 from wholestore.table.shards.in_memory import MemoryShards
 from wholestore.table.shards.paged.base import Base
@@ -96,12 +97,13 @@ class RangeIds:
         job, operation = self._job, vote.operation
 
         def write(arrived: Arrived, prepare: PrepareWrite) -> None:
-            with job.vote(operation) as vote:  # so that no rank writes unless all can
-                prepare(arrived, plan := CallPlan(vote))
-            with job.channel.committed(operation), Explaining(operation):
-                plan.start()()
-            if shards.direct:  # or a rank could miss its own writes
-                job.barrier(operation)
+            with WorkersPause(job, operation, [shards.locks]):
+                with job.vote(operation) as vote:  # so that no rank writes unless all can
+                    prepare(arrived, plan := CallPlan(vote))
+                with job.channel.committed(operation), Explaining(operation):
+                    plan.start()()
+                if shards.direct:  # or a rank could miss its own writes
+                    job.barrier(operation)
 
         return write
 

@@ -14,7 +14,7 @@ from wholestore.memory.row_format import BYTES, RowFormat, element_of
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import MemoryBlock, Segments, Storage, map_in_worker
-from wholestore.memory.write_locks import LockPath, TableLock
+from wholestore.memory.table_lock import LockPath, TableLock
 from wholestore.table.shards.shards import Shards
 
 

@@ -19,7 +19,8 @@ from wholestore.memory.row_format import BYTES, RowFormat, element_of
 from wholestore.memory.rows import Rows
 from wholestore.memory.segment_file import SegmentFile
 from wholestore.memory.storage import MemoryBlock
-from wholestore.memory.write_locks import TableLock, WriteLocks
+from wholestore.memory.table_lock import TableLock
+from wholestore.memory.write_locks import WriteLocks
 from wholestore.table.sources.mapped import MappedSource
 from wholestore.table.sources.source import RowSource
 

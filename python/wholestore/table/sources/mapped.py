@@ -22,8 +22,7 @@ class MappedSource:
         """With a plan, it only allocates what it needs, and takes place as the plan starts."""
         (ids, values, adds, assume_unique), locks = write, self._locks
         if lock := locks.workers_lock:
-            lock.note_workers_write()
-            return lock.apart_from_saves(self.rows.prepare_write(ids, values, adds, self._turns))
+            return lock.write_in_worker(self.rows.prepare_write(ids, values, adds, self._turns))
         shared = locks.has_company or locks.may_have_workers
         turns = self._turns if shared else None
         if plan is not None:
