@@ -126,9 +126,8 @@ def test_an_error_surfaces_once_and_the_old_checkpoint_stays(comm, tmp_path, at)
     }
     with pytest.raises(ws.FileError, match="No space left"):
         calls[at]()
-    if at == "wait":  # which is one-sided, and it is rank 0 that clears up
-        comm.barrier()
-    assert len(os.listdir(path)) == 2
+    if comm.rank == 0:  # which clears up, and the others may not wait for that
+        assert len(os.listdir(path)) == 2
     if at != "finalize":
         assert ws.load(path)["step"] == 1
         ws.save(path, things | {"step": 3}, wait=False).wait()
