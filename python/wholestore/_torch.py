@@ -258,17 +258,6 @@ def frame_of_step() -> FrameType:
     return next(f for f in _callers() if f.f_globals.get("__name__") == "torch.optim.optimizer")
 
 
-def is_running(frame: FrameType) -> bool:
-    """On any thread. No variable keeps this call's own frame, which would be a cycle."""
-    return any(map(functools.partial(_leads_to, frame), sys._current_frames().values()))
-
-
-def _leads_to(frame: FrameType, caller: FrameType | None) -> bool:
-    while caller is not None and caller is not frame:
-        caller = caller.f_back
-    return caller is frame
-
-
 def is_converting_module() -> bool:
     """Whether `Module.to`, or one of its kind, is what has called a torch function."""
     code = torch.nn.Module._apply.__code__

@@ -6,13 +6,15 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
 import wholestore as ws
-from wholestore.bindings.section import Section
+from wholestore.bindings.section import Section, main_thread_is_inside
 from wholestore.comm.communicator import job_of
 
 SIGNAL = signal.SIGUSR1
@@ -177,3 +179,83 @@ def test_ctrl_c_anywhere_in_a_step_leaves_the_grad_mode_and_frees_the_section(co
     (thread := threading.Thread(target=comm.barrier, daemon=True)).start()
     thread.join(20)
     assert not thread.is_alive()
+
+
+def in_torchs_step(comm, action):
+    """A table of zeros, and a step of torch's that subtracts 1 and calls `action` in its middle."""
+
+    def update(parameters, gradients, *_, **__):
+        new = parameters[0] - gradients[0]
+        action()
+        parameters[0].copy_(new)
+
+    def step():
+        embedding([0, 1]).sum().backward()
+        with mock.patch("torch.optim.sgd.sgd", update):
+            optimizer.step()
+
+    embedding = ws.Embedding(ws.create_tensor(comm, "chunked", "cpu", torch.float32, [2, 1]))
+    optimizer = torch.optim.SGD(embedding.parameters())
+    return embedding.table, step
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1, 2)
+def test_a_thread_waits_for_a_step_of_torchs_optimizer(comm):
+    def add_meanwhile():
+        threads.submit(table.scatter_add, torch.full((2, 1), 10.0), [0, 1])
+        time.sleep(0.1)
+
+    table, step = in_torchs_step(comm, add_meanwhile)
+    with ThreadPoolExecutor() as threads:
+        step()
+    comm.barrier()
+    assert table[:].tolist() == [[10 * comm.size - 1]] * 2
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+def test_a_handler_cannot_save_half_of_torchs_step_but_may_take_a_whole_one(comm, tmp_path):
+    def save(*_):
+        with pytest.raises(ws.BackendError, match="middle of step"):
+            ws.save(tmp_path, {"table": table})
+
+    table, step = in_torchs_step(comm, lambda: signal.raise_signal(SIGNAL))
+    with handling(save):
+        step()
+    other, undisturbed_step = in_torchs_step(comm, lambda: None)
+    with handling(lambda *_: undisturbed_step()):
+        signal.raise_signal(SIGNAL)
+    assert table[:].tolist() == other[:].tolist() == [[-1], [-1]]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("who", ["thread", "handler", "interrupt"])
+def test_a_step_of_torchs_that_has_failed_holds_up_nobody(comm, who):
+    table, step = in_torchs_step(comm, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        step()
+    add = functools.partial(table.scatter_add, [[1.0]], [0])
+    if who == "thread":
+        (thread := threading.Thread(target=add, daemon=True)).start()
+        thread.join(20)
+    elif who == "handler":
+        with handling(lambda *_: add()):
+            signal.raise_signal(SIGNAL)
+    elif not main_thread_is_inside():
+        add()
+    assert table[:].tolist() == [[1], [0]]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+def test_a_step_that_waits_for_a_thread_that_waits_for_it_does_not_hang(comm):
+    table, step = in_torchs_step(comm, lambda: threads.submit(comm.barrier).result())
+    with (
+        ThreadPoolExecutor() as threads,
+        mock.patch.object(job_of(comm, "test").channel, "timeout", 0.1),
+        pytest.raises(ws.DeadlineError, match="middle of step"),
+    ):
+        step()
+    assert not table[:].any()

@@ -5,7 +5,6 @@ with those: in test_compiled.py, and in test_fsdp.py and test_join.py of tests/i
 """
 
 import copy
-import inspect
 import weakref
 
 import pytest
@@ -40,11 +39,6 @@ def test_the_caller_of_a_torch_function_is_known():
     torch.full_like(parameter, 1)
     torch.optim.Adagrad([parameter])
     assert Spy.heard[:2] == [False, True]
-
-
-def test_a_frame_runs_until_it_returns():
-    assert _torch.is_running(inspect.currentframe())
-    assert not _torch.is_running((lambda: inspect.currentframe())())
 
 
 def test_a_steps_hooks_find_the_same_frame():

@@ -9,12 +9,14 @@ import functools
 import inspect
 import os
 import signal
+import sys
 import threading
+import time
 from types import FrameType
 
 import torch
 
-from wholestore.errors import BackendError
+from wholestore.errors import BackendError, DeadlineError
 
 cdef extern from "Python.h":
     void* PyEval_GetFrame()
@@ -27,9 +29,11 @@ cdef tuple LIBRARIES = (
     contextlib.__file__,
 )
 cdef int GENERATOR = inspect.CO_GENERATOR
+cdef double NAP_SECONDS = 0.05
 
 cdef unsigned long main_thread = threading.main_thread().ident  # the only one that runs handlers
 cdef Turn innermost = None  # of the main thread, in any section
+cdef list leases = []  # that are held, on any thread
 cdef long forks = 0
 
 
@@ -48,11 +52,22 @@ cdef class Section:
         turn.section, turn.operation = self, operation
         return turn
 
+    def while_running(self, frame, str operation, double timeout):
+        """For a block that lies between two hooks, of which an error in `frame` skips the second.
+
+        Whoever it holds up then ends it. Other code than ours runs inside, which might be waiting
+        for another thread, and so that thread waits for at most `timeout`.
+        """
+        cdef Lease lease = Lease.__new__(Lease)
+        lease.section, lease.operation = self, operation
+        lease.runner, lease.timeout = frame, timeout
+        return lease
+
     cdef reset(self):
         self.lock, self.queue = threading.Lock(), threading.Lock()
         self.owner, self.depth, self.waiting, self.forks = 0, 0, 0, forks
 
-    cdef acquire(self, unsigned long thread):
+    cdef acquire(self, unsigned long thread, str operation):
         if self.forks != forks:  # the threads that held it were left behind
             self.reset()
         if self.owner != thread:
@@ -60,11 +75,22 @@ cdef class Section:
                 self.waiting += 1
                 try:
                     with self.queue:  # or a thread in a tight loop would never let another in
-                        self.lock.acquire()
+                        self.wait(operation)
                 finally:
                     self.waiting -= 1
             self.owner = thread
         self.depth += 1
+
+    cdef wait(self, str operation):
+        cdef Lease lease
+        while not self.lock.acquire(True, NAP_SECONDS):
+            end_failed_leases()
+            for lease in leases:
+                if lease.section is self and time.monotonic() > lease.deadline:
+                    raise DeadlineError(
+                        f"{operation}: another thread has been in the middle of {lease.operation} "
+                        f"for {lease.timeout:g} s"
+                    )
 
     cdef release(self):
         self.depth -= 1
@@ -86,10 +112,10 @@ cdef class Turn:
         self.forks = forks
         if thread == main_thread:
             refuse_handler(self.operation)
-            self.frame = lasting_frame()
+            self.frame = self.frame_of_block()
             self.outer, innermost = innermost, self
         try:
-            self.section.acquire(thread)
+            self.section.acquire(thread, self.operation)
         except BaseException:
             self.leave()
             raise
@@ -98,6 +124,9 @@ cdef class Turn:
         if self.forks == forks:
             self.leave()
             self.section.release()
+
+    cdef frame_of_block(self):
+        return lasting_frame()
 
     cdef leave(self):
         global innermost
@@ -112,6 +141,42 @@ cdef class Turn:
         self.frame = self.outer = None
 
 
+cdef class Lease(Turn):
+    cdef object runner
+    cdef double timeout, deadline
+
+    def __enter__(self):
+        Turn.__enter__(self)
+        self.deadline = time.monotonic() + self.timeout
+        leases.append(self)
+
+    def __exit__(self, kind, error, traceback):
+        if self in leases:
+            leases.remove(self)
+            Turn.__exit__(self, kind, error, traceback)
+
+    cdef frame_of_block(self):
+        return self.runner
+
+
+cdef bint end_failed_leases() except -1:
+    """Whether there were any."""
+    failed = [lease for lease in leases if not is_running((<Lease>lease).runner)]
+    for lease in failed:
+        lease.__exit__(None, None, None)
+    return bool(failed)
+
+
+cpdef bint is_running(frame) except -1:
+    """On any thread."""
+    for caller in sys._current_frames().values():
+        while caller is not None:
+            if caller is frame:
+                return True
+            caller = caller.f_back
+    return False
+
+
 cpdef refuse_handler(str operation):
     """Raises in a signal handler that has interrupted a section.
 
@@ -124,6 +189,8 @@ cpdef refuse_handler(str operation):
     frame, end = current_frame(), innermost.frame
     while frame is not None and frame is not end:
         if not (<str>frame.f_code.co_filename).startswith(LIBRARIES) and is_handler(frame):
+            if end_failed_leases():
+                return refuse_handler(operation)
             while outermost.outer is not None:
                 outermost = outermost.outer
             raise BackendError(
@@ -135,6 +202,7 @@ cpdef refuse_handler(str operation):
 
 
 def main_thread_is_inside():
+    end_failed_leases()
     return innermost is not None
 
 
@@ -181,6 +249,7 @@ cdef object code_of(handler):
 def _after_fork():
     global forks, innermost, main_thread
     forks, innermost, main_thread = forks + 1, None, PyThread_get_thread_ident()
+    leases.clear()
 
 
 os.register_at_fork(after_in_child=_after_fork)

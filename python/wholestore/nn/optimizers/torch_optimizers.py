@@ -17,6 +17,8 @@ import torch
 from torch import optim
 
 from wholestore import _torch, _torch_patches
+from wholestore.bindings.section import is_running
+from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.join.announced import CONTINUED, announced
 from wholestore.nn.optimizers.groups import Group, parameters_of
@@ -65,7 +67,7 @@ class _Loan:
         self.optimizer, self.frame = optimizer, frame
         self.places: list[ListedWeight] = []
         self.swapped: list[ListedWeight] = []
-        self.paused = ExitStack()  # keeps workers from writing until the rows are back
+        self.held = ExitStack()  # keeps other threads and workers away until the rows are back
         self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
@@ -85,22 +87,17 @@ class _Loan:
             if place.weight.trained.owners:
                 self._leave_to_owner(place.weight)
         trained = [place for place in places if _may_move(place.weight)]
-        self._agree(trained)
-        moving = [place for place in trained if place.moves]
-        with ExitStack() as paused:
-            tables = [place.table for place in (moving if self.by_shard else trained)]
-            for job in dict.fromkeys(table.job for table in tables):
-                its = [table for table in tables if table.job is job]
-                paused.enter_context(pausing_workers(job, "step", its))
-            if self.by_shard:
-                gradients = [place.weight.trained.gradient() for place in moving]
-                for place, sums in zip(moving, at_owners("step", gradients), strict=True):
-                    self._lend_shard(place, sums)
-            else:
-                for place in trained:
-                    self._lend_copy(place)
-                    _give_memory(self.optimizer.state.get(place.weight, {}))
-            self.paused = paused.pop_all()
+        jobs = dict.fromkeys(place.table.job for place in trained)
+        with ExitStack() as held:
+            for job in sorted(jobs, key=id):  # as in `sections_of`
+                section, timeout = job.channel.section, job.channel.timeout
+                held.enter_context(section.while_running(self.frame, "step", timeout))
+            for job in jobs:
+                self._agree(job, its := [place for place in trained if place.table.job is job])
+                tables = [place.table for place in its if place.moves or not self.by_shard]
+                held.enter_context(pausing_workers(job, "step", tables))
+            self._make_stand_ins(trained)
+            self.held = held.pop_all()
         self.places = places
         _loans.append(self)
         for place in places:
@@ -119,16 +116,15 @@ class _Loan:
         """Collective, as `begin` was. All ranks then see the new rows."""
         moved = [place for place in self.places if place.moves]
         lent = [self.optimizer.state.get(place.stand_in, {}) for place in moved]
-        with self.paused.pop_all():
+        with self.held.pop_all():
             self.take_back()
             for place, state in zip(moved, lent, strict=True):
-                with place.table.job.section("step"):
-                    if self.by_shard:
-                        self._keep_state(place, state)
-                    else:
-                        _keep_copy(place)
-                    place.table.ids.end_step()
-                    expire_cache(place.table)
+                if self.by_shard:
+                    self._keep_state(place, state)
+                else:
+                    _keep_copy(place)
+                place.table.ids.end_step()
+                expire_cache(place.table)
             for job in dict.fromkeys(place.table.job for place in moved):
                 job.barrier("step")
 
@@ -142,7 +138,7 @@ class _Loan:
             place.group["params"][place.index] = place.weight
             self.optimizer.state.pop(place.stand_in, None)
         self.places = []
-        self.paused.close()
+        self.held.close()
         if self in _loans:
             _loans.remove(self)
 
@@ -152,19 +148,28 @@ class _Loan:
         if (scale := getattr(self.optimizer, "grad_scale", None)) is not None:
             weight.trained.gradient().note_unscale(1 / as_factor(scale))  # as a fused step would
 
-    def _agree(self, places: list[ListedWeight]) -> None:
-        for job in dict.fromkeys(place.table.job for place in places):
-            its = [place for place in places if place.table.job is job]
-            with job.section("step"), job.vote("step") as vote:
-                settings = [(place.table.name, _settings(place.group)) for place in its]
-                vote.signature = f"{type(self.optimizer).__name__}, {settings}"
-                has_gradient = [place.weight.trained.has_gradient() for place in its]
-                for place, has in zip(its, has_gradient, strict=True):
-                    if has:
-                        self._check(place)
-                anywhere = vote.greatest(*has_gradient)
-            for place, moves in zip(its, anywhere.value, strict=True):
-                place.moves = bool(moves)
+    def _agree(self, job: Job, places: list[ListedWeight]) -> None:
+        with job.vote("step") as vote:
+            settings = [(place.table.name, _settings(place.group)) for place in places]
+            vote.signature = f"{type(self.optimizer).__name__}, {settings}"
+            has_gradient = [place.weight.trained.has_gradient() for place in places]
+            for place, has in zip(places, has_gradient, strict=True):
+                if has:
+                    self._check(place)
+            anywhere = vote.greatest(*has_gradient)
+        for place, moves in zip(places, anywhere.value, strict=True):
+            place.moves = bool(moves)
+
+    def _make_stand_ins(self, places: list[ListedWeight]) -> None:
+        if self.by_shard:
+            moving = [place for place in places if place.moves]
+            gradients = [place.weight.trained.gradient() for place in moving]
+            for place, sums in zip(moving, at_owners("step", gradients), strict=True):
+                self._lend_shard(place, sums)
+        else:
+            for place in places:
+                self._lend_copy(place)
+                _give_memory(self.optimizer.state.get(place.weight, {}))
 
     def _check(self, place: ListedWeight) -> None:
         name, table, weight = type(self.optimizer).__name__, place.table, place.weight
@@ -313,7 +318,7 @@ _watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
 
 def _mend() -> bool:
     """torch calls no hook after a step that raises, so whatever comes next puts the tables back."""
-    failed = [loan for loan in _loans if not _torch.is_running(loan.frame)]
+    failed = [loan for loan in _loans if not is_running(loan.frame)]
     for loan in failed:
         loan.take_back()
     return bool(failed)
