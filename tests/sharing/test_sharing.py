@@ -145,6 +145,7 @@ def test_the_command_lists_servers_and_refuses_bad_requests(served, tmp_path, ca
     listing = capsys.readouterr().out
     assert f"{loading}: the server of '{loading}' is still loading\n" in listing
     assert f"in process {os.getpid()}\n  x: table of float32, [100, 5]\n" in listing
+    assert "  small: table of float32, [100, 5], quantized to int4\n" in listing
     assert "  graph: graph of 100 nodes and 900 edges\n" in listing
     for text, arguments in [
         ("is taken", [served, "missing.npy"]),
@@ -158,12 +159,14 @@ def test_the_command_lists_servers_and_refuses_bad_requests(served, tmp_path, ca
         assert text in line
 
 
-def test_keyed_tables_are_served_with_their_index_and_reach_workers(tmp_path):
+def test_keyed_tables_are_served_with_their_index_and_reach_workers(tmp_path, capsys):
     with ws.init(device="cpu") as comm:
         table, empty = (ws.create_keyed_tensor(comm, "cpu", torch.float32, [2]) for _ in range(2))
         table.scatter(torch.ones(1, 2), [-5])
         ws.save(tmp_path, {"items": ws.EmbeddingBag(table, padding_idx=9), "empty": empty})
     with serving(tmp_path) as name, ws.init(device="cpu") as comm:
+        assert main(["serve", "--list"]) == 0
+        assert "  items: keyed embedding of float32, [1, 2]\n" in capsys.readouterr().out
         served = ws.attach(comm, name)
         assert served["items"]([[-5, 9, 3]]).tolist() == [[0.5, 0.5]]
         assert (len(served["empty"]), served["empty"][[1]].tolist()) == (0, [[0, 0]])

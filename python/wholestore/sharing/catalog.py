@@ -64,6 +64,10 @@ class Catalog:
             if described := saved_kind(entry).describe(entry["value"], self.shape):
                 yield f"{name}: {described}"
             elif len(arrays) == 1:
-                yield "{}: {} of {}, {}".format(name, entry["kind"], *self.arrays[arrays[0]])
+                (dtype, shape), codec = self.arrays[arrays[0]], self.codecs.get(arrays[0])
+                kind = "keyed " * (arrays[0] in self.keys) + entry["kind"]
+                yield f"{name}: {kind} of {dtype}, {shape}" + f", quantized to {codec}" * bool(
+                    codec
+                )
             else:
                 yield f"{name}: {entry['kind']}"
