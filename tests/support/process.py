@@ -23,13 +23,19 @@ def open_descriptors():
     return len(os.listdir("/proc/self/fd"))
 
 
-def table_descriptors():
-    """Those of the kinds that making a table opens. gloo closes its own when it sees fit."""
+def open_files():
+    """What each descriptor leads to."""
     links = []
     for entry in os.scandir("/proc/self/fd"):
         with contextlib.suppress(FileNotFoundError):
             links.append(os.readlink(entry))
-    return sum("memfd:" in link for link in links), len(psutil.Process().net_connections("unix"))
+    return links
+
+
+def table_descriptors():
+    """Those of the kinds that making a table opens. gloo closes its own when it sees fit."""
+    memory_files = sum("memfd:" in link for link in open_files())
+    return memory_files, len(psutil.Process().net_connections("unix"))
 
 
 def kilobytes(path, field):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import wholestore as ws
 from support.graphs import edges_of
-from support.process import open_descriptors
+from support.process import open_files
 from support.values import assert_same, everything, random_bits, random_ids, random_rows
 from wholestore.bindings.disk import Files
 from wholestore.table.shards import disk_files
@@ -141,9 +141,9 @@ def test_a_forked_worker_reads_and_a_closed_table_keeps_no_file(comm, tmp_path):
     (rows,) = torch.utils.data.DataLoader(table, 6, num_workers=1, multiprocessing_context="fork")
     assert_same(rows, full)
     gc.collect()
-    before = open_descriptors()
+    assert open_files().count(str(tmp_path / "x.npy")) == 1
     table.close()
-    assert open_descriptors() == before - 1
+    assert str(tmp_path / "x.npy") not in open_files()
 
 
 @pytest.mark.ranks(2)
