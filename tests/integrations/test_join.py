@@ -69,6 +69,21 @@ def test_a_rank_with_no_batch_finds_its_optimizer_after_gc_freeze(comm):
     assert_twins(run)
 
 
+@pytest.mark.parametrize("batches", [(2, 6), (4, 0)])
+def test_a_rank_that_ran_out_adds_no_gradient_to_a_step_on_a_copy(comm, batches):
+    def run(ours):
+        ddp = DistributedDataParallel(model := new_model(comm, ours))
+        optimizer = torch.optim.Adafactor(model.parameters(), 0.1)
+        with ddp.join():
+            for step in range(batches[comm.rank]):
+                optimizer.zero_grad()
+                ddp(batch(comm, step)).square().mean().backward()
+                optimizer.step()
+        return model
+
+    assert_twins(run)
+
+
 def test_an_overflow_on_a_rank_with_batches_skips_the_step_of_every_owner(comm):
     def run(ours):
         ddp = DistributedDataParallel(model := new_model(comm, ours))

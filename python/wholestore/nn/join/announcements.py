@@ -196,6 +196,8 @@ def _step_tables(optimizer: Any, settings: list[dict[str, Any]], scaler: dict[st
             parameter.grad = gradient
         for name in scaler:
             vars(optimizer).pop(name, None)
+        for weight in weights_in(parameters):  # a step on a copy leaves all ranks its gradient
+            weight.trained.forget()
 
 
 def _is_number(value: object) -> bool:
