@@ -14,7 +14,7 @@ from wholestore.table.ids.ranges import RangeIds
 from wholestore.table.shards.paged.disk import PagedShards
 from wholestore.table.shards.paged.resizing import resized
 from wholestore.table.shards.shards import Shards
-from wholestore.table.table import Caching, RowBlock, Table, allocate_shards
+from wholestore.table.table import Caching, RowBlock, Table, allocate_shards, pausing_workers
 
 _BLOCK_BYTES = 4 * 2**20  # encoding takes a few copies of these
 
@@ -36,7 +36,8 @@ def copy_table(table: Table, operation: str, format: str | None) -> Table:
         placement = choose_placement(job, operation, "auto", "cpu")
     ids, placement = table.ids.copy(operation, placement)
     copy = Table(job, ids, allocate_shards(job, operation, ids, placement, codec.stored), codec)
-    filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
+    with pausing_workers(job, operation, [table]):
+        filled(copy, operation, encoded(copy, table.blocks(rows_per_block(table), decoded=True)))
     # A copy of quantized rows is rounded, where a load of the floats would not be.
     is_exact = table.codec.name is None
     copy.origins = table.origins.of_copy(table.stamp if is_exact else None, copy.stamp)

@@ -70,7 +70,8 @@ def write_files(job: Job, operation: str, files: Sequence[tuple[Window, PathLike
     """Replaces no file until every rank has all of its own on the disk."""
     with job.section(operation), Drafts() as drafts:
         job.barrier(operation)
-        with job.vote(operation) as vote:
+        pause = pausing_workers(job, operation, [window.stored for window, _ in files])
+        with pause, job.vote(operation) as vote:
             for window, file in files:
                 drafts.write(file, [window.local(window.table.memory_location == "cpu")[0]])
             targets = vote.share(drafts.targets)

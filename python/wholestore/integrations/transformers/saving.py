@@ -30,6 +30,7 @@ from wholestore.persist.stored.data_files import PORTABLE_DTYPES
 from wholestore.table.front.create import rows_per_chunk
 from wholestore.table.front.shard_tensor import refuse_keyed
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
+from wholestore.table.table import pausing_workers
 
 _OPERATION = "save_pretrained"
 _DRAFTS = ".wholestore-saving"
@@ -90,7 +91,8 @@ def save_pretrained(
         try:
             _save_dense(job, model, drafts, max_shard_size, comm)
             for weight, own in zip(weights.values(), parts, strict=True):
-                _save_table(job, weight.table, dtype or weight.dtype, own)
+                with pausing_workers(job, _OPERATION, [table_of(weight, "weight")]):
+                    _save_table(job, weight.table, dtype or weight.dtype, own)
             with job.vote(_OPERATION), naming(folder):
                 if job.rank == 0:
                     _publish(drafts, folder, [part.path for own in parts for part in own], model)

@@ -15,6 +15,7 @@ from wholestore.persist.objects.arguments import check_table, unwrapped
 from wholestore.table.front.dtensors import whole
 from wholestore.table.front.shard_tensor import ShardTensor, read_rows, refuse_keyed
 from wholestore.table.front.whole_tensor import table_of
+from wholestore.table.table import pausing_workers
 
 _OPERATION = "full_state_dict"
 
@@ -62,8 +63,10 @@ def _full_state_dict(job: Job, model: Any) -> dict[str, Any]:
             )
             for table in tables
         }
-    for table, target in rows.items():
-        read_rows(table, 0, target, len(table))
+    with pausing_workers(job, _OPERATION, [table_of(table, "table") for table in tables]):
+        for table, target in rows.items():
+            read_rows(table, 0, target, len(table))
+        job.barrier(_OPERATION)  # so that nobody writes rows that rank 0 has yet to read
 
     def plain(tensor: Any) -> Any:
         if isinstance(tensor, ShardTensor):
@@ -72,7 +75,6 @@ def _full_state_dict(job: Job, model: Any) -> dict[str, Any]:
         return joined.detach().to(CPU, copy=True) if job.rank == 0 else None
 
     full = _with_tensors(state, plain)
-    job.barrier(_OPERATION)  # so that no rank writes rows that rank 0 has yet to read
     return full if job.rank == 0 else {}
 
 

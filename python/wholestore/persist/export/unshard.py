@@ -33,7 +33,7 @@ from wholestore.table.front.create import build, rows_per_chunk
 from wholestore.table.front.keyed_tensor import front_of
 from wholestore.table.front.shard_tensor import read_rows
 from wholestore.table.front.whole_tensor import WholeTensor, table_of
-from wholestore.table.table import Table
+from wholestore.table.table import Table, pausing_workers
 
 _OPERATION = "unshard"
 _BLOCK_BYTES = 4 * 2**20
@@ -106,7 +106,8 @@ def unshard(model: torch.nn.Module, *, comm: Communicator | None = None) -> Any:
             tables = list(dict.fromkeys(table_of(front, "a table") for front in fronts))
             _check(job, tables, fronts, dense)
             vote.signature = f"tables {[table.number for table in tables]}"
-        stored = {table: _read(table) for table in tables}
+        with pausing_workers(job, _OPERATION, tables):
+            stored = {table: _read(table) for table in tables}
         # The vote also keeps the others from writing rows that rank 0 has yet to read.
         with job.publishing(_OPERATION):
             if job.rank > 0:
