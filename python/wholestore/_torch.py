@@ -139,12 +139,18 @@ def storage_users(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def swap(first: torch.Tensor, second: torch.Tensor) -> None:
-    """As `torch.utils.swap_tensors`, even if a graph or a weak reference holds one of them."""
-    kinds, attributes = (type(first), type(second)), (vars(first), vars(second))
-    for tensor, kind, its in zip((second, first), kinds, attributes, strict=True):
-        object.__setattr__(tensor, "__class__", kind)
-        object.__setattr__(tensor, "__dict__", its)
-    torch._C._swap_tensor_impl(first, second)
+    """As `torch.utils.swap_tensors`, even if a graph or a weak reference holds one of them.
+
+    No Python runs between its steps, so Ctrl-C and other threads find it whole or not begun.
+    """
+    steps: list[tuple[Any, ...]] = [(torch._C._swap_tensor_impl, first, second)]
+    for tensor, other in (first, second), (second, first):
+        steps.append((set_class, tensor, type(other)))
+        steps.append((object.__setattr__, tensor, "__dict__", vars(other)))
+    list(itertools.starmap(operator.call, steps))
+
+
+set_class = vars(object)["__class__"].__set__  # even where a class has a property of that name
 
 
 def set_data(wrapper: torch.Tensor, like: torch.Tensor) -> None:
@@ -253,11 +259,6 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def frame_of_step() -> FrameType:
-    """For an optimizer's step hook: the frame of torch's wrapper, which has called it."""
-    return next(f for f in _callers() if f.f_globals.get("__name__") == "torch.optim.optimizer")
-
-
 def is_converting_module() -> bool:
     """Whether `Module.to`, or one of its kind, is what has called a torch function."""
     code = torch.nn.Module._apply.__code__
@@ -350,9 +351,18 @@ def run_eagerly_if_returned(traced: torch.Tensor, reason: str, undo: Callable[[]
 
 def never_compiled(function: Function) -> Function:
     """Keeps torch.compile out of its calls too. Unlike `compiler.disable`, it costs nothing."""
+    return _skipped_by_compiler(function, torch._C._dynamo.eval_frame._FrameAction.SKIP)
+
+
+def not_compiled_itself(function: Function) -> Function:
+    """torch.compile still compiles what it calls."""
+    return _skipped_by_compiler(function, torch._C._dynamo.eval_frame._FrameAction.DEFAULT)
+
+
+def _skipped_by_compiler(function: Function, for_its_calls: Any) -> Function:
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, for_its_calls)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     vars(function)["_torchdynamo_disable"] = True
     return function
 

@@ -35,12 +35,25 @@ def with_hooks_if_any(step: Function) -> Function:
     return cast(Function, call)
 
 
-def innermost_step_hooks(optimizer: torch.optim.Optimizer, before: Any, after: Any) -> None:
-    """For a global hook to call. No other hook then runs between these two and the step."""
-    first, last = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    for hooks, hook, is_last in (first, before, True), (last, after, False):
-        hooks[-1] = hook  # torch's handles count from 0
-        hooks.move_to_end(-1, is_last)  # type: ignore[union-attr]  # they are OrderedDicts
+_AROUND_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def inside_step_hooks(kind: type, wrap: Callable[[Any], Any]) -> bool:
+    """Wraps what torch calls between the step hooks of a class of optimizer, once and for all.
+
+    Unlike a hook, the wrapper also sees a step that raises. A hook that calls this affects the step
+    that is running. False if a decorator hides torch's own wrapper, which holds the step.
+    """
+    found = False
+    for step in (vars(each).get("step") for each in kind.__mro__):
+        while step is not None:
+            if getattr(step, "__code__", None) is _AROUND_STEP:
+                (cell,), found = step.__closure__, True
+                if getattr(cell.cell_contents, "wrapped_by", None) is not wrap:
+                    (wrapper := wrap(cell.cell_contents)).wrapped_by = wrap
+                    cell.cell_contents = wrapper
+            step = getattr(step, "__wrapped__", None)
+    return found
 
 
 def hide_from_ddp(ddp: Any, names: list[str]) -> None:

@@ -7,15 +7,18 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
 import wholestore as ws
+from support.process import fork
 from wholestore.bindings.section import Section, main_thread_is_inside
 from wholestore.comm.communicator import job_of
+from wholestore.table.front.whole_tensor import table_of
 
 SIGNAL = signal.SIGUSR1
 
@@ -117,14 +120,14 @@ def test_a_forked_process_does_not_wait_for_its_parents_threads():
     with section("save"):
         results = []
 
-        def fork():
+        def fork_here():
             if (child := os.fork()) == 0:
                 signal.alarm(20)
                 with section("scatter"):
                     os._exit(0)
             results.append(os.waitpid(child, 0)[1])
 
-        (thread := threading.Thread(target=fork)).start()
+        (thread := threading.Thread(target=fork_here)).start()
         thread.join()
     assert results == [0]
 
@@ -231,21 +234,90 @@ def test_a_handler_cannot_save_half_of_torchs_step_but_may_take_a_whole_one(comm
 
 @pytest.mark.backends("cpu")
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("who", ["thread", "handler", "interrupt"])
-def test_a_step_of_torchs_that_has_failed_holds_up_nobody(comm, who):
+def test_a_step_of_torchs_that_has_failed_holds_up_nobody(comm):
     table, step = in_torchs_step(comm, lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         step()
-    add = functools.partial(table.scatter_add, [[1.0]], [0])
-    if who == "thread":
-        (thread := threading.Thread(target=add, daemon=True)).start()
-        thread.join(20)
-    elif who == "handler":
-        with handling(lambda *_: add()):
-            signal.raise_signal(SIGNAL)
-    elif not main_thread_is_inside():
-        add()
+    assert not main_thread_is_inside()
+    (thread := threading.Thread(target=table.scatter_add, args=([[1.0]], [0]), daemon=True)).start()
+    thread.join(20)
     assert table[:].tolist() == [[1], [0]]
+
+
+class OfOnesOwn(torch.optim.Optimizer):
+    """Its weight is swapped for a copy of the rows."""
+
+    def __init__(self, parameters, in_the_middle=lambda: None):
+        super().__init__(parameters, {})
+        self.in_the_middle = in_the_middle
+
+    def step(self):
+        self.in_the_middle()
+        (weight,) = {*self.param_groups[0]["params"]}
+        weight.data.sub_(weight.grad)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("kind", [OfOnesOwn, functools.partial(torch.optim.SGD, lr=1)])
+def test_ctrl_c_anywhere_in_torchs_step_leaves_a_table_that_trains_and_holds_no_lock(comm, kind):
+    embedding = ws.Embedding(ws.create_tensor(comm, "auto", "cpu", torch.float32, [4, 2]))
+    optimizer, table, left = kind(embedding.parameters()), embedding.table, [0]
+    os.waitpid(fork(lambda: None), 0)  # which might have been a worker
+    locks = table_of(table, "table").shards.locks.table_lock.file.path.descriptor
+
+    def count_down():
+        left[0] -= 1
+        if left[0] == 0:
+            raise KeyboardInterrupt
+
+    for moment in range(1, 10_000):
+        optimizer.zero_grad()
+        embedding([1]).sum().backward()
+        left[0], before = moment, table[1]
+        with suppress(KeyboardInterrupt, ws.WholeStoreError), at_each_event(count_down):
+            optimizer.step()
+        torch.set_grad_enabled(True)  # which torch's own steps may leave off
+        assert embedding.table is table
+        assert optimizer.param_groups[0]["params"][0] is embedding.weight
+        assert not main_thread_is_inside()
+        assert "POSIX" not in Path(f"/proc/self/fdinfo/{locks}").read_text()
+        if left[0] > 0:
+            break
+    assert moment > 50
+    assert table[1].equal(before - 1)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_only_the_thread_that_steps_sees_a_weight_as_a_copy(comm):
+    embedding = ws.Embedding(ws.create_tensor(comm, "auto", "cpu", torch.float32, [2, 1]))
+    weight, found = embedding.weight, []
+
+    def in_child():
+        os._exit(7 + int(embedding.table[0]))
+
+    def refuse(*_):
+        with pytest.raises(ws.BackendError, match="middle of step"):
+            _ = embedding.table
+
+    def use_meanwhile():
+        assert weight.gather(0, torch.tensor([[1]])).tolist() == [[0]]
+        assert os.waitpid(threads.submit(fork, in_child).result(), 0)[1] == 7 << 8
+        assert threads.submit(embedding.gather, [0]).result().tolist() == [[0]]
+        for use in lambda: embedding.table[[0]], lambda: weight.gather([0]), lambda: weight[[0]]:
+            found.append(threads.submit(use))
+        with handling(refuse):
+            signal.raise_signal(SIGNAL)
+        time.sleep(0.1)
+
+    embedding([0]).sum().backward()
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = OfOnesOwn([weight, weight], use_meanwhile)
+    with ThreadPoolExecutor(4) as threads:
+        optimizer.step()
+    assert [each.result().tolist() for each in found] == 3 * [[[-1]]]
 
 
 @pytest.mark.backends("cpu")

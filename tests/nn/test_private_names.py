@@ -41,24 +41,24 @@ def test_the_caller_of_a_torch_function_is_known():
     assert Spy.heard[:2] == [False, True]
 
 
-def test_a_steps_hooks_find_the_same_frame():
-    optimizer, frames = torch.optim.SGD([torch.ones(1)]), []
-    optimizer.register_step_pre_hook(lambda *_: frames.append(_torch.frame_of_step()))
-    optimizer.register_step_post_hook(lambda *_: frames.append(_torch.frame_of_step()))
+def test_a_step_is_wrapped_once_and_inside_its_hooks():
+    class Own(torch.optim.Optimizer):
+        def step(self):
+            order.append("step")
+
+    def wrap(step):
+        return lambda optimizer: (order.append("before"), step(optimizer), order.append("after"))
+
+    optimizer, order = Own([torch.ones(1)], {}), []
+    optimizer.register_step_pre_hook(
+        lambda *_: order.append(_torch_patches.inside_step_hooks(Own, wrap))
+    )
+    optimizer.register_step_post_hook(lambda *_: order.append("hook"))
     for _ in range(2):
         optimizer.step()
-    assert frames[0] is frames[1] is not frames[2]
-
-
-def test_the_innermost_hooks_of_a_step():
-    optimizer, order = torch.optim.SGD([torch.ones(1)]), []
-    before, after = (lambda *_: order.append("before")), (lambda *_: order.append("after"))
-    for _ in range(2):
-        optimizer.register_step_pre_hook(lambda *_: order.append("outer"))
-        optimizer.register_step_post_hook(lambda *_: order.append("outer"))
-        _torch_patches.innermost_step_hooks(optimizer, before, after)
-    optimizer.step()
-    assert order == ["outer", "outer", "before", "after", "outer", "outer"]
+    assert order == 2 * [True, "before", "step", "after", "hook"]
+    Own.step = lambda self, hidden=Own.step: hidden(self)
+    assert not _torch_patches.inside_step_hooks(Own, wrap)
 
 
 def test_the_one_hook_after_accumulation_takes_the_gradient():

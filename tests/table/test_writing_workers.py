@@ -4,6 +4,8 @@ import contextlib
 import os
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -141,10 +143,52 @@ def test_a_save_waits_for_a_workers_write(comm, tmp_path, wait):
     assert_same(everything(ws.open(comm, tmp_path)["rows"]), FULL + 1)
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_a_collective_copy_waits_for_a_workers_write(comm):
+    for copy in (
+        lambda it: everything(it.table.clone()),
+        lambda it: ws.full_state_dict(it).get("weight"),
+        lambda it: getattr(ws.unshard(it), "weight", None),
+    ):
+        with worker_in_mid_write(comm, (embedding := embedding_on_host(comm)).table, 0.05):
+            rows = copy(embedding)
+        if comm.rank == 0:
+            assert_same(rows.detach(), FULL + 1)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.backends("cpu")
+def test_a_line_search_does_not_undo_what_a_worker_or_a_thread_adds(comm):
+    def add_to_last_row():
+        torch.set_num_threads(1)
+        table.scatter_add(torch.ones(1, 3), [7])
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := embedding([0]).sub(5).square().sum()).backward()
+        workers.append(fork(add_to_last_row))
+        threads.submit(table.scatter_add, torch.ones(1, 3), [7])
+        time.sleep(0.05)
+        return loss
+
+    embedding, workers = embedding_on_host(comm), []
+    (table := embedding.table).local().zero_()
+    comm.barrier()
+    optimizer = torch.optim.LBFGS(embedding.parameters(), line_search_fn="strong_wolfe")
+    with ThreadPoolExecutor() as threads:
+        optimizer.step(closure)
+    for worker in workers:
+        os.waitpid(worker, 0)
+    comm.barrier()
+    assert len(workers) > 2
+    assert table[7].tolist() == [2 * len(workers) * comm.size] * 3
+    torch.testing.assert_close(table[0], torch.full((3,), 5.0))
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.backends("cpu")
-def test_wholegraphs_step_and_load_wait_too(comm, tmp_path):
-    wgth.init(comm.rank, comm.size, comm.rank, comm.size)
+def test_wholegraphs_step_and_files_wait_too(comm, tmp_path):
     embedding = embedding_of(FULL, ("chunked", "cpu"))
     optimizer = wgth.create_wholememory_optimizer(embedding, "sgd", {})
     tensor = embedding.get_embedding_tensor()
@@ -158,6 +202,10 @@ def test_wholegraphs_step_and_load_wait_too(comm, tmp_path):
     with worker_in_mid_write(comm, window_of(tensor).table, resumes_after=0.05):
         tensor.from_file_prefix(str(tmp_path / "x"))
     assert_same(tensor.gather(ALL), -FULL)
+    with worker_in_mid_write(comm, window_of(tensor).table, resumes_after=0.05):
+        tensor.to_file_prefix(str(tmp_path / "y"))
+    own = torch.from_file(str(tmp_path / f"y_part_{comm.rank}_of_2"), size=12).view(4, 3)
+    assert_same(own, (1 - FULL).chunk(2)[comm.rank])
 
 
 @pytest.mark.ranks(1, 2)
@@ -214,7 +262,6 @@ def test_workers_write_again_after_a_step_of_torchs_has_failed(comm):
         pytest.raises(ZeroDivisionError),
     ):
         optimizer.step()
-    optimizer.zero_grad()
     os.waitpid(fork(lambda: add_ones(embedding.table)), 0)
     assert_same(embedding.table[:], FULL + 1)
 

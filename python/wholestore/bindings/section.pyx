@@ -9,7 +9,6 @@ import functools
 import inspect
 import os
 import signal
-import sys
 import threading
 import time
 from types import FrameType
@@ -29,7 +28,7 @@ cdef tuple LIBRARIES = (
     contextlib.__file__,
 )
 cdef int GENERATOR = inspect.CO_GENERATOR
-cdef double NAP_SECONDS = 0.05
+cdef double NAP_SECONDS = 0.1
 
 cdef unsigned long main_thread = threading.main_thread().ident  # the only one that runs handlers
 cdef Turn innermost = None  # of the main thread, in any section
@@ -52,11 +51,11 @@ cdef class Section:
         turn.section, turn.operation = self, operation
         return turn
 
-    def while_running(self, frame, str operation, double timeout):
-        """For a block that lies between two hooks, of which an error in `frame` skips the second.
+    def lease(self, frame, str operation, double timeout):
+        """A turn that is entered and left by calls inside `frame`, and may be left twice.
 
-        Whoever it holds up then ends it. Other code than ours runs inside, which might be waiting
-        for another thread, and so that thread waits for at most `timeout`.
+        Other code than ours runs in it, which might be waiting for another thread. So that thread
+        waits only until the turn has lasted for `timeout`.
         """
         cdef Lease lease = Lease.__new__(Lease)
         lease.section, lease.operation = self, operation
@@ -84,7 +83,6 @@ cdef class Section:
     cdef wait(self, str operation):
         cdef Lease lease
         while not self.lock.acquire(True, NAP_SECONDS):
-            end_failed_leases()
             for lease in leases:
                 if lease.section is self and time.monotonic() > lease.deadline:
                     raise DeadlineError(
@@ -159,24 +157,6 @@ cdef class Lease(Turn):
         return self.runner
 
 
-cdef bint end_failed_leases() except -1:
-    """Whether there were any."""
-    failed = [lease for lease in leases if not is_running((<Lease>lease).runner)]
-    for lease in failed:
-        lease.__exit__(None, None, None)
-    return bool(failed)
-
-
-cpdef bint is_running(frame) except -1:
-    """On any thread."""
-    for caller in sys._current_frames().values():
-        while caller is not None:
-            if caller is frame:
-                return True
-            caller = caller.f_back
-    return False
-
-
 cpdef refuse_handler(str operation):
     """Raises in a signal handler that has interrupted a section.
 
@@ -189,8 +169,6 @@ cpdef refuse_handler(str operation):
     frame, end = current_frame(), innermost.frame
     while frame is not None and frame is not end:
         if not (<str>frame.f_code.co_filename).startswith(LIBRARIES) and is_handler(frame):
-            if end_failed_leases():
-                return refuse_handler(operation)
             while outermost.outer is not None:
                 outermost = outermost.outer
             raise BackendError(
@@ -202,7 +180,6 @@ cpdef refuse_handler(str operation):
 
 
 def main_thread_is_inside():
-    end_failed_leases()
     return innermost is not None
 
 

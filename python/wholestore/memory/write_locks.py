@@ -128,5 +128,5 @@ class WorkersPause:
     def __exit__(self, *_: object) -> None:
         """The caller has waited for its GPU's writes."""
         if self._has_begun:
-            self._has_begun = False
             self._locks[0].file.unshare(self)
+            self._has_begun = False

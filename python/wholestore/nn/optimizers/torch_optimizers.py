@@ -7,9 +7,10 @@ weight itself becomes a copy of all rows, since that may know it by its identity
 
 import functools
 import numbers
+import sys
 import weakref
 from collections.abc import Callable, Container, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -17,11 +18,11 @@ import torch
 from torch import optim
 
 from wholestore import _torch, _torch_patches
-from wholestore.bindings.section import is_running
 from wholestore.comm.job import Job
 from wholestore.errors import InvalidTypeError, InvalidValueError
 from wholestore.nn.join.announced import CONTINUED, announced
 from wholestore.nn.optimizers.groups import Group, parameters_of
+from wholestore.nn.optimizers.lent_weight import give_back, lend, lent_by_this_thread
 from wholestore.nn.optimizers.torch_state import (
     ListedWeight,
     add_saving_hooks,
@@ -41,106 +42,103 @@ from wholestore.table.table import RowBlock, pausing_workers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_loans: list["_Loan"] = []  # of steps that are running, or have failed
-
-
-class _Lent(torch.nn.Parameter):
-    """What a weight is while it holds a copy of its rows. If the step fails, any use ends that."""
-
-    @classmethod
-    @_torch.never_compiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _mend():
-            return func(*args, **(kwargs or {}))
-        return _torch.without_torch_function(func, args, kwargs or {})
-
-    def __getattribute__(self, name: str) -> Any:
-        if (name == "__class__" or not name.startswith("__")) and _mend():  # as `isinstance` asks
-            return getattr(self, name)
-        return super().__getattribute__(name)
-
 
 class _Loan:
-    """One step's stand-ins. `frame` runs the step, and tells whether that has failed."""
+    """The stand-ins of the step that `frame` runs."""
 
-    def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
-        self.optimizer, self.frame = optimizer, frame
+    def __init__(self, optimizer: optim.Optimizer, frame: FrameType | None) -> None:
+        self.optimizer, self._frame = optimizer, frame
         self.places: list[ListedWeight] = []
-        self.swapped: list[ListedWeight] = []
-        self.held = ExitStack()  # keeps other threads and workers away until the rows are back
+        # These keep other threads and workers away, also during later calls of a closure, after
+        # which a line search restores the rows that it saw before.
+        self._held: list[AbstractContextManager[object]] = []
         self.by_shard = steps_by_shard(optimizer)
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
-    def around(self, closure: Callable[[], Any]) -> Any:
+    @_torch.never_compiled
+    def open(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        """The arguments for the step. One with a closure begins only after that."""
+        closure = args[0] if args else kwargs.get("closure")
+        if not callable(closure):
+            self._begin()
+            return args, kwargs
+        lending = functools.partial(self._around, closure)
+        return ((lending, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": lending})
+
+    @_torch.never_compiled
+    def settle(self) -> None:
+        self._end()
+
+    @_torch.never_compiled
+    def close(self) -> None:
+        """Local, and so all that can be done after a failure. It may be repeated."""
+        self._take_back()
+        while self._held:
+            self._held[-1].__exit__(None, None, None)
+            self._held.pop()
+        self._frame = None
+
+    def _around(self, closure: Callable[[], Any]) -> Any:
         """LBFGS calls it several times in a step, and changes the rows in between."""
-        self.end()
+        self._end()
         loss = closure()
-        self.begin()
+        self._begin()
         return loss
 
     @_torch.without_grad
     @announced("step")
-    def begin(self) -> None:
+    def _begin(self) -> None:
         """Collective, unless no listed table is this optimizer's to train."""
         places = list(places_in(self.optimizer))
         for place in places:
             if place.weight.trained.owners:
                 self._leave_to_owner(place.weight)
         trained = [place for place in places if _may_move(place.weight)]
+        idle = [place for place in places if place not in trained]
+        if not self.by_shard:  # one copy serves a weight that is listed twice
+            trained = list({id(place.weight): place for place in trained}.values())
         jobs = dict.fromkeys(place.table.job for place in trained)
-        with ExitStack() as held:
-            for job in sorted(jobs, key=id):  # as in `sections_of`
-                section, timeout = job.channel.section, job.channel.timeout
-                held.enter_context(section.while_running(self.frame, "step", timeout))
-            for job in jobs:
-                self._agree(job, its := [place for place in trained if place.table.job is job])
-                tables = [place.table for place in its if place.moves or not self.by_shard]
-                held.enter_context(pausing_workers(job, "step", tables))
-            self._make_stand_ins(trained)
-            self.held = held.pop_all()
-        self.places = places
-        _loans.append(self)
-        for place in places:
-            place.weight.trained.before_backward = _mend if place in trained else None
-            if isinstance(place.stand_in, _Lent):
-                place.stand_in.__dict__ = vars(place.weight)
-                _torch.swap(place.weight, place.stand_in)
-                self.swapped.append(place)
-            else:
-                place.group["params"][place.index] = place.stand_in
-                self._lend_state(place)
+        for job in sorted(jobs, key=id):  # as in `sections_of`
+            self._hold(job.channel.section.lease(self._frame, "step", job.channel.timeout))
+        for job in jobs:
+            self._agree(job, its := [place for place in trained if place.table.job is job])
+            tables = [place.table for place in its if place.moves or not self.by_shard]
+            self._hold(pausing_workers(job, "step", tables))
+        self._make_stand_ins(trained)
+        self.places = trained + idle
+        for place in self.places if self.by_shard else idle:
+            place.group["params"][place.index] = place.stand_in
+            self._lend_state(place)
+        for place in () if self.by_shard else trained:
+            lend(place.weight, place.stand_in)
 
     @_torch.without_grad
     @announced(CONTINUED)
-    def end(self) -> None:
-        """Collective, as `begin` was. All ranks then see the new rows."""
+    def _end(self) -> None:
+        """Collective, as `_begin` was. All ranks then see the new rows."""
         moved = [place for place in self.places if place.moves]
         lent = [self.optimizer.state.get(place.stand_in, {}) for place in moved]
-        with self.held.pop_all():
-            self.take_back()
-            for place, state in zip(moved, lent, strict=True):
-                if self.by_shard:
-                    self._keep_state(place, state)
-                else:
-                    _keep_copy(place)
-                place.table.ids.end_step()
-                expire_cache(place.table)
-            for job in dict.fromkeys(place.table.job for place in moved):
-                job.barrier("step")
+        self._take_back()
+        for place, state in zip(moved, lent, strict=True):
+            if self.by_shard:
+                self._keep_state(place, state)
+            else:
+                _keep_copy(place)
+            place.table.ids.end_step()
+            expire_cache(place.table)
+        for job in dict.fromkeys(place.table.job for place in moved):
+            job.barrier("step")
 
-    def take_back(self) -> None:
-        """Local, and so all that can be done after a failure."""
-        while self.swapped:
-            place = self.swapped.pop()
-            _torch.swap(place.weight, place.stand_in)
-            place.stand_in.__dict__ = {}
+    def _hold(self, block: AbstractContextManager[object]) -> None:
+        self._held.append(block)  # first, so that Ctrl-C cannot come between the two
+        block.__enter__()
+
+    def _take_back(self) -> None:
         for place in self.places:
+            give_back(place.weight)
             place.group["params"][place.index] = place.weight
             self.optimizer.state.pop(place.stand_in, None)
         self.places = []
-        self.held.close()
-        if self in _loans:
-            _loans.remove(self)
 
     def _leave_to_owner(self, weight: Weight) -> None:
         weight.trained.wait_for_owner()
@@ -234,11 +232,11 @@ class _Loan:
         """It may change rows that have no gradient, as an average or a random search does."""
         weight, dtype = place.weight, place.table.row.dtype
         weight.trained.check_readable_whole(type(self.optimizer).__name__)
-        place.stand_in, place.moves = _Lent(weight.table[:]), not place.table.frozen
+        place.stand_in, place.moves = torch.nn.Parameter(weight.table[:]), not place.table.frozen
         gradient = weight.trained.gradient().dense("step")  # after all ranks have read
         place.stand_in.grad = None if gradient is None else gradient.to(dtype)
         if place.table.job.size > 1:
-            place.stand_in.register_hook(_refuse_backward)  # type: ignore[no-untyped-call]
+            place.stand_in.register_hook(_refuse_backward)
         if place.moves:
             place.table.writable()
         place.writes = place.table.writes
@@ -268,37 +266,47 @@ class _Loan:
 @_torch.never_compiled
 def before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     """The script's own hooks run outside the loan, and so see the tables."""
-    if getattr(optimizer, "_steps_rows", False) or _torch.only_wraps(optimizer):
+    if _needs_no_loan(optimizer):
         return
-    _mend()
-    for loan in _loans:  # of optimizers that are calling this one
-        for place in loan.swapped:
-            _give_memory(optimizer.state.get(place.weight, {}))
+    for weight in lent_by_this_thread():  # for an optimizer that is calling this one
+        _give_memory(optimizer.state.get(weight, {}))
     if weights_in(parameters_of(optimizer)):
         watch_optimizer(optimizer)
-        _torch_patches.innermost_step_hooks(optimizer, _lend, _take_back)
+        if not _torch_patches.inside_step_hooks(type(optimizer), _lending):
+            raise InvalidTypeError(
+                f"a decorator hides {type(optimizer).__name__}.step, which therefore cannot train "
+                "a table; write that decorator with functools.wraps"
+            )
+
+
+def _lending(step: Callable[..., Any]) -> Callable[..., Any]:
+    @_torch.not_compiled_itself
+    def step_with_loan(optimizer: optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (loan := _loan_for(optimizer)) is None:
+            return step(optimizer, *args, **kwargs)
+        try:
+            args, kwargs = loan.open(args, kwargs)
+            result = step(optimizer, *args, **kwargs)
+            loan.settle()
+            return result
+        finally:
+            try:
+                loan.close()
+            finally:  # for a Ctrl-C in the first call
+                loan.close()
+
+    return step_with_loan
 
 
 @_torch.never_compiled
-def _lend(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Arguments | None:
-    if not weights_in(parameters_of(optimizer)):
+def _loan_for(optimizer: optim.Optimizer) -> _Loan | None:
+    if _needs_no_loan(optimizer) or not weights_in(parameters_of(optimizer)):
         return None
-    loan = _Loan(optimizer, _torch.frame_of_step())
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        loan.begin()
-        return None
-    lending = functools.partial(loan.around, closure)
-    if len(args) > 1:
-        return (args[0], lending, *args[2:]), kwargs
-    return args, {**kwargs, "closure": lending}
+    return _Loan(optimizer, sys._getframe(1))  # noqa: SLF001
 
 
-@_torch.never_compiled
-def _take_back(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for loan in _loans[:]:
-        if loan.frame is _torch.frame_of_step():
-            loan.end()
+def _needs_no_loan(optimizer: optim.Optimizer) -> bool:
+    return getattr(optimizer, "_steps_rows", False) or _torch.only_wraps(optimizer)
 
 
 def watch_optimizer(optimizer: optim.Optimizer) -> None:
@@ -308,24 +316,10 @@ def watch_optimizer(optimizer: optim.Optimizer) -> None:
     _watched.add(optimizer)
     if type(optimizer).zero_grad is optim.Optimizer.zero_grad:
         vars(optimizer).setdefault("zero_grad", functools.partial(_zero, weakref.proxy(optimizer)))
-    optimizer.register_state_dict_pre_hook(_mending_hook)
-    optimizer.register_load_state_dict_pre_hook(_mending_hook)
     add_saving_hooks(optimizer)
 
 
 _watched: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
-
-
-def _mend() -> bool:
-    """torch calls no hook after a step that raises, so whatever comes next puts the tables back."""
-    failed = [loan for loan in _loans if not is_running(loan.frame)]
-    for loan in failed:
-        loan.take_back()
-    return bool(failed)
-
-
-def _mending_hook(*_: object) -> None:
-    _mend()
 
 
 def _give_memory(state: dict[str, Any]) -> None:
@@ -376,7 +370,6 @@ def _own_rows(tensor: WholeTensor) -> torch.Tensor:
 @_torch.never_compiled
 def _zero(optimizer: optim.Optimizer, set_to_none: bool = True) -> None:
     """After its step, it leaves the gradients that still await their owner's."""
-    _mend()
     waiting = [place for place in places_in(optimizer) if place.weight.trained.waits]
     try:
         for place in waiting:

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +37,6 @@ class Trainable:
     was_torchs = False  # a plain Parameter, until `shard_embeddings`
     is_former = False  # an alias that has kept its rows when `.data` was assigned others
     waits = False  # for its owner's step
-    before_backward: Callable[[], object] | None = None
     used_by: int | None = None  # the id of the one among several owners that has stepped
     _cleared = False  # while it waited
     _gradient: TableGradient | None = None
@@ -193,8 +191,6 @@ class Trainable:
 
     def reopen(self) -> None:
         """A `backward` is about to add to it."""
-        if self.before_backward is not None:
-            self.before_backward()
         self.used_by = None
         cleared, self.waits, self._cleared = self._cleared, False, False
         if cleared:
