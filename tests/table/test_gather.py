@@ -97,6 +97,16 @@ def test_results_that_are_large_enough_to_be_streamed(comm, dtype):
             assert_same(table.gather(ids, dtype=torch.float32, skip_negative=True), expected)
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.backends("cpu")
+def test_streamed_rows_of_any_alignment(comm):
+    for width in 20, 24, 28, 36, 200, 202, 204, 1205:
+        full = torch.randint(256, (50, width), dtype=torch.uint8)
+        ids = random_ids(51, 2**22 // width + 3, width) - 1
+        expected = full[ids].masked_fill_(ids[:, None] < 0, 0)
+        assert_same(ws.from_tensor(comm, full).gather(ids, skip_negative=True), expected)
+
+
 def test_ids_of_any_kind(comm, place):
     full = random_rows(12, 2)
     table = ws.from_tensor(comm, full, **place.options)

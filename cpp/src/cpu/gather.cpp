@@ -37,6 +37,11 @@ void gather_range(Simd simd, Size row_bytes, const TableView table, const IdView
       if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
       Simd::stream(out + i * out_bytes, row, out_bytes);
     });
+  } else if (std::is_same_v<Mover, ByteMover> && out_bytes % 4 == 0) {
+    for_each_row([&](int64_t i, const std::byte* row) {
+      if (row == nullptr) return void(memset(out + i * out_bytes, 0, out_bytes));
+      Simd::stream_words(out + i * out_bytes, row, out_bytes);
+    });
   } else {
     StagedOutput<Simd> staged(out + begin * out_bytes);
     constexpr int64_t kPiece = StagedOutput<Simd>::kMostClaimed / Mover::kToSize;

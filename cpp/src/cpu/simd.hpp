@@ -31,6 +31,10 @@ struct Portable {
   static void stream(std::byte* to, const std::byte* from, int64_t bytes) {
     memcpy(to, from, bytes);
   }
+  // The same where they are only multiples of 4, for 16 bytes or more.
+  static void stream_words(std::byte* to, const std::byte* from, int64_t bytes) {
+    memcpy(to, from, bytes);
+  }
   static void finish_streaming() {}
 
   template <class To, class From>
@@ -61,6 +65,20 @@ struct Avx2 : Portable {
                           _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + at)));
     }
     if (at < bytes) stream16(at);
+  }
+
+  WHOLESTORE_AVX2 static void stream_words(std::byte* to, const std::byte* from, int64_t bytes) {
+    const auto stream_few = [=](int64_t at, int64_t end) {
+      for (; at < end; at += 4) {
+        int word;
+        memcpy(&word, from + at, 4);
+        _mm_stream_si32(reinterpret_cast<int*>(to + at), word);
+      }
+    };
+    const int64_t head = -reinterpret_cast<uintptr_t>(to) & 15, middle = (bytes - head) & -16;
+    stream_few(0, head);
+    if (middle > 0) stream(to + head, from + head, middle);
+    stream_few(head + middle, bytes);
   }
   static void finish_streaming() { _mm_sfence(); }
 

@@ -12,7 +12,7 @@ inline bool is_worth_streaming(InstructionSet set, const void* out, int64_t rows
 }
 
 // Collects output in the first-level cache and streams it out, for rows that are converted or do
-// not fall on 16-byte boundaries.
+// not fall on 4-byte boundaries.
 template <class Simd>
 class StagedOutput {
  public:
