@@ -322,6 +322,20 @@ def test_only_the_thread_that_steps_sees_a_weight_as_a_copy(comm):
 
 @pytest.mark.backends("cpu")
 @pytest.mark.ranks(1)
+def test_a_closure_that_an_optimizer_keeps_takes_no_turn_later(comm):
+    class Keeping(OfOnesOwn):
+        def step(self, closure):
+            self.closure = closure
+
+    embedding = ws.create_embedding(comm, "auto", "cpu", torch.float32, [2, 1])
+    (optimizer := Keeping(embedding.parameters())).step(lambda: 5)
+    assert optimizer.closure() == 5
+    assert not main_thread_is_inside()
+    assert embedding.table.shape == (2, 1)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.ranks(1)
 def test_a_step_that_waits_for_a_thread_that_waits_for_it_does_not_hang(comm):
     table, step = in_torchs_step(comm, lambda: threads.submit(comm.barrier).result())
     with (

@@ -46,8 +46,9 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class _Loan:
     """The stand-ins of the step that `frame` runs."""
 
-    def __init__(self, optimizer: optim.Optimizer, frame: FrameType | None) -> None:
-        self.optimizer, self._frame = optimizer, frame
+    def __init__(self, optimizer: optim.Optimizer, frame: FrameType) -> None:
+        self.optimizer = optimizer
+        self._frame: FrameType | None = frame  # until it is closed
         self.places: list[ListedWeight] = []
         # These keep other threads and workers away, also during later calls of a closure, after
         # which a line search restores the rows that it saw before.
@@ -80,6 +81,8 @@ class _Loan:
 
     def _around(self, closure: Callable[[], Any]) -> Any:
         """LBFGS calls it several times in a step, and changes the rows in between."""
+        if self._frame is None:  # the optimizer has kept it beyond its step
+            return closure()
         self._end()
         loss = closure()
         self._begin()
