@@ -47,7 +47,7 @@ def inside_step_hooks(kind: type, wrap: Callable[[Any], Any]) -> bool:
     found = False
     for step in (vars(each).get("step") for each in kind.__mro__):
         while step is not None:
-            if getattr(step, "__code__", None) is _AROUND_STEP:
+            if getattr(step, "__code__", None) == _AROUND_STEP:  # a pickled class has a copy
                 (cell,), found = step.__closure__, True
                 if getattr(cell.cell_contents, "wrapped_by", None) is not wrap:
                     (wrapper := wrap(cell.cell_contents)).wrapped_by = wrap

@@ -7,6 +7,7 @@ with those: in test_compiled.py, and in test_fsdp.py and test_join.py of tests/i
 import copy
 import weakref
 
+import cloudpickle
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -46,6 +47,9 @@ def test_a_step_is_wrapped_once_and_inside_its_hooks():
         def step(self):
             order.append("step")
 
+    def sent(function):
+        return cloudpickle.loads(cloudpickle.dumps(function))
+
     def wrap(step):
         return lambda optimizer: (order.append("before"), step(optimizer), order.append("after"))
 
@@ -57,6 +61,7 @@ def test_a_step_is_wrapped_once_and_inside_its_hooks():
     for _ in range(2):
         optimizer.step()
     assert order == 2 * [True, "before", "step", "after", "hook"]
+    assert _torch_patches.inside_step_hooks(type("Sent", (), {"step": sent(Own.step)}), wrap)
     Own.step = lambda self, hidden=Own.step: hidden(self)
     assert not _torch_patches.inside_step_hooks(Own, wrap)
 
