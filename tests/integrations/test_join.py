@@ -1,6 +1,7 @@
 """Ranks with unequal numbers of batches under DDP's join(), beside their twins in plain torch."""
 
 import contextlib
+import functools
 import gc
 
 import pytest
@@ -79,6 +80,55 @@ def test_a_rank_that_ran_out_adds_no_gradient_to_a_step_on_a_copy(comm, batches)
                 optimizer.zero_grad()
                 ddp(batch(comm, step)).square().mean().backward()
                 optimizer.step()
+        return model
+
+    assert_twins(run)
+
+
+class Clipping(torch.optim.SGD):
+    """It needs an argument and the dense gradients, and a rank without batches has neither."""
+
+    def step(self, most):
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], most)
+        super().step()
+
+
+@pytest.mark.parametrize("batches", [(1, 3), (3, 0)])
+@pytest.mark.parametrize("kind", [Clipping, torch.optim.AdamW])
+def test_a_rank_that_ran_out_runs_none_of_the_scripts_code(comm, batches, kind):
+    def run(ours):
+        ddp = DistributedDataParallel(model := new_model(comm, ours))
+        optimizer, hooked = kind(model.parameters(), 0.1), []
+        clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.2)
+        optimizer.register_step_pre_hook(lambda *_: hooked.append(clip()))
+        with ddp.join():
+            for step in range(batches[comm.rank]):
+                optimizer.zero_grad()
+                ddp(batch(comm, step)).square().mean().backward()
+                optimizer.step(*[0.1] * (kind is Clipping))
+        assert len(hooked) <= 2 * batches[comm.rank]  # a subclass's step may call them twice
+        return model
+
+    assert_twins(run)
+
+
+def test_a_rank_that_ran_out_follows_each_call_of_a_closure(comm):
+    class Twice(torch.optim.SGD):
+        def step(self, closure):
+            for _ in range(2):
+                closure()
+                super().step()
+
+    def run(ours):
+        def closure():
+            optimizer.zero_grad()
+            ddp(batch(comm, 0)).square().mean().backward()
+
+        ddp = DistributedDataParallel(model := new_model(comm, ours))
+        optimizer = Twice(model.parameters(), 0.1)
+        with ddp.join():
+            for _ in range(1 + comm.rank):
+                optimizer.step(closure)
         return model
 
     assert_twins(run)

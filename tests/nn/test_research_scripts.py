@@ -1,5 +1,6 @@
 """Habits of research scripts, each beside the same script on plain Parameters."""
 
+import contextlib
 import copy
 import gc
 import operator
@@ -124,10 +125,10 @@ def test_the_weight_is_its_table_again_after_a_step_that_failed(comm):
     ]
     for use in uses:
         with pytest.raises(ZeroDivisionError):
-            Calling(model, lambda: (weight.data.zero_(), 1 / 0)).step()
+            Calling(model, lambda: (weight.data.add_(1), 1 / 0)).step()
         use()
         assert isinstance(weight, ws.WholeTensor)
-        assert weight.equal(rows)
+        assert weight.equal(rows.add_(1))  # as a plain Parameter would be
 
 
 @pytest.mark.ranks(2)
@@ -229,3 +230,24 @@ def test_admission_counts_the_steps_of_sparse_adam(comm):
     for _ in range(3):
         module(torch.tensor([8]))
     assert len(table) == 2
+
+
+@pytest.mark.parametrize("failing", [[0], [0, 1]])
+def test_a_step_that_fails_at_its_end_has_moved_the_rows_as_in_torch(comm, failing):
+    class Failing(optim.Adam):
+        def step(self):
+            super().step()
+            if comm.rank in failing:
+                raise ZeroDivisionError
+
+    def run(ours):
+        model = new_model(comm, ours)
+        optimizer = Failing(model.parameters(), 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.arange(5)).square().sum().backward()
+            with contextlib.suppress(ZeroDivisionError):
+                optimizer.step()
+        return model
+
+    assert_twins(run)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import numbers
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,8 @@ from wholestore.nn.lookups.bag_arguments import Bags
 from wholestore.nn.lookups.table_set import TableSet, WeightUse
 from wholestore.nn.optimizers.clip import agree_on_clipping
 from wholestore.nn.optimizers.groups import parameters_of
+from wholestore.nn.optimizers.row_optimizer import RowOptimizer
+from wholestore.nn.optimizers.torch_optimizers import follow_step
 from wholestore.nn.weights.table_gradient import TableGradient, norms_of, overflows
 from wholestore.nn.weights.trainable import Trainable
 from wholestore.nn.weights.weight import Weight, weights_in
@@ -188,7 +191,10 @@ def _step_tables(optimizer: Any, settings: list[dict[str, Any]], scaler: dict[st
         for parameter in gradients:
             parameter.grad = None
         vars(optimizer).update({n: torch.tensor(v, device=device) for n, v in scaler.items()})
-        optimizer.step()
+        if isinstance(optimizer, RowOptimizer):
+            inspect.unwrap(RowOptimizer.step)(optimizer)  # without the script's hooks
+        else:
+            follow_step(optimizer)
     finally:
         for group, its in zip(groups, own, strict=True):
             group.update(its)

@@ -6,15 +6,17 @@ weight itself becomes a copy of all rows, since that may know it by its identity
 """
 
 import functools
+import inspect
 import numbers
 import sys
 import weakref
 from collections.abc import Callable, Container, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import optim
 
 from wholestore import _torch, _torch_patches
@@ -54,6 +56,7 @@ class _Loan:
         # which a line search restores the rows that it saw before.
         self._held: list[AbstractContextManager[object]] = []
         self.by_shard = steps_by_shard(optimizer)
+        self.only_follows = False  # under `join`, and so takes the new rows from another rank
         self.sparse = self.by_shard and isinstance(optimizer, optim.SparseAdam)
 
     @_torch.never_compiled
@@ -67,8 +70,11 @@ class _Loan:
         return ((lending, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": lending})
 
     @_torch.never_compiled
-    def settle(self) -> None:
-        self._end()
+    def settle(self, error: BaseException | None = None) -> None:
+        """What a step has changed before an error stays so, as in torch."""
+        alone = all(place.table.job.size == 1 for place in self.places)
+        if error is None or isinstance(error, Exception) or alone:  # Ctrl-C must wait for no rank
+            self._end()
 
     @_torch.never_compiled
     def close(self) -> None:
@@ -158,8 +164,10 @@ class _Loan:
                 if has:
                     self._check(place)
             anywhere = vote.greatest(*has_gradient)
+            roles = vote.greatest(self.only_follows, -1 if self.only_follows else job.rank)
+        any_follows, last_that_steps = roles.value
         for place, moves in zip(places, anywhere.value, strict=True):
-            place.moves = bool(moves)
+            place.moves, place.leader = bool(moves), last_that_steps if any_follows else None
 
     def _make_stand_ins(self, places: list[ListedWeight]) -> None:
         if self.by_shard:
@@ -289,7 +297,11 @@ def _lending(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(optimizer, *args, **kwargs)
         try:
             args, kwargs = loan.open(args, kwargs)
-            result = step(optimizer, *args, **kwargs)
+            try:
+                result = step(optimizer, *args, **kwargs)
+            except BaseException as error:
+                loan.settle(error)
+                raise
             loan.settle()
             return result
         finally:
@@ -299,6 +311,22 @@ def _lending(step: Callable[..., Any]) -> Callable[..., Any]:
                 loan.close()
 
     return step_with_loan
+
+
+@_torch.without_grad
+def follow_step(optimizer: optim.Optimizer) -> None:
+    """On a rank that has run out of batches under `join`, where none of the script's code runs.
+
+    Its hooks, and an optimizer of its own, may depend on what only a rank with a batch has.
+    """
+    watch_optimizer(optimizer)
+    if steps_by_shard(optimizer):
+        _lending(inspect.unwrap(type(optimizer).step))(optimizer)
+        return
+    with closing(_Loan(optimizer, sys._getframe())) as loan:  # noqa: SLF001
+        loan.only_follows = True
+        loan.open((), {})
+        loan.settle()
 
 
 @_torch.never_compiled
@@ -337,7 +365,12 @@ def _keep_copy(place: ListedWeight) -> None:
             "the optimizer wrote to a table through a .data or a view from before its step; take "
             "that from the parameter inside step()"
         )
-    (first, end), trained = place.table.row_range, place.weight.trained
+    (first, end), trained, job = place.table.row_range, place.weight.trained, place.table.job
+    if place.leader is not None:
+        with job.vote("step"):
+            new = place.stand_in.data = place.stand_in.data.contiguous()
+        with job.channel.committed("step"):
+            dist.broadcast(new, group=job.groups.users, group_src=place.leader)
     rows = place.stand_in[first:end].to(place.table.row.dtype)
     place.table.put(RowBlock(range(first, end), rows))
     if place.stand_in.grad is None:

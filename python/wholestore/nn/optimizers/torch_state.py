@@ -36,6 +36,7 @@ class ListedWeight:
     stand_in: torch.Tensor = field(default_factory=lambda: torch.nn.Parameter(torch.empty(0)))
     shards: dict[str, torch.Tensor] = field(default_factory=dict)  # of the state, as they were lent
     moves: bool = False
+    leader: int | None = None  # the rank whose copy counts, if some have not stepped theirs
     writes: int = 0  # the table's count of them, when its rows were copied
 
     @property
