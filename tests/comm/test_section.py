@@ -47,6 +47,18 @@ def at_each_event(action):
         sys.setprofile(None)
 
 
+class CtrlCAfter:
+    """An action for `at_each_event`."""
+
+    def __init__(self, events):
+        self.events_left = events
+
+    def __call__(self):
+        self.events_left -= 1
+        if self.events_left == 0:
+            raise KeyboardInterrupt
+
+
 def handlers(call):
     def plain(number, frame):
         call()
@@ -160,23 +172,18 @@ def test_a_handler_never_sees_half_of_a_call_and_does_not_harm_it(comm):
 @pytest.mark.ranks(1)
 def test_ctrl_c_anywhere_in_a_step_leaves_the_grad_mode_and_frees_the_section(comm):
     embedding = ws.create_embedding(comm, "auto", "cpu", torch.float32, [4, 2])
-    optimizer, left = ws.optim.SGD(embedding), [0]
-
-    def count_down():
-        left[0] -= 1
-        if left[0] == 0:
-            raise KeyboardInterrupt
+    optimizer = ws.optim.SGD(embedding)
 
     for moment in range(1, 10_000):
         optimizer.zero_grad()
         embedding([1]).sum().backward()
-        left[0] = moment
+        ctrl_c = CtrlCAfter(moment)
         try:
-            with at_each_event(count_down):
+            with at_each_event(ctrl_c):
                 ws.optim.clip_grad_norm_(embedding, 1.0) if moment < 20 else optimizer.step()
         except (KeyboardInterrupt, ws.WholeStoreError):
             assert torch.is_grad_enabled()
-        if left[0] > 0:
+        if ctrl_c.events_left > 0:
             break
     assert moment > 50
     (thread := threading.Thread(target=comm.barrier, daemon=True)).start()
@@ -262,27 +269,22 @@ class OfOnesOwn(torch.optim.Optimizer):
 @pytest.mark.parametrize("kind", [OfOnesOwn, functools.partial(torch.optim.SGD, lr=1)])
 def test_ctrl_c_anywhere_in_torchs_step_leaves_a_table_that_trains_and_holds_no_lock(comm, kind):
     embedding = ws.Embedding(ws.create_tensor(comm, "auto", "cpu", torch.float32, [4, 2]))
-    optimizer, table, left = kind(embedding.parameters()), embedding.table, [0]
+    optimizer, table = kind(embedding.parameters()), embedding.table
     os.waitpid(fork(lambda: None), 0)  # which might have been a worker
     locks = table_of(table, "table").shards.locks.table_lock.file.path.descriptor
-
-    def count_down():
-        left[0] -= 1
-        if left[0] == 0:
-            raise KeyboardInterrupt
 
     for moment in range(1, 10_000):
         optimizer.zero_grad()
         embedding([1]).sum().backward()
-        left[0], before = moment, table[1]
-        with suppress(KeyboardInterrupt, ws.WholeStoreError), at_each_event(count_down):
+        ctrl_c, before = CtrlCAfter(moment), table[1]
+        with suppress(KeyboardInterrupt, ws.WholeStoreError), at_each_event(ctrl_c):
             optimizer.step()
         torch.set_grad_enabled(True)  # which torch's own steps may leave off
         assert embedding.table is table
         assert optimizer.param_groups[0]["params"][0] is embedding.weight
         assert not main_thread_is_inside()
         assert "POSIX" not in Path(f"/proc/self/fdinfo/{locks}").read_text()
-        if left[0] > 0:
+        if ctrl_c.events_left > 0:
             break
     assert moment > 50
     assert table[1].equal(before - 1)

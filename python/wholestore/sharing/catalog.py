@@ -66,8 +66,7 @@ class Catalog:
             elif len(arrays) == 1:
                 (dtype, shape), codec = self.arrays[arrays[0]], self.codecs.get(arrays[0])
                 kind = "keyed " * (arrays[0] in self.keys) + entry["kind"]
-                yield f"{name}: {kind} of {dtype}, {shape}" + f", quantized to {codec}" * bool(
-                    codec
-                )
+                quantized = f", quantized to {codec}" if codec else ""
+                yield f"{name}: {kind} of {dtype}, {shape}{quantized}"
             else:
                 yield f"{name}: {entry['kind']}"
